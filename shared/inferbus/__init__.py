@@ -1,0 +1,20 @@
+"""inferbus: serve Triton model repositories behind a shared queue. This module is the whole public API."""
+
+from typing import TYPE_CHECKING
+
+from inferbus.errors import Code, InferError
+
+if TYPE_CHECKING:
+    from inferbus.client import AsyncClient, Client
+
+__version__ = "0.1.0"
+__all__ = ["AsyncClient", "Client", "Code", "InferError", "__version__"]
+
+
+def __getattr__(name: str) -> object:
+    # Model processes import this package too, and must not pay for a NATS client.
+    if name in ("AsyncClient", "Client"):
+        from inferbus import client
+
+        return getattr(client, name)
+    raise AttributeError(f"module 'inferbus' has no attribute {name!r}")

@@ -1,0 +1,116 @@
+"""The bus of `inferbus serve`: requests and replies pass by reference."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+
+from inferbus.bus.base import MAX_QUEUED, Consumer, Delivery, OnReply, Ticket, no_worker, queue_full, unknown_model
+from inferbus.messages import Reply, Request
+from inferbus.tensors import Tensor
+
+
+class MemoryBus:
+    connected = True
+
+    def __init__(self) -> None:
+        self._queues: dict[str, _Queue] = {}
+
+    def submit(self, request: Request, on_reply: OnReply) -> Ticket:
+        queue = self._queues.get(request.model)
+        if queue is None:
+            raise unknown_model(request.model)
+        if not queue.consumers:
+            raise no_worker(request.model)
+        if len(queue.waiting) >= MAX_QUEUED:
+            raise queue_full(request.model)
+        entry = _Entry(request, on_reply, queue)
+        queue.waiting[entry] = None
+        queue.wake()
+        return entry
+
+    async def consume(self, model: str, window: int, on_delivery: Callable[[Delivery], None]) -> Consumer:
+        queue = self._queues.setdefault(model, _Queue())
+        queue.consumers.append(consumer := _Consumer(queue, window, on_delivery))
+        return consumer
+
+    async def fetch(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return list(tensors)
+
+    async def backlog(self, model: str) -> int:
+        return len(self._queues[model].waiting) if model in self._queues else 0
+
+    async def close(self) -> None:
+        self._queues.clear()
+
+
+class _Queue:
+    def __init__(self) -> None:
+        self.waiting: OrderedDict[_Entry, None] = OrderedDict()
+        self.consumers: list[_Consumer] = []
+        self._awake = False
+
+    def wake(self) -> None:
+        if self.waiting and not self._awake:
+            self._awake = True
+            asyncio.get_running_loop().call_soon(self._deliver)
+
+    def _deliver(self) -> None:
+        self._awake = False
+        for consumer in self.consumers:
+            while self.waiting and consumer.held < consumer.window:
+                consumer.take(self.waiting.popitem(last=False)[0])
+        while self.waiting and not self.consumers:
+            entry, _ = self.waiting.popitem(last=False)
+            entry.respond(Reply.failure(no_worker(entry.request.model)))
+
+
+class _Consumer:
+    def __init__(self, queue: _Queue, window: int, on_delivery: Callable[[Delivery], None]) -> None:
+        self.window = window
+        self.held = 0
+        self._queue = queue
+        self._on_delivery = on_delivery
+        self._idle: asyncio.Event | None = None
+
+    def take(self, entry: "_Entry") -> None:
+        self.held += 1
+        entry.consumer = self
+        self._on_delivery(entry)
+
+    def release(self) -> None:
+        self.held -= 1
+        self._queue.wake()
+        if self._idle is not None and not self.held:
+            self._idle.set()
+
+    async def drain(self) -> None:
+        self._queue.consumers.remove(self)
+        self._queue.wake()
+        if self.held:
+            self._idle = asyncio.Event()
+            await self._idle.wait()
+
+
+class _Entry(Delivery):
+    """Both ends of one request: the caller's ticket and the worker's delivery."""
+
+    __slots__ = ("_on_reply", "_queue", "consumer")
+
+    def __init__(self, request: Request, on_reply: OnReply, queue: _Queue) -> None:
+        super().__init__(request)
+        self.consumer: _Consumer | None = None
+        self._on_reply: OnReply | None = on_reply
+        self._queue = queue
+
+    def cancel(self) -> None:
+        if self._on_reply is not None:
+            self._on_reply = None
+            self._queue.waiting.pop(self, None)
+            self.mark_cancelled()
+
+    def respond(self, reply: Reply) -> None:
+        on_reply, self._on_reply, self.on_cancel = self._on_reply, None, None
+        if self.consumer is not None:
+            self.consumer.release()
+        if on_reply is not None:
+            on_reply(reply)

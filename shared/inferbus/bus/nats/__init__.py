@@ -1,0 +1,62 @@
+"""The bus of a cluster: a JetStream work queue for each model, and an inbox for each process."""
+
+from collections.abc import Callable, Sequence
+
+from inferbus.bus.base import Consumer, Delivery, OnReply, Ticket
+from inferbus.bus.nats import jetstream
+from inferbus.bus.nats.borrower import Borrower
+from inferbus.bus.nats.consumer import PullConsumer
+from inferbus.bus.nats.lender import Lender
+from inferbus.bus.nats.link import Link
+from inferbus.bus.nats.replier import Replier
+from inferbus.bus.nats.submitter import Submitter
+from inferbus.memory.pool import Pool
+from inferbus.messages import Request
+from inferbus.tensors import Tensor
+
+
+class NatsBus:
+    def __init__(self, urls: str, pool: Pool) -> None:
+        self._link = Link(urls)
+        self._lender = Lender(self._link, pool)
+        self._borrower = Borrower(self._link, self._lender, pool)
+        self._submitter = Submitter(self._link, self._lender)
+        self._replier = Replier(self._link, self._lender)
+        self._consumers: list[PullConsumer] = []
+
+    @property
+    def connected(self) -> bool:
+        return self._link.connected
+
+    async def connect(self) -> None:
+        """Connect now, or raise `InferError`. From then on the bus reconnects for ever."""
+        await self._link.connect()
+        await self.start()
+
+    async def start(self) -> None:
+        """Connect in the background, however long NATS takes to appear."""
+        await self._lender.start()
+        await self._submitter.start()
+        self._link.start()
+
+    def submit(self, request: Request, on_reply: OnReply) -> Ticket:
+        return self._submitter.submit(request, on_reply)
+
+    async def consume(self, model: str, window: int, on_delivery: Callable[[Delivery], None]) -> Consumer:
+        consumer = PullConsumer(self._link, self._replier, model, window, on_delivery)
+        self._consumers.append(consumer)
+        await consumer.start()
+        return consumer
+
+    async def fetch(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return await self._borrower.fetch(tensors)
+
+    async def backlog(self, model: str) -> int:
+        return await jetstream.backlog(self._link, model)
+
+    async def close(self) -> None:
+        for consumer in self._consumers:
+            await consumer.close()
+        await self._submitter.close()
+        await self._lender.close()
+        await self._link.close()

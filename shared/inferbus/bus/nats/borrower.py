@@ -1,0 +1,77 @@
+"""Turns handles into data: by mapping the owner's memory on this host, and in chunks over NATS from any other."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+
+from inferbus import wire
+from inferbus.bus.nats import subjects
+from inferbus.bus.nats.lender import Lender
+from inferbus.bus.nats.link import LINK_ERRORS, RETRY_S, Link
+from inferbus.errors import Code, InferError, quoted
+from inferbus.memory import handover
+from inferbus.memory.pool import Pool
+from inferbus.memory.segments import Handle, Shared
+from inferbus.tensors import Tensor
+
+CHUNK_BYTES = 512 * 1024
+CHUNKS_PER_TENSOR = 4
+CHUNKS_IN_FLIGHT = 16  # in all: NATS drops a client that falls 64 MB behind
+CHUNK_TIMEOUT_S = 5
+CHUNK_PATIENCE_S = 10  # lets either end reconnect
+
+
+class Borrower:
+    def __init__(self, link: Link, lender: Lender, pool: Pool) -> None:
+        self._link = link
+        self._lender = lender
+        self._pool = pool
+        self._chunk_slots = asyncio.Semaphore(CHUNKS_IN_FLIGHT)
+
+    async def fetch(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        fetched = []
+        for tensor in tensors:
+            data = await self._fetch(tensor.name, tensor.data) if isinstance(tensor.data, Handle) else tensor.data
+            fetched.append(Tensor(tensor.name, tensor.datatype, tensor.shape, data))
+        return fetched
+
+    async def _fetch(self, name: str, handle: Handle) -> Shared:
+        if handle.owner == self._link.id:
+            data = self._lender.find(handle.key)
+        else:
+            data = await handover.receive(handle) or await self._copy(handle)
+        if data is None or data.length != handle.length:
+            raise InferError(
+                Code.UNAVAILABLE, f"tensor {quoted(name)} was lost with the process that held it; retry the request"
+            )
+        return data
+
+    async def _copy(self, handle: Handle) -> Shared | None:
+        copy = self._pool.allocate(handle.length)
+        step = min(CHUNK_BYTES, self._link.max_message_bytes)
+        offsets = iter(range(0, handle.length, step))
+        copiers = (self._copy_chunks(handle, copy.view(), offsets, step) for _ in range(CHUNKS_PER_TENSOR))
+        return copy if all(await asyncio.gather(*copiers)) else None
+
+    async def _copy_chunks(self, handle: Handle, target: memoryview, offsets: Iterator[int], step: int) -> bool:
+        for offset in offsets:
+            end = min(offset + step, handle.length)
+            while offset < end:  # the owner's server may allow less than ours
+                chunk = await self._read(handle, offset, end - offset)
+                if not 0 < len(chunk) <= end - offset:
+                    return False
+                target[offset : offset + len(chunk)] = chunk
+                offset += len(chunk)
+        return True
+
+    async def _read(self, handle: Handle, offset: int, length: int) -> bytes:
+        subject, question = subjects.tensor_reads(handle.owner), wire.pack((handle.key, offset, length))
+        loop = asyncio.get_running_loop()
+        give_up_at = loop.time() + CHUNK_PATIENCE_S
+        while True:
+            try:
+                async with self._chunk_slots:
+                    return await self._link.request(subject, question, CHUNK_TIMEOUT_S)
+            except LINK_ERRORS:
+                if loop.time() >= give_up_at:
+                    return b""
+                await asyncio.sleep(RETRY_S)

@@ -1,0 +1,97 @@
+"""The few JetStream calls that the bus makes. They work from nats-server 2.9 on."""
+
+import json
+from typing import Any, NamedTuple
+
+from inferbus.bus.base import MAX_QUEUED
+from inferbus.bus.nats import subjects
+from inferbus.bus.nats.link import LINK_ERRORS, Link
+
+ACK_WAIT_S = 4
+PULL_EXPIRES_S = 10
+API_TIMEOUT_S = 2
+
+ACK, IN_PROGRESS, TERMINATE = b"", b"+WPI", b"+TERM"
+STREAM_FULL = 10077
+
+_CONSUMER = "workers"
+_NS_PER_S = 10**9
+
+
+class JetStreamError(Exception):
+    pass
+
+
+class PubAck(NamedTuple):
+    sequence: int
+    error_code: int
+    description: str
+
+
+async def ensure_queue(link: Link, model: str) -> None:
+    stream = subjects.stream(model)
+    stream_config = {
+        "name": stream,
+        "subjects": [subjects.requests(model)],
+        "retention": "workqueue",
+        "storage": "memory",
+        "discard": "new",
+        "max_msgs": MAX_QUEUED,
+    }
+    consumer_config = {
+        "durable_name": _CONSUMER,
+        "ack_policy": "explicit",
+        "ack_wait": ACK_WAIT_S * _NS_PER_S,
+        "max_ack_pending": -1,  # each worker's window is the limit
+        "max_waiting": MAX_QUEUED,
+    }
+    # An operator may have tuned what exists, so it is left as it is.
+    if "error" in await _ask(link, f"STREAM.INFO.{stream}"):
+        _check(await _ask(link, f"STREAM.CREATE.{stream}", stream_config))
+    if "error" in await _ask(link, f"CONSUMER.INFO.{stream}.{_CONSUMER}"):
+        create = f"CONSUMER.DURABLE.CREATE.{stream}.{_CONSUMER}"
+        _check(await _ask(link, create, {"stream_name": stream, "config": consumer_config}))
+
+
+async def backlog(link: Link, model: str) -> int:
+    try:
+        return int((await _ask(link, f"CONSUMER.INFO.{subjects.stream(model)}.{_CONSUMER}")).get("num_pending", 0))
+    except JetStreamError:
+        return 0
+
+
+def pull_subject(model: str) -> str:
+    return f"$JS.API.CONSUMER.MSG.NEXT.{subjects.stream(model)}.{_CONSUMER}"
+
+
+def pull_request(count: int) -> bytes:
+    return b'{"batch":%d,"expires":%d}' % (count, PULL_EXPIRES_S * _NS_PER_S)
+
+
+def delete_message(link: Link, model: str, sequence: int) -> None:
+    subject = f"$JS.API.STREAM.MSG.DELETE.{subjects.stream(model)}"
+    link.post(subject, b'{"seq":%d,"no_erase":true}' % sequence, subjects.private(link.id, "unread"))
+
+
+def read_pub_ack(message: bytes) -> PubAck:
+    ack = json.loads(message)
+    error = ack.get("error", {})
+    return PubAck(ack.get("seq", 0), error.get("err_code", 0), error.get("description", ""))
+
+
+def delivery_count(ack_subject: str) -> int:
+    tokens = ack_subject.split(".")
+    return int(tokens[4] if len(tokens) == 9 else tokens[6])  # the longer form adds a domain and an account
+
+
+async def _ask(link: Link, operation: str, body: object = None) -> Any:
+    payload = b"" if body is None else json.dumps(body).encode()
+    try:
+        return json.loads(await link.request(f"$JS.API.{operation}", payload, API_TIMEOUT_S))
+    except LINK_ERRORS as error:
+        raise JetStreamError(f"JetStream does not answer ({error}); does nats-server run with --jetstream?") from None
+
+
+def _check(response: Any) -> None:
+    if "error" in response:
+        raise JetStreamError(response["error"].get("description", "JetStream refused"))

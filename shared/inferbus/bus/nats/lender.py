@@ -1,0 +1,142 @@
+"""Keeps the tensors that are too large for a message, and serves them to whoever holds their handle."""
+
+import asyncio
+import secrets
+from dataclasses import dataclass
+
+from nats.aio.msg import Msg
+
+from inferbus import tasks, wire
+from inferbus.bus.nats import subjects
+from inferbus.bus.nats.link import Link
+from inferbus.memory.handover import HandoverServer
+from inferbus.memory.pool import SHARE_FROM_BYTES, Pool
+from inferbus.memory.segments import Handle, Lease, Shared
+from inferbus.tensors import Tensor
+
+KEY_BYTES = 16
+MAX_INLINE_BYTES = 256 * 1024  # of all the tensors in one request or reply
+
+
+@dataclass(slots=True)
+class _Offer:
+    data: Shared
+    mapped: bool = False
+
+
+class Loan:
+    """The large tensors of one request or reply. It keeps handles that are only passed on alive too."""
+
+    def __init__(self, lender: "Lender") -> None:
+        self.key = secrets.token_bytes(KEY_BYTES)
+        self.offers: list[bytes] = []
+        self.leases: list[Lease] = []
+        self.expiry: asyncio.TimerHandle | None = None
+        self._lender = lender
+
+    def end(self, reusable: bool) -> None:
+        if not reusable:
+            for lease in self.leases:
+                lease.spoil()
+        if self.expiry is not None:
+            self.expiry.cancel()
+        self.leases.clear()
+        self._lender.forget(self)
+
+
+class Lender:
+    def __init__(self, link: Link, pool: Pool) -> None:
+        self._link = link
+        self._pool = pool
+        self._offers: dict[bytes, _Offer] = {}
+        self._reply_loans: dict[bytes, Loan] = {}
+        self._none_lent = asyncio.Event()
+        self._handover = HandoverServer(link.id, self._hand_over)
+
+    async def start(self) -> None:
+        self._handover.start()
+        await self._link.subscribe(subjects.tensor_reads(self._link.id), self._read)
+        await self._link.subscribe(subjects.tensor_releases(self._link.id), self._release)
+
+    async def close(self, patience_s: float = 5) -> None:
+        """Give callers a moment to fetch the outputs that they have been promised."""
+        if self._reply_loans:
+            self._none_lent.clear()
+            await tasks.wait_for(self._none_lent, patience_s)
+        for loan in list(self._reply_loans.values()):
+            loan.end(reusable=False)
+        self._handover.close()
+
+    def lend_large(self, tensors: list[Tensor], for_s: float | None = None) -> tuple[list[Tensor], Loan | None]:
+        """Put handles in place of the data that cannot travel in a message.
+
+        With `for_s`, the reader ends the loan, or time does. Otherwise the caller must.
+        """
+        room = min(MAX_INLINE_BYTES, self._link.max_message_bytes // 2)
+        large: dict[int, Shared | Handle] = {}
+        for index, tensor in enumerate(tensors):
+            data = tensor.data
+            if isinstance(data, Handle):
+                large[index] = data
+            elif (size := len(data)) < SHARE_FROM_BYTES and size <= room:
+                room -= size
+            else:
+                large[index] = data if isinstance(data, Shared) else self._pool.share(data)
+        if not large:
+            return tensors, None
+        loan, lent = Loan(self), list(tensors)
+        for index, held in large.items():
+            loan.leases.append(held.lease)
+            if isinstance(held, Shared):
+                tensor = tensors[index]
+                lent[index] = Tensor(tensor.name, tensor.datatype, tensor.shape, self._offer(held, loan))
+        if for_s is not None:
+            self._reply_loans[loan.key] = loan
+            loan.expiry = asyncio.get_running_loop().call_later(for_s, loan.end, False)
+        return lent, loan
+
+    def forget(self, loan: Loan) -> None:
+        for key in loan.offers:
+            self._offers.pop(key, None)
+        if self._reply_loans.pop(loan.key, None) and not self._reply_loans:
+            self._none_lent.set()
+
+    def find(self, key: bytes) -> Shared | None:
+        offer = self._offers.get(key)
+        return offer.data if offer else None
+
+    def _offer(self, data: Shared, loan: Loan) -> Handle:
+        key = secrets.token_bytes(KEY_BYTES)
+        self._offers[key] = _Offer(data)
+        loan.offers.append(key)
+        return Handle(data.lease, self._link.id, key, data.length)
+
+    def _hand_over(self, key: bytes) -> Shared | None:
+        offer = self._offers.get(key)
+        if offer is None:
+            return None
+        if offer.mapped:  # only one reader will say when it is done
+            offer.data.lease.spoil()
+        offer.mapped = True
+        return offer.data
+
+    def _read(self, message: Msg) -> None:
+        if not subjects.is_private(message.reply):
+            return
+        chunk = b""  # says that the handle is not known
+        match _unpack(message):
+            case (bytes(key), int(offset), int(length), *_) if offset >= 0 and (data := self.find(key)):
+                chunk = bytes(data.view()[offset : offset + max(0, min(length, self._link.max_message_bytes))])
+        self._link.post(message.reply, chunk)
+
+    def _release(self, message: Msg) -> None:
+        match _unpack(message):
+            case (bytes(key), bool(reusable), *_) if key in self._reply_loans:
+                self._reply_loans[key].end(reusable)
+
+
+def _unpack(message: Msg) -> object:
+    try:
+        return wire.unpack(message.data)
+    except wire.MalformedError:
+        return None

@@ -1,0 +1,207 @@
+"""One process's connection to NATS, kept up for ever."""
+
+import asyncio
+import contextlib
+import logging
+import random
+import secrets
+from collections.abc import Callable
+
+import nats.errors
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
+
+from inferbus import tasks
+from inferbus.bus.nats import subjects
+from inferbus.errors import Code, InferError
+from inferbus.urls import without_credentials
+
+log = logging.getLogger(__name__)
+
+RETRY_S = 0.2
+CONNECT_TIMEOUT_S = 5
+PING_INTERVAL_S = 5
+HEADROOM_BYTES = 1024  # the server counts an envelope and headers against its limit too
+
+Handler = Callable[[Msg], None]
+LINK_ERRORS = (nats.errors.Error, OSError)
+
+
+class Link:
+    """What is posted while the link is down is dropped. Its users repair that in `on_connect`."""
+
+    def __init__(self, urls: str) -> None:
+        self.id = secrets.token_hex(12)
+        self.generation = 0  # changes whenever a message may have been lost
+        self.max_message_bytes = 2**20 - HEADROOM_BYTES
+        self.on_connect: list[Callable[[], None]] = []
+        self._urls = [url.strip() for url in urls.split(",")]
+        self._nats: Client | None = None
+        self._opened: Client | None = None
+        self._handlers: dict[str, Handler] = {}
+        self._subscriptions: dict[str, Subscription] = {}
+        self._outbox: list[tuple[str, bytes, str]] = []
+        self._gatherers: dict[Callable[[], None], None] = {}
+        self._work = asyncio.Event()
+        self._trouble = asyncio.Event()
+        self._subscribing = asyncio.Lock()
+        self._keeper: asyncio.Task[None] | None = None
+
+    @property
+    def connected(self) -> bool:
+        return self._nats is not None
+
+    async def connect(self) -> None:
+        self._opened = await self._open()
+
+    def start(self) -> None:
+        self._keeper = tasks.spawn(self._keep_connected())
+
+    async def close(self) -> None:
+        await self.flush()
+        if self._keeper is not None:
+            await tasks.cancel(self._keeper)
+
+    def post(self, subject: str, payload: bytes, reply: str = "") -> None:
+        if self._nats is not None:
+            self._outbox.append((subject, payload, reply))
+            self._work.set()
+
+    def before_writing(self, gather: Callable[[], None]) -> None:
+        """Call `gather` once this loop turn is over, so that it can post the turn's work together."""
+        self._gatherers[gather] = None
+        self._work.set()
+
+    async def flush(self) -> None:
+        """Wait until the server has everything posted so far, or the link is lost."""
+        if (client := self._nats) is not None:
+            with contextlib.suppress(*LINK_ERRORS):
+                while self._nats is client and (self._outbox or self._gatherers):
+                    await asyncio.sleep(0.001)
+                await client.flush(CONNECT_TIMEOUT_S)
+
+    async def request(self, subject: str, payload: bytes, timeout_s: float) -> bytes:
+        """Raises one of `LINK_ERRORS`."""
+        if self._nats is None:
+            raise nats.errors.ConnectionClosedError
+        return (await self._nats.request(subject, payload, timeout_s)).data
+
+    async def subscribe(self, subject: str, handler: Handler) -> None:
+        async with self._subscribing:
+            self._handlers[subject] = handler
+            if self._nats is not None:
+                with contextlib.suppress(*LINK_ERRORS):  # the next connection subscribes again
+                    await self._subscribe(self._nats, subject, handler)
+
+    async def unsubscribe(self, subject: str) -> None:
+        """Messages that are already on their way are still handled."""
+        async with self._subscribing:
+            self._handlers.pop(subject, None)
+            subscription = self._subscriptions.pop(subject, None)
+        if subscription is not None:
+            with contextlib.suppress(*LINK_ERRORS):
+                async with asyncio.timeout(CONNECT_TIMEOUT_S):
+                    await subscription.drain()  # type: ignore[no-untyped-call]
+
+    async def _subscribe(self, client: Client, subject: str, handler: Handler) -> None:
+        async def receive(message: Msg) -> None:
+            try:
+                handler(message)
+            except Exception:
+                log.exception("handling a message on %s failed", subject)
+
+        self._subscriptions[subject] = await client.subscribe(subject, cb=receive)
+
+    async def _keep_connected(self) -> None:
+        reported = ""
+        while True:
+            try:
+                client, self._opened = self._opened or await self._open(), None
+            except InferError as error:
+                if error.message != reported:
+                    log.warning("%s; trying again", reported := error.message)
+                await asyncio.sleep(RETRY_S)
+                continue
+            if reported:
+                log.info("connected to NATS")
+            with contextlib.suppress(*LINK_ERRORS):
+                await self._use(client)
+            log.warning(reported := "lost the connection to NATS")
+
+    async def _open(self) -> Client:
+        problems = []
+        for url in random.sample(self._urls, len(self._urls)):
+            client = Client()
+            try:
+                # nats-py's own reconnection gives up after some server errors, and replays stale acks.
+                await client.connect(
+                    url,
+                    allow_reconnect=False,
+                    max_reconnect_attempts=1,
+                    reconnect_time_wait=0,
+                    connect_timeout=CONNECT_TIMEOUT_S,
+                    ping_interval=PING_INTERVAL_S,
+                    inbox_prefix=subjects.private(self.id, "request"),
+                    error_cb=self._note_error,
+                    closed_cb=self._note_closed,
+                )
+                return client
+            except (*LINK_ERRORS, ValueError) as error:
+                await _close(client)
+                cause = "nothing answers there" if isinstance(error, nats.errors.NoServersError) else repr(error)
+                problems.append(f"{without_credentials(url)}: {cause}")
+        raise InferError(Code.UNAVAILABLE, f"cannot connect to NATS at {'; '.join(sorted(problems))}")
+
+    async def _use(self, client: Client) -> None:
+        writer = None
+        try:
+            async with self._subscribing:
+                for subject, handler in self._handlers.items():
+                    await self._subscribe(client, subject, handler)
+                self._nats = client
+            self.generation += 1
+            self.max_message_bytes = client.max_payload - HEADROOM_BYTES
+            writer = tasks.spawn(self._write(client))
+            for callback in list(self.on_connect):
+                callback()
+            while client.is_connected and not writer.done():
+                await tasks.wait_for(self._trouble, 1)
+                self._trouble.clear()
+        finally:
+            self._nats = None
+            self.generation += 1
+            self._outbox.clear()
+            self._subscriptions.clear()
+            if writer is not None:
+                writer.cancel()
+            await _close(client)
+
+    async def _write(self, client: Client) -> None:
+        with contextlib.suppress(*LINK_ERRORS):
+            while self._nats is client:
+                await self._work.wait()
+                while self._gatherers:
+                    gatherers, self._gatherers = self._gatherers, {}
+                    for gather in gatherers:
+                        gather()
+                self._work.clear()
+                outbox, self._outbox = self._outbox, []
+                for subject, payload, reply in outbox:
+                    await client.publish(subject, payload, reply)
+                del outbox
+        self._trouble.set()
+
+    async def _note_error(self, error: Exception) -> None:
+        if self._nats is not None:
+            log.warning("NATS: %r", error)
+            self._trouble.set()
+
+    async def _note_closed(self) -> None:
+        self._trouble.set()
+
+
+async def _close(client: Client) -> None:
+    with contextlib.suppress(Exception):  # a broken connection fails to close in many ways
+        async with asyncio.timeout(1):
+            await client.close()

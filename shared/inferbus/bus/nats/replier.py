@@ -1,0 +1,47 @@
+"""Sends a loop turn's replies, grouped by inbox, and only then the acks that they allow."""
+
+from inferbus import wire
+from inferbus.bus.nats import subjects
+from inferbus.bus.nats.lender import Lender
+from inferbus.bus.nats.link import Link
+from inferbus.bus.nats.pacing import GROUP_BYTES
+from inferbus.errors import Code, InferError
+from inferbus.messages import Reply
+
+LOAN_MARGIN_S = 30  # beyond the request's own timeout
+
+
+class Replier:
+    def __init__(self, link: Link, lender: Lender) -> None:
+        self._link = link
+        self._lender = lender
+        self._replies: dict[str, list[bytes]] = {}
+        self._acks: list[tuple[str, bytes]] = []
+        self._generation = 0
+
+    def send(self, sender: str, number: int, reply: Reply, timeout_s: float, inputs_free: bool) -> None:
+        try:
+            outputs, loan = self._lender.lend_large(reply.outputs, timeout_s + LOAN_MARGIN_S)
+            entry = wire.pack_reply(number, reply, outputs, loan.key if loan else None, inputs_free)
+            if len(entry) > self._link.max_message_bytes:
+                raise InferError(Code.INTERNAL, "the reply has too many outputs for one message; raise max_payload")
+        except InferError as error:
+            entry = wire.pack_reply(number, Reply.failure(error), (), None, inputs_free)
+        self._replies.setdefault(sender, []).append(entry)
+        self._link.before_writing(self._post)
+
+    def acknowledge(self, subject: str, verdict: bytes) -> None:
+        if self._generation != self._link.generation:
+            self._generation, self._acks = self._link.generation, []
+        self._acks.append((subject, verdict))
+        self._link.before_writing(self._post)
+
+    def _post(self) -> None:
+        replies, self._replies = self._replies, {}
+        acks, self._acks = self._acks, []
+        for sender, entries in replies.items():
+            for group in wire.in_groups(entries, wire.MAX_ENTRIES, min(GROUP_BYTES, self._link.max_message_bytes)):
+                self._link.post(subjects.inbox(sender), wire.pack_envelope(self._link.id, entries[group]))
+        if self._generation == self._link.generation:  # after a restart, an old ack could match a new message
+            for subject, verdict in acks:
+                self._link.post(subject, verdict)

@@ -1,0 +1,50 @@
+"""Every subject and stream name. A model's name is only ever used through `model_token`."""
+
+import hashlib
+import re
+
+_PREFIX = "inferbus.v1"
+_MAX_TOKEN_CHARS = 200  # stream names end at 255
+
+
+def model_token(model: str) -> str:
+    raw = model.encode(errors="surrogatepass")
+    token = re.sub(rb"[^A-Za-z0-9_-]", lambda match: b"=%02X" % match[0][0], raw).decode()
+    return token if 0 < len(token) <= _MAX_TOKEN_CHARS else f"=={hashlib.sha256(raw).hexdigest()}"
+
+
+def stream(model: str) -> str:
+    return f"inferbus_v1_{model_token(model)}"
+
+
+def requests(model: str) -> str:
+    return f"{_PREFIX}.infer.{model_token(model)}"
+
+
+def cancellations(model: str) -> str:
+    return f"{_PREFIX}.cancel.{model_token(model)}"
+
+
+def roll_call(model: str) -> str:
+    return f"{_PREFIX}.serving.{model_token(model)}"
+
+
+def inbox(process: str) -> str:
+    return f"{_PREFIX}.inbox.{process}"
+
+
+def tensor_reads(owner: str) -> str:
+    return f"{_PREFIX}.tensor.{owner}.read"
+
+
+def tensor_releases(owner: str) -> str:
+    return f"{_PREFIX}.tensor.{owner}.release"
+
+
+def private(process: str, purpose: str) -> str:
+    """Where the NATS server itself answers a process."""
+    return f"_INBOX.{process}.{purpose}"
+
+
+def is_private(subject: str) -> bool:
+    return subject.startswith("_INBOX.")

@@ -1,0 +1,255 @@
+"""The caller's side of the queues: publishing requests, and matching replies to them."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import time
+from functools import partial
+
+import nats.errors
+from nats.aio.msg import Msg
+
+from inferbus import tasks, wire
+from inferbus.bus.base import MAX_QUEUED, OnReply, no_worker, queue_full, unknown_model
+from inferbus.bus.nats import jetstream, subjects
+from inferbus.bus.nats.lender import Lender, Loan
+from inferbus.bus.nats.link import LINK_ERRORS, Link
+from inferbus.bus.nats.pacing import GROUP_BYTES, GroupSize
+from inferbus.errors import Code, InferError, invalid, quoted
+from inferbus.memory.segments import Lease
+from inferbus.messages import Reply, Request
+
+log = logging.getLogger(__name__)
+
+WORKER_GRACE_S = 8  # how long requests wait for a model whose last worker has gone
+RESEND_S = 0.25
+PUB_ACK_WAIT_S = 10
+
+
+class Submitter:
+    def __init__(self, link: Link, lender: Lender) -> None:
+        self._link = link
+        self._lender = lender
+        self._loop = asyncio.get_running_loop()
+        self._numbers = itertools.count()
+        self._tickets: dict[int, _Ticket] = {}
+        self._queues: dict[str, _Queue] = {}
+        self._unconfirmed: dict[str, _Message] = {}  # by the subject on which its PubAck will come
+        self._confirmations = subjects.private(link.id, "stored")
+        self._reconnected_at = -float("inf")
+        self._watcher: asyncio.Task[None] | None = None
+        link.on_connect.append(self._resend_all)
+
+    async def start(self) -> None:
+        await self._link.subscribe(subjects.inbox(self._link.id), self._receive_replies)
+        await self._link.subscribe(f"{self._confirmations}.*", self._receive_pub_ack)
+        self._watcher = tasks.spawn(self._watch())
+
+    async def close(self) -> None:
+        closed = InferError(Code.CANCELLED, "the client was closed before the answer came")
+        for ticket in list(self._tickets.values()):
+            self._abandon(ticket, closed)
+        if self._watcher is not None:
+            await tasks.cancel(self._watcher)
+
+    def submit(self, request: Request, on_reply: OnReply) -> "_Ticket":
+        queue = self._queues.get(request.model)
+        if queue is None:
+            queue = self._queues[request.model] = _Queue(request.model)
+        if len(queue.tickets) >= MAX_QUEUED:
+            raise queue_full(request.model)
+        number = next(self._numbers)
+        inputs, loan = self._lender.lend_large(request.inputs)
+        try:
+            entry = wire.pack_request(number, request, inputs)
+            if len(entry) > self._link.max_message_bytes:
+                raise ValueError(f"its id, names and parameters exceed {self._link.max_message_bytes} bytes")
+        except (ValueError, TypeError, OverflowError) as error:
+            if loan is not None:
+                loan.end(reusable=True)
+            raise invalid(f"the request for model {quoted(request.model)} cannot be sent: {error}") from None
+        ticket = self._tickets[number] = queue.tickets[number] = _Ticket(self, queue, number, entry, loan, on_reply)
+        self._enqueue(ticket)
+        return ticket
+
+    def withdraw(self, ticket: "_Ticket") -> None:
+        message = ticket.message
+        if self._retire(ticket, inputs_free=False) is None or message is None:
+            return
+        cancellation = wire.pack_envelope(self._link.id, [wire.pack((ticket.number,))])
+        self._link.post(subjects.cancellations(ticket.queue.model), cancellation)
+        self._delete_if_unwanted(message)
+
+    def _enqueue(self, ticket: "_Ticket") -> None:
+        ticket.message = None
+        queue = ticket.queue
+        if not queue.unsent:
+            self._link.before_writing(partial(self._publish, queue))
+        queue.unsent[ticket.number] = ticket
+
+    def _publish(self, queue: "_Queue") -> None:
+        tickets, queue.unsent = list(queue.unsent.values()), {}
+        entries = [ticket.entry for ticket in tickets]
+        now = time.monotonic()
+        for group in wire.in_groups(entries, queue.group_size.at(now), min(GROUP_BYTES, self._link.max_message_bytes)):
+            message = _Message(queue, [ticket.number for ticket in tickets[group]], now)
+            for ticket in tickets[group]:
+                ticket.message = message
+            confirmation = f"{self._confirmations}.{next(self._numbers)}"
+            self._unconfirmed[confirmation] = message
+            self._link.post(queue.subject, wire.pack_envelope(self._link.id, entries[group]), confirmation)
+
+    def _receive_pub_ack(self, ack: Msg) -> None:
+        message = self._unconfirmed.pop(ack.subject, None)
+        if message is None:
+            return
+        queue = message.queue
+        if not ack.data:  # "no responders": there is no such stream
+            if queue.existed or time.monotonic() - self._reconnected_at < WORKER_GRACE_S:
+                self._loop.call_later(RESEND_S, self._resend, message)  # its workers are about to make it again
+            else:
+                self._refuse(message, unknown_model(queue.model))
+            return
+        queue.existed = True
+        if b'"error"' not in ack.data:
+            message.pub_ack = ack.data
+            self._delete_if_unwanted(message)
+        elif (refusal := jetstream.read_pub_ack(ack.data)).error_code == jetstream.STREAM_FULL:
+            self._refuse(message, queue_full(queue.model))
+        else:
+            reason = f"NATS did not queue the request for model {quoted(queue.model)}: {refusal.description}"
+            self._refuse(message, InferError(Code.UNAVAILABLE, reason))
+
+    def _receive_replies(self, message: Msg) -> None:
+        try:
+            envelope = wire.unpack_envelope(message.data)
+        except wire.MalformedError as error:
+            log.warning("dropped a malformed reply: %s", error)
+            return
+        for entry in envelope.entries:
+            loan = wire.loan_of(entry)
+            lease = Lease(partial(self._release, envelope.sender, loan) if loan else None)
+            if (ticket := self._tickets.get(entry[0])) is None:
+                continue  # a duplicate, or nobody waits for it
+            try:
+                reply, inputs_free = wire.read_reply(entry, lease)
+            except InferError as error:
+                reply, inputs_free = Reply.failure(error), False
+            ticket.queue.group_size.answered += 1
+            if on_reply := self._retire(ticket, inputs_free):
+                on_reply(reply)
+
+    def _release(self, owner: str, loan: bytes, reusable: bool) -> None:
+        subject, payload = subjects.tensor_releases(owner), wire.pack((loan, reusable))
+        with contextlib.suppress(RuntimeError):  # a lease may end on any thread, even after the loop has closed
+            self._loop.call_soon_threadsafe(self._link.post, subject, payload)
+
+    def _retire(self, ticket: "_Ticket", inputs_free: bool) -> OnReply | None:
+        on_reply, ticket.on_reply = ticket.on_reply, None
+        if on_reply is not None:
+            del self._tickets[ticket.number], ticket.queue.tickets[ticket.number]
+            ticket.queue.unsent.pop(ticket.number, None)
+            if ticket.loan is not None:
+                ticket.loan.end(reusable=inputs_free)
+                ticket.loan = None
+        return on_reply
+
+    def _abandon(self, ticket: "_Ticket", error: InferError) -> None:
+        if on_reply := ticket.on_reply:
+            self.withdraw(ticket)
+            on_reply(Reply.failure(error))
+
+    def _refuse(self, message: "_Message", error: InferError) -> None:
+        for ticket in self._waiting_on(message):
+            if on_reply := self._retire(ticket, inputs_free=False):
+                on_reply(Reply.failure(error))
+
+    def _waiting_on(self, message: "_Message") -> "list[_Ticket]":
+        tickets = (self._tickets.get(number) for number in message.numbers)
+        return [ticket for ticket in tickets if ticket is not None and ticket.message is message]
+
+    def _delete_if_unwanted(self, message: "_Message") -> None:
+        if message.pub_ack and not any(number in self._tickets for number in message.numbers):
+            jetstream.delete_message(self._link, message.queue.model, jetstream.read_pub_ack(message.pub_ack).sequence)
+
+    def _resend(self, message: "_Message") -> None:
+        for ticket in self._waiting_on(message):
+            self._enqueue(ticket)
+
+    def _resend_all(self) -> None:
+        """Either a request or its reply may have been lost with the last connection."""
+        if self._link.generation > 1:
+            self._reconnected_at = time.monotonic()
+        self._unconfirmed.clear()
+        for queue in self._queues.values():
+            queue.unserved_since = None
+        for ticket in self._tickets.values():
+            self._enqueue(ticket)
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            overdue = time.monotonic() - PUB_ACK_WAIT_S
+            for subject in [subject for subject, message in self._unconfirmed.items() if message.sent_at < overdue]:
+                self._resend(self._unconfirmed.pop(subject))
+            self._queues = {model: queue for model, queue in self._queues.items() if queue.tickets or queue.existed}
+            await asyncio.gather(*map(self._check_workers, [q for q in self._queues.values() if q.tickets]))
+            for queue in self._queues.values():
+                if not queue.tickets:
+                    queue.unserved_since = None
+
+    async def _check_workers(self, queue: "_Queue") -> None:
+        try:
+            await self._link.request(subjects.roll_call(queue.model), b"", 1)
+        except nats.errors.NoRespondersError:
+            queue.unserved_since = queue.unserved_since or time.monotonic()
+            if time.monotonic() - queue.unserved_since >= WORKER_GRACE_S:
+                error = no_worker(queue.model) if queue.existed else unknown_model(queue.model)
+                for ticket in list(queue.tickets.values()):
+                    self._abandon(ticket, error)
+            return
+        except LINK_ERRORS:
+            pass  # a busy worker or a lost link says nothing of who serves the model
+        queue.unserved_since = None
+
+
+class _Queue:
+    """What this process knows of one model's queue."""
+
+    def __init__(self, model: str) -> None:
+        self.model = model
+        self.subject = subjects.requests(model)
+        self.tickets: dict[int, _Ticket] = {}
+        self.unsent: dict[int, _Ticket] = {}
+        self.group_size = GroupSize()
+        self.existed = False
+        self.unserved_since: float | None = None
+
+
+class _Message:
+    __slots__ = ("numbers", "pub_ack", "queue", "sent_at")
+
+    def __init__(self, queue: _Queue, numbers: list[int], sent_at: float) -> None:
+        self.queue = queue
+        self.numbers = numbers
+        self.sent_at = sent_at
+        self.pub_ack = b""  # parsed only to cancel
+
+
+class _Ticket:
+    __slots__ = ("_submitter", "entry", "loan", "message", "number", "on_reply", "queue")
+
+    def __init__(
+        self, submitter: Submitter, queue: _Queue, number: int, entry: bytes, loan: Loan | None, on_reply: OnReply
+    ) -> None:
+        self._submitter = submitter
+        self.queue = queue
+        self.number = number
+        self.entry = entry
+        self.loan = loan
+        self.on_reply: OnReply | None = on_reply
+        self.message: _Message | None = None
+
+    def cancel(self) -> None:
+        self._submitter.withdraw(self)

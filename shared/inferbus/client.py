@@ -1,0 +1,180 @@
+"""The public clients: NumPy in and out, straight over NATS."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Coroutine, Mapping, Sequence
+from typing import Any, Self, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from inferbus.arrays import Array, from_array, to_array
+from inferbus.bus.nats import NatsBus
+from inferbus.caller import call
+from inferbus.cluster_file import read_cluster_file
+from inferbus.errors import Code, InferError, invalid
+from inferbus.memory.pool import Pool
+from inferbus.messages import DEFAULT_TIMEOUT_S, MAX_TIMEOUT_S, Parameters, Request, checked_parameters
+from inferbus.tensors import Tensor
+
+T = TypeVar("T")
+
+
+class AsyncClient:
+    """Calls models over NATS, from one event loop. It connects on first use, and reconnects by itself.
+
+    Without `nats_url` it uses INFERBUS_NATS, or else the cluster that `inferbus up` runs on this machine.
+    """
+
+    def __init__(self, nats_url: str | None = None) -> None:
+        self._url = nats_url or os.environ.get("INFERBUS_NATS") or _local_cluster_url()
+        self._bus: NatsBus | None = None
+        self._connecting = asyncio.Lock()
+
+    async def infer(
+        self,
+        model: str,
+        inputs: Mapping[str, ArrayLike],
+        *,
+        outputs: Sequence[str] = (),
+        version: int | None = None,
+        parameters: Parameters | None = None,
+        request_id: str = "",
+        timeout_s: float = DEFAULT_TIMEOUT_S,
+    ) -> dict[str, Array]:
+        """Run a model and give its outputs by name, or raise `InferError`.
+
+        Shapes include the batch dimension. Leave the input arrays unchanged until the call ends.
+        """
+        if not 0 < timeout_s <= MAX_TIMEOUT_S:
+            raise invalid(f"timeout_s is {timeout_s}; expected more than 0 and at most {MAX_TIMEOUT_S:g}")
+        request = Request(
+            model,
+            [_to_tensor(name, value) for name, value in inputs.items()],
+            None if version is None else int(version),
+            (outputs,) if isinstance(outputs, str) else tuple(outputs),
+            request_id,
+            checked_parameters(parameters or {}),
+            timeout_s,
+        )
+        reply = await call(self._bus or await self._connect(), request)
+        if reply.error:
+            raise reply.error
+        return {tensor.name: _to_own_array(tensor) for tensor in reply.outputs}
+
+    async def close(self) -> None:
+        """Disconnect. Calls that are still waiting fail."""
+        async with self._connecting:
+            bus, self._bus = self._bus, None
+            if bus is not None:
+                await bus.close()
+
+    async def __aenter__(self) -> Self:
+        await self._connect()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _connect(self) -> NatsBus:
+        async with self._connecting:
+            if self._bus is None:
+                bus = NatsBus(self._url, Pool())
+                await bus.connect()
+                self._bus = bus
+            return self._bus
+
+
+class Client:
+    """The blocking twin of `AsyncClient`. Threads may share one."""
+
+    def __init__(self, nats_url: str | None = None) -> None:
+        self._client = AsyncClient(nats_url)
+        self._loop = asyncio.new_event_loop()
+        self._closed = False
+        self._lock = threading.Lock()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="inferbus-client", daemon=True)
+        self._thread.start()
+
+    def infer(
+        self,
+        model: str,
+        inputs: Mapping[str, ArrayLike],
+        *,
+        outputs: Sequence[str] = (),
+        version: int | None = None,
+        parameters: Parameters | None = None,
+        request_id: str = "",
+        timeout_s: float = DEFAULT_TIMEOUT_S,
+    ) -> dict[str, Array]:
+        """Run a model and give its outputs by name, or raise `InferError`."""
+        return self._run(
+            self._client.infer(
+                model,
+                inputs,
+                outputs=outputs,
+                version=version,
+                parameters=parameters,
+                request_id=request_id,
+                timeout_s=timeout_s,
+            )
+        )
+
+    def close(self) -> None:
+        """Disconnect for good. Calls that are still waiting fail."""
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+        asyncio.run_coroutine_threadsafe(self._shut_down(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def _shut_down(self) -> None:
+        await self._client.close()
+        # Other threads wait on these tasks, and would wait for ever on a stopped loop.
+        if others := asyncio.all_tasks() - {asyncio.current_task()}:
+            _, stuck = await asyncio.wait(others, timeout=1)
+            for task in stuck:
+                task.cancel()
+            await asyncio.gather(*stuck, return_exceptions=True)
+
+    def _run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        with self._lock:
+            if self._closed or not self._thread.is_alive():
+                coroutine.close()
+                raise InferError(Code.CANCELLED, "this client is closed, or was made before a fork; make a new one")
+            future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C, nobody wants the answer
+
+
+def _local_cluster_url() -> str:
+    if cluster := read_cluster_file():
+        return cluster.nats
+    raise InferError(
+        Code.UNAVAILABLE, "no cluster runs on this machine; start `inferbus up`, pass a NATS URL, or set INFERBUS_NATS"
+    )
+
+
+def _to_tensor(name: str, value: ArrayLike) -> Tensor:
+    array = np.asarray(value)
+    if array.dtype.kind in "SU" and array is not value:
+        array = np.asarray(value, object)  # fixed-width strings lose their trailing zero bytes
+    return from_array(name, array)
+
+
+def _to_own_array(tensor: Tensor) -> Array:
+    """The caller may keep an array for ever, so it must not live in a worker's memory."""
+    array = to_array(tensor)
+    return array if isinstance(tensor.data, bytes) else array.copy()

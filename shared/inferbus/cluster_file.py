@@ -1,0 +1,54 @@
+"""The file in which `inferbus up` leaves its addresses for other commands and for clients."""
+
+import fcntl
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+FORMAT = 1
+
+
+class Cluster(NamedTuple):
+    nats: str
+    redis: str
+    http: str
+
+
+def cluster_file_path() -> Path:
+    if chosen := os.environ.get("INFERBUS_CLUSTER_FILE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "inferbus", "cluster.json")
+
+
+@contextmanager
+def announced(cluster: Cluster) -> Iterator[Path]:
+    """Keep the file while the cluster runs. It holds passwords, so only its owner can read it."""
+    path = cluster_file_path()
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    fd, draft = tempfile.mkstemp(dir=path.parent)
+    with open(fd, "w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)  # the lock ends with this process, even if it is killed
+        json.dump({"format": FORMAT, **cluster._asdict()}, file)
+        file.flush()
+        os.replace(draft, path)
+        try:
+            yield path
+        finally:
+            with suppress(FileNotFoundError):
+                if os.path.samestat(path.stat(), os.fstat(fd)):  # a later cluster may have replaced it
+                    path.unlink()
+
+
+def read_cluster_file() -> Cluster | None:
+    """The addresses of the running cluster, if there is one."""
+    with suppress(OSError, ValueError, KeyError, TypeError), cluster_file_path().open() as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            stored = json.load(file)
+            return Cluster(*(stored[field] for field in Cluster._fields))
+    return None

@@ -1,0 +1,1 @@
+"""Triton's model configuration: reading `config.pbtxt`, filling in its defaults, and checking it."""

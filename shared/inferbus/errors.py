@@ -1,0 +1,55 @@
+"""The errors that cross process boundaries, and the ones that stop a command."""
+
+import enum
+import reprlib
+
+MAX_MESSAGE_CHARS = 8000
+
+_REPR = reprlib.Repr()
+_REPR.maxstring = _REPR.maxother = 300
+_REPR.maxlist = _REPR.maxtuple = 40
+
+
+class Code(enum.IntEnum):
+    """Why a request failed. The numbers are gRPC's, and are part of the wire format."""
+
+    CANCELLED = 1
+    UNKNOWN = 2
+    INVALID_ARGUMENT = 3
+    DEADLINE_EXCEEDED = 4
+    NOT_FOUND = 5
+    ALREADY_EXISTS = 6
+    RESOURCE_EXHAUSTED = 8
+    UNIMPLEMENTED = 12
+    INTERNAL = 13
+    UNAVAILABLE = 14
+
+
+class InferError(Exception):
+    """A request failed. `code` says how, and `message` names the cause."""
+
+    def __init__(self, code: Code, message: str) -> None:
+        self.code = code
+        # Models choose these words, and they must fit in a message on any transport.
+        self.message = message[:MAX_MESSAGE_CHARS].encode(errors="backslashreplace").decode()
+        super().__init__(code, self.message)
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class LoadError(Exception):
+    """A model cannot load."""
+
+
+class SetupError(Exception):
+    """A command cannot start. The message is all that its user needs to see."""
+
+
+def invalid(message: str) -> InferError:
+    return InferError(Code.INVALID_ARGUMENT, message)
+
+
+def quoted(value: object) -> str:
+    """Show a user's value in a message: on one line, and of bounded length."""
+    return _REPR.repr(value)

@@ -1,0 +1,1 @@
+"""Shared memory for large tensors."""

@@ -1,0 +1,61 @@
+"""A call to a model and its outcome, the same on every transport."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from inferbus.errors import InferError, invalid, quoted
+from inferbus.tensors import Tensor
+
+DEFAULT_TIMEOUT_S = 300.0
+MAX_TIMEOUT_S = 7 * 24 * 3600.0
+MAX_TENSORS = 4096
+MAX_PARAMETERS = 1024
+
+Parameters = dict[str, str | int | float | bool]
+
+
+@dataclass(slots=True)
+class Request:
+    model: str
+    inputs: list[Tensor]
+    version: int | None = None  # None asks for the highest that is loaded
+    outputs: tuple[str, ...] = ()  # none asks for all
+    id: str = ""
+    parameters: Parameters | None = None
+    timeout_s: float = DEFAULT_TIMEOUT_S
+
+
+class Compute(NamedTuple):
+    """The time that a batch spent in each phase."""
+
+    input_ns: int = 0
+    infer_ns: int = 0
+    output_ns: int = 0
+
+
+NO_COMPUTE = Compute()
+
+
+@dataclass(slots=True)
+class Reply:
+    outputs: list[Tensor]
+    version: int = 0
+    compute: Compute = NO_COMPUTE
+    error: InferError | None = None
+
+    @classmethod
+    def failure(cls, error: InferError) -> "Reply":
+        # A traceback would keep its frames' tensors, and so their shared memory, alive.
+        return cls([], error=error.with_traceback(None))
+
+
+def checked_parameters(parameters: Any) -> Parameters:
+    if not isinstance(parameters, dict) or len(parameters) > MAX_PARAMETERS:
+        raise invalid(f"parameters are {quoted(parameters)}; expected a map of at most {MAX_PARAMETERS} entries")
+    for key, value in parameters.items():
+        fits = -(2**63) <= value < 2**64 if isinstance(value, int) else isinstance(value, str | float)
+        if not (fits and isinstance(key, str)):
+            raise invalid(
+                f"parameter {quoted(key)} is {quoted(value)}; expected a string, a 64-bit number or a boolean"
+            )
+    return parameters

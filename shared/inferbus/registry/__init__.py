@@ -1,0 +1,1 @@
+"""Which workers serve which models, and what they have done: one protocol, in memory and on Redis."""

@@ -1,0 +1,37 @@
+"""What a registry promises. tests/test_registry.py holds both implementations to it."""
+
+from typing import Protocol
+
+from inferbus.registry.catalog import Catalog
+from inferbus.registry.records import Counts, WorkerRecord
+
+LEASE_S = 6.0
+REMEMBER_S = 600.0  # how long a departed worker's models are "unavailable" rather than "unknown"
+
+
+class Registry(Protocol):
+    """A call that cannot reach the store raises `InferError`. The catalog is a local copy, and outlives that."""
+
+    @property
+    def catalog(self) -> Catalog: ...
+
+    def follow(self) -> None:
+        """Keep `catalog` current from now on."""
+
+    async def announce(self, worker: WorkerRecord) -> None:
+        """Store a worker's record, and renew its lease."""
+
+    async def renew(self, worker_id: str) -> bool:
+        """Renew a lease. False says that the record is gone, and must be announced again."""
+
+    async def leave(self, worker_id: str) -> None: ...
+
+    async def add_counts(self, worker_id: str, sequence: int, counts: Counts) -> None:
+        """Add to the totals. Repeating a worker's last `sequence` adds nothing, so a retry is safe."""
+
+    async def counts(self) -> Counts: ...
+
+    async def claim(self, role: str, holder: str, for_s: float) -> bool:
+        """Take or keep a role that only one process may have."""
+
+    async def close(self) -> None: ...

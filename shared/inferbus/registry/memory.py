@@ -1,0 +1,62 @@
+"""The registry of `inferbus serve`. Its worker shares the process, so a lease cannot lapse."""
+
+import time
+
+from inferbus.registry.catalog import Catalog
+from inferbus.registry.records import LATEST, WAITING, Counts, WorkerRecord
+
+
+class MemoryRegistry:
+    def __init__(self) -> None:
+        self.catalog = Catalog()
+        self._live: dict[str, WorkerRecord] = {}
+        self._departed: list[WorkerRecord] = []
+        self._totals: Counts = {}
+        self._waiting: dict[str, Counts] = {}
+        self._sequences: dict[str, int] = {}
+        self._roles: dict[str, tuple[str, float]] = {}
+
+    def follow(self) -> None:
+        """The catalog is always current."""
+
+    async def announce(self, worker: WorkerRecord) -> None:
+        self._live[worker.id] = worker
+        self._update_catalog()
+
+    async def renew(self, worker_id: str) -> bool:
+        return worker_id in self._live
+
+    async def leave(self, worker_id: str) -> None:
+        if worker := self._live.pop(worker_id, None):
+            self._departed.append(worker)
+        self._update_catalog()
+
+    async def add_counts(self, worker_id: str, sequence: int, counts: Counts) -> None:
+        if self._sequences.get(worker_id) == sequence:
+            return
+        self._sequences[worker_id] = sequence
+        self._waiting[worker_id] = {counter: value for counter, value in counts.items() if counter.name == WAITING}
+        for counter, value in counts.items():
+            if counter.name != WAITING:
+                total = self._totals.get(counter, 0)
+                self._totals[counter] = max(total, value) if counter.name == LATEST else total + value
+
+    async def counts(self) -> Counts:
+        counts = dict(self._totals)
+        for worker_id in self._live:
+            for counter, value in self._waiting.get(worker_id, {}).items():
+                counts[counter] = counts.get(counter, 0) + value
+        return counts
+
+    async def claim(self, role: str, holder: str, for_s: float) -> bool:
+        current, until = self._roles.get(role, (holder, 0))
+        if current != holder and time.monotonic() < until:
+            return False
+        self._roles[role] = holder, time.monotonic() + for_s
+        return True
+
+    async def close(self) -> None:
+        self._live.clear()
+
+    def _update_catalog(self) -> None:
+        self.catalog = Catalog(list(self._live.values()), self._departed)

@@ -1,0 +1,146 @@
+"""The registry of a cluster."""
+
+import asyncio
+import json
+import logging
+import secrets
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import pydantic
+from redis import RedisError
+from redis.asyncio import Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+
+from inferbus import tasks
+from inferbus.errors import Code, InferError, SetupError
+from inferbus.registry import scripts
+from inferbus.registry.base import LEASE_S, REMEMBER_S
+from inferbus.registry.catalog import Catalog
+from inferbus.registry.records import LATEST, WAITING, Counter, Counts, WorkerRecord
+from inferbus.urls import without_credentials
+
+log = logging.getLogger(__name__)
+
+TIMEOUT_S = 2
+POLL_S = 1
+RETRY_S = 0.25
+
+_REDIS_ERRORS = (RedisError, OSError)
+
+
+class RedisRegistry:
+    def __init__(self, url: str, lease_s: float = LEASE_S) -> None:
+        self.catalog = Catalog()
+        self._address = without_credentials(url)
+        self._lease_s = lease_s
+        try:
+            # One retry replaces a pooled connection that a restart has broken.
+            self._redis: Any = Redis.from_url(
+                url, socket_timeout=TIMEOUT_S, socket_connect_timeout=TIMEOUT_S, retry=Retry(NoBackoff(), 1)
+            )
+        except ValueError:
+            raise SetupError(f"the Redis URL for {self._address} is not like redis://HOST:6379") from None
+        self._follower: asyncio.Task[None] | None = None
+        self._epoch = b""
+        self._records: dict[bytes, tuple[bytes, WorkerRecord]] = {}  # with their revisions
+        self._live: set[bytes] = set()
+        self._doubt_until = 0.0
+
+    def follow(self) -> None:
+        self._follower = tasks.spawn(self._keep_following())
+
+    async def announce(self, worker: WorkerRecord) -> None:
+        record, revision = worker.model_dump_json(), secrets.token_hex(8)
+        await self._run(
+            scripts.ANNOUNCE, worker.id, record, revision, _ms(self._lease_s), _ms(REMEMBER_S), scripts.CHANGES
+        )
+
+    async def renew(self, worker_id: str) -> bool:
+        return bool(await self._run(scripts.RENEW, worker_id, _ms(self._lease_s), scripts.CHANGES))
+
+    async def leave(self, worker_id: str) -> None:
+        await self._run(scripts.RENEW, worker_id, 0, scripts.CHANGES)
+
+    async def add_counts(self, worker_id: str, sequence: int, counts: Counts) -> None:
+        waiting = [(counter, value) for counter, value in counts.items() if counter.name == WAITING]
+        fields = [
+            word
+            for counter, value in counts.items()
+            if counter.name != WAITING
+            for word in (json.dumps(counter), value, "max" if counter.name == LATEST else "sum")
+        ]
+        await self._run(scripts.ADD_COUNTS, worker_id, sequence, json.dumps(waiting), *fields)
+
+    async def counts(self) -> Counts:
+        totals, held = await self._run(scripts.COUNTS)
+        counts = {Counter(*json.loads(key)): int(value) for key, value in zip(totals[::2], totals[1::2], strict=True)}
+        for waiting in held:
+            for fields, value in json.loads(waiting):
+                counts[Counter(*fields)] = counts.get(Counter(*fields), 0) + value
+        return counts
+
+    async def claim(self, role: str, holder: str, for_s: float) -> bool:
+        return bool(await self._run(scripts.CLAIM, holder, _ms(for_s), keys=[scripts.role_key(role)]))
+
+    async def close(self) -> None:
+        if self._follower is not None:
+            await tasks.cancel(self._follower)
+        await self._redis.aclose()
+
+    async def _run(self, script: str, *arguments: str | int, keys: Sequence[str] = scripts.KEYS) -> Any:
+        try:
+            return await self._redis.eval(script, len(keys), *keys, *arguments)
+        except _REDIS_ERRORS as error:
+            raise InferError(Code.UNAVAILABLE, f"cannot use Redis at {self._address}: {error}") from None
+
+    async def _keep_following(self) -> None:
+        reported = False
+        while True:
+            try:
+                async with self._redis.pubsub() as changes:
+                    await changes.subscribe(scripts.CHANGES)
+                    while True:
+                        await self._refresh()
+                        reported = False
+                        await changes.get_message(timeout=POLL_S)
+            except (InferError, *_REDIS_ERRORS) as error:
+                if not reported:
+                    log.warning("cannot follow Redis at %s (%s); using the last known models", self._address, error)
+                reported = True
+                self._doubt_until = time.monotonic() + self._lease_s
+                await asyncio.sleep(RETRY_S)
+
+    async def _refresh(self) -> None:
+        epoch, roll = await self._run(scripts.ROLL, _ms(REMEMBER_S))
+        if self._epoch and epoch != self._epoch:
+            self._doubt_until = time.monotonic() + self._lease_s
+        self._epoch = epoch
+        records, live = {}, {worker for worker, _, is_live in roll if is_live}
+        for worker, revision, _ in roll:
+            if worker in self._records and self._records[worker][0] == revision:
+                records[worker] = self._records[worker]
+            elif record := await self._read_record(worker):
+                records[worker] = revision, record
+        if time.monotonic() < self._doubt_until:
+            # Redis was wiped or away, so a missing lease may only mean that its worker is yet to renew it.
+            records, live = self._records | records, self._live | live
+        if (records, live) != (self._records, self._live):
+            self._records, self._live = records, live
+            self.catalog = Catalog(
+                [record for worker, (_, record) in records.items() if worker in live],
+                [record for worker, (_, record) in records.items() if worker not in live],
+            )
+
+    async def _read_record(self, worker: bytes) -> WorkerRecord | None:
+        try:
+            return WorkerRecord.model_validate_json(await self._redis.hget(scripts.WORKERS_KEY, worker) or b"")
+        except pydantic.ValidationError as error:
+            log.warning("ignoring the record of worker %r: %s", worker, error.errors()[0]["msg"])
+            return None
+
+
+def _ms(seconds: float) -> int:
+    return int(seconds * 1000)

@@ -1,0 +1,84 @@
+"""The registry's Lua scripts. Leases are timed by Redis's clock, so no two hosts' clocks need agree."""
+
+from inferbus.registry.records import FORMAT
+
+CHANGES = f"inferbus:v{FORMAT}:changes"
+KEYS = [
+    f"{{inferbus:v{FORMAT}}}:{name}"
+    for name in ("epoch", "workers", "revisions", "leases", "totals", "waiting", "sequences")
+]
+WORKERS_KEY = KEYS[1]
+
+_PRELUDE = """
+local epoch, workers, revisions, leases, totals, waiting, sequences = unpack(KEYS)
+local clock = redis.call('TIME')
+local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+"""
+
+# ARGV: worker, record, revision, lease in ms, how long to remember in ms, channel
+ANNOUNCE = f"""{_PRELUDE}
+redis.call('SETNX', epoch, ARGV[3])
+for _, gone in ipairs(redis.call('ZRANGEBYSCORE', leases, '-inf', now - ARGV[5])) do
+    for _, hash in ipairs({{workers, revisions, waiting, sequences}}) do redis.call('HDEL', hash, gone) end
+    redis.call('ZREM', leases, gone)
+end
+redis.call('HSET', workers, ARGV[1], ARGV[2])
+redis.call('HSET', revisions, ARGV[1], ARGV[3])
+redis.call('ZADD', leases, now + ARGV[4], ARGV[1])
+redis.call('PUBLISH', ARGV[6], '')
+"""
+
+# ARGV: worker, lease in ms (0 ends it), channel
+RENEW = f"""{_PRELUDE}
+if redis.call('HEXISTS', workers, ARGV[1]) == 0 then return 0 end
+redis.call('ZADD', leases, now + ARGV[2], ARGV[1])
+if ARGV[2] == '0' then redis.call('PUBLISH', ARGV[3], '') end
+return 1
+"""
+
+# ARGV: how long to remember in ms. Gives the epoch, and each worker's id, revision and whether it is live.
+ROLL = f"""{_PRELUDE}
+local roll, ends = {{}}, redis.call('ZRANGEBYSCORE', leases, now - ARGV[1], '+inf', 'WITHSCORES')
+for i = 1, #ends, 2 do
+    local live = tonumber(ends[i + 1]) > now and 1 or 0
+    table.insert(roll, {{ends[i], redis.call('HGET', revisions, ends[i]) or '', live}})
+end
+return {{redis.call('GET', epoch) or '', roll}}
+"""
+
+# ARGV: worker, sequence, its waiting counts, then a field, a value and "sum" or "max" for each counter
+ADD_COUNTS = f"""{_PRELUDE}
+if redis.call('HGET', sequences, ARGV[1]) == ARGV[2] then return end
+redis.call('HSET', sequences, ARGV[1], ARGV[2])
+redis.call('HSET', waiting, ARGV[1], ARGV[3])
+for i = 4, #ARGV, 3 do
+    if ARGV[i + 2] == 'sum' then
+        -- A total of nanoseconds can pass 63 bits in a large fleet's life. It then starts again.
+        if type(redis.pcall('HINCRBY', totals, ARGV[i], ARGV[i + 1])) == 'table' then
+            redis.call('HSET', totals, ARGV[i], ARGV[i + 1])
+        end
+    elseif tonumber(ARGV[i + 1]) > tonumber(redis.call('HGET', totals, ARGV[i]) or 0) then
+        redis.call('HSET', totals, ARGV[i], ARGV[i + 1])
+    end
+end
+"""
+
+COUNTS = f"""{_PRELUDE}
+local held = {{}}
+for _, worker in ipairs(redis.call('ZRANGEBYSCORE', leases, '(' .. now, '+inf')) do
+    table.insert(held, redis.call('HGET', waiting, worker) or '[]')
+end
+return {{redis.call('HGETALL', totals), held}}
+"""
+
+# KEYS: the role. ARGV: holder, time in ms
+CLAIM = """
+local holder = redis.call('GET', KEYS[1])
+if holder and holder ~= ARGV[1] then return 0 end
+redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])
+return 1
+"""
+
+
+def role_key(role: str) -> str:
+    return f"{{inferbus:v{FORMAT}}}:role:{role}"
