@@ -1,0 +1,1 @@
+"""The worker: it loads a model repository, pulls requests, and schedules them onto instance processes."""

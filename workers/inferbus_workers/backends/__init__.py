@@ -1,0 +1,1 @@
+"""The runtimes. Only `base` and `catalog` may be imported outside an instance process."""

@@ -1,0 +1,83 @@
+"""What a backend is. It sees arrays, never queues or transports."""
+
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from inferbus.arrays import Array
+from inferbus.errors import InferError, LoadError, quoted
+from inferbus.messages import Parameters
+
+Arrays = dict[str, Array]
+Config = dict[str, Any]  # in Triton's JSON form
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    name: str
+    version: int
+    folder: str  # the model's, which holds its versions
+    file: str
+    config: Config  # as written, so perhaps incomplete
+    instance_name: str
+    instance_kind: str
+    lanes: int  # how many threads call `execute`
+    cores: int  # what the worker may use
+    threads: int  # one instance's share of those
+    completes_config: bool = False
+
+    def parameter(self, key: str) -> str | None:
+        entry = self.config["parameters"].get(key)
+        return None if entry is None else str(entry["string_value"]).strip()
+
+    def whole_parameter(self, key: str, default: int) -> int:
+        if (text := self.parameter(key)) is None:
+            return default
+        if not (text.isascii() and text.isdigit()):
+            raise LoadError(f"parameter {key} in config.pbtxt is {quoted(text)}; expected a whole number")
+        return int(text)
+
+    def switch_parameter(self, key: str, default: bool) -> bool:
+        if (text := self.parameter(key)) is None:
+            return default
+        if text.lower() not in ("true", "on", "1", "false", "off", "0"):
+            raise LoadError(f"parameter {key} in config.pbtxt is {quoted(text)}; expected true or false")
+        return text.lower() in ("true", "on", "1")
+
+
+@dataclass(slots=True)
+class Item:
+    """One request of a batch."""
+
+    inputs: Arrays
+    outputs: tuple[str, ...]
+    rows: int
+    id: str
+    parameters: Parameters | None
+    is_cancelled: Callable[[], bool]
+
+
+class Backend(Protocol):
+    """Constructed from a `ModelSpec`, which is when it reads the model's file."""
+
+    def complete_config(self, config: Config) -> Config:
+        """Add what the model's file can tell."""
+
+    def start(self, config: Config) -> None:
+        """Get ready to execute under the final config."""
+
+    def execute(self, batch: Sequence[Item]) -> Sequence[Arrays | InferError]:
+        """Give one result per item, in order. If this raises, the items are run again one by one."""
+
+    def stop(self) -> None: ...
+
+
+def describe_exception(error: BaseException, spec: ModelSpec) -> str:
+    """Log an exception in full, and give one line that names the model's own file and line."""
+    traceback.print_exception(error)
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [f"{frame.filename}:{frame.lineno}" for frame in frames if frame.filename.startswith(f"{spec.folder}/")]
+    if isinstance(error, SyntaxError) and error.filename and error.lineno:
+        return f"{error.filename}:{error.lineno}: {type(error).__name__}: {error.msg}"
+    return f"{own[-1] if own else spec.file}: {type(error).__name__}: {error}"

@@ -1,0 +1,182 @@
+"""The three PyTorch file formats, and how each matches a config's tensor names to its arguments and results."""
+
+import os
+import re
+import warnings
+import zipfile
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+from torch.utils import _pytree as pytree
+
+from inferbus.arrays import DTYPES
+from inferbus.errors import LoadError, invalid, quoted
+from inferbus_workers.backends.base import Config
+from inferbus_workers.backends.completion import Declared
+
+_INDEXED = re.compile(r".*__(\d+)")
+_DATATYPES = {f"torch.{dtype.name}": name for name, dtype in DTYPES.items()}
+
+
+class Program(Protocol):
+    def describe(self) -> tuple[list[Declared], list[Declared]]:
+        """The inputs and outputs, or `LoadError` if the file does not say."""
+
+    def bind(self, config: Config) -> None: ...
+
+    def run(self, inputs: dict[str, Any]) -> dict[str, Any]: ...
+
+
+def load_program(file: str) -> Program:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            members = archive.namelist()
+    except (zipfile.BadZipFile, OSError) as error:
+        raise LoadError(f"{file}: not a TorchScript or .pt2 archive ({error})") from None
+    if any("data/aotinductor/" in member for member in members):
+        return Compiled(file)
+    if any(member.endswith("models/model.json") for member in members):
+        return Exported(file)
+    if not any(member.endswith("constants.pkl") for member in members):
+        raise LoadError(f"{file}: holds weights without a program; save it with torch.export.save or torch.jit.save")
+    return Scripted(file)
+
+
+class Scripted:
+    """TorchScript, by Triton's rules for names."""
+
+    def __init__(self, file: str) -> None:
+        self._file = file
+        with warnings.catch_warnings(action="ignore"):  # the format is deprecated, which its user cannot help
+            self._module = torch.jit.load(file, map_location="cpu").eval()  # type: ignore[no-untyped-call,unused-ignore]
+        self._arguments = self._module.forward.schema.arguments[1:]
+        self._takes_dict = [str(argument.type) for argument in self._arguments] == ["Dict[str, Tensor]"]
+
+    def describe(self) -> tuple[list[Declared], list[Declared]]:
+        raise LoadError(f"{self._file}: TorchScript does not record its tensors; list input and output in config.pbtxt")
+
+    def bind(self, config: Config) -> None:
+        self._outputs = _positions(_names(config, "output"))
+        if self._takes_dict:
+            return
+        inputs, arguments = _names(config, "input"), [argument.name for argument in self._arguments]
+        positions = _positions(inputs, arguments)
+        needed = {index for index, argument in enumerate(self._arguments) if not argument.has_default_value()}
+        _check_inputs(self._file, positions, needed, arguments)
+        self._keywords = {name: arguments[position] for name, position in positions.items()}
+
+    def run(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        if self._takes_dict:
+            result = self._module(inputs)
+        else:
+            result = self._module(**{self._keywords[name]: value for name, value in inputs.items()})
+        if isinstance(result, dict):
+            return result if self._outputs.keys() <= result.keys() else _pick(self._outputs, list(result.values()))
+        several = isinstance(result, tuple) or (isinstance(result, list) and result and not isinstance(result[0], str))
+        return _pick(self._outputs, result if several else [result])
+
+
+class _Flat:
+    """Both kinds of .pt2 take and give flat lists, whose places have paths such as ARGS[0] and RESULT[logits]."""
+
+    def __init__(self, file: str, in_spec: Any, out_spec: Any) -> None:
+        self._file = file
+        self._in_spec = in_spec
+        self._input_paths = [("ARGS", "KWARGS")[path[0].idx] + _spelled(path[1:]) for path in _paths(in_spec)]
+        self._output_paths = ["RESULT" + _spelled(path) for path in _paths(out_spec)]
+        self._input_names: Sequence[str] = ()
+
+    def bind(self, config: Config) -> None:
+        inputs = _names(config, "input")
+        known = self._input_names if set(inputs) <= set(self._input_names) else self._input_paths
+        positions = _positions(inputs, known)
+        _check_inputs(self._file, positions, set(range(len(self._input_paths))), self._input_paths)
+        self._inputs = sorted(inputs, key=positions.__getitem__)
+        self._outputs = _positions(_names(config, "output"), self._output_paths)
+        if max(self._outputs.values(), default=0) >= len(self._output_paths):
+            raise LoadError(f"{self._file}: gives {self._output_paths}, but config.pbtxt has {list(self._outputs)}")
+
+    def run(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        if missing := [name for name in self._inputs if name not in inputs]:
+            raise invalid(f"the inputs {missing} are missing, and a .pt2 model needs them all")
+        return _pick(self._outputs, self._call([inputs[name] for name in self._inputs]))
+
+    def _call(self, values: list[Any]) -> list[Any]:
+        raise NotImplementedError
+
+
+class Exported(_Flat):
+    def __init__(self, file: str) -> None:
+        self._program = torch.export.load(file)
+        self._module = self._program.module()
+        super().__init__(file, self._program.call_spec.in_spec, self._program.call_spec.out_spec)
+        self._input_names = [str(name) for name in self._program.graph_signature.user_inputs]
+
+    def describe(self) -> tuple[list[Declared], list[Declared]]:
+        values = {node.name: node.meta.get("val") for node in self._program.graph.nodes}
+        signature = self._program.graph_signature
+        inputs, outputs = (
+            [self._declared(f"{side}__{index}", values.get(name)) for index, name in enumerate(names)]
+            for side, names in (("INPUT", signature.user_inputs), ("OUTPUT", signature.user_outputs))
+        )
+        return inputs, outputs
+
+    def _declared(self, name: str, value: Any) -> Declared:
+        if not isinstance(value, torch.Tensor) or str(value.dtype) not in _DATATYPES:
+            raise LoadError(f"{self._file}: {name} is {quoted(value)}, which is not a tensor that a request can carry")
+        return Declared(name, _DATATYPES[str(value.dtype)], [size if type(size) is int else -1 for size in value.shape])
+
+    def _call(self, values: list[Any]) -> list[Any]:
+        arguments, keywords = pytree.tree_unflatten(values, self._in_spec)
+        try:
+            return pytree.tree_leaves(self._module(*arguments, **keywords))
+        except AssertionError as error:
+            shapes = {name: list(value.shape) for name, value in zip(self._inputs, values, strict=True)}
+            raise invalid(f"the shapes {shapes} are outside those that the model was exported for: {error}") from None
+
+
+class Compiled(_Flat):
+    def __init__(self, file: str) -> None:
+        os.environ.setdefault("AOTI_RUNTIME_CHECK_INPUTS", "1")  # or it runs past the sizes it was built for
+        from torch._inductor import aoti_load_package
+
+        self._loader = aoti_load_package(file, device_index=-1).loader
+        super().__init__(file, *map(pytree.treespec_loads, self._loader.get_call_spec()))
+
+    def describe(self) -> tuple[list[Declared], list[Declared]]:
+        raise LoadError(f"{self._file}: a compiled .pt2 does not record its tensors; list them in config.pbtxt")
+
+    def _call(self, values: list[Any]) -> list[Any]:
+        results: list[Any] = self._loader.run(values)
+        return results
+
+
+def _names(config: Config, side: str) -> list[str]:
+    return [tensor["name"] for tensor in config[side]]
+
+
+def _positions(names: Sequence[str], known: Sequence[str] = ()) -> dict[str, int]:
+    """By the model's own names if all are such; else by a trailing __INDEX if all have one; else in order."""
+    if set(names) <= set(known):
+        return {name: known.index(name) for name in names}
+    indexed = {name: int(match[1]) for name in names if (match := _INDEXED.fullmatch(name))}
+    return indexed if len(indexed) == len(names) else {name: index for index, name in enumerate(names)}
+
+
+def _check_inputs(file: str, positions: dict[str, int], needed: set[int], arguments: Sequence[str]) -> None:
+    taken = set(positions.values())
+    if len(taken) < len(positions) or not needed <= taken <= set(range(len(arguments))):
+        raise LoadError(f"{file}: takes the arguments {list(arguments)}, but config.pbtxt has {list(positions)}")
+
+
+def _pick(positions: dict[str, int], results: Sequence[Any]) -> dict[str, Any]:
+    return {name: results[position] for name, position in positions.items() if position < len(results)}
+
+
+def _paths(spec: Any) -> list[Any]:
+    return [path for path, _ in pytree.tree_flatten_with_path(pytree.tree_unflatten(range(spec.num_leaves), spec))[0]]
+
+
+def _spelled(path: Sequence[Any]) -> str:
+    return "".join(f"[{next(iter(vars(key).values()))}]" for key in path)

@@ -1,0 +1,1 @@
+"""Ensembles: pipelines whose steps are requests to other models."""

@@ -1,0 +1,100 @@
+"""Starts, watches and ends one instance process."""
+
+import asyncio
+import contextlib
+import dataclasses
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from inferbus.errors import LoadError, quoted
+from inferbus.host import describe_exit
+from inferbus.memory.pool import Pool
+from inferbus.processes import wait_for_exit
+from inferbus.tasks import spawn
+from inferbus_workers.backends.base import ModelSpec
+from inferbus_workers.instance.frames import Kind
+from inferbus_workers.instance.lane import Lane
+
+FINALIZE_S = 10
+_LAST_WORDS_S = 0.5  # for a process that has closed its lines to show how it ended
+
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
+_NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+_SECRETS = ("INFERBUS_NATS", "INFERBUS_REDIS")
+
+
+class InstanceProcess:
+    def __init__(self, spec: ModelSpec, pool: Pool, on_exit: Callable[["InstanceProcess", str], None]) -> None:
+        self.spec = spec
+        self.lanes: list[Lane] = []
+        self._pool = pool
+        self._on_exit = on_exit
+        self._child: subprocess.Popen[bytes] | None = None
+        self._watcher: asyncio.Task[None] | None = None
+
+    async def open(self) -> dict[str, Any]:
+        """Start the process and read the model's files. Gives the config as the backend completes it."""
+        loop = asyncio.get_running_loop()
+        lines = [(socket.socketpair(), socket.socketpair(type=socket.SOCK_SEQPACKET)) for _ in range(self.spec.lanes)]
+        theirs = [pair[1] for line in lines for pair in line]
+        try:
+            for (frames, _), (fds, _) in lines:
+                fds.setblocking(False)
+                self.lanes.append(lane := Lane(self._pool, fds, self._kill_soon))
+                await loop.create_unix_connection(lambda lane=lane: lane, sock=frames)  # type: ignore[misc]
+            self._launch([end.fileno() for end in theirs])
+        finally:
+            for end in theirs:
+                end.close()
+        config: dict[str, Any] = await self.lanes[0].ask(Kind.OPEN, dataclasses.asdict(self.spec))
+        return config
+
+    async def start(self, config: dict[str, Any]) -> None:
+        await self.lanes[0].ask(Kind.START, config)
+
+    async def stop(self, patience_s: float) -> None:
+        if self._watcher is None:
+            return
+        for lane in self.lanes:
+            lane.send(Kind.STOP)
+        await asyncio.wait([self._watcher], timeout=patience_s)
+        self._kill()
+        await asyncio.wait([self._watcher])
+
+    def _launch(self, fds: list[int]) -> None:
+        # -P keeps the working directory off the import path. The model's name is there for `ps`.
+        command = [sys.executable, "-P", "-m", "inferbus_workers.instance.main", self.spec.instance_name]
+        try:
+            self._child = subprocess.Popen(
+                [*command, str(os.getpid()), *map(str, fds)],
+                stdin=subprocess.DEVNULL,
+                pass_fds=fds,
+                env=_environment(self.spec),
+            )
+        except (OSError, ValueError) as error:
+            raise LoadError(f"cannot start a process: {error}") from None
+        self._watcher = spawn(self._watch(self._child))
+
+    async def _watch(self, child: "subprocess.Popen[bytes]") -> None:
+        ending = describe_exit(await wait_for_exit(child))
+        reason = f"the process of model {quoted(self.spec.name)} {ending}; see the server's log"
+        self._on_exit(self, reason)
+        for lane in self.lanes:
+            lane.end(reason)
+
+    def _kill_soon(self) -> None:
+        asyncio.get_running_loop().call_later(_LAST_WORDS_S, self._kill)
+
+    def _kill(self) -> None:
+        if self._child is not None:
+            with contextlib.suppress(ProcessLookupError):
+                self._child.kill()
+
+
+def _environment(spec: ModelSpec) -> dict[str, str]:
+    defaults = dict.fromkeys(_THREAD_VARIABLES, str(spec.threads)) | {"PYTHONUNBUFFERED": "1"} | _NO_TELEMETRY
+    return defaults | {name: value for name, value in os.environ.items() if name not in _SECRETS}

@@ -1,0 +1,91 @@
+"""Keeps the registry told of a worker's models and counts. Inference never waits for it."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import secrets
+import socket
+from collections.abc import Mapping
+
+from inferbus import tasks
+from inferbus.errors import InferError
+from inferbus.registry.base import LEASE_S, Registry
+from inferbus.registry.records import WAITING, Counter, Counts, WorkerRecord
+from inferbus_workers.model import Model
+
+log = logging.getLogger(__name__)
+
+COUNT_EVERY_S = 0.1
+RENEW_EVERY_S = LEASE_S / 6
+RETRY_S = 0.25
+
+
+class Reporter:
+    def __init__(self, registry: Registry, models: Mapping[str, Model]) -> None:
+        self.started = False
+        self._id = secrets.token_hex(8)
+        self._registry = registry
+        self._models = models
+        self._state_changed, self._counted = asyncio.Event(), asyncio.Event()
+        self._sequences = itertools.count()
+        self._unsent: tuple[int, Counts] | None = None
+        self._tasks: list[asyncio.Task[None]] = []
+        self.note_state_change = self._state_changed.set
+        self.note_count = self._counted.set
+
+    def start(self) -> None:
+        self.note_state_change()
+        self._tasks = [tasks.spawn(self._keep_announcing()), tasks.spawn(self._keep_counting())]
+
+    async def leave(self) -> None:
+        await tasks.cancel(*self._tasks)
+        with contextlib.suppress(InferError):  # then the lease runs out by itself
+            if self._unsent is not None:
+                await self._send_counts()
+            await self._send_counts()
+            await self._registry.leave(self._id)
+
+    async def _keep_announcing(self) -> None:
+        reported = False
+        while True:
+            changed = await tasks.wait_for(self._state_changed, RENEW_EVERY_S)
+            self._state_changed.clear()
+            try:
+                if changed or not await self._registry.renew(self._id):
+                    await self._registry.announce(self._record())
+                reported = False
+            except InferError as error:
+                if not reported:
+                    log.warning("%s; trying again", error)
+                reported = True
+                self.note_state_change()
+                await asyncio.sleep(RETRY_S)
+
+    async def _keep_counting(self) -> None:
+        while True:
+            await self._counted.wait()
+            if self._unsent is None:
+                self._counted.clear()
+            try:
+                await self._send_counts()
+            except InferError:
+                self.note_count()
+            await asyncio.sleep(COUNT_EVERY_S)
+
+    async def _send_counts(self) -> None:
+        self._unsent = self._unsent or (next(self._sequences), self._take_counts())
+        await self._registry.add_counts(self._id, *self._unsent)
+        self._unsent = None
+
+    def _take_counts(self) -> Counts:
+        counts: Counts = {}
+        for model in self._models.values():
+            for number, version in model.versions.items():
+                taken = version.statistics.take() | {WAITING: version.waiting}
+                counts.update({Counter(model.name, number, name): value for name, value in taken.items() if value})
+        return counts
+
+    def _record(self) -> WorkerRecord:
+        models = {name: model.record() for name, model in self._models.items()}
+        return WorkerRecord(id=self._id, host=socket.gethostname(), started=self.started, models=models)

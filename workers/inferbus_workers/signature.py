@@ -1,0 +1,140 @@
+"""Holds requests and results to a model's configuration. No I/O."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+from inferbus.config.rules import datatype_of
+from inferbus.errors import Code, InferError, invalid, quoted
+from inferbus.protos import Message
+from inferbus.tensors import Shape, Tensor, check_size
+
+
+@dataclass(frozen=True, slots=True)
+class _Port:
+    datatype: str
+    dims: Shape  # what callers see, after the batch dimension
+    model_dims: Shape | None  # what the model sees instead, where there is a reshape
+    optional: bool = False
+    ragged: bool = False
+
+
+@dataclass(slots=True)
+class Accepted:
+    inputs: list[Tensor]  # shaped for the model
+    outputs: tuple[str, ...]
+    rows: int
+    shapes: Hashable  # equal for requests that can share a batch
+
+
+class Signature:
+    def __init__(self, config: Message) -> None:
+        self._model = quoted(config.name)
+        self._max_rows: int = config.max_batch_size
+        self._batch_rank = 1 if config.max_batch_size else 0
+        self._inputs = {t.name: _port(t, t.optional, t.allow_ragged_batch) for t in config.input}
+        self._outputs = {t.name: _port(t) for t in config.output}
+        self._all_outputs = tuple(self._outputs)
+
+    def accept(self, inputs: Sequence[Tensor], outputs: tuple[str, ...]) -> Accepted:
+        shaped: list[Tensor] = []
+        shapes: dict[str, Shape | None] = {}
+        for tensor in inputs:
+            port = self._port_for(tensor)
+            if tensor.name in shapes:
+                raise invalid(f"input {quoted(tensor.name)} is given twice; model {self._model} expects it once")
+            shapes[tensor.name] = None if port.ragged else tensor.shape[self._batch_rank :]
+            shaped.append(tensor if port.model_dims is None else self._reshaped(tensor, port.dims, port.model_dims))
+        if len(shapes) < len(self._inputs):
+            self._check_none_missing(list(shapes))
+        for name in outputs:
+            if name not in self._outputs:
+                raise invalid(f"model {self._model} has no output {quoted(name)}; it has {list(self._outputs)}")
+        wanted = tuple(dict.fromkeys(outputs)) if outputs else self._all_outputs
+        return Accepted(shaped, wanted, self._rows(inputs), frozenset(shapes.items()))
+
+    def finish(self, outputs: list[Tensor]) -> list[Tensor]:
+        """Check what the model gave, and shape it for the caller."""
+        for index, tensor in enumerate(outputs):
+            port = self._outputs[tensor.name]
+            if tensor.datatype != port.datatype:
+                raise self._bad_output(tensor, f"datatype {tensor.datatype}", port.datatype)
+            if port.model_dims is not None:
+                if not self._fits(tensor.shape, port.model_dims):
+                    raise self._bad_output(tensor, f"shape {list(tensor.shape)}", self._shown(port.model_dims))
+                outputs[index] = self._reshaped(tensor, port.model_dims, port.dims)
+        return outputs
+
+    def adapt_input(self, name: str, tensor: Tensor) -> Tensor:
+        """Rename an ensemble's tensor as an input of this model."""
+        return self._adapted(name, tensor, self._inputs[name])
+
+    def adapt_output(self, name: str, tensor: Tensor) -> Tensor:
+        return self._adapted(name, tensor, self._outputs[name])
+
+    def _adapted(self, name: str, tensor: Tensor, port: _Port) -> Tensor:
+        """Between a model that batches and one that does not, a batch dimension of 1 comes or goes."""
+        shape = tensor.shape
+        if self._batch_rank and len(shape) == len(port.dims):
+            shape = (1, *shape)
+        elif not self._batch_rank and len(shape) == len(port.dims) + 1 and shape[0] == 1:
+            shape = shape[1:]
+        return Tensor(name, tensor.datatype, shape, tensor.data)
+
+    def _port_for(self, tensor: Tensor) -> _Port:
+        port = self._inputs.get(tensor.name)
+        if port is None:
+            raise invalid(f"model {self._model} has no input {quoted(tensor.name)}; it expects {list(self._inputs)}")
+        if tensor.datatype != port.datatype:
+            raise self._bad_input(tensor, f"datatype {tensor.datatype}", port.datatype)
+        if not self._fits(tensor.shape, port.dims):
+            hint = ", where the first dimension is the batch" if self._batch_rank else ""
+            raise self._bad_input(tensor, f"shape {list(tensor.shape)}", self._shown(port.dims) + hint)
+        check_size(tensor)
+        return port
+
+    def _check_none_missing(self, given: list[str]) -> None:
+        if missing := [name for name, port in self._inputs.items() if not port.optional and name not in given]:
+            raise invalid(f"model {self._model} expects the inputs {missing}, but the request has only {given}")
+
+    def _rows(self, inputs: Sequence[Tensor]) -> int:
+        if not (self._max_rows and inputs):
+            return 1
+        first, rows = inputs[0], inputs[0].shape[0]
+        if not 0 < rows <= self._max_rows:
+            raise self._bad_input(first, f"a batch of {rows}", f"a batch of 1 to {self._max_rows}")
+        for tensor in inputs:
+            if tensor.shape[0] != rows:
+                expected = f"the same batch size as input {quoted(first.name)}, {rows}"
+                raise self._bad_input(tensor, f"a batch of {tensor.shape[0]}", expected)
+        return rows
+
+    def _fits(self, shape: Shape, dims: Shape) -> bool:
+        if len(shape) != len(dims) + self._batch_rank:
+            return False
+        for index, size in enumerate(dims, self._batch_rank):  # noqa: SIM110 (on every request)
+            if size != shape[index] and size != -1:
+                return False
+        return True
+
+    def _reshaped(self, tensor: Tensor, old: Shape, new: Shape) -> Tensor:
+        batch, rest = tensor.shape[: self._batch_rank], tensor.shape[self._batch_rank :]
+        variable = (size for size, declared in zip(rest, old, strict=True) if declared == -1)
+        shape = (*batch, *(next(variable) if size == -1 else size for size in new))
+        return Tensor(tensor.name, tensor.datatype, shape, tensor.data)
+
+    def _shown(self, dims: Shape) -> str:
+        return str([-1] * self._batch_rank + list(dims))
+
+    def _bad_input(self, tensor: Tensor, found: str, expected: str) -> InferError:
+        return invalid(f"input {quoted(tensor.name)} has {found}; model {self._model} expects {expected}")
+
+    def _bad_output(self, tensor: Tensor, found: str, expected: str) -> InferError:
+        return InferError(
+            Code.INTERNAL,
+            f"model {self._model} gave output {quoted(tensor.name)} with {found}; its config says {expected}",
+        )
+
+
+def _port(tensor: Message, optional: bool = False, ragged: bool = False) -> _Port:
+    model_dims = tuple(tensor.reshape.shape) if tensor.HasField("reshape") else None
+    return _Port(datatype_of(tensor), tuple(tensor.dims), model_dims, optional, ragged)

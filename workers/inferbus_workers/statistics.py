@@ -1,0 +1,55 @@
+"""Counts what each model version does, until the counts are handed to the registry."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+
+from inferbus import counters
+from inferbus.errors import Code, InferError
+from inferbus.messages import Compute
+from inferbus.registry.records import LATEST
+
+_INPUT_NS, _INFER_NS, _OUTPUT_NS = map(counters.phase_ns, counters.PHASES)
+
+
+class Statistics:
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        self.on_change = on_change
+        self._counts: defaultdict[str, int] = defaultdict(int)
+        self._batches: dict[int, list[int]] = {}  # by rows: how many, then the time in each phase
+
+    def succeeded(self, requests: int, rows: int, total_ns: int, queue_ns: int, compute: Compute) -> None:
+        """Count the requests of one batch. The first three measures are their sums."""
+        counts = self._counts
+        counts[counters.SUCCESS] += requests
+        counts[counters.ROWS] += rows
+        counts[counters.SUCCESS_NS] += total_ns
+        counts[counters.QUEUE_NS] += queue_ns
+        counts[_INPUT_NS] += compute.input_ns * requests
+        counts[_INFER_NS] += compute.infer_ns * requests
+        counts[_OUTPUT_NS] += compute.output_ns * requests
+        counts[LATEST] = time.time_ns() // 10**6
+        self.on_change()
+
+    def executed(self, rows: int, compute: Compute) -> None:
+        totals = self._batches.setdefault(rows, [0, 0, 0, 0])
+        totals[0] += 1
+        totals[1] += compute.input_ns
+        totals[2] += compute.infer_ns
+        totals[3] += compute.output_ns
+        self.on_change()
+
+    def failed(self, error: InferError, total_ns: int, in_backend: bool) -> None:
+        reason = "CANCELED" if error.code is Code.CANCELLED else "BACKEND" if in_backend else "OTHER"
+        self._counts[counters.failures(reason)] += 1
+        self._counts[counters.FAIL_NS] += total_ns
+        self.on_change()
+
+    def take(self) -> dict[str, int]:
+        """What has been counted since the last call."""
+        counts, self._counts = self._counts, defaultdict(int)
+        batches, self._batches = self._batches, {}
+        for rows, totals in batches.items():
+            for measure, total in zip(("count", *counters.PHASES), totals, strict=True):
+                counts[counters.of_batches(rows, measure)] = total
+        return counts
