@@ -1,0 +1,32 @@
+"""Inflates request bodies, up to a limit."""
+
+import zlib
+
+from inferbus.errors import Code, InferError, invalid, quoted
+from inferbus.tensors import Buffer
+
+_WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
+_STEP_BYTES = 4 * 2**20
+
+
+def inflate(data: Buffer, encoding: str, limit_bytes: int) -> memoryview:
+    if encoding not in _WINDOW_BITS:
+        raise invalid(f"the request is compressed as {quoted(encoding)}; expected gzip or deflate")
+    inflater, inflated = zlib.decompressobj(_WINDOW_BITS[encoding]), bytearray()
+    try:
+        while not inflater.eof and (piece := inflater.decompress(data, _STEP_BYTES)):
+            inflated += piece
+            data = inflater.unconsumed_tail
+            if len(inflated) > limit_bytes:
+                raise too_large(f"more than {limit_bytes} bytes once inflated", limit_bytes)
+    except zlib.error as error:
+        raise invalid(f"the request is marked as {encoding}, but is not: {error}") from None
+    if not inflater.eof or inflater.unused_data:
+        raise invalid(f"the request is marked as {encoding}, but is cut short or has bytes after its end")
+    return memoryview(inflated)
+
+
+def too_large(size: str, limit_bytes: int) -> InferError:
+    return InferError(
+        Code.RESOURCE_EXHAUSTED, f"the request has {size}; the limit, --max-request-bytes, is {limit_bytes}"
+    )

@@ -1,0 +1,84 @@
+"""A gateway's life: listen, serve, then drain and close."""
+
+import asyncio
+import os
+import socket
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from inferbus import tasks
+from inferbus.errors import SetupError
+from inferbus.urls import host_and_port
+from inferbus_gateway.context import Context
+from inferbus_gateway.grpc.methods import GrpcMethods
+from inferbus_gateway.grpc.protocol import GrpcCall
+from inferbus_gateway.grpc.transport import Http2Connection
+from inferbus_gateway.http.connection import HttpConnection
+from inferbus_gateway.http.routes import HttpRoutes, MetricsRoute
+from inferbus_gateway.metrics import Metrics
+from inferbus_gateway.service import Service
+
+CLOSE_PATIENCE_S = 5
+CHECK_EVERY_S = 5
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return host_and_port(*self)
+
+
+class Gateway:
+    def __init__(self, service: Service, context: Context) -> None:
+        self.service = service
+        self.addresses: dict[str, Address] = {}
+        self._context = context
+        self._servers: list[asyncio.Server] = []
+        self._metrics: Metrics | None = None
+        self._checker: asyncio.Task[None] | None = None
+
+    async def start(self, http: Address | None, grpc: Address | None, metrics: Address | None) -> None:
+        context = self._context
+        if http:
+            await self._listen("http", http, partial(HttpConnection, context, HttpRoutes(self.service, context).handle))
+        if grpc:
+            new_call = partial(GrpcCall, context, GrpcMethods(self.service).by_path)
+            await self._listen("grpc", grpc, partial(Http2Connection, context, new_call))
+        if metrics:
+            self._metrics = Metrics(self.service, f"{socket.gethostname()}:{metrics.port or os.getpid()}")
+            await self._listen("metrics", metrics, partial(HttpConnection, context, MetricsRoute(self._metrics).handle))
+        self._checker = tasks.spawn(self._drop_stalled_peers())
+
+    async def stop(self, drain_s: float) -> None:
+        await self.service.drain(drain_s)
+        for server in self._servers:
+            server.close()
+        for connection in list(self._context.connections):
+            connection.close()
+        if self._metrics is not None:
+            await self._metrics.resign()
+        give_up_at = asyncio.get_running_loop().time() + CLOSE_PATIENCE_S
+        while self._context.connections and asyncio.get_running_loop().time() < give_up_at:
+            await asyncio.sleep(0.01)
+        if self._checker is not None:
+            await tasks.cancel(self._checker)
+
+    async def _listen(self, name: str, address: Address, connect: Callable[[], asyncio.BaseProtocol]) -> None:
+        try:
+            server = await asyncio.get_running_loop().create_server(connect, *address, backlog=socket.SOMAXCONN)
+        except OSError as error:
+            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
+            raise SetupError(
+                f"cannot listen on {address}: {cause}; choose another --{name}-port or --{name}-address"
+            ) from None
+        self._servers.append(server)
+        self.addresses[name] = Address(address.host, server.sockets[0].getsockname()[1])
+
+    async def _drop_stalled_peers(self) -> None:
+        while True:
+            await asyncio.sleep(CHECK_EVERY_S)
+            for connection in list(self._context.connections):
+                connection.check_progress()

@@ -1,0 +1,54 @@
+"""Packs the numbers of a JSON list or a protobuf field, refusing any that the datatype cannot hold."""
+
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from inferbus.arrays import DTYPES
+from inferbus.errors import invalid, quoted
+
+_FORMATS = {
+    "BOOL": "?",
+    "UINT8": "B",
+    "UINT16": "H",
+    "UINT32": "I",
+    "UINT64": "Q",
+    "INT8": "b",
+    "INT16": "h",
+    "INT32": "i",
+    "INT64": "q",
+    "FP16": "e",
+    "BF16": "f",
+    "FP32": "f",
+    "FP64": "d",
+}
+
+
+def pack_numbers(name: str, datatype: str, values: Sequence[Any]) -> bytes:
+    packed = _packed(datatype, values)
+    if packed is None:
+        culprit = next(value for value in values if _packed(datatype, [value]) is None)
+        raise invalid(f"input {quoted(name)} holds {quoted(culprit)}; {datatype} expects {_expected(datatype)}")
+    if datatype == "BF16":
+        return np.frombuffer(packed, np.float32).astype(DTYPES["BF16"]).tobytes()
+    return packed
+
+
+def _packed(datatype: str, values: Sequence[Any]) -> bytes | None:
+    if datatype == "BOOL" and not all(value in (0, 1) for value in values):
+        return None
+    try:
+        return struct.pack(f"<{len(values)}{_FORMATS[datatype]}", *values)
+    except (struct.error, OverflowError, TypeError):
+        return None
+
+
+def _expected(datatype: str) -> str:
+    if datatype == "BOOL":
+        return "true or false"
+    if "INT" in datatype:
+        limits = np.iinfo(DTYPES[datatype])
+        return f"whole numbers from {limits.min} to {limits.max}"
+    return "numbers within its range"

@@ -1,0 +1,209 @@
+"""The operations of the protocol. Descriptions are given as the dicts that HTTP sends as JSON."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from inferbus import __version__, tasks
+from inferbus.bus.base import Bus, no_worker
+from inferbus.caller import Call
+from inferbus.datatypes import from_config_type
+from inferbus.errors import Code, InferError, invalid, quoted
+from inferbus.messages import Reply, Request
+from inferbus.registry.base import Registry
+from inferbus.registry.catalog import ready_versions
+from inferbus.registry.records import ModelRecord, State, VersionRecord
+from inferbus_gateway import statistics
+from inferbus_gateway.classification import classify
+
+EXTENSIONS = ["binary_tensor_data", "classification", "model_configuration", "parameters", "statistics"]
+
+Json = dict[str, Any]
+
+
+class Inference:
+    """A request that the gateway has accepted, and must see answered before it stops."""
+
+    __slots__ = ("_call", "_classes", "_model", "_on_done", "_service")
+
+    def __init__(
+        self, service: "Service", request: Request, classes: Mapping[str, int], on_done: Callable[[Reply], None]
+    ) -> None:
+        self._service = service
+        self._model = request.model
+        self._classes = classes
+        self._on_done = on_done
+        self._call: Call | None = Call(service.bus, request, self._replied)
+        service.in_flight.add(self)
+
+    def cancel(self) -> None:
+        if self._call is not None:
+            self._call.cancel()
+            self._end()
+
+    def abort(self, error: InferError) -> None:
+        self.cancel()
+        self._on_done(Reply.failure(error))
+
+    def _replied(self, reply: Reply) -> None:
+        self._end()
+        if self._classes and reply.error is None:
+            try:
+                reply = self._classified(reply)
+            except InferError as error:
+                reply = Reply.failure(error)
+        self._on_done(reply)
+
+    def _classified(self, reply: Reply) -> Reply:
+        _, version = self._service.find_version(self._model, reply.version)
+        batched = version.config["max_batch_size"] > 0
+        outputs = [
+            classify(tensor, count, version.labels.get(tensor.name, ()), batched)
+            if (count := self._classes.get(tensor.name))
+            else tensor
+            for tensor in reply.outputs
+        ]
+        return Reply(outputs, reply.version, reply.compute)
+
+    def _end(self) -> None:
+        self._call = None
+        self._service.finished(self)
+
+
+class Service:
+    def __init__(self, bus: Bus, registry: Registry, min_workers: int, strict_readiness: bool) -> None:
+        self.bus = bus
+        self.registry = registry
+        self.in_flight: set[Inference] = set()
+        self._min_workers = min_workers
+        self._strict_readiness = strict_readiness
+        self._drained: asyncio.Event | None = None
+
+    @property
+    def started(self) -> bool:
+        return self.bus.connected and self.registry.catalog.started_workers >= self._min_workers
+
+    def is_ready(self) -> bool:
+        models_ready = not self._strict_readiness or self.registry.catalog.all_ready()
+        return self.started and models_ready and self._drained is None
+
+    def is_model_ready(self, name: str, version: str) -> bool:
+        try:
+            _, found = self.find_version(name, parse_version(version))
+        except InferError:
+            return False
+        return found.state is State.READY and self.bus.connected and self._drained is None
+
+    def server_metadata(self) -> Json:
+        return {"name": "inferbus", "version": __version__, "extensions": EXTENSIONS}
+
+    def model_metadata(self, name: str, version: str) -> Json:
+        number, found = self.find_version(name, parse_version(version))
+        config = found.config
+        batch = [-1] if config["max_batch_size"] else []
+        inputs, outputs = (
+            [
+                {"name": t["name"], "datatype": from_config_type(t["data_type"]), "shape": batch + t["dims"]}
+                for t in side
+            ]
+            for side in (config["input"], config["output"])
+        )
+        versions = [number] if version else _loaded_versions(self._find_model(name))
+        return {
+            "name": name,
+            "versions": list(map(str, versions)),
+            "platform": config["platform"] or config["backend"],
+            "inputs": inputs,
+            "outputs": outputs,
+        }
+
+    def model_config(self, name: str, version: str) -> Json:
+        return self.find_version(name, parse_version(version))[1].config
+
+    def repository_index(self, only_ready: bool) -> list[Json]:
+        catalog = self.registry.catalog
+        rows: list[Json] = []
+        for name, model in catalog.models.items():
+            states: list[Json] = [
+                {"version": str(number), **_state(version.state, version.reason)}
+                for number, version in model.versions.items()
+            ]
+            without_versions = _state(State.UNAVAILABLE, model.reason) if model.reason else {}
+            rows += [{"name": name, **state} for state in states or [without_versions]]
+        rows += [{"name": name, **_state(State.UNAVAILABLE, reason)} for name, reason in catalog.orphans.items()]
+        return [row for row in rows if row.get("state") == State.READY or not only_ready]
+
+    async def model_statistics(self, name: str, version: str) -> Json:
+        if not name:
+            chosen = self.served_versions()
+        elif version:
+            chosen = [(name, self.find_version(name, parse_version(version))[0])]
+        else:
+            chosen = [(name, number) for number in _loaded_versions(self._find_model(name))]
+        counts = statistics.by_version(await self.registry.counts())
+        return {"model_stats": [statistics.describe(*key, counts[key]) for key in chosen]}
+
+    def served_versions(self) -> list[tuple[str, int]]:
+        models = self.registry.catalog.models
+        return [(name, number) for name, model in models.items() for number in _loaded_versions(model)]
+
+    def infer(self, request: Request, classes: Mapping[str, int], on_done: Callable[[Reply], None]) -> Inference:
+        """`classes` gives the outputs to classify, and how many classes to keep of each."""
+        if self._drained is not None:
+            raise InferError(Code.UNAVAILABLE, "this server is shutting down; retry on another")
+        self._find_model(request.model)
+        return Inference(self, request, classes, on_done)
+
+    def finished(self, inference: Inference) -> None:
+        self.in_flight.discard(inference)
+        if self._drained is not None and not self.in_flight:
+            self._drained.set()
+
+    async def drain(self, timeout_s: float) -> None:
+        """Refuse new requests, and see that those accepted get an answer or an error."""
+        self._drained = asyncio.Event()
+        if self.in_flight and not await tasks.wait_for(self._drained, timeout_s):
+            error = InferError(Code.UNAVAILABLE, "this server shut down before the answer came; retry on another")
+            for inference in list(self.in_flight):
+                inference.abort(error)
+
+    def find_version(self, name: str, number: int | None) -> tuple[int, VersionRecord]:
+        model = self._find_model(name)
+        loaded = _loaded_versions(model)
+        if number is None:
+            number = max(loaded)
+        elif number not in loaded:
+            raise InferError(Code.NOT_FOUND, f"model {quoted(name)} has no version {number} loaded; it serves {loaded}")
+        return number, model.versions[number]
+
+    def _find_model(self, name: str) -> ModelRecord:
+        catalog = self.registry.catalog
+        model = catalog.models.get(name)
+        if model is not None and model.pulling:
+            return model
+        if model is None and (name in catalog.orphans or not catalog.workers):
+            raise no_worker(name)
+        if model is None:
+            served = [other for other, record in catalog.models.items() if ready_versions(record)]
+            raise InferError(Code.NOT_FOUND, f"unknown model {quoted(name)}; this server has {quoted(served)}")
+        if model.reason:
+            raise InferError(Code.NOT_FOUND, f"model {quoted(name)} did not load: {model.reason}")
+        if not model.wanted:
+            raise InferError(Code.NOT_FOUND, f"model {quoted(name)} is not loaded; name it in --load-model")
+        raise InferError(Code.UNAVAILABLE, f"model {quoted(name)} is loading or unloading; retry shortly")
+
+
+def parse_version(text: str) -> int | None:
+    if text in ("", "-1"):
+        return None
+    if text.isascii() and text.isdigit() and len(text) <= 18:
+        return int(text)
+    raise invalid(f"the model version is {quoted(text)}; expected a whole number")
+
+
+def _loaded_versions(model: ModelRecord) -> list[int]:
+    return [number for number, version in model.versions.items() if version.config]
+
+
+def _state(state: State, reason: str) -> Json:
+    return {"state": state.value, "reason": reason} if reason else {"state": state.value}
