@@ -1,0 +1,1 @@
+"""The `inferbus` command: flags, and the wiring of the other packages."""

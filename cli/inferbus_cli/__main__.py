@@ -1,0 +1,3 @@
+from inferbus_cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""One module for each server command, with a `run(settings, stopping)`."""

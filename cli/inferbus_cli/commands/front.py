@@ -1,0 +1,67 @@
+"""Runs a gateway from its settings, and tells the user what it serves."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+
+from inferbus.bus.base import Bus
+from inferbus.memory.pool import Pool
+from inferbus.registry.base import Registry
+from inferbus_cli.lifecycle import settle_heap
+from inferbus_cli.settings import Front
+from inferbus_gateway.context import Context
+from inferbus_gateway.gateway import Address, Gateway
+from inferbus_gateway.service import Service
+
+MAX_TABLE_ROWS = 40
+
+_SHOWN_AS = {"http": "HTTP     http://{}", "grpc": "gRPC     {}", "metrics": "metrics  http://{}/metrics"}
+
+
+@asynccontextmanager
+async def listening(
+    settings: Front, bus: Bus, registry: Registry, pool: Pool, min_workers: int
+) -> AsyncIterator[Gateway]:
+    service = Service(bus, registry, min_workers, settings.strict_readiness)
+    gateway = Gateway(service, Context(pool, settings.max_request_bytes, settings.request_timeout_secs))
+    metrics_host = settings.metrics_address or settings.http_address
+    try:
+        await gateway.start(
+            Address(settings.http_address, settings.http_port) if settings.allow_http else None,
+            Address(settings.grpc_address, settings.grpc_port) if settings.allow_grpc else None,
+            Address(metrics_host, settings.metrics_port) if settings.allow_metrics else None,
+        )
+        yield gateway
+    finally:
+        await gateway.stop(settings.exit_timeout_secs)
+
+
+async def announce_when_started(gateway: Gateway) -> None:
+    service, pause_s = gateway.service, 0.01
+    while not service.started:
+        await asyncio.sleep(pause_s := min(pause_s * 1.05, 0.5))
+    settle_heap()
+    rows = [
+        (_printable(row["name"]), row.get("version", "-"), _printable(_status(row)))
+        for row in service.repository_index(only_ready=False)
+    ]
+    lines = [
+        *_table([("model", "version", "status"), *rows[:MAX_TABLE_ROWS]]),
+        *([f"... and {len(rows) - MAX_TABLE_ROWS} more"] if len(rows) > MAX_TABLE_ROWS else []),
+        "",
+        *(_SHOWN_AS[name].format(address) for name, address in gateway.addresses.items()),
+    ]
+    print("\n".join(["", *lines, ""]), flush=True)
+
+
+def _status(row: dict[str, str]) -> str:
+    return ": ".join(filter(None, (row.get("state", "not loaded"), row.get("reason"))))
+
+
+def _printable(text: str) -> str:
+    return text if text.isprintable() else repr(text)
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

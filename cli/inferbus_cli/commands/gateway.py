@@ -1,0 +1,18 @@
+"""`inferbus gateway`."""
+
+import asyncio
+
+from inferbus.memory.pool import Pool
+from inferbus_cli.commands.brokers import joined
+from inferbus_cli.commands.front import announce_when_started, listening
+from inferbus_cli.lifecycle import unless_stopped
+from inferbus_cli.settings import GatewaySettings
+
+
+async def run(settings: GatewaySettings, stopping: asyncio.Event) -> None:
+    pool = Pool(settings.tensor_memory_bytes)
+    async with joined(settings, pool) as (bus, registry):
+        registry.follow()
+        async with listening(settings, bus, registry, pool, settings.min_workers) as gateway:
+            await unless_stopped(announce_when_started(gateway), stopping)
+            await stopping.wait()

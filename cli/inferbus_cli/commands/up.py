@@ -1,0 +1,68 @@
+"""`inferbus up`."""
+
+import asyncio
+import logging
+import os
+import sys
+import tempfile
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+from inferbus.cluster_file import Cluster, announced, cluster_file_path
+from inferbus.errors import SetupError
+from inferbus.host import usable_cores
+from inferbus.urls import host_and_port
+from inferbus_cli.flags import as_variables
+from inferbus_cli.lifecycle import unless_stopped
+from inferbus_cli.local_brokers import LocalBroker, prepare_brokers
+from inferbus_cli.settings import ABANDONED_WORK_S, LOOPBACK, GatewaySettings, UpSettings, WorkerSettings
+from inferbus_cli.supervisor import Program, Supervisor
+
+log = logging.getLogger(__name__)
+
+STOP_MARGIN_S = 20  # beyond draining, for models to finalize
+
+
+async def run(settings: UpSettings, stopping: asyncio.Event) -> None:
+    supervisor = Supervisor(stopping)
+    async with AsyncExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="inferbus-")))
+        nats, redis = prepare_brokers(settings, folder)
+        # Each group stops before the one above it, so the gateway drains while its workers still answer.
+        await stack.enter_async_context(supervisor.running([nats.program, redis.program], STOP_MARGIN_S))
+        if await unless_stopped(_listening(nats, redis), stopping):
+            _announce(stack, settings, nats, redis)
+            gateway, workers = _own_programs(settings, nats.url, redis.url)
+            await stack.enter_async_context(supervisor.running(workers, STOP_MARGIN_S))
+            await stack.enter_async_context(supervisor.running([gateway], settings.exit_timeout_secs + STOP_MARGIN_S))
+            await stopping.wait()
+    if supervisor.failure:
+        raise SetupError(supervisor.failure)
+
+
+async def _listening(*brokers: LocalBroker) -> None:
+    for broker in brokers:
+        await broker.wait_until_listening()
+
+
+def _announce(stack: AsyncExitStack, settings: UpSettings, nats: LocalBroker, redis: LocalBroker) -> None:
+    host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(settings.http_address, settings.http_address)
+    try:
+        path = stack.enter_context(announced(Cluster(nats.url, redis.url, host_and_port(host, settings.http_port))))
+    except OSError as error:
+        log.warning("cannot write %s (%s); set INFERBUS_CLUSTER_FILE", cluster_file_path(), error.strerror)
+    else:
+        log.info("NATS is on port %d and Redis on port %d; their URLs are in %s", nats.port, redis.port, path)
+
+
+def _own_programs(settings: UpSettings, nats_url: str, redis_url: str) -> tuple[Program, list[Program]]:
+    shared = settings.model_dump() | {"nats": nats_url, "redis": redis_url}
+    gateway = GatewaySettings.model_validate(shared | {"min_workers": settings.workers})
+    cores = settings.cores or max(1, usable_cores() // settings.workers)
+    worker = WorkerSettings.model_validate(shared | {"cores": cores, "exit_timeout_secs": ABANDONED_WORK_S})
+    # Settings travel as variables, because other users can read a command line.
+    inferbus = [sys.executable, "-P", "-m", "inferbus_cli"]
+    return Program("the gateway", [*inferbus, "gateway"], os.environ | as_variables(gateway)), [
+        Program(f"worker {number}", [*inferbus, "worker"], os.environ | as_variables(worker))
+        for number in range(1, settings.workers + 1)
+    ]

@@ -1,0 +1,58 @@
+"""How every server command starts and stops."""
+
+import asyncio
+import gc
+import os
+import resource
+import signal
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
+
+import uvloop
+
+from inferbus import tasks
+from inferbus_cli.settings import Common
+
+CANNOT_START = 1  # trying again will not help
+CRASHED = 70
+
+
+def run_until_signalled(command: Callable[[asyncio.Event], Awaitable[None]], settings: Common) -> None:
+    """The event is set at SIGTERM or SIGINT. A second Ctrl-C ends the process at once."""
+
+    async def run() -> None:
+        stopping, loop = asyncio.Event(), asyncio.get_running_loop()
+
+        def interrupt() -> None:
+            if stopping.is_set():
+                os._exit(130)
+            stopping.set()
+
+        loop.add_signal_handler(signal.SIGTERM, stopping.set)
+        loop.add_signal_handler(signal.SIGINT, interrupt)
+        await command(stopping)
+
+    # Every connection and every large tensor is a descriptor.
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    os.environ["INFERBUS_LOG_VERBOSE"] = str(settings.log_verbose)  # for the models' processes
+    uvloop.run(run())
+
+
+async def unless_stopped(work: Coroutine[Any, Any, None], stopping: asyncio.Event) -> bool:
+    """Run `work`, giving up if the process is told to stop. Says whether it finished."""
+    working, waiting = asyncio.create_task(work), asyncio.create_task(stopping.wait())
+    await asyncio.wait([working, waiting], return_when=asyncio.FIRST_COMPLETED)
+    waiting.cancel()
+    if not working.done():
+        await tasks.cancel(working)
+        return False
+    working.result()
+    return True
+
+
+def settle_heap() -> None:
+    """What start-up made lives for ever, so the collector need not look at it again."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000)

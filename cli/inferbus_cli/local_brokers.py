@@ -1,0 +1,104 @@
+"""The nats-server and redis-server that `inferbus up` runs: on loopback, with passwords made for this run."""
+
+import asyncio
+import contextlib
+import json
+import os
+import platform
+import secrets
+import shutil
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+
+from inferbus.errors import SetupError
+from inferbus_cli.settings import LOOPBACK, UpSettings
+from inferbus_cli.supervisor import Program
+
+# Debian puts nats-server in /usr/sbin, which is not on an ordinary user's PATH.
+_MORE_PLACES = ("/usr/local/sbin", "/usr/sbin", "/usr/local/bin", "/usr/bin")
+_PROGRAMS = {"nats-server": ["nats-server"], "redis-server": ["redis-server", "valkey-server"]}
+_INSTALLERS = {  # by distribution: the command, and the package that has each program
+    "debian": ("sudo apt-get install", {"nats-server": "nats-server", "redis-server": "redis-server"}),
+    "fedora": ("sudo dnf install", {"nats-server": "nats-server", "redis-server": "valkey"}),
+    "arch": ("sudo pacman -S", {"nats-server": "nats-server", "redis-server": "valkey"}),
+    "alpine": ("sudo apk add", {"nats-server": "nats-server", "redis-server": "redis"}),
+}
+_ELSEWHERE = {"nats-server": "https://nats.io/download/", "redis-server": "https://redis.io/downloads/"}
+
+
+@dataclass(frozen=True)
+class LocalBroker:
+    program: Program
+    port: int
+    url: str
+
+    async def wait_until_listening(self) -> None:
+        while True:
+            with contextlib.suppress(OSError), socket.create_connection((LOOPBACK, self.port), 1):
+                return
+            await asyncio.sleep(0.01)
+
+
+def prepare_brokers(settings: UpSettings, folder: Path) -> tuple[LocalBroker, LocalBroker]:
+    """Write their configuration into a folder that only this user can read."""
+    found = {name: find_program(name) for name in _PROGRAMS}
+    if missing := [name for name, path in found.items() if not path]:
+        raise SetupError(
+            f"cannot find {' or '.join(missing)}. {install_advice(missing, _distributions())}\n"
+            "Or use `inferbus serve`, which needs neither server."
+        )
+    taken = {settings.http_port, settings.grpc_port, settings.metrics_port, settings.redis_port}
+    nats_port = _usable_port(settings.nats_port, "--nats-port", taken)
+    redis_port = _usable_port(settings.redis_port, "--redis-port", taken | {nats_port})
+    return _nats(found["nats-server"], nats_port, folder), _redis(found["redis-server"], redis_port, folder)
+
+
+def find_program(name: str) -> str:
+    places = os.pathsep.join([os.environ.get("PATH", ""), *_MORE_PLACES])
+    return next(filter(None, (shutil.which(each, path=places) for each in _PROGRAMS[name])), "")
+
+
+def install_advice(missing: list[str], distributions: list[str]) -> str:
+    for distribution in distributions:
+        if distribution in _INSTALLERS:
+            command, packages = _INSTALLERS[distribution]
+            return f"Install with: {command} {' '.join(packages[name] for name in missing)}"
+    return f"Install from {' and '.join(_ELSEWHERE[name] for name in missing)}"
+
+
+def _distributions() -> list[str]:
+    with contextlib.suppress(OSError):
+        release = platform.freedesktop_os_release()
+        return [release["ID"], *release.get("ID_LIKE", "").split()]
+    return []
+
+
+def _usable_port(wanted: int, flag: str, taken: set[int]) -> int:
+    while True:
+        try:
+            with socket.create_server((LOOPBACK, wanted)) as probe:
+                port: int = probe.getsockname()[1]
+        except OSError as error:
+            raise SetupError(f"cannot use {flag} {wanted}: {os.strerror(error.errno or 0)}") from None
+        if wanted or port not in taken:
+            return port
+
+
+def _nats(executable: str, port: int, folder: Path) -> LocalBroker:
+    password, config = secrets.token_hex(24), folder / "nats.conf"
+    options = {
+        "listen": f"{LOOPBACK}:{port}",
+        "authorization": {"user": "inferbus", "password": password},
+        "jetstream": {"store_dir": str(folder / "jetstream")},
+    }
+    config.write_text(json.dumps(options, indent=1, ensure_ascii=False))
+    program = Program("nats-server", [executable, "--config", str(config)], log_file=folder / "nats.log")
+    return LocalBroker(program, port, f"nats://inferbus:{password}@{LOOPBACK}:{port}")
+
+
+def _redis(executable: str, port: int, folder: Path) -> LocalBroker:
+    password, config = secrets.token_hex(24), folder / "redis.conf"
+    config.write_text(f'bind {LOOPBACK}\nport {port}\nrequirepass {password}\nsave ""\nhz 2\n')
+    program = Program("redis-server", [executable, str(config), "--dir", str(folder)], log_file=folder / "redis.log")
+    return LocalBroker(program, port, f"redis://:{password}@{LOOPBACK}:{port}")
