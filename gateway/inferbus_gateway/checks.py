@@ -2,13 +2,7 @@
 
 from collections.abc import Mapping
 
-from inferbus.errors import Code, InferError, invalid, quoted
-from inferbus.messages import MAX_TENSORS
-
-
-def check_tensor_count(side: str, count: int) -> None:
-    if count > MAX_TENSORS:
-        raise invalid(f"the request has {count} {side}; the limit is {MAX_TENSORS}")
+from inferbus.errors import Code, InferError, quoted
 
 
 def refuse_shared_memory(name: str, parameters: Mapping[str, object]) -> None:

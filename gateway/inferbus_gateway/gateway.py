@@ -60,11 +60,9 @@ class Gateway:
             connection.close()
         if self._metrics is not None:
             await self._metrics.resign()
-        give_up_at = asyncio.get_running_loop().time() + CLOSE_PATIENCE_S
-        while self._context.connections and asyncio.get_running_loop().time() < give_up_at:
-            await asyncio.sleep(0.01)
+        await tasks.poll_until(lambda: not self._context.connections, CLOSE_PATIENCE_S)
         if self._checker is not None:
-            await tasks.cancel(self._checker)
+            await tasks.end_loops(self._checker)
 
     async def _listen(self, name: str, address: Address, connect: Callable[[], asyncio.BaseProtocol]) -> None:
         try:

@@ -1,4 +1,4 @@
-"""Packs the numbers of a JSON list or a protobuf field, refusing any that the datatype cannot hold."""
+"""Between tensor bytes and lists of numbers. A number that the datatype cannot hold is refused."""
 
 import struct
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ import numpy as np
 
 from inferbus.arrays import DTYPES
 from inferbus.errors import invalid, quoted
+from inferbus.tensors import Tensor
 
 _FORMATS = {
     "BOOL": "?",
@@ -34,6 +35,11 @@ def pack_numbers(name: str, datatype: str, values: Sequence[Any]) -> bytes:
     if datatype == "BF16":
         return np.frombuffer(packed, np.float32).astype(DTYPES["BF16"]).tobytes()
     return packed
+
+
+def unpack_numbers(tensor: Tensor) -> list[Any]:
+    values: list[Any] = np.frombuffer(tensor.view(), DTYPES[tensor.datatype]).tolist()
+    return values
 
 
 def _packed(datatype: str, values: Sequence[Any]) -> bytes | None:

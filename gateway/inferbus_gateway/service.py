@@ -1,12 +1,12 @@
 """The operations of the protocol. Descriptions are given as the dicts that HTTP sends as JSON."""
 
-import asyncio
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from inferbus import __version__, tasks
 from inferbus.bus.base import Bus, no_worker
-from inferbus.caller import Call
+from inferbus.caller import Call, Caller
 from inferbus.datatypes import from_config_type
 from inferbus.errors import Code, InferError, invalid, quoted
 from inferbus.messages import Reply, Request
@@ -15,69 +15,21 @@ from inferbus.registry.catalog import ready_versions
 from inferbus.registry.records import ModelRecord, State, VersionRecord
 from inferbus_gateway import statistics
 from inferbus_gateway.classification import classify
+from inferbus_gateway.context import as_infer_error
 
 EXTENSIONS = ["binary_tensor_data", "classification", "model_configuration", "parameters", "statistics"]
 
 Json = dict[str, Any]
 
 
-class Inference:
-    """A request that the gateway has accepted, and must see answered before it stops."""
-
-    __slots__ = ("_call", "_classes", "_model", "_on_done", "_service")
-
-    def __init__(
-        self, service: "Service", request: Request, classes: Mapping[str, int], on_done: Callable[[Reply], None]
-    ) -> None:
-        self._service = service
-        self._model = request.model
-        self._classes = classes
-        self._on_done = on_done
-        self._call: Call | None = Call(service.bus, request, self._replied)
-        service.in_flight.add(self)
-
-    def cancel(self) -> None:
-        if self._call is not None:
-            self._call.cancel()
-            self._end()
-
-    def abort(self, error: InferError) -> None:
-        self.cancel()
-        self._on_done(Reply.failure(error))
-
-    def _replied(self, reply: Reply) -> None:
-        self._end()
-        if self._classes and reply.error is None:
-            try:
-                reply = self._classified(reply)
-            except InferError as error:
-                reply = Reply.failure(error)
-        self._on_done(reply)
-
-    def _classified(self, reply: Reply) -> Reply:
-        _, version = self._service.find_version(self._model, reply.version)
-        batched = version.config["max_batch_size"] > 0
-        outputs = [
-            classify(tensor, count, version.labels.get(tensor.name, ()), batched)
-            if (count := self._classes.get(tensor.name))
-            else tensor
-            for tensor in reply.outputs
-        ]
-        return Reply(outputs, reply.version, reply.compute)
-
-    def _end(self) -> None:
-        self._call = None
-        self._service.finished(self)
-
-
 class Service:
     def __init__(self, bus: Bus, registry: Registry, min_workers: int, strict_readiness: bool) -> None:
         self.bus = bus
         self.registry = registry
-        self.in_flight: set[Inference] = set()
+        self._caller = Caller(bus)
         self._min_workers = min_workers
         self._strict_readiness = strict_readiness
-        self._drained: asyncio.Event | None = None
+        self._draining = False
 
     @property
     def started(self) -> bool:
@@ -85,20 +37,20 @@ class Service:
 
     def is_ready(self) -> bool:
         models_ready = not self._strict_readiness or self.registry.catalog.all_ready()
-        return self.started and models_ready and self._drained is None
+        return self.started and models_ready and not self._draining
 
     def is_model_ready(self, name: str, version: str) -> bool:
         try:
-            _, found = self.find_version(name, parse_version(version))
+            _, found = self._find_version(name, parse_version(version))
         except InferError:
             return False
-        return found.state is State.READY and self.bus.connected and self._drained is None
+        return found.state is State.READY and self.bus.connected and not self._draining
 
     def server_metadata(self) -> Json:
         return {"name": "inferbus", "version": __version__, "extensions": EXTENSIONS}
 
     def model_metadata(self, name: str, version: str) -> Json:
-        number, found = self.find_version(name, parse_version(version))
+        number, found = self._find_version(name, parse_version(version))
         config = found.config
         batch = [-1] if config["max_batch_size"] else []
         inputs, outputs = (
@@ -118,7 +70,7 @@ class Service:
         }
 
     def model_config(self, name: str, version: str) -> Json:
-        return self.find_version(name, parse_version(version))[1].config
+        return self._find_version(name, parse_version(version))[1].config
 
     def repository_index(self, only_ready: bool) -> list[Json]:
         catalog = self.registry.catalog
@@ -137,7 +89,7 @@ class Service:
         if not name:
             chosen = self.served_versions()
         elif version:
-            chosen = [(name, self.find_version(name, parse_version(version))[0])]
+            chosen = [(name, self._find_version(name, parse_version(version))[0])]
         else:
             chosen = [(name, number) for number in _loaded_versions(self._find_model(name))]
         counts = statistics.by_version(await self.registry.counts())
@@ -147,27 +99,24 @@ class Service:
         models = self.registry.catalog.models
         return [(name, number) for name, model in models.items() for number in _loaded_versions(model)]
 
-    def infer(self, request: Request, classes: Mapping[str, int], on_done: Callable[[Reply], None]) -> Inference:
+    def infer(self, request: Request, classes: Mapping[str, int], on_done: Callable[[Reply], None]) -> Call:
         """`classes` gives the outputs to classify, and how many classes to keep of each."""
-        if self._drained is not None:
+        if self._draining:
             raise InferError(Code.UNAVAILABLE, "this server is shutting down; retry on another")
-        self._find_model(request.model)
-        return Inference(self, request, classes, on_done)
-
-    def finished(self, inference: Inference) -> None:
-        self.in_flight.discard(inference)
-        if self._drained is not None and not self.in_flight:
-            self._drained.set()
+        model = self._find_model(request.model)
+        return self._caller.call(request, partial(_classify_reply, model, classes, on_done) if classes else on_done)
 
     async def drain(self, timeout_s: float) -> None:
         """Refuse new requests, and see that those accepted get an answer or an error."""
-        self._drained = asyncio.Event()
-        if self.in_flight and not await tasks.wait_for(self._drained, timeout_s):
-            error = InferError(Code.UNAVAILABLE, "this server shut down before the answer came; retry on another")
-            for inference in list(self.in_flight):
-                inference.abort(error)
+        self._draining = True
+        await tasks.poll_until(lambda: not self._caller.unanswered(), timeout_s)
+        for call in self._caller.unanswered():
+            call.abort(InferError(Code.UNAVAILABLE, "this server shut down before the answer came; retry on another"))
 
-    def find_version(self, name: str, number: int | None) -> tuple[int, VersionRecord]:
+    def config_for(self, request: Request) -> Json:
+        return self._find_version(request.model, request.version)[1].config
+
+    def _find_version(self, name: str, number: int | None) -> tuple[int, VersionRecord]:
         model = self._find_model(name)
         loaded = _loaded_versions(model)
         if number is None:
@@ -199,6 +148,21 @@ def parse_version(text: str) -> int | None:
     if text.isascii() and text.isdigit() and len(text) <= 18:
         return int(text)
     raise invalid(f"the model version is {quoted(text)}; expected a whole number")
+
+
+def _classify_reply(
+    model: ModelRecord, classes: Mapping[str, int], on_done: Callable[[Reply], None], reply: Reply
+) -> None:
+    # A worker that has only just joined may answer with a version that this gateway has yet to hear of.
+    version = model.versions.get(reply.version) or model.versions[max(_loaded_versions(model))]
+    try:
+        for index, tensor in enumerate(reply.outputs):
+            if count := classes.get(tensor.name):
+                labels = version.labels.get(tensor.name, ())
+                reply.outputs[index] = classify(tensor, count, labels, version.config["max_batch_size"] > 0)
+    except Exception as error:
+        reply = Reply.failure(as_infer_error(error))
+    on_done(reply)
 
 
 def _loaded_versions(model: ModelRecord) -> list[int]:

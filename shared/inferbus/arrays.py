@@ -28,8 +28,8 @@ def to_array(tensor: Tensor) -> Array:
         array = np.empty(len(strings), object)
         array[:] = strings
         return array.reshape(tensor.shape)
-    data = tensor.view()
-    if isinstance(data, memoryview) and not data.readonly:
+    data = tensor.data if type(tensor.data) is bytes else tensor.view()
+    if type(data) is memoryview and not data.readonly:
         array = np.ndarray(tensor.shape, DTYPES[tensor.datatype], data)
         return array if array.flags.aligned else array.copy()
     return np.ndarray(tensor.shape, DTYPES[tensor.datatype], bytearray(data))
@@ -47,11 +47,12 @@ def datatype_of(name: str, array: Array) -> str:
 
 def from_array(name: str, array: Array) -> Tensor:
     """Give a tensor that may share the array's memory."""
-    datatype = datatype_of(name, array)
+    datatype = _DATATYPE_OF.get(array.dtype)
+    if datatype is None:
+        datatype = datatype_of(name, array)
+        array = array.astype(DTYPES[datatype])
     if datatype == "BYTES":
         return Tensor(name, datatype, array.shape, join_strings(map(_encoded, array.ravel().tolist())))
-    if not array.dtype.isnative:
-        array = array.astype(DTYPES[datatype])
     if array.nbytes < _COPY_BELOW_BYTES:
         return Tensor(name, datatype, array.shape, array.tobytes())
     return Tensor(name, datatype, array.shape, np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)

@@ -2,77 +2,104 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 
-from inferbus.bus.base import Bus, needs_fetching
+from inferbus.bus.base import Bus
 from inferbus.errors import Code, InferError, quoted
 from inferbus.messages import Reply, Request
 from inferbus.tasks import spawn
+from inferbus.tensors import has_handles
 
 log = logging.getLogger(__name__)
 
+# A timer for each call would cost more than the call. Deadlines are rounded up to a tick, and share its timer.
+FINE_TICK_S = 0.01
+COARSE_TICK_S = 1.0
+COARSE_FROM_S = 30
+
+
+class Caller:
+    def __init__(self, bus: Bus, fetch_outputs: bool = True) -> None:
+        """With `fetch_outputs` off, large outputs may come as handles, to be passed on untouched."""
+        self.bus = bus
+        self.fetch_outputs = fetch_outputs
+        self._by_deadline: dict[float, set[Call]] = {}
+
+    def call(self, request: Request, on_done: Callable[[Reply], None]) -> "Call":
+        """Unless the call is cancelled, `on_done` gets one reply, and never from within this."""
+        tick_s = COARSE_TICK_S if request.timeout_s >= COARSE_FROM_S else FINE_TICK_S
+        deadline = ((time.monotonic() + request.timeout_s) // tick_s + 1) * tick_s
+        peers = self._by_deadline.get(deadline)
+        if peers is None:
+            peers = self._by_deadline[deadline] = set()
+            asyncio.get_running_loop().call_later(deadline - time.monotonic(), self._expire, deadline)
+        return Call(self, request, on_done, peers)
+
+    async def wait_for(self, request: Request) -> Reply:
+        """Cancelling the waiter cancels the call."""
+        future: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+        call = self.call(request, lambda reply: None if future.done() else future.set_result(reply))
+        try:
+            return await future
+        finally:
+            call.cancel()
+
+    def unanswered(self) -> "list[Call]":
+        return [call for calls in self._by_deadline.values() for call in calls]
+
+    def _expire(self, deadline: float) -> None:
+        for call in list(self._by_deadline.pop(deadline)):
+            call.expire()
+
 
 class Call:
-    """A request on its way. Unless it is cancelled, `on_done` gets one reply, and never before the call is made."""
+    __slots__ = ("_caller", "_fetching", "_model", "_on_done", "_peers", "_ticket", "_timeout_s")
 
-    __slots__ = ("_bus", "_deadline", "_fetch_outputs", "_fetching", "_on_done", "_ticket")
-
-    def __init__(
-        self, bus: Bus, request: Request, on_done: Callable[[Reply], None], *, fetch_outputs: bool = True
-    ) -> None:
-        """With `fetch_outputs` off, large outputs may come as handles, to be passed on untouched."""
-        self._bus = bus
+    def __init__(self, caller: Caller, request: Request, on_done: Callable[[Reply], None], peers: "set[Call]") -> None:
+        self._caller = caller
+        self._model = request.model
+        self._timeout_s = request.timeout_s
         self._on_done: Callable[[Reply], None] | None = on_done
-        self._fetch_outputs = fetch_outputs
+        self._peers = peers
         self._fetching: asyncio.Task[None] | None = None
-        self._ticket = bus.submit(request, self._replied)
-        loop = asyncio.get_running_loop()
-        self._deadline = loop.call_later(request.timeout_s, self._expire, request.model, request.timeout_s)
+        self._ticket = caller.bus.submit(request, self._finish)
+        peers.add(self)
 
     def cancel(self) -> None:
         if self._on_done is not None:
             self._on_done = None
-            self._deadline.cancel()
+            self._peers.remove(self)
             self._withdraw()
+
+    def abort(self, error: InferError) -> None:
+        self._withdraw()
+        self._finish(Reply.failure(error))
+
+    def expire(self) -> None:
+        problem = f"model {quoted(self._model)} did not answer within {self._timeout_s:g} s"
+        self.abort(InferError(Code.DEADLINE_EXCEEDED, f"{problem}; allow more time, or add workers"))
 
     def _withdraw(self) -> None:
         self._ticket.cancel()
         if self._fetching is not None:
             self._fetching.cancel()
 
-    def _replied(self, reply: Reply) -> None:
-        if self._fetch_outputs and needs_fetching(reply.outputs):
-            self._fetching = spawn(self._fetch(reply))
-        else:
-            self._finish(reply)
-
-    async def _fetch(self, reply: Reply) -> None:
-        try:
-            reply.outputs = await self._bus.fetch(reply.outputs)
-        except InferError as error:
-            reply = Reply.failure(error)
-        self._finish(reply)
-
-    def _expire(self, model: str, timeout_s: float) -> None:
-        self._withdraw()
-        message = f"model {quoted(model)} did not answer within {timeout_s:g} s; allow more time, or add workers"
-        self._finish(Reply.failure(InferError(Code.DEADLINE_EXCEEDED, message)))
-
     def _finish(self, reply: Reply) -> None:
+        if self._caller.fetch_outputs and has_handles(reply.outputs):
+            self._fetching = spawn(self._fetch(reply))
+            return
         on_done, self._on_done = self._on_done, None
         if on_done is not None:
-            self._deadline.cancel()
+            self._peers.remove(self)
             try:
                 on_done(reply)
             except Exception:  # the replies that travel with this one must still arrive
                 log.exception("handling a reply failed")
 
-
-async def call(bus: Bus, request: Request) -> Reply:
-    """Make a call and wait for it. Cancelling the waiter cancels the call."""
-    future: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
-    pending = Call(bus, request, lambda reply: None if future.done() else future.set_result(reply))
-    try:
-        return await future
-    finally:
-        pending.cancel()
+    async def _fetch(self, reply: Reply) -> None:
+        try:
+            reply.outputs = await self._caller.bus.fetch(reply.outputs)
+        except InferError as error:
+            reply = Reply.failure(error)
+        self._finish(reply)

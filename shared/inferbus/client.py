@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from inferbus.arrays import Array, from_array, to_array
 from inferbus.bus.nats import NatsBus
-from inferbus.caller import call
+from inferbus.caller import Caller
 from inferbus.cluster_file import read_cluster_file
 from inferbus.errors import Code, InferError, invalid
 from inferbus.memory.pool import Pool
@@ -29,7 +29,7 @@ class AsyncClient:
 
     def __init__(self, nats_url: str | None = None) -> None:
         self._url = nats_url or os.environ.get("INFERBUS_NATS") or _local_cluster_url()
-        self._bus: NatsBus | None = None
+        self._caller: Caller | None = None
         self._connecting = asyncio.Lock()
 
     async def infer(
@@ -56,9 +56,9 @@ class AsyncClient:
             (outputs,) if isinstance(outputs, str) else tuple(outputs),
             request_id,
             checked_parameters(parameters or {}),
-            timeout_s,
+            float(timeout_s),
         )
-        reply = await call(self._bus or await self._connect(), request)
+        reply = await (self._caller or await self._connect()).wait_for(request)
         if reply.error:
             raise reply.error
         return {tensor.name: _to_own_array(tensor) for tensor in reply.outputs}
@@ -66,9 +66,11 @@ class AsyncClient:
     async def close(self) -> None:
         """Disconnect. Calls that are still waiting fail."""
         async with self._connecting:
-            bus, self._bus = self._bus, None
-            if bus is not None:
-                await bus.close()
+            caller, self._caller = self._caller, None
+            if caller is not None:
+                for call in caller.unanswered():
+                    call.abort(InferError(Code.CANCELLED, "the client was closed before the answer came"))
+                await caller.bus.close()
 
     async def __aenter__(self) -> Self:
         await self._connect()
@@ -77,13 +79,13 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _connect(self) -> NatsBus:
+    async def _connect(self) -> Caller:
         async with self._connecting:
-            if self._bus is None:
+            if self._caller is None:
                 bus = NatsBus(self._url, Pool())
                 await bus.connect()
-                self._bus = bus
-            return self._bus
+                self._caller = Caller(bus)
+            return self._caller
 
 
 class Client:

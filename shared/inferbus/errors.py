@@ -30,8 +30,7 @@ class InferError(Exception):
 
     def __init__(self, code: Code, message: str) -> None:
         self.code = code
-        # Models choose these words, and they must fit in a message on any transport.
-        self.message = message[:MAX_MESSAGE_CHARS].encode(errors="backslashreplace").decode()
+        self.message = sendable(message)
         super().__init__(code, self.message)
 
     def __str__(self) -> str:
@@ -48,6 +47,11 @@ class SetupError(Exception):
 
 def invalid(message: str) -> InferError:
     return InferError(Code.INVALID_ARGUMENT, message)
+
+
+def sendable(message: str) -> str:
+    """Models choose their own words, and those must fit in a message on any transport."""
+    return message[:MAX_MESSAGE_CHARS].encode(errors="backslashreplace").decode()
 
 
 def quoted(value: object) -> str:

@@ -1,7 +1,8 @@
 """A call to a model and its outcome, the same on every transport."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from inferbus.errors import InferError, invalid, quoted
 from inferbus.tensors import Tensor
@@ -14,8 +15,7 @@ MAX_PARAMETERS = 1024
 Parameters = dict[str, str | int | float | bool]
 
 
-@dataclass(slots=True)
-class Request:
+class Request(Struct):
     model: str
     inputs: list[Tensor]
     version: int | None = None  # None asks for the highest that is loaded
@@ -25,7 +25,7 @@ class Request:
     timeout_s: float = DEFAULT_TIMEOUT_S
 
 
-class Compute(NamedTuple):
+class Compute(Struct, array_like=True, frozen=True):
     """The time that a batch spent in each phase."""
 
     input_ns: int = 0
@@ -36,8 +36,7 @@ class Compute(NamedTuple):
 NO_COMPUTE = Compute()
 
 
-@dataclass(slots=True)
-class Reply:
+class Reply(Struct):
     outputs: list[Tensor]
     version: int = 0
     compute: Compute = NO_COMPUTE

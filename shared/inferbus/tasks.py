@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine
+import time
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 log = logging.getLogger(__name__)
@@ -17,7 +18,17 @@ def spawn(coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
     return task
 
 
+async def end_loops(*tasks: asyncio.Task[None]) -> None:
+    """End tasks that never return. The NATS and Redis clients can swallow a cancellation, so this insists."""
+    running = set(tasks)
+    while running:
+        for task in running:
+            task.cancel()
+        _, running = await asyncio.wait(running, timeout=0.25)
+
+
 async def cancel(*tasks: asyncio.Task[None]) -> None:
+    """Cancel tasks once, and let them take their time to clean up."""
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
@@ -29,6 +40,13 @@ async def wait_for(event: asyncio.Event, timeout_s: float) -> bool:
             return await event.wait()
     except TimeoutError:
         return False
+
+
+async def poll_until(condition: Callable[[], bool], timeout_s: float) -> None:
+    """For shutting down, where looking now and then is cheaper than being told on every request."""
+    give_up_at = time.monotonic() + timeout_s
+    while not condition() and time.monotonic() < give_up_at:
+        await asyncio.sleep(0.01)
 
 
 def _finished(task: asyncio.Task[None]) -> None:

@@ -3,11 +3,13 @@
 import math
 import struct
 from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from inferbus.datatypes import DATATYPES
 from inferbus.errors import invalid, quoted
-from inferbus.memory.segments import Handle, Shared
+from inferbus.memory.segments import Handle, Lease, Shared
 
 MAX_RANK = 32
 MAX_EXTENT = 2**40  # for the product of a shape's dimensions other than zero
@@ -18,15 +20,22 @@ Shape = tuple[int, ...]
 _LENGTH = struct.Struct("<I")
 
 
-@dataclass(slots=True)
-class Tensor:
+if TYPE_CHECKING:
+    Data = Buffer | Shared | Handle
+else:
+    Data = bytes | Handle  # all that a decoder can make
+
+
+class Tensor(Struct, array_like=True):
     name: str
     datatype: str
     shape: Shape
-    data: Buffer | Shared | Handle  # little-endian and row-major
+    data: Data  # little-endian and row-major
 
     def view(self) -> Buffer:
         data = self.data
+        if type(data) is bytes:
+            return data
         if isinstance(data, Shared):
             return data.view()
         if isinstance(data, Handle):
@@ -34,33 +43,49 @@ class Tensor:
         return data
 
 
-def checked_shape(name: str, datatype: object, shape: object) -> Shape:
-    """Check the type and shape that a caller declares for an input."""
-    if type(datatype) is not str or datatype not in DATATYPES:
+def has_handles(tensors: Iterable[Tensor]) -> bool:
+    for tensor in tensors:  # noqa: SIM110 (a generator costs more than the test, on every request)
+        if type(tensor.data) is Handle:
+            return True
+    return False
+
+
+def fit_inline(tensors: Iterable[Tensor], room_bytes: int) -> bool:
+    """Whether all the data is at hand, and together less than `room_bytes`."""
+    for tensor in tensors:
+        if type(tensor.data) is Handle:
+            return False
+        room_bytes -= len(tensor.data)
+    return room_bytes > 0
+
+
+def attach_lease(tensors: Iterable[Tensor], lease: Lease) -> None:
+    for tensor in tensors:
+        if isinstance(tensor.data, Handle):
+            tensor.data.lease = lease
+
+
+def check_declaration(name: str, datatype: str, shape: Shape) -> int:
+    """Check the type and shape that a caller declares for an input, and give its number of elements."""
+    if datatype not in DATATYPES:
         raise invalid(f"input {quoted(name)} has datatype {quoted(datatype)}; expected one of {', '.join(DATATYPES)}")
-    if not isinstance(shape, list | tuple) or len(shape) > MAX_RANK:
-        raise invalid(f"input {quoted(name)} has shape {quoted(shape)}; expected a list of at most {MAX_RANK} sizes")
-    extent = 1
-    for size in shape:
-        if type(size) is not int or size < 0:
-            raise invalid(f"input {quoted(name)} has shape {quoted(list(shape))}; expected whole numbers of 0 or more")
-        extent *= size or 1
-    if extent > MAX_EXTENT:
-        raise invalid(f"input {quoted(name)} has shape {list(shape)}; expected at most {MAX_EXTENT} elements")
-    return tuple(shape)
+    if len(shape) > MAX_RANK or (shape and min(shape) < 0):
+        raise invalid(
+            f"input {quoted(name)} has shape {quoted(list(shape))}; expected up to {MAX_RANK} sizes of 0 or more"
+        )
+    count = math.prod(shape)
+    if (count or math.prod(filter(None, shape))) > MAX_EXTENT:
+        raise invalid(f"input {quoted(name)} has shape {quoted(list(shape))}; expected at most {MAX_EXTENT} elements")
+    return count
 
 
-def check_size(tensor: Tensor) -> None:
+def check_size(name: str, datatype: str, shape: Shape, found: int) -> None:
     """Check that an input has the bytes its shape calls for. Strings are checked in full when they are split."""
-    count, found = math.prod(tensor.shape), len(tensor.data)
-    item_bytes = DATATYPES[tensor.datatype].item_bytes
+    count, item_bytes = check_declaration(name, datatype, shape), DATATYPES[datatype].item_bytes
     if found == count * item_bytes if item_bytes else found >= count * _LENGTH.size:
         return
     expected = count * item_bytes if item_bytes else f"at least {count * _LENGTH.size}"
-    raise invalid(
-        f"input {quoted(tensor.name)} has {found} bytes; "
-        f"expected {expected} for {tensor.datatype} of shape {list(tensor.shape)}"
-    )
+    raise invalid(f"input {quoted(name)} has {found} bytes; expected {expected} for {datatype} of shape {list(shape)}")
 
 
 def join_strings(values: Iterable[bytes]) -> bytes:

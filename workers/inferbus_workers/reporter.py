@@ -39,7 +39,7 @@ class Reporter:
         self._tasks = [tasks.spawn(self._keep_announcing()), tasks.spawn(self._keep_counting())]
 
     async def leave(self) -> None:
-        await tasks.cancel(*self._tasks)
+        await tasks.end_loops(*self._tasks)
         with contextlib.suppress(InferError):  # then the lease runs out by itself
             if self._unsent is not None:
                 await self._send_counts()

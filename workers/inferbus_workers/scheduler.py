@@ -3,16 +3,19 @@
 import asyncio
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 
-from inferbus.bus.base import Bus, Delivery, needs_fetching
+from msgspec import Struct
+
+from inferbus.bus.base import Bus, Delivery
 from inferbus.errors import Code, InferError, quoted
 from inferbus.messages import Reply
 from inferbus.protos import Message
 from inferbus.tasks import spawn
+from inferbus.tensors import has_handles
 from inferbus_workers.batcher import Batcher, BatchPolicy
-from inferbus_workers.instance.frames import Outcome, Task
+from inferbus_workers.instance.frames import Failure, Results, Task
 from inferbus_workers.instance.group import InstanceGroup
 from inferbus_workers.instance.lane import Lane
 from inferbus_workers.signature import Accepted
@@ -22,20 +25,17 @@ from inferbus_workers.version import CANCELLED, ServedVersion
 log = logging.getLogger(__name__)
 
 MAX_CRASHES = 2  # a request that is in this many dying batches is taken for their cause
+MAX_GATHER_NS = 500_000  # how long an idle instance waits for the end of a busy loop turn
 
 
-class _Job:
-    __slots__ = ("arrived_ns", "crashes", "delivery", "lane", "rows", "shapes", "task")
-
-    def __init__(self, delivery: Delivery, accepted: Accepted, arrived_ns: int) -> None:
-        request = delivery.request
-        self.delivery = delivery
-        self.task = Task(accepted.inputs, accepted.outputs, accepted.rows, request.id, request.parameters)
-        self.rows = accepted.rows
-        self.shapes = accepted.shapes
-        self.arrived_ns = arrived_ns
-        self.crashes = 0
-        self.lane: Lane | None = None
+class _Job(Struct, eq=False):
+    delivery: Delivery
+    task: Task
+    rows: int
+    shapes: Hashable
+    arrived_ns: int
+    crashes: int = 0
+    lane: Lane | None = None
 
 
 class BatchScheduler(ServedVersion):
@@ -49,7 +49,7 @@ class BatchScheduler(ServedVersion):
         self._batcher = Batcher[_Job](self._policy)
         self._loop = asyncio.get_running_loop()
         self._wake_up: asyncio.Handle | None = None
-        self._waking_soon = False
+        self._gathering_until_ns: int | None = None
         instances.on_idle = self._dispatch
 
     @property
@@ -65,8 +65,10 @@ class BatchScheduler(ServedVersion):
         return self._instances.trouble
 
     def schedule(self, delivery: Delivery, accepted: Accepted, arrived_ns: int) -> None:
-        job = _Job(delivery, accepted, arrived_ns)
-        if needs_fetching(accepted.inputs):
+        request = delivery.request
+        task = Task(request.inputs, accepted.outputs, accepted.rows, request.id, request.parameters)
+        job = _Job(delivery, task, accepted.rows, accepted.shapes, arrived_ns)
+        if has_handles(request.inputs):
             spawn(self._fetch_and_enqueue(job))
         else:
             self._enqueue(job)
@@ -88,11 +90,14 @@ class BatchScheduler(ServedVersion):
     def _enqueue(self, job: _Job) -> None:
         job.delivery.on_cancel = partial(self._cancel, job)
         self._batcher.add(job)
-        self.statistics.on_change()
-        if self._instances.idle and not self._waking_soon:
+        if not self._instances.idle:
+            self.statistics.on_change()
+        elif self._gathering_until_ns is None:
             # Not at once: the requests that arrive in this loop turn belong in one batch.
-            self._waking_soon = True
+            self._gathering_until_ns = job.arrived_ns + MAX_GATHER_NS
             self._loop.call_soon(self._dispatch)
+        elif job.arrived_ns > self._gathering_until_ns:
+            self._dispatch()
 
     def _cancel(self, job: _Job) -> None:
         if job.lane is not None:
@@ -101,7 +106,8 @@ class BatchScheduler(ServedVersion):
             self.fail(job.delivery, CANCELLED, job.arrived_ns)
 
     def _dispatch(self) -> None:
-        self._waking_soon = False
+        self._gathering_until_ns = None
+        self.statistics.on_change()
         if self._wake_up is not None:
             self._wake_up.cancel()
             self._wake_up = None
@@ -116,34 +122,32 @@ class BatchScheduler(ServedVersion):
             for job in batch:
                 job.lane = lane
             lane.execute([job.task for job in batch], partial(self._finished, batch, now_ns))
-            self.statistics.on_change()
 
-    def _finished(self, batch: Sequence[_Job], started_ns: int, outcome: Outcome) -> None:
+    def _finished(self, batch: Sequence[_Job], started_ns: int, outcome: Results, crashed: bool) -> None:
         for job in batch:
             job.lane = None
         if outcome.failure is not None:
-            self._rerun_or_fail(batch, outcome.failure, outcome.crashed)
+            self._rerun_or_fail(batch, outcome.failure.as_error(), crashed)
             self._dispatch()
             return
         self._dispatch()  # first, so that the instance works while the replies are encoded
         self._answer(batch, started_ns, outcome)
 
-    def _answer(self, batch: Sequence[_Job], started_ns: int, outcome: Outcome) -> None:
+    def _answer(self, batch: Sequence[_Job], started_ns: int, outcome: Results) -> None:
         compute = outcome.compute
         requests = rows = arrived_ns = 0
         for job, result in zip(batch, outcome.results, strict=True):
             try:
                 if job.delivery.cancelled:
-                    result = CANCELLED
-                elif not isinstance(result, InferError):
-                    result = self.signature.finish(result)
+                    raise InferError(CANCELLED.code, CANCELLED.message)
+                if isinstance(result, Failure):
+                    raise result.as_error()
+                self.signature.finish(result)
             except InferError as error:
-                result = error
-            if isinstance(result, InferError):
-                self.fail(job.delivery, result, job.arrived_ns, in_backend=True)
-                continue
-            requests, rows, arrived_ns = requests + 1, rows + job.rows, arrived_ns + job.arrived_ns
-            job.delivery.respond(Reply(result, self.number, compute))
+                self.fail(job.delivery, error, job.arrived_ns, in_backend=True)
+            else:
+                requests, rows, arrived_ns = requests + 1, rows + job.rows, arrived_ns + job.arrived_ns
+                job.delivery.respond(Reply(result, self.number, compute))
         if requests:
             total_ns, queue_ns = time.monotonic_ns() * requests - arrived_ns, started_ns * requests - arrived_ns
             self.statistics.succeeded(requests, rows, total_ns, queue_ns, compute)

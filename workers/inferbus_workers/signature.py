@@ -2,11 +2,16 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
 
-from inferbus.config.rules import datatype_of
+from inferbus.config.rules import datatype_of, shapes_agree
 from inferbus.errors import Code, InferError, invalid, quoted
+from inferbus.messages import Request
 from inferbus.protos import Message
-from inferbus.tensors import Shape, Tensor, check_size
+from inferbus.tensors import Shape, Tensor, check_declaration, check_size
+
+_VERDICTS_KEPT = 512
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,12 +23,19 @@ class _Port:
     ragged: bool = False
 
 
-@dataclass(slots=True)
-class Accepted:
-    inputs: list[Tensor]  # shaped for the model
+class Accepted(NamedTuple):
     outputs: tuple[str, ...]
     rows: int
     shapes: Hashable  # equal for requests that can share a batch
+
+
+class _Described(NamedTuple):
+    """All that decides whether an input is valid."""
+
+    name: str
+    datatype: str
+    shape: Shape
+    size: int
 
 
 class Signature:
@@ -33,70 +45,76 @@ class Signature:
         self._batch_rank = 1 if config.max_batch_size else 0
         self._inputs = {t.name: _port(t, t.optional, t.allow_ragged_batch) for t in config.input}
         self._outputs = {t.name: _port(t) for t in config.output}
-        self._all_outputs = tuple(self._outputs)
+        self._reshapes_inputs = any(port.model_dims is not None for port in self._inputs.values())
+        # Requests come in few shapes, so most have been judged before.
+        self._judge = lru_cache(_VERDICTS_KEPT)(self._check)
 
-    def accept(self, inputs: Sequence[Tensor], outputs: tuple[str, ...]) -> Accepted:
-        shaped: list[Tensor] = []
-        shapes: dict[str, Shape | None] = {}
-        for tensor in inputs:
-            port = self._port_for(tensor)
-            if tensor.name in shapes:
-                raise invalid(f"input {quoted(tensor.name)} is given twice; model {self._model} expects it once")
-            shapes[tensor.name] = None if port.ragged else tensor.shape[self._batch_rank :]
-            shaped.append(tensor if port.model_dims is None else self._reshaped(tensor, port.dims, port.model_dims))
-        if len(shapes) < len(self._inputs):
-            self._check_none_missing(list(shapes))
-        for name in outputs:
-            if name not in self._outputs:
-                raise invalid(f"model {self._model} has no output {quoted(name)}; it has {list(self._outputs)}")
-        wanted = tuple(dict.fromkeys(outputs)) if outputs else self._all_outputs
-        return Accepted(shaped, wanted, self._rows(inputs), frozenset(shapes.items()))
+    def accept(self, request: Request) -> Accepted:
+        """Check a request, and shape its inputs for the model."""
+        described = []
+        for tensor in request.inputs:
+            described.append((tensor.name, tensor.datatype, tensor.shape, len(tensor.data)))
+        accepted = self._judge(request.outputs, *described)
+        if self._reshapes_inputs:
+            request.inputs = [self._for_model(tensor) for tensor in request.inputs]
+        return accepted
 
-    def finish(self, outputs: list[Tensor]) -> list[Tensor]:
+    def finish(self, outputs: list[Tensor]) -> None:
         """Check what the model gave, and shape it for the caller."""
-        for index, tensor in enumerate(outputs):
+        for tensor in outputs:
             port = self._outputs[tensor.name]
             if tensor.datatype != port.datatype:
                 raise self._bad_output(tensor, f"datatype {tensor.datatype}", port.datatype)
             if port.model_dims is not None:
                 if not self._fits(tensor.shape, port.model_dims):
                     raise self._bad_output(tensor, f"shape {list(tensor.shape)}", self._shown(port.model_dims))
-                outputs[index] = self._reshaped(tensor, port.model_dims, port.dims)
-        return outputs
+                tensor.shape = self._reshaped(tensor.shape, port.model_dims, port.dims)
 
-    def adapt_input(self, name: str, tensor: Tensor) -> Tensor:
-        """Rename an ensemble's tensor as an input of this model."""
-        return self._adapted(name, tensor, self._inputs[name])
+    def adapt(self, name: str, tensor: Tensor, as_output: bool = False) -> Tensor:
+        """Rename an ensemble's tensor as one of this model's.
 
-    def adapt_output(self, name: str, tensor: Tensor) -> Tensor:
-        return self._adapted(name, tensor, self._outputs[name])
-
-    def _adapted(self, name: str, tensor: Tensor, port: _Port) -> Tensor:
-        """Between a model that batches and one that does not, a batch dimension of 1 comes or goes."""
-        shape = tensor.shape
-        if self._batch_rank and len(shape) == len(port.dims):
-            shape = (1, *shape)
-        elif not self._batch_rank and len(shape) == len(port.dims) + 1 and shape[0] == 1:
-            shape = shape[1:]
+        Between a model that batches and one that does not, a batch dimension of 1 comes or goes.
+        """
+        shape, port = tensor.shape, (self._outputs if as_output else self._inputs)[name]
+        if len(shape) != len(port.dims) + self._batch_rank:
+            if self._batch_rank and len(shape) == len(port.dims):
+                shape = (1, *shape)
+            elif len(shape) == len(port.dims) + 1 and shape[0] == 1:
+                shape = shape[1:]
         return Tensor(name, tensor.datatype, shape, tensor.data)
 
-    def _port_for(self, tensor: Tensor) -> _Port:
+    def _check(self, outputs: tuple[str, ...], *described: tuple[str, str, Shape, int]) -> Accepted:
+        inputs = [_Described(*fields) for fields in described]
+        shapes: dict[str, Shape | None] = {}
+        for tensor in inputs:
+            port = self._port_for(tensor)
+            if tensor.name in shapes:
+                raise invalid(f"input {quoted(tensor.name)} is given twice; model {self._model} expects it once")
+            shapes[tensor.name] = None if port.ragged else tensor.shape[self._batch_rank :]
+        self._check_none_missing(list(shapes))
+        for name in outputs:
+            if name not in self._outputs:
+                raise invalid(f"model {self._model} has no output {quoted(name)}; it has {list(self._outputs)}")
+        return Accepted(tuple(dict.fromkeys(outputs or self._outputs)), self._rows(inputs), frozenset(shapes.items()))
+
+    def _port_for(self, tensor: _Described) -> _Port:
         port = self._inputs.get(tensor.name)
         if port is None:
             raise invalid(f"model {self._model} has no input {quoted(tensor.name)}; it expects {list(self._inputs)}")
+        check_declaration(tensor.name, tensor.datatype, tensor.shape)
         if tensor.datatype != port.datatype:
             raise self._bad_input(tensor, f"datatype {tensor.datatype}", port.datatype)
         if not self._fits(tensor.shape, port.dims):
             hint = ", where the first dimension is the batch" if self._batch_rank else ""
             raise self._bad_input(tensor, f"shape {list(tensor.shape)}", self._shown(port.dims) + hint)
-        check_size(tensor)
+        check_size(*tensor)
         return port
 
     def _check_none_missing(self, given: list[str]) -> None:
         if missing := [name for name, port in self._inputs.items() if not port.optional and name not in given]:
             raise invalid(f"model {self._model} expects the inputs {missing}, but the request has only {given}")
 
-    def _rows(self, inputs: Sequence[Tensor]) -> int:
+    def _rows(self, inputs: Sequence[_Described]) -> int:
         if not (self._max_rows and inputs):
             return 1
         first, rows = inputs[0], inputs[0].shape[0]
@@ -109,23 +127,22 @@ class Signature:
         return rows
 
     def _fits(self, shape: Shape, dims: Shape) -> bool:
-        if len(shape) != len(dims) + self._batch_rank:
-            return False
-        for index, size in enumerate(dims, self._batch_rank):  # noqa: SIM110 (on every request)
-            if size != shape[index] and size != -1:
-                return False
-        return True
+        return len(shape) >= self._batch_rank and shapes_agree(shape[self._batch_rank :], dims)
 
-    def _reshaped(self, tensor: Tensor, old: Shape, new: Shape) -> Tensor:
-        batch, rest = tensor.shape[: self._batch_rank], tensor.shape[self._batch_rank :]
-        variable = (size for size, declared in zip(rest, old, strict=True) if declared == -1)
-        shape = (*batch, *(next(variable) if size == -1 else size for size in new))
+    def _for_model(self, tensor: Tensor) -> Tensor:
+        port = self._inputs[tensor.name]
+        shape = tensor.shape if port.model_dims is None else self._reshaped(tensor.shape, port.dims, port.model_dims)
         return Tensor(tensor.name, tensor.datatype, shape, tensor.data)
+
+    def _reshaped(self, shape: Shape, old: Shape, new: Shape) -> Shape:
+        batch, rest = shape[: self._batch_rank], shape[self._batch_rank :]
+        variable = (size for size, declared in zip(rest, old, strict=True) if declared == -1)
+        return (*batch, *(next(variable) if size == -1 else size for size in new))
 
     def _shown(self, dims: Shape) -> str:
         return str([-1] * self._batch_rank + list(dims))
 
-    def _bad_input(self, tensor: Tensor, found: str, expected: str) -> InferError:
+    def _bad_input(self, tensor: _Described, found: str, expected: str) -> InferError:
         return invalid(f"input {quoted(tensor.name)} has {found}; model {self._model} expects {expected}")
 
     def _bad_output(self, tensor: Tensor, found: str, expected: str) -> InferError:

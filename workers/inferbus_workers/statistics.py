@@ -9,30 +9,36 @@ from inferbus.errors import Code, InferError
 from inferbus.messages import Compute
 from inferbus.registry.records import LATEST
 
-_INPUT_NS, _INFER_NS, _OUTPUT_NS = map(counters.phase_ns, counters.PHASES)
+_SUCCESS_COUNTERS = (
+    counters.SUCCESS,
+    counters.ROWS,
+    counters.SUCCESS_NS,
+    counters.QUEUE_NS,
+    *map(counters.phase_ns, counters.PHASES),
+)
 
 
 class Statistics:
     def __init__(self, on_change: Callable[[], None]) -> None:
         self.on_change = on_change
         self._counts: defaultdict[str, int] = defaultdict(int)
+        self._successes = [0] * len(_SUCCESS_COUNTERS)
         self._batches: dict[int, list[int]] = {}  # by rows: how many, then the time in each phase
 
     def succeeded(self, requests: int, rows: int, total_ns: int, queue_ns: int, compute: Compute) -> None:
-        """Count the requests of one batch. The first three measures are their sums."""
-        counts = self._counts
-        counts[counters.SUCCESS] += requests
-        counts[counters.ROWS] += rows
-        counts[counters.SUCCESS_NS] += total_ns
-        counts[counters.QUEUE_NS] += queue_ns
-        counts[_INPUT_NS] += compute.input_ns * requests
-        counts[_INFER_NS] += compute.infer_ns * requests
-        counts[_OUTPUT_NS] += compute.output_ns * requests
-        counts[LATEST] = time.time_ns() // 10**6
-        self.on_change()
+        """Count the requests of one batch. `rows` and the first two times are their sums."""
+        totals = self._successes
+        totals[0] += requests
+        totals[1] += rows
+        totals[2] += total_ns
+        totals[3] += queue_ns
+        totals[4] += compute.input_ns * requests
+        totals[5] += compute.infer_ns * requests
+        totals[6] += compute.output_ns * requests
+        self._counts[LATEST] = time.time_ns() // 1_000_000
 
     def executed(self, rows: int, compute: Compute) -> None:
-        totals = self._batches.setdefault(rows, [0, 0, 0, 0])
+        totals = self._batches.get(rows) or self._batches.setdefault(rows, [0, 0, 0, 0])
         totals[0] += 1
         totals[1] += compute.input_ns
         totals[2] += compute.infer_ns
@@ -48,6 +54,8 @@ class Statistics:
     def take(self) -> dict[str, int]:
         """What has been counted since the last call."""
         counts, self._counts = self._counts, defaultdict(int)
+        counts.update(zip(_SUCCESS_COUNTERS, self._successes, strict=True))
+        self._successes = [0] * len(_SUCCESS_COUNTERS)
         batches, self._batches = self._batches, {}
         for rows, totals in batches.items():
             for measure, total in zip(("count", *counters.PHASES), totals, strict=True):

@@ -45,7 +45,7 @@ class ServedVersion(abc.ABC):
                     Code.UNIMPLEMENTED,
                     f"model {quoted(request.model)} is decoupled, and this release cannot stream its responses",
                 )
-            accepted = self.signature.accept(request.inputs, request.outputs)
+            accepted = self.signature.accept(request)
         except InferError as error:
             self.fail(delivery, error, arrived_ns)
         else:

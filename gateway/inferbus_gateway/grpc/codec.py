@@ -3,10 +3,10 @@
 import math
 
 from inferbus.errors import Code, InferError, invalid, quoted
-from inferbus.messages import Parameters, Reply, Request, checked_parameters
+from inferbus.messages import MAX_TENSORS, Parameters, Reply, Request, checked_parameters
 from inferbus.protos import Message, service_pb2
-from inferbus.tensors import Shape, Tensor, checked_shape, join_strings
-from inferbus_gateway.checks import check_tensor_count, refuse_shared_memory
+from inferbus.tensors import Shape, Tensor, check_declaration, join_strings
+from inferbus_gateway.checks import refuse_shared_memory
 from inferbus_gateway.classification import checked_class_count
 from inferbus_gateway.numbers import pack_numbers
 from inferbus_gateway.service import parse_version
@@ -28,11 +28,11 @@ _CONTENTS_FIELDS = {
 def decode_request(message: Message, timeout_s: float) -> tuple[Request, dict[str, int]]:
     """Give the request, and how many classes it wants of each output that is to be classified."""
     entries, raw = message.inputs, message.raw_input_contents
-    check_tensor_count("inputs", len(entries))
+    _check_count("inputs", len(entries))
     request = Request(message.model_name, [], parse_version(message.model_version), (), message.id, None, timeout_s)
     for index, entry in enumerate(entries):
-        name, datatype = entry.name, entry.datatype
-        shape = checked_shape(name, datatype, entry.shape[:])
+        name, datatype, shape = entry.name, entry.datatype, tuple(entry.shape[:])
+        check_declaration(name, datatype, shape)
         refuse_shared_memory(name, entry.parameters)
         if raw and (len(raw) != len(entries) or entry.contents.ListFields()):
             raise invalid(
@@ -45,7 +45,7 @@ def decode_request(message: Message, timeout_s: float) -> tuple[Request, dict[st
         request.parameters = checked_parameters(_plain(parameters))
     classes = {}
     if outputs := message.outputs:
-        check_tensor_count("outputs", len(outputs))
+        _check_count("outputs", len(outputs))
         request.outputs = tuple(output.name for output in outputs)
         for output in outputs:
             refuse_shared_memory(output.name, output.parameters)
@@ -65,6 +65,11 @@ def encode_response(model: str, request_id: str, reply: Reply) -> bytes:
         message.raw_output_contents.append(bytes(tensor.view()))
     encoded: bytes = message.SerializeToString()
     return encoded
+
+
+def _check_count(side: str, count: int) -> None:
+    if count > MAX_TENSORS:
+        raise invalid(f"the request has {count} {side}; the limit is {MAX_TENSORS}")
 
 
 def _typed_contents(name: str, datatype: str, shape: Shape, contents: Message) -> bytes:

@@ -1,87 +1,144 @@
 """Inference requests and responses over HTTP: JSON, optionally followed by binary tensors."""
 
 import math
+import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
-import orjson
+import msgspec
+from msgspec import Meta, Struct
 
 from inferbus.datatypes import DATATYPES, from_config_type
 from inferbus.errors import invalid, quoted
 from inferbus.memory.segments import Shared
-from inferbus.messages import Reply, Request, checked_parameters
-from inferbus.tensors import Buffer, Tensor, checked_shape, join_strings
-from inferbus_gateway.checks import check_tensor_count, refuse_shared_memory
+from inferbus.messages import MAX_TENSORS, Reply, Request, checked_parameters
+from inferbus.tensors import Buffer, Tensor, check_declaration, join_strings
+from inferbus_gateway.checks import refuse_shared_memory
 from inferbus_gateway.classification import checked_class_count
 from inferbus_gateway.http.connection import JSON_TYPE
-from inferbus_gateway.http.json_tensors import parse_json, read_data, written_data
+from inferbus_gateway.http.json_tensors import encode_json, parse_leniently, read_data, written_data
 
 MAX_JSON_BYTES = 256 * 2**20  # parsed, JSON takes ten times its size
 
 Body = Buffer | Shared
 
+_BINARY_SIZE = "binary_data_size"
 _BINARY_HEADERS = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
-_KINDS = {dict: "an object", list: "a list", str: "a string", bool: "true or false"}
-_NOTHING: dict[str, Any] = {}
 
 
-@dataclass(slots=True)
-class Wishes:
+class _Input(Struct):
+    name: str
+    datatype: str
+    shape: tuple[int, ...]
+    data: Any = None
+    parameters: dict[str, Any] | None = None
+
+
+class _Output(Struct):
+    name: str
+    parameters: dict[str, Any] | None = None
+
+
+class _Request(Struct):
+    inputs: Annotated[list[_Input], Meta(max_length=MAX_TENSORS)]
+    outputs: Annotated[list[_Output], Meta(max_length=MAX_TENSORS)] | None = None
+    id: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class _Result(Struct, omit_defaults=True):
+    name: str
+    datatype: str
+    shape: tuple[int, ...]
+    data: object = None
+    parameters: dict[str, int] | None = None
+
+
+class _Response(Struct, omit_defaults=True):
+    model_name: str
+    model_version: str
+    outputs: list[_Result]
+    id: str = ""
+
+
+class Wishes(Struct):
     """How the caller wants its outputs."""
 
     binary_by_default: bool = False
-    binary: dict[str, bool] = field(default_factory=dict)
-    classes: dict[str, int] = field(default_factory=dict)
+    binary: dict[str, bool] = msgspec.field(default_factory=dict)
+    classes: dict[str, int] = msgspec.field(default_factory=dict)
 
 
-def decode_request(request: Request, body: Body, json_length: bytes | None, config: Callable[[], Any]) -> Wishes:
-    """Fill in a request from its body. `config` gives the model's, and is needed only for a raw body."""
-    offset = len(body) if json_length is None else _checked_json_length(json_length, len(body))
-    if json_length is not None and offset == 0:
-        request.inputs.append(_raw_input(body, config()))
+_decode = msgspec.json.Decoder(_Request).decode
+
+
+def decode_request(
+    request: Request, body: Body, json_length: bytes | None, config_of: Callable[[Request], Any]
+) -> Wishes:
+    """Fill in a request from its body. The model's config is needed only for a body with no JSON."""
+    offset = size = len(body)
+    if json_length is not None and not (offset := _checked_json_length(json_length, size)):
+        request.inputs.append(_raw_input(body, config_of(request)))
         return Wishes(binary_by_default=True)
     if offset > MAX_JSON_BYTES:
         raise invalid(f"the request has {offset} bytes of JSON; the limit is {MAX_JSON_BYTES}, so use binary tensors")
-    fields = _expect(parse_json(view_of(body)[:offset]), dict, "the body")
-    entries = _expect(fields.get("inputs"), list, "'inputs'")
-    check_tensor_count("inputs", len(entries))
-    for entry in entries:
-        tensor, offset = _read_input(entry, body, offset)
-        request.inputs.append(tensor)
-    if offset != len(body):
-        raise invalid(f"the body has {len(body) - offset} bytes after its last input; check each binary_data_size")
+    text = body if type(body) is bytes and offset == size else view_of(body)[:offset]
+    try:
+        fields = _decode(text)
+    except (ValueError, RecursionError, msgspec.DecodeError):
+        fields = _decode_leniently(text)
+    for entry in fields.inputs:
+        name, datatype, shape = entry.name, entry.datatype, entry.shape
+        count = check_declaration(name, datatype, shape)
+        if entry.parameters and (length := _binary_size(entry.name, entry.parameters, size - offset)) is not None:
+            request.inputs.append(Tensor(name, datatype, shape, _part(body, offset, length)))
+            offset += length
+        else:
+            request.inputs.append(Tensor(name, datatype, shape, read_data(name, datatype, shape, count, entry.data)))
+    if offset != size:
+        raise invalid(f"the body has {size - offset} bytes after its last input; check each binary_data_size")
     wishes = Wishes()
-    if (request_id := fields.get("id")) is not None:
-        request.id = _expect(request_id, str, "'id'")
-    if parameters := fields.get("parameters"):
-        binary = _expect(parameters, dict, "'parameters'").pop("binary_data_output", False)
-        wishes.binary_by_default = _expect(binary, bool, "binary_data_output")
-        request.parameters = checked_parameters(parameters)
-    if outputs := fields.get("outputs"):
-        check_tensor_count("outputs", len(_expect(outputs, list, "'outputs'")))
-        request.outputs = tuple(_read_output(entry, wishes) for entry in outputs)
+    request.id = fields.id or ""
+    if fields.parameters:
+        wishes.binary_by_default = _switch("binary_data_output", fields.parameters.pop("binary_data_output", False))
+        request.parameters = checked_parameters(fields.parameters)
+    if fields.outputs:
+        request.outputs = tuple([_read_output(entry, wishes) for entry in fields.outputs])
     return wishes
 
 
 def encode_response(model: str, request_id: str, wishes: Wishes, reply: Reply) -> tuple[bytes, list[Buffer]]:
     """Give the headers and the parts of the body."""
-    outputs, binary = [], []
+    results, binary = [], []
     for tensor in reply.outputs:
-        entry: dict[str, object] = {"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.shape}
         if wishes.binary.get(tensor.name, wishes.binary_by_default):
-            entry["parameters"] = {"binary_data_size": len(tensor.data)}
+            results.append(_Result(tensor.name, tensor.datatype, tensor.shape, None, {_BINARY_SIZE: len(tensor.data)}))
             binary.append(tensor.view())
         else:
-            entry["data"] = written_data(tensor)
-        outputs.append(entry)
-    fields = {"model_name": model, "model_version": str(reply.version), "outputs": outputs}
-    text = orjson.dumps({"id": request_id, **fields} if request_id else fields)
+            results.append(_Result(tensor.name, tensor.datatype, tensor.shape, written_data(tensor)))
+    text = encode_json(_Response(model, str(reply.version), results, request_id))
     return (_BINARY_HEADERS % len(text), [text, *binary]) if binary else (JSON_TYPE, [text])
 
 
 def view_of(body: Body) -> Buffer:
     return body.view() if isinstance(body, Shared) else body
+
+
+def _decode_leniently(text: Buffer) -> _Request:
+    document = parse_leniently(text)
+    try:
+        return msgspec.convert(document, _Request)
+    except msgspec.ValidationError as error:
+        raise invalid(f"the body is not an inference request: {error}{_name_at(str(error), document)}") from None
+
+
+def _name_at(problem: str, document: Any) -> str:
+    """The library points at a tensor by its place, and users know it by its name."""
+    if place := re.search(r"\$\.(input|output)s\[(\d+)\]", problem):
+        entry = document[f"{place[1]}s"][int(place[2])]
+        if isinstance(entry, dict) and "name" in entry:
+            return f", in {place[1]} {quoted(entry['name'])}"
+    return ""
 
 
 def _part(body: Body, start: int, length: int) -> Body:
@@ -97,36 +154,31 @@ def _checked_json_length(header: bytes, body_length: int) -> int:
     )
 
 
-def _read_input(entry: Any, body: Body, offset: int) -> tuple[Tensor, int]:
-    name = _expect(_expect(entry, dict, "an input").get("name"), str, "an input's name")
-    datatype = entry.get("datatype")
-    shape = checked_shape(name, datatype, entry.get("shape"))
-    size = _parameters_of(name, entry).get("binary_data_size")
-    if size is None:
-        return Tensor(name, datatype, shape, read_data(name, datatype, shape, entry.get("data"))), offset
-    if type(size) is not int or not 0 <= size <= len(body) - offset:
-        raise invalid(
-            f"input {quoted(name)} has binary_data_size {quoted(size)}; expected at most the {len(body) - offset} "
-            "bytes that remain after Inference-Header-Content-Length and any earlier inputs"
-        )
-    return Tensor(name, datatype, shape, _part(body, offset, size)), offset + size
+def _binary_size(name: str, parameters: dict[str, Any], remaining: int) -> int | None:
+    refuse_shared_memory(name, parameters)
+    size = parameters.get(_BINARY_SIZE)
+    if size is None or (type(size) is int and 0 <= size <= remaining):
+        return size
+    raise invalid(
+        f"input {quoted(name)} has binary_data_size {quoted(size)}; expected at most the {remaining} "
+        "bytes that remain after Inference-Header-Content-Length and any earlier inputs"
+    )
 
 
-def _read_output(entry: Any, wishes: Wishes) -> str:
-    name: str = _expect(_expect(entry, dict, "an output").get("name"), str, "an output's name")
-    parameters = _parameters_of(name, entry)
-    if "binary_data" in parameters:
-        wishes.binary[name] = _expect(parameters["binary_data"], bool, f"binary_data of output {quoted(name)}")
-    if "classification" in parameters:
-        wishes.classes[name] = checked_class_count(name, parameters["classification"])
-    return name
+def _read_output(entry: _Output, wishes: Wishes) -> str:
+    if parameters := entry.parameters:
+        refuse_shared_memory(entry.name, parameters)
+        if "binary_data" in parameters:
+            wishes.binary[entry.name] = _switch("binary_data", parameters["binary_data"])
+        if "classification" in parameters:
+            wishes.classes[entry.name] = checked_class_count(entry.name, parameters["classification"])
+    return entry.name
 
 
-def _parameters_of(name: str, entry: dict[str, Any]) -> dict[str, Any]:
-    if not (parameters := entry.get("parameters")):
-        return _NOTHING
-    refuse_shared_memory(name, _expect(parameters, dict, f"'parameters' of tensor {quoted(name)}"))
-    return dict(parameters)
+def _switch(key: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise invalid(f"parameter {key} is {quoted(value)}; expected true or false")
+    return value
 
 
 def _raw_input(body: Body, config: Any) -> Tensor:
@@ -141,9 +193,3 @@ def _raw_input(body: Body, config: Any) -> Tensor:
         count = len(body) // DATATYPES[datatype].item_bytes
     shape = [count // -math.prod(dims) if size == -1 else size for size in dims]
     return Tensor(name, datatype, (1, *shape) if config["max_batch_size"] else tuple(shape), body)
-
-
-def _expect(value: Any, kind: type, what: str) -> Any:
-    if type(value) is not kind:
-        raise invalid(f"{what} is {'missing' if value is None else quoted(value)}; expected {_KINDS[kind]}")
-    return value

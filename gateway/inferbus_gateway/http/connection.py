@@ -1,24 +1,21 @@
-"""An HTTP/1.1 server connection on httptools. A large body is read straight into shared memory."""
+"""An HTTP/1.1 server connection. A large body is read straight into shared memory."""
 
 import asyncio
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from http import HTTPStatus
 from typing import cast
 
-import httptools
-import orjson
-
-from inferbus.errors import Code, InferError, invalid
+from inferbus.errors import Code, InferError
 from inferbus.memory.pool import SHARE_FROM_BYTES
 from inferbus.memory.segments import Shared
 from inferbus.tensors import Buffer
 from inferbus_gateway.compression import too_large
 from inferbus_gateway.context import IDLE_S, STALL_S, Context, as_infer_error
+from inferbus_gateway.http.framing import ChunkedBody, Head, take_head
+from inferbus_gateway.http.json_tensors import encode_json
 
-MAX_HEAD_BYTES = 64 * 1024
-MAX_PIPELINED = 64
+MAX_READ_AHEAD_BYTES = 256 * 1024  # of pipelined requests
 LINGER_S = 5
 
 JSON_LENGTH = b"inference-header-content-length"
@@ -37,24 +34,21 @@ STATUS_OF = {
 }
 
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
+_RESPONSE_HEAD = b"%s%s%sContent-Length: %d\r\n\r\n"
 _ALIGNMENT = 64
 _JOIN_BELOW_BYTES = 16 * 1024
-_scratch = memoryview(bytearray(64 * 1024))  # every connection parses what it reads before another reads
+_scratch = memoryview(bytearray(64 * 1024))  # every connection empties it before another reads
 
 
 class Exchange:
     """One request, and the means to answer it once."""
 
-    __slots__ = ("_connection", "body", "headers", "keep_alive", "method", "on_abandon", "refusal", "target")
+    __slots__ = ("_connection", "body", "head", "on_abandon")
 
-    def __init__(self, connection: "HttpConnection") -> None:
+    def __init__(self, connection: "HttpConnection", head: Head, body: Buffer | Shared) -> None:
         self._connection = connection
-        self.method = b""
-        self.target = b""
-        self.headers: dict[bytes, bytes] = {}
-        self.body: Buffer | Shared = b""
-        self.keep_alive = False
-        self.refusal: InferError | None = None
+        self.head = head
+        self.body = body
         self.on_abandon: Callable[[], object] | None = None
 
     def respond(self, status: int, headers: bytes = b"", body: Sequence[Buffer] = ()) -> None:
@@ -62,27 +56,26 @@ class Exchange:
         self._connection.respond(self, status, headers, body)
 
     def fail(self, error: Exception, status: int | None = None, headers: bytes = b"") -> None:
-        error = as_infer_error(error)
-        headers += b"Retry-After: 1\r\n" if error.code is Code.UNAVAILABLE else b""
-        self.respond(status or STATUS_OF[error.code], JSON_TYPE + headers, [orjson.dumps({"error": error.message})])
+        usual_status, usual_headers, body = _describe_error(error)
+        self.respond(status or usual_status, usual_headers + headers, [body])
 
 
 class HttpConnection(asyncio.BufferedProtocol):
+    """Requests are handled one at a time. Reading goes on meanwhile, because that is how a client is seen to leave."""
+
     def __init__(self, context: Context, handle: Callable[[Exchange], None]) -> None:
         self._context = context
         self._handle = handle
-        self._parser = httptools.HttpRequestParser(self)
-        self._reading: Exchange | None = None
-        self._in_head = True
-        self._head_bytes = 0
-        self._chunks = bytearray()
-        self._unfilled: memoryview | None = None  # the rest of a large body
-        self._exchanges: deque[Exchange] = deque()  # read and unanswered; only the first is being handled
-        self._handling = False
-        self._discarding = False  # nothing more on this connection can be understood
-        self._write_paused = self._read_paused = False
-        self._unwritten = 0
-        self._active_at = time.monotonic()
+        self._unread = bytearray()
+        self._head: Head | None = None  # of the request whose body is being read
+        self._large: Shared | None = None
+        self._unfilled: memoryview | None = None  # the rest of `_large`
+        self._chunked: ChunkedBody | None = None
+        self._exchange: Exchange | None = None
+        self._refused = self._write_paused = self._read_paused = False
+        self._reads = 0
+        self._progress = (0, 0)
+        self._progressed_at = time.monotonic()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -90,21 +83,19 @@ class HttpConnection(asyncio.BufferedProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._context.connections.discard(self)
-        abandon = self._exchanges[0].on_abandon if self._exchanges else None
-        self._exchanges.clear()
-        self._reading = self._unfilled = None
-        del self._parser  # it refers back to this connection
-        if abandon is not None:
-            abandon()
+        exchange, self._exchange = self._exchange, None
+        self._forget_input()
+        if exchange is not None and exchange.on_abandon is not None:
+            exchange.on_abandon()
 
     def close(self) -> None:
         self._transport.close()
 
     def check_progress(self) -> None:
-        now, unwritten = time.monotonic(), self._transport.get_write_buffer_size()
-        if unwritten != self._unwritten or self._handling:
-            self._unwritten, self._active_at = unwritten, now
-        if now - self._active_at > (STALL_S if self._reading or unwritten else IDLE_S):
+        unwritten = self._transport.get_write_buffer_size()
+        if (self._reads, unwritten) != self._progress or self._exchange is not None:
+            self._progress, self._progressed_at = (self._reads, unwritten), time.monotonic()
+        if time.monotonic() - self._progressed_at > (STALL_S if self._head or self._unread or unwritten else IDLE_S):
             self._transport.abort()
 
     def pause_writing(self) -> None:
@@ -112,133 +103,119 @@ class HttpConnection(asyncio.BufferedProtocol):
 
     def resume_writing(self) -> None:
         self._write_paused = False
-        asyncio.get_running_loop().call_soon(self._handle_next)
+        asyncio.get_running_loop().call_soon(self._catch_up)
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._unfilled or _scratch
 
     def buffer_updated(self, nbytes: int) -> None:
-        self._active_at = time.monotonic()
+        self._reads += 1
         if self._unfilled:
             self._unfilled = self._unfilled[nbytes:]
-            if not self._unfilled:  # the parser never saw the body, so it cannot go on
-                self._parser = httptools.HttpRequestParser(self)
-                self.on_message_complete()
-        elif not self._discarding:
-            self._parse(_scratch[:nbytes])
-        self._handle_next()
-
-    def _parse(self, data: memoryview) -> None:
-        self._head_bytes += len(data) if self._in_head else 0
-        try:
-            self._parser.feed_data(data)
-            if self._in_head and self._head_bytes > MAX_HEAD_BYTES:
-                raise invalid(f"the request's headers exceed {MAX_HEAD_BYTES} bytes")
-        except httptools.HttpParserUpgrade as upgrade:
-            self._decline_upgrade(data[upgrade.args[0] :])
-        except httptools.HttpParserCallbackError as error:
-            self._refuse(as_infer_error(cast(Exception, error.__context__)))
-        except httptools.HttpParserError as error:
-            self._refuse(invalid(f"not an HTTP/1.1 request ({error}); gRPC has a port of its own"))
-        except InferError as error:
-            self._refuse(error)
-
-    def _decline_upgrade(self, rest: memoryview) -> None:
-        """Java's client and curl offer HTTP/2 this way. The parser has then skipped the body, so it starts again."""
-        exchange = self._exchanges.pop()
-        if exchange.headers.pop(b"upgrade", None) is None:
-            self._refuse(invalid("this server is not a proxy"))
-            return
-        exchange.headers.pop(b"expect", None)
-        headers = b"".join(b"%s: %s\r\n" % pair for pair in exchange.headers.items())
-        self._parser = httptools.HttpRequestParser(self)
-        self._parse(memoryview(b"%s %s HTTP/1.1\r\n%s\r\n%s" % (exchange.method, exchange.target, headers, rest)))
-
-    def _refuse(self, error: InferError) -> None:
-        exchange = Exchange(self)
-        exchange.refusal = error.with_traceback(None)
-        self._exchanges.append(exchange)
-        self._discarding, self._reading, self._unfilled, self._chunks = True, None, None, bytearray()
-
-    def on_message_begin(self) -> None:
-        self._reading = self._head = Exchange(self)
-
-    def on_url(self, part: bytes) -> None:
-        self._head.target += part
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        self._head.headers[name.lower()] = value
-
-    def on_headers_complete(self) -> None:
-        exchange, headers = self._head, self._head.headers
-        self._in_head, self._head_bytes = False, 0
-        exchange.method = self._parser.get_method()
-        exchange.keep_alive = self._parser.should_keep_alive()
-        length = int(headers.get(b"content-length", 0))
-        if length > self._context.max_request_bytes:
-            raise too_large(f"{length} bytes", self._context.max_request_bytes)
-        if length >= SHARE_FROM_BYTES:
-            json_length = headers.get(JSON_LENGTH, b"")
-            padding = -int(json_length[-18:]) % _ALIGNMENT if json_length.isdigit() else 0  # aligns the first tensor
-            exchange.body = body = self._context.pool.allocate(padding + length).part(padding, length)
-            self._unfilled = body.view()
-        if b"expect" in headers and not self._exchanges:
-            self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-
-    def on_body(self, part: bytes) -> None:
-        if self._unfilled:
-            self._unfilled[: len(part)] = part
-            self._unfilled = self._unfilled[len(part) :]
-        else:
-            self._chunks += part
-            if len(self._chunks) > self._context.max_request_bytes:
-                raise too_large(f"at least {len(self._chunks)} bytes", self._context.max_request_bytes)
-
-    def on_message_complete(self) -> None:
-        exchange = self._head
-        if self._chunks:
-            exchange.body, self._chunks = memoryview(self._chunks), bytearray()
-        self._exchanges.append(exchange)
-        self._reading, self._unfilled, self._in_head = None, None, True
-        self._discarding = not exchange.keep_alive
-
-    def _handle_next(self) -> None:
-        if self._exchanges and not (self._handling or self._write_paused or self._transport.is_closing()):
-            self._handling = True
-            exchange = self._exchanges[0]
-            try:
-                if exchange.refusal is not None:
-                    raise exchange.refusal
-                self._handle(exchange)
-            except Exception as error:
-                exchange.fail(error)
-            exchange.body = b""
-        # Reading goes on while a request runs, because that is how a client is seen to leave.
-        full = len(self._exchanges) > 1 and (
-            len(self._exchanges) > MAX_PIPELINED or len(self._exchanges[-1].body) >= SHARE_FROM_BYTES
-        )
-        if full != self._read_paused and not self._transport.is_closing():
-            self._read_paused = full
-            self._transport.pause_reading() if full else self._transport.resume_reading()
+        elif not self._refused:
+            self._unread += _scratch[:nbytes]
+        if self._exchange is None and not self._write_paused:
+            self._read_request()
+        elif len(self._unread) > MAX_READ_AHEAD_BYTES and not self._read_paused:
+            self._read_paused = True
+            self._transport.pause_reading()
 
     def respond(self, exchange: Exchange, status: int, headers: bytes, body: Sequence[Buffer]) -> None:
-        if not self._exchanges or self._exchanges[0] is not exchange or self._transport.is_closing():
+        if exchange is not self._exchange or self._transport.is_closing():
             return
-        self._exchanges.popleft()
-        self._handling = False
-        length = sum(map(len, body))
-        if not exchange.keep_alive:
-            headers += b"Connection: close\r\n"
-        elif b"connection" in exchange.headers:  # HTTP/1.0 must be told
-            headers += b"Connection: keep-alive\r\n"
-        parts: list[Buffer] = [b"%s%sContent-Length: %d\r\n\r\n" % (_STATUS_LINES[status], headers, length)]
-        parts += body if exchange.method != b"HEAD" else ()
-        self._transport.writelines([b"".join(parts)] if length < _JOIN_BELOW_BYTES else parts)
-        if exchange.refusal is not None:
-            # Closing on unread bytes would reset the connection, and the client might never see why.
-            self._transport.write_eof()
-            asyncio.get_running_loop().call_later(LINGER_S, self._transport.abort)
-        elif not exchange.keep_alive:
+        self._exchange = None
+        head, length = exchange.head, len(body[0]) if len(body) == 1 else sum(map(len, body))
+        start = _RESPONSE_HEAD % (_STATUS_LINES[status], headers, head.connection_header, length)
+        if head.method == b"HEAD":
+            self._transport.write(start)
+        elif length < _JOIN_BELOW_BYTES:
+            self._transport.write(b"".join((start, *body)))
+        else:
+            self._transport.writelines((start, *body))
+        if not head.keep_alive:
             self._transport.close()
-        elif self._exchanges:
-            asyncio.get_running_loop().call_soon(self._handle_next)
+        elif self._unread:
+            asyncio.get_running_loop().call_soon(self._catch_up)
+
+    def _catch_up(self) -> None:
+        if self._exchange is None and not (self._write_paused or self._transport.is_closing()):
+            self._read_request()
+            if self._read_paused and len(self._unread) <= MAX_READ_AHEAD_BYTES and not self._transport.is_closing():
+                self._read_paused = False
+                self._transport.resume_reading()
+
+    def _read_request(self) -> None:
+        unread, head = self._unread, self._head
+        try:
+            if head is None:
+                if not unread or (head := take_head(unread)) is None:
+                    return
+                if head.chunked or len(unread) < head.length or head.length > self._context.max_request_bytes:
+                    self._prepare_for_body(head)
+            body = self._take_body(head)
+        except InferError as error:
+            self._refuse(error)
+            return
+        if body is None:
+            return
+        self._head = None
+        exchange = self._exchange = Exchange(self, head, body)
+        try:
+            self._handle(exchange)
+        except Exception as error:
+            exchange.fail(error)
+        exchange.body = b""
+
+    def _prepare_for_body(self, head: Head) -> None:
+        self._head = head
+        if head.length > self._context.max_request_bytes:
+            raise too_large(f"{head.length} bytes", self._context.max_request_bytes)
+        if head.chunked:
+            self._chunked = ChunkedBody()
+        elif head.length >= SHARE_FROM_BYTES:
+            json_length = head.headers.get(JSON_LENGTH, b"")
+            padding = -int(json_length[-18:]) % _ALIGNMENT if json_length.isdigit() else 0  # aligns the first tensor
+            self._large = self._context.pool.allocate(padding + head.length).part(padding, head.length)
+            view, begun = self._large.view(), self._unread[: head.length]
+            view[: len(begun)] = begun
+            del self._unread[: len(begun)]
+            self._unfilled = view[len(begun) :]
+        if head.expects_continue:
+            self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+    def _take_body(self, head: Head) -> Buffer | Shared | None:
+        body: Buffer | Shared | None = None
+        if self._large is not None:
+            if not self._unfilled:
+                body, self._large, self._unfilled = self._large, None, None
+        elif self._chunked is not None:
+            whole, size = self._chunked.take(self._unread), len(self._chunked.body)
+            if size > self._context.max_request_bytes:
+                raise too_large(f"at least {size} bytes", self._context.max_request_bytes)
+            if whole:
+                body, self._chunked = memoryview(self._chunked.body), None
+        elif len(self._unread) >= head.length:
+            body = bytes(self._unread[: head.length])
+            del self._unread[: head.length]
+        return body
+
+    def _refuse(self, error: InferError) -> None:
+        """Answer a request that cannot be read. Nothing after it can be either."""
+        self._refused = True
+        self._forget_input()
+        status, headers, body = _describe_error(error)
+        start = _RESPONSE_HEAD % (_STATUS_LINES[status], headers, b"Connection: close\r\n", len(body))
+        self._transport.write(start + body)
+        # Closing on unread bytes would reset the connection, and the client might never see why.
+        self._transport.write_eof()
+        asyncio.get_running_loop().call_later(LINGER_S, self._transport.abort)
+
+    def _forget_input(self) -> None:
+        self._unread.clear()
+        self._head = self._large = self._unfilled = self._chunked = None
+
+
+def _describe_error(error: Exception) -> tuple[int, bytes, bytes]:
+    error = as_infer_error(error)
+    retry = b"Retry-After: 1\r\n" if error.code is Code.UNAVAILABLE else b""
+    return STATUS_OF[error.code], JSON_TYPE + retry, encode_json({"error": error.message})

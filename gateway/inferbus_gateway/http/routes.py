@@ -7,8 +7,6 @@ from http import HTTPStatus
 from typing import NamedTuple
 from urllib.parse import unquote
 
-import orjson
-
 from inferbus.errors import Code, InferError, invalid, quoted
 from inferbus.messages import Reply, Request
 from inferbus.tasks import spawn
@@ -17,7 +15,7 @@ from inferbus_gateway.compression import inflate
 from inferbus_gateway.context import Context
 from inferbus_gateway.http.codec import Body, Wishes, decode_request, encode_response, view_of
 from inferbus_gateway.http.connection import JSON_LENGTH, JSON_TYPE, Exchange
-from inferbus_gateway.http.json_tensors import parse_json
+from inferbus_gateway.http.json_tensors import encode_json, parse_leniently
 from inferbus_gateway.service import Service, parse_version
 
 _MODEL = r"/v2/models/([^/]+)(?:/versions/([^/]+))?"
@@ -53,8 +51,8 @@ class HttpRoutes:
         self._find = lru_cache(1024)(self._match)
 
     def handle(self, exchange: Exchange) -> None:
-        route, arguments = self._find(exchange.target)
-        if _allowed(exchange, route.method):
+        route, arguments = self._find(exchange.head.target)
+        if exchange.head.method == route.method or _allowed(exchange, route.method):
             route.handler(exchange, *arguments)
 
     def _match(self, target: bytes) -> tuple[_Route, list[str]]:
@@ -67,27 +65,28 @@ class HttpRoutes:
         raise InferError(Code.NOT_FOUND, f"there is nothing at {quoted(path)}; inference is at /v2/models/NAME/infer")
 
     def _infer(self, exchange: Exchange, model: str, version: str) -> None:
-        request = Request(model, [], parse_version(version), timeout_s=self._context.timeout_s)
-        config = partial(self._service.model_config, model, version)
-        wishes = decode_request(request, self._body(exchange), exchange.headers.get(JSON_LENGTH), config)
+        service, headers = self._service, exchange.head.headers
+        request = Request(model, [], parse_version(version) if version else None, timeout_s=self._context.timeout_s)
+        body = self._inflated(exchange) if b"content-encoding" in headers else exchange.body
+        wishes = decode_request(request, body, headers.get(JSON_LENGTH), service.config_for)
         answer = partial(_answer_inference, exchange, model, request.id, wishes)
-        exchange.on_abandon = self._service.infer(request, wishes.classes, answer).cancel
+        exchange.on_abandon = service.infer(request, wishes.classes, answer).cancel
 
     def _statistics(self, exchange: Exchange, model: str, version: str) -> None:
         async def render() -> bytes:
-            return orjson.dumps(await self._service.model_statistics(model, version))
+            return encode_json(await self._service.model_statistics(model, version))
 
         spawn(_answer_later(exchange, JSON_TYPE, render()))
 
     def _index(self, exchange: Exchange) -> None:
-        body = self._body(exchange)
-        options = parse_json(view_of(body)) if len(body) else {}
+        body = self._inflated(exchange)
+        options = parse_leniently(view_of(body)) if len(body) else {}
         if not isinstance(options, dict) or not isinstance(options.get("ready", False), bool):
             raise invalid(f'the body is {quoted(options)}; expected nothing, or {{"ready": true}}')
         _as_json(self._service.repository_index)(exchange, options.get("ready", False))
 
-    def _body(self, exchange: Exchange) -> Body:
-        encoding = exchange.headers.get(b"content-encoding")
+    def _inflated(self, exchange: Exchange) -> Body:
+        encoding = exchange.head.headers.get(b"content-encoding")
         if encoding is None or encoding.lower() == b"identity":
             return exchange.body
         return inflate(view_of(exchange.body), encoding.decode("latin-1").lower(), self._context.max_request_bytes)
@@ -98,7 +97,7 @@ class MetricsRoute:
         self._source = source
 
     def handle(self, exchange: Exchange) -> None:
-        if _path_of(exchange.target).rstrip("/") != "/metrics":
+        if _path_of(exchange.head.target).rstrip("/") != "/metrics":
             raise InferError(Code.NOT_FOUND, "this port serves only /metrics")
         if _allowed(exchange, b"GET"):
             spawn(_answer_later(exchange, f"Content-Type: {metrics.CONTENT_TYPE}\r\n".encode(), self._source.render()))
@@ -110,9 +109,9 @@ def _path_of(target: bytes) -> str:
 
 
 def _allowed(exchange: Exchange, method: bytes) -> bool:
-    if exchange.method == method or (exchange.method, method) == (b"HEAD", b"GET"):
+    if exchange.head.method == method or (exchange.head.method, method) == (b"HEAD", b"GET"):
         return True
-    error = invalid(f"the method is {exchange.method.decode()}; this address expects {method.decode()}")
+    error = invalid(f"the method is {exchange.head.method.decode()}; this address expects {method.decode()}")
     exchange.fail(error, HTTPStatus.METHOD_NOT_ALLOWED, b"Allow: %s\r\n" % method)
     return False
 
@@ -122,7 +121,7 @@ def _yes_or_no(ask: Callable[..., bool]) -> Callable[..., None]:
 
 
 def _as_json(describe: Callable[..., object]) -> Callable[..., None]:
-    return lambda exchange, *arguments: exchange.respond(HTTPStatus.OK, JSON_TYPE, [orjson.dumps(describe(*arguments))])
+    return lambda exchange, *arguments: exchange.respond(HTTPStatus.OK, JSON_TYPE, [encode_json(describe(*arguments))])
 
 
 def _answer_inference(exchange: Exchange, model: str, request_id: str, wishes: Wishes, reply: Reply) -> None:

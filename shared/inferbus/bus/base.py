@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from inferbus.errors import Code, InferError, quoted
-from inferbus.memory.segments import Handle
 from inferbus.messages import Reply, Request
 from inferbus.tensors import Tensor
 
@@ -18,10 +17,10 @@ class Delivery:
 
     __slots__ = ("cancelled", "on_cancel", "request")
 
-    def __init__(self, request: Request) -> None:
-        self.request = request
-        self.cancelled = False
-        self.on_cancel: Callable[[], None] | None = None
+    # Subclasses set these themselves, which saves a call on every request.
+    request: Request
+    cancelled: bool
+    on_cancel: Callable[[], None] | None
 
     def respond(self, reply: Reply) -> None:
         raise NotImplementedError
@@ -60,13 +59,6 @@ class Bus(Protocol):
         """How much waits for a model that no worker has taken."""
 
     async def close(self) -> None: ...
-
-
-def needs_fetching(tensors: Sequence[Tensor]) -> bool:
-    for tensor in tensors:  # noqa: SIM110 (a generator costs more than the test, on every request)
-        if type(tensor.data) is Handle:
-            return True
-    return False
 
 
 def unknown_model(model: str) -> InferError:

@@ -21,11 +21,16 @@ class MemoryBus:
             raise unknown_model(request.model)
         if not queue.consumers:
             raise no_worker(request.model)
-        if len(queue.waiting) >= MAX_QUEUED:
+        entry, consumer = _Entry(request, on_reply, queue), queue.consumers[0]
+        if not queue.waiting and consumer.held < consumer.window:
+            entry.submitting = True
+            consumer.take(entry)
+            entry.submitting = False
+        elif len(queue.waiting) < MAX_QUEUED:
+            queue.waiting[entry] = None
+            queue.wake()
+        else:
             raise queue_full(request.model)
-        entry = _Entry(request, on_reply, queue)
-        queue.waiting[entry] = None
-        queue.wake()
         return entry
 
     async def consume(self, model: str, window: int, on_delivery: Callable[[Delivery], None]) -> Consumer:
@@ -79,7 +84,8 @@ class _Consumer:
 
     def release(self) -> None:
         self.held -= 1
-        self._queue.wake()
+        if self._queue.waiting:
+            self._queue.wake()
         if self._idle is not None and not self.held:
             self._idle.set()
 
@@ -94,10 +100,11 @@ class _Consumer:
 class _Entry(Delivery):
     """Both ends of one request: the caller's ticket and the worker's delivery."""
 
-    __slots__ = ("_on_reply", "_queue", "consumer")
+    __slots__ = ("_on_reply", "_queue", "consumer", "submitting")
 
     def __init__(self, request: Request, on_reply: OnReply, queue: _Queue) -> None:
-        super().__init__(request)
+        self.request, self.cancelled, self.on_cancel = request, False, None
+        self.submitting = False
         self.consumer: _Consumer | None = None
         self._on_reply: OnReply | None = on_reply
         self._queue = queue
@@ -109,6 +116,9 @@ class _Entry(Delivery):
             self.mark_cancelled()
 
     def respond(self, reply: Reply) -> None:
+        if self.submitting:  # refused on sight, before its caller has the ticket
+            asyncio.get_running_loop().call_soon(self.respond, reply)
+            return
         on_reply, self._on_reply, self.on_cancel = self._on_reply, None, None
         if self.consumer is not None:
             self.consumer.release()

@@ -8,8 +8,13 @@ import mmap
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
+from msgspec import Meta, Struct
+
+Token = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_-]{1,64}\Z")]  # names a process, and is safe in a subject
+Key = Annotated[bytes, Meta(min_length=1, max_length=64)]
 
 
 class Lease:
@@ -78,14 +83,14 @@ class Shared:
         return Shared(self.lease, self.offset + start, length)
 
 
-@dataclass(slots=True)
-class Handle:
+class Handle(Struct, array_like=True, dict=True):
     """Bytes that another process holds until they are fetched."""
 
-    lease: Lease
-    owner: str
-    key: bytes
-    length: int
+    owner: Token
+    key: Key
+    length: Annotated[int, Meta(gt=0)]
+    if TYPE_CHECKING:
+        lease: Lease = Lease()  # set by the receiver; no part of a message
 
     def __len__(self) -> int:
         return self.length

@@ -87,7 +87,7 @@ class RedisRegistry:
 
     async def close(self) -> None:
         if self._follower is not None:
-            await tasks.cancel(self._follower)
+            await tasks.end_loops(self._follower)
         await self._redis.aclose()
 
     async def _run(self, script: str, *arguments: str | int, keys: Sequence[str] = scripts.KEYS) -> Any:

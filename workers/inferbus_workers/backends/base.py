@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from msgspec import Struct
+
 from inferbus.arrays import Array
 from inferbus.errors import InferError, LoadError, quoted
 from inferbus.messages import Parameters
@@ -46,8 +48,7 @@ class ModelSpec:
         return text.lower() in ("true", "on", "1")
 
 
-@dataclass(slots=True)
-class Item:
+class Item(Struct):
     """One request of a batch."""
 
     inputs: Arrays

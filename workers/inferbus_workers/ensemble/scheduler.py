@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from functools import lru_cache, partial
 
 from inferbus.bus.base import MAX_QUEUED, Bus, Delivery
-from inferbus.caller import Call
+from inferbus.caller import Call, Caller
 from inferbus.errors import InferError, quoted
-from inferbus.messages import Compute, Reply, Request
+from inferbus.messages import NO_COMPUTE, Compute, Reply, Request
 from inferbus.protos import Message
 from inferbus_workers.ensemble.graph import Graph, Step
 from inferbus_workers.signature import Accepted
@@ -36,7 +36,7 @@ class EnsembleScheduler(ServedVersion):
             if own in part.labels and name in outputs
         }
         super().__init__(number, config, inherited | labels, statistics)
-        self.bus = bus
+        self.caller = Caller(bus, fetch_outputs=False)
         self.parts = parts
         self.plan = lru_cache(256)(graph.plan)
 
@@ -75,9 +75,9 @@ class _Run:
         self._arrived_ns = arrived_ns
         self._plan = ensemble.plan(accepted.outputs)
         self._waits_for = dict(self._plan.waits_for)
-        self._tensors = {tensor.name: tensor for tensor in accepted.inputs}
+        self._tensors = {tensor.name: tensor for tensor in delivery.request.inputs}
         self._calls: dict[Step, Call] = {}
-        self._compute = [0, 0, 0]
+        self._compute = NO_COMPUTE
 
     def start(self) -> None:
         self._delivery.on_cancel = partial(self._fail, CANCELLED)
@@ -88,9 +88,10 @@ class _Run:
     def _publish(self, step: Step) -> bool:
         """Say whether the run goes on."""
         original, tensors = self._delivery.request, self._tensors
-        adapt = self._ensemble.parts[step].signature.adapt_input
-        # An optional input that was left out stays so; the step's model decides whether that will do.
-        inputs = [adapt(own, tensors[name]) for own, name in step.inputs.items() if name in tensors]
+        signature, inputs = self._ensemble.parts[step].signature, []
+        for own, name in step.inputs.items():
+            if name in tensors:  # what was left out stays so; the step's model decides whether that will do
+                inputs.append(signature.adapt(own, tensors[name]))
         request = Request(
             step.model,
             inputs,
@@ -98,10 +99,10 @@ class _Run:
             self._plan.wanted[step],
             original.id,
             original.parameters,
-            max(0, original.timeout_s - (time.monotonic_ns() - self._arrived_ns) / 1e9),
+            max(0.0, original.timeout_s - (time.monotonic_ns() - self._arrived_ns) / 1e9),
         )
         try:
-            self._calls[step] = Call(self._ensemble.bus, request, partial(self._replied, step), fetch_outputs=False)
+            self._calls[step] = self._ensemble.caller.call(request, partial(self._replied, step))
         except InferError as error:
             self._fail_in(step, error)
             return False
@@ -115,8 +116,10 @@ class _Run:
         for tensor in reply.outputs:
             if name := step.outputs.get(tensor.name):
                 self._tensors[name] = tensor
-        for phase, spent_ns in enumerate(reply.compute):
-            self._compute[phase] += spent_ns
+        before, spent = self._compute, reply.compute
+        self._compute = Compute(
+            before.input_ns + spent.input_ns, before.infer_ns + spent.infer_ns, before.output_ns + spent.output_ns
+        )
         for later in self._plan.unblocks[step]:
             self._waits_for[later] -= 1
             if not self._waits_for[later] and not self._publish(later):
@@ -126,9 +129,9 @@ class _Run:
 
     def _finish(self) -> None:
         ensemble, tensors, rows = self._ensemble, self._tensors, self._accepted.rows
-        adapt = ensemble.signature.adapt_output
-        outputs = [adapt(name, tensors[name]) for name in self._accepted.outputs if name in tensors]
-        compute = Compute(*self._compute)
+        adapt = ensemble.signature.adapt
+        outputs = [adapt(name, tensors[name], True) for name in self._accepted.outputs if name in tensors]
+        compute = self._compute
         ensemble.statistics.succeeded(1, rows, time.monotonic_ns() - self._arrived_ns, 0, compute)
         ensemble.statistics.executed(rows, compute)
         self._delivery.respond(Reply(outputs, ensemble.number, compute))

@@ -4,17 +4,16 @@ import time
 import weakref
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 from inferbus.arrays import from_array, to_array
 from inferbus.errors import Code, InferError
-from inferbus.memory.pool import Pool
+from inferbus.memory.pool import SHARE_FROM_BYTES, Pool
 from inferbus.memory.segments import Segment
+from inferbus.messages import Compute
+from inferbus.tensors import Tensor
 from inferbus_workers.backends.base import Arrays, Backend, Item, ModelSpec, describe_exception
-from inferbus_workers.instance.frames import Kind, read_tensor, tensor_fields
+from inferbus_workers.instance.frames import Failure, Results, Task, by_reference, resolve_references
 from inferbus_workers.instance.line import Line
-
-_Fields = tuple[object, ...]
 
 
 class Executor:
@@ -24,53 +23,69 @@ class Executor:
         self._pool = pool
         self._line = line
 
-    def run(self, tasks: Sequence[Any], fds: list[int]) -> None:
-        inputs = [Segment.received(fd) for fd in fds]
-        watched = [weakref.ref(segment) for segment in inputs]
+    def run(self, tasks: list[Task], fds: list[int]) -> None:
+        watched = _map_inputs(tasks, fds) if fds else ()
         outputs: list[Segment] = []
-        failure, results, compute = None, list[_Fields](), (0, 0, 0)
         try:
-            results, compute = self._execute(tasks, inputs, outputs)
+            results = self._execute(tasks, outputs)
         except InferError as error:
-            failure = _error_fields(error)
+            results = Results([], failure=_failure(error))
         except Exception as error:
-            failure = _error_fields(InferError(Code.INTERNAL, describe_exception(error, self._spec)))
-        del inputs
+            results = Results([], failure=_failure(InferError(Code.INTERNAL, describe_exception(error, self._spec))))
+        tasks.clear()
         # A model that keeps an input keeps its memory, which the sender must then not fill again.
-        retained = [index for index, segment in enumerate(watched) if segment() is not None]
-        self._line.send(Kind.RESULTS, failure, results, compute, self._line.next_lease, retained, segments=outputs)
+        results.retained = tuple(index for index, segment in enumerate(watched) if segment() is not None)
+        results.first_lease = self._line.next_lease
+        self._line.send(results, outputs)
 
-    def _execute(
-        self, tasks: Sequence[Any], inputs: list[Segment], outputs: list[Segment]
-    ) -> tuple[list[_Fields], tuple[int, int, int]]:
-        began_ns = time.monotonic_ns()
-        results: list[_Fields] = [()] * len(tasks)
+    def _execute(self, tasks: list[Task], outputs: list[Segment]) -> Results:
+        began_ns, is_cancelled = time.monotonic_ns(), self._line.is_cancelled
+        results: list[list[Tensor] | Failure] = [[]] * len(tasks)
         items: dict[int, Item] = {}
-        for index, (tensors, wanted, rows, request_id, parameters) in enumerate(tasks):
+        for index, task in enumerate(tasks):
+            arrays = {}
             try:
-                arrays = {fields[0]: to_array(read_tensor(fields, inputs.__getitem__)) for fields in tensors}
+                for tensor in task.inputs:
+                    arrays[tensor.name] = to_array(tensor)
             except InferError as error:
-                results[index] = _error_fields(error), ()
+                results[index] = _failure(error)
             else:
-                is_cancelled = partial(self._line.is_cancelled, index)
-                items[index] = Item(arrays, wanted, rows, request_id, parameters, is_cancelled)
+                cancelled = partial(is_cancelled, index)
+                items[index] = Item(arrays, task.outputs, task.rows, task.id, task.parameters, cancelled)
         decoded_ns = time.monotonic_ns()
         answers = self._backend.execute(list(items.values())) if items else ()
         executed_ns = time.monotonic_ns()
         for (index, item), answer in zip(items.items(), answers, strict=True):
             results[index] = self._encode(item, answer, outputs)
-        return results, (decoded_ns - began_ns, executed_ns - decoded_ns, time.monotonic_ns() - executed_ns)
+        return Results(
+            results, Compute(decoded_ns - began_ns, executed_ns - decoded_ns, time.monotonic_ns() - executed_ns)
+        )
 
-    def _encode(self, item: Item, answer: Arrays | InferError, outputs: list[Segment]) -> _Fields:
+    def _encode(self, item: Item, answer: Arrays | InferError, outputs: list[Segment]) -> list[Tensor] | Failure:
         if isinstance(answer, InferError):
-            return _error_fields(answer), ()
+            return _failure(answer)
+        tensors = []
         try:
-            tensors = [from_array(name, answer[name]) for name in item.outputs if name in answer]
-            return None, [tensor_fields(tensor, self._pool, outputs) for tensor in tensors]
+            for name in item.outputs:
+                if name in answer:
+                    tensor = from_array(name, answer[name])
+                    if len(tensor.data) >= SHARE_FROM_BYTES:
+                        tensor = by_reference(tensor, self._pool, outputs)
+                    elif type(tensor.data) is memoryview:  # a view of an input would look like one that is kept
+                        tensor.data = bytes(tensor.data)
+                    tensors.append(tensor)
         except InferError as error:
             code = error.code if error.code is Code.UNAVAILABLE else Code.INTERNAL  # never the caller's mistake
-            return (code, error.message), ()
+            return Failure(code, error.message)
+        return tensors
 
 
-def _error_fields(error: InferError) -> tuple[int, str]:
-    return error.code, error.message
+def _map_inputs(tasks: list[Task], fds: list[int]) -> Sequence[weakref.ref[Segment]]:
+    segments = [Segment.received(fd) for fd in fds]
+    for task in tasks:
+        resolve_references(task.inputs, segments)
+    return [weakref.ref(segment) for segment in segments]
+
+
+def _failure(error: InferError) -> Failure:
+    return Failure(error.code, error.message)

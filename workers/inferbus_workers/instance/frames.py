@@ -1,45 +1,29 @@
 """What a worker and an instance process say to each other.
 
-A frame is a length and a msgpack list that starts with its kind. The descriptors of its shared tensors go ahead
-of it, on a socket of their own. Both ends are always of one release, so frames carry no version.
+A frame is a length and a msgpack value. The descriptors of its shared tensors go ahead of it, on a socket of their
+own. Both ends are always of one release, so frames carry no version.
 """
 
-import enum
 import socket
 import struct
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterator, Sequence
 
-import msgpack
+import msgspec
+from msgspec import Struct
 
-from inferbus.errors import InferError
+from inferbus import wire
+from inferbus.errors import Code, InferError
 from inferbus.memory.pool import SHARE_FROM_BYTES, Pool
-from inferbus.memory.segments import Segment, Shared
+from inferbus.memory.segments import Handle, Segment, Shared
 from inferbus.messages import NO_COMPUTE, Compute, Parameters
 from inferbus.tensors import Tensor
 
-HEADER = struct.Struct("<QI")  # the bytes that follow, and the descriptors that went ahead
-
+_HEADER = struct.Struct("<QI")  # the bytes that follow, and the descriptors that went ahead
+_PLACE = struct.Struct("<IQ")  # a shared tensor's descriptor, by its index, and its offset
 _FDS_PER_MESSAGE = 250  # Linux allows 253
 
 
-class Kind(enum.IntEnum):
-    # From the worker
-    OPEN = 1  # a ModelSpec as JSON; answered by DONE with the completed config
-    START = 2  # the final config as JSON; answered by DONE
-    EXECUTE = 3  # tasks; answered by RESULTS
-    CANCEL = 4  # an index into the running batch
-    RELEASE = 5  # an output's lease number, and whether its memory can be filled again
-    STOP = 6
-    # From the instance
-    DONE = 7
-    FAILED = 8  # why the model cannot load
-    RESULTS = 9  # a failure or a result per task, the time taken, and the inputs that are still in use
-
-
-@dataclass(slots=True, eq=False)
-class Task:
+class Task(Struct, array_like=True, eq=False):
     """A request, as much of it as a model needs."""
 
     inputs: list[Tensor]
@@ -49,30 +33,75 @@ class Task:
     parameters: Parameters | None
 
 
-@dataclass(slots=True)
-class Outcome:
-    results: list[list[Tensor] | InferError] = field(default_factory=list)
+class Failure(Struct):
+    code: Code
+    message: str
+
+    def as_error(self) -> InferError:
+        return InferError(self.code, self.message)
+
+
+class _Frame(Struct, array_like=True, tag=True):
+    pass
+
+
+class Load(_Frame):
+    """One step of loading: first a ModelSpec, then the final config. Each is answered by `Loaded`."""
+
+    json: str
+
+
+class Execute(_Frame):
+    tasks: list[Task]
+
+
+class Cancel(_Frame):
+    index: int  # into the running batch
+
+
+class Release(_Frame):
+    lease: int
+    reusable: bool
+
+
+class Stop(_Frame):
+    pass
+
+
+class Loaded(_Frame):
+    json: str = "{}"  # the completed config, if it was asked for
+    problem: str = ""
+
+
+class Results(_Frame):
+    results: list[list[Tensor] | Failure]
     compute: Compute = NO_COMPUTE
-    failure: InferError | None = None  # of the batch as a whole
-    crashed: bool = False
+    failure: Failure | None = None  # of the batch as a whole
+    first_lease: int = 0  # the number by which to release the first descriptor
+    retained: tuple[int, ...] = ()  # the inputs' descriptors that the model still uses
 
 
-def pack_frame(frame: Sequence[object], segments: Sequence[Segment], fd_socket: socket.socket) -> bytes:
+Frame = Load | Execute | Cancel | Release | Stop | Loaded | Results
+
+_decode = msgspec.msgpack.Decoder(Frame).decode
+
+
+def pack_frame(frame: Frame, segments: Sequence[Segment], fd_socket: socket.socket) -> bytes:
     """Send the frame's descriptors now, and give the bytes that must follow them."""
-    body: bytes = msgpack.packb(frame)
+    body = wire.pack(frame)
     for start in range(0, len(segments), _FDS_PER_MESSAGE):
         socket.send_fds(fd_socket, [b"."], [segment.fd for segment in segments[start : start + _FDS_PER_MESSAGE]])
-    return HEADER.pack(len(body), len(segments)) + body
+    return _HEADER.pack(len(body), len(segments)) + body
 
 
-def split_frames(buffer: bytearray, fd_socket: socket.socket) -> Iterator[tuple[Any, list[int]]]:
+def split_frames(buffer: bytearray, fd_socket: socket.socket) -> Iterator[tuple[Frame, list[int]]]:
     """Take each whole frame off the front of a buffer, with its descriptors."""
-    while len(buffer) >= HEADER.size:
-        length, fd_count = HEADER.unpack_from(buffer)
-        if len(buffer) < HEADER.size + length:
+    while len(buffer) >= _HEADER.size:
+        length, fd_count = _HEADER.unpack_from(buffer)
+        if len(buffer) < _HEADER.size + length:
             return
-        frame = msgpack.unpackb(memoryview(buffer)[HEADER.size : HEADER.size + length], use_list=False)
-        del buffer[: HEADER.size + length]
+        frame = _decode(memoryview(buffer)[_HEADER.size : _HEADER.size + length])
+        del buffer[: _HEADER.size + length]
         fds: list[int] = []
         for _ in range(0, fd_count, _FDS_PER_MESSAGE):
             fds += socket.recv_fds(fd_socket, 1, _FDS_PER_MESSAGE, socket.MSG_CMSG_CLOEXEC)[1]
@@ -81,16 +110,18 @@ def split_frames(buffer: bytearray, fd_socket: socket.socket) -> Iterator[tuple[
         yield frame, fds
 
 
-def tensor_fields(tensor: Tensor, pool: Pool, segments: list[Segment]) -> tuple[object, ...]:
-    """Large data is left in shared memory, whose segment is appended to `segments`."""
-    data = tensor.data
-    if len(data) < SHARE_FROM_BYTES:
-        return tensor.name, tensor.datatype, tensor.shape, tensor.view()
-    shared = data if isinstance(data, Shared) else pool.share(tensor.view())
+def by_reference(tensor: Tensor, pool: Pool, segments: list[Segment]) -> Tensor:
+    """Leave large data in shared memory, and append its segment to those that go ahead of the frame."""
+    if len(tensor.data) < SHARE_FROM_BYTES:
+        return tensor
+    shared = tensor.data if isinstance(tensor.data, Shared) else pool.share(tensor.view())
+    handle = Handle("frame", _PLACE.pack(len(segments), shared.offset), shared.length)
     segments.append(shared.lease)
-    return tensor.name, tensor.datatype, tensor.shape, (len(segments) - 1, shared.offset, shared.length)
+    return Tensor(tensor.name, tensor.datatype, tensor.shape, handle)
 
 
-def read_tensor(fields: Sequence[Any], segment_at: Callable[[int], Segment]) -> Tensor:
-    name, datatype, shape, data = fields
-    return Tensor(name, datatype, shape, data if type(data) is bytes else Shared(segment_at(data[0]), *data[1:]))
+def resolve_references(tensors: list[Tensor], segments: Sequence[Segment]) -> None:
+    for tensor in tensors:
+        if isinstance(tensor.data, Handle):
+            index, offset = _PLACE.unpack(tensor.data.key)
+            tensor.data = Shared(segments[index], offset, tensor.data.length)

@@ -10,14 +10,18 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, cast
 
+import msgspec
+
 from inferbus.errors import Code, InferError, LoadError
-from inferbus.memory.pool import Pool
+from inferbus.memory.pool import SHARE_FROM_BYTES, Pool
 from inferbus.memory.segments import Segment
-from inferbus.messages import Compute
-from inferbus.tensors import Tensor
-from inferbus_workers.instance.frames import Kind, Outcome, Task, pack_frame, read_tensor, split_frames, tensor_fields
+from inferbus.tensors import fit_inline
+from inferbus_workers.instance import frames
+from inferbus_workers.instance.frames import Failure, Results, Task
 
 log = logging.getLogger(__name__)
+
+OnDone = Callable[[Results, bool], None]  # and whether the process died
 
 
 class Lane(asyncio.Protocol):
@@ -32,39 +36,30 @@ class Lane(asyncio.Protocol):
         self._answer: asyncio.Future[Any] | None = None
         self._tasks: Sequence[Task] = ()
         self._inputs: list[Segment] = []  # held until the instance has done with them
-        self._on_done: Callable[[Outcome], None] | None = None
+        self._on_done: OnDone | None = None
 
-    async def ask(self, kind: Kind, argument: object) -> Any:
+    async def load(self, argument: object) -> Any:
         """Take one step of loading. Raises `LoadError`."""
         self._answer = self._loop.create_future()
-        self.send(kind, json.dumps(argument))
+        self.send(frames.Load(json.dumps(argument)))
         return json.loads(await self._answer)
 
-    def execute(self, tasks: Sequence[Task], on_done: Callable[[Outcome], None]) -> None:
+    def execute(self, tasks: list[Task], on_done: OnDone) -> None:
         self._tasks, self._on_done = tasks, on_done
-        pool, segments = self._pool, self._inputs
         try:
-            entries = [
-                (
-                    [tensor_fields(t, pool, segments) for t in task.inputs],
-                    task.outputs,
-                    task.rows,
-                    task.id,
-                    task.parameters,
-                )
-                for task in tasks
-            ]
-            self.send(Kind.EXECUTE, entries, segments=segments)
+            sent = [task if fit_inline(task.inputs, SHARE_FROM_BYTES) else self._shared(task) for task in tasks]
         except InferError as error:
-            self._loop.call_soon(self._finish, Outcome(failure=error))
+            self._loop.call_soon(self._finish, Results([], failure=Failure(error.code, error.message)), False)
+        else:
+            self.send(frames.Execute(sent), self._inputs)
 
     def cancel(self, task: Task) -> None:
-        self.send(Kind.CANCEL, self._tasks.index(task))
+        self.send(frames.Cancel(self._tasks.index(task)))
 
-    def send(self, *frame: object, segments: Sequence[Segment] = ()) -> None:
+    def send(self, frame: frames.Frame, segments: Sequence[Segment] = ()) -> None:
         if self._transport is not None and not self._transport.is_closing():
             try:
-                self._transport.write(pack_frame(frame, segments, self._fd_socket))
+                self._transport.write(frames.pack_frame(frame, segments, self._fd_socket))
             except OSError as error:
                 self._break(error)
 
@@ -76,7 +71,7 @@ class Lane(asyncio.Protocol):
         self._fd_socket.close()
         if self._answer is not None and not self._answer.done():
             self._answer.set_exception(LoadError(reason))
-        self._finish(Outcome(failure=InferError(Code.INTERNAL, reason), crashed=True))
+        self._finish(Results([], failure=Failure(Code.INTERNAL, reason)), crashed=True)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -87,47 +82,46 @@ class Lane(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         self._buffer += data
         try:
-            for (kind, *fields), fds in split_frames(self._buffer, self._fd_socket):
-                if kind == Kind.RESULTS:
-                    self._receive_results(fds, *fields)
-                elif self._answer is not None and not self._answer.done():
-                    if kind == Kind.DONE:
-                        self._answer.set_result(fields[0])
+            for frame, fds in frames.split_frames(self._buffer, self._fd_socket):
+                if isinstance(frame, Results):
+                    self._receive_results(frame, fds)
+                elif isinstance(frame, frames.Loaded) and self._answer is not None and not self._answer.done():
+                    if frame.problem:
+                        self._answer.set_exception(LoadError(frame.problem))
                     else:
-                        self._answer.set_exception(LoadError(fields[0]))
+                        self._answer.set_result(frame.json)
         except OSError as error:
             self._break(error)
 
-    def _receive_results(
-        self, fds: list[int], failure: Any, results: Any, compute: Any, first_lease: int, retained: Sequence[int]
-    ) -> None:
-        for index in retained:
-            self._inputs[index].spoil()
-        segments = [Segment(fd, None, partial(self._release, fd, number)) for number, fd in enumerate(fds, first_lease)]
-        outcome = Outcome(compute=Compute(*compute), failure=failure and _error(failure))
-        for error, tensors in results:
-            outputs: list[Tensor] = [read_tensor(fields, segments.__getitem__) for fields in tensors]
-            outcome.results.append(_error(error) if error else outputs)
-        self._finish(outcome)
+    def _shared(self, task: Task) -> Task:
+        inputs = [frames.by_reference(tensor, self._pool, self._inputs) for tensor in task.inputs]
+        return msgspec.structs.replace(task, inputs=inputs)
 
-    def _finish(self, outcome: Outcome) -> None:
+    def _receive_results(self, frame: Results, fds: list[int]) -> None:
+        for index in frame.retained:
+            self._inputs[index].spoil()
+        if fds:
+            numbered = enumerate(fds, frame.first_lease)
+            segments = [Segment(fd, None, partial(self._release, fd, number)) for number, fd in numbered]
+            for result in frame.results:
+                if isinstance(result, list):
+                    frames.resolve_references(result, segments)
+        self._finish(frame, crashed=False)
+
+    def _finish(self, results: Results, crashed: bool) -> None:
         on_done, self._on_done = self._on_done, None
         self._tasks, self._inputs = (), []
         if on_done is not None:
-            if not outcome.crashed:
+            if not crashed:
                 self.on_idle(self)
-            on_done(outcome)
+            on_done(results, crashed)
 
     def _release(self, fd: int, number: int, reusable: bool) -> None:
         os.close(fd)
         with contextlib.suppress(RuntimeError):  # a lease may end at any moment, even after the loop has closed
-            self._loop.call_soon_threadsafe(self.send, Kind.RELEASE, number, reusable)
+            self._loop.call_soon_threadsafe(self.send, frames.Release(number, reusable))
 
     def _break(self, error: OSError) -> None:
         log.error("the line to a model's process failed: %s", error)
         if self._transport is not None:
             self._transport.abort()
-
-
-def _error(fields: tuple[int, str]) -> InferError:
-    return InferError(Code(fields[0]), fields[1])

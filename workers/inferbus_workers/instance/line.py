@@ -4,10 +4,9 @@ import socket
 import threading
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
 
 from inferbus.memory.segments import Segment
-from inferbus_workers.instance.frames import Kind, pack_frame, split_frames
+from inferbus_workers.instance.frames import Cancel, Frame, Release, Stop, pack_frame, split_frames
 
 _READ_BYTES = 256 * 1024
 
@@ -20,13 +19,13 @@ class Line:
         self._fds.set_inheritable(False)
         self._scratch = memoryview(bytearray(_READ_BYTES))
         self._buffer = bytearray()
-        self._orders: deque[tuple[Any, list[int]]] = deque()
+        self._orders: deque[tuple[Frame, list[int]]] = deque()
         self._cancelled: set[int] = set()
         self._lent: dict[int, Segment] = {}  # outputs that the worker has yet to release
         self.next_lease = 0
         self._reading = threading.Lock()  # a model's own threads may ask about cancellation
 
-    def next_order(self) -> tuple[Any, list[int]]:
+    def next_order(self) -> tuple[Frame, list[int]]:
         with self._reading:
             while not self._orders:
                 self._read(0)
@@ -42,7 +41,7 @@ class Line:
                 self._reading.release()
         return index in self._cancelled
 
-    def send(self, *frame: object, segments: Sequence[Segment] = ()) -> None:
+    def send(self, frame: Frame, segments: Sequence[Segment] = ()) -> None:
         for segment in segments:
             self._lent[self.next_lease] = segment
             self.next_lease += 1
@@ -51,13 +50,13 @@ class Line:
     def _read(self, flags: int) -> None:
         count = self._frames.recv_into(self._scratch, 0, flags)
         if not count:
-            self._orders.append(((Kind.STOP,), []))
+            self._orders.append((Stop(), []))
         self._buffer += self._scratch[:count]
         for frame, fds in split_frames(self._buffer, self._fds):
-            if frame[0] == Kind.CANCEL:
-                self._cancelled.add(frame[1])
-            elif frame[0] == Kind.RELEASE:
-                self._lent.pop(frame[1]).reusable = frame[2]
+            if isinstance(frame, Cancel):
+                self._cancelled.add(frame.index)
+            elif isinstance(frame, Release):
+                self._lent.pop(frame.lease).reusable = frame.reusable
             else:
                 self._cancelled.clear()
                 self._orders.append((frame, fds))

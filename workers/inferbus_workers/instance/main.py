@@ -1,5 +1,6 @@
 """An instance process. Its arguments: a name for `ps`, its parent's id, and two sockets for each instance."""
 
+import gc
 import json
 import os
 import signal
@@ -8,13 +9,13 @@ import threading
 import traceback
 from typing import Any
 
-from inferbus.errors import MAX_MESSAGE_CHARS, LoadError
+from inferbus.errors import LoadError, sendable
 from inferbus.host import die_with_parent
 from inferbus.memory.pool import Pool
 from inferbus_workers.backends.base import Backend, ModelSpec, describe_exception
 from inferbus_workers.backends.catalog import create_backend
 from inferbus_workers.instance.executor import Executor
-from inferbus_workers.instance.frames import Kind
+from inferbus_workers.instance.frames import Execute, Load, Loaded
 from inferbus_workers.instance.line import Line
 
 
@@ -28,7 +29,7 @@ def main() -> None:
         signal.signal(number, lambda *_: None)
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     lines = [Line(*pair) for pair in zip(fds[::2], fds[1::2], strict=True)]
-    spec = ModelSpec(**_expect(lines[0], Kind.OPEN))
+    spec = ModelSpec(**_next_step(lines[0]))
     backend, pool = _load(spec, lines[0]), Pool()
     threads = [threading.Thread(target=_serve, args=(backend, spec, pool, line), daemon=True) for line in lines[1:]]
     for thread in threads:
@@ -39,32 +40,36 @@ def main() -> None:
     backend.stop()
 
 
-def _expect(line: Line, kind: Kind) -> Any:
+def _next_step(line: Line) -> Any:
     frame, _ = line.next_order()
-    if frame[0] != kind:
+    if not isinstance(frame, Load):
         sys.exit()
-    return json.loads(frame[1])
+    return json.loads(frame.json)
 
 
 def _load(spec: ModelSpec, line: Line) -> Backend:
     try:
         backend = create_backend(spec)
-        line.send(Kind.DONE, json.dumps(backend.complete_config(spec.config) if spec.completes_config else {}))
-        backend.start(_expect(line, Kind.START))
+        line.send(Loaded(json.dumps(backend.complete_config(spec.config) if spec.completes_config else {})))
+        backend.start(_next_step(line))
     except Exception as error:
         reason = str(error) if isinstance(error, LoadError) else describe_exception(error, spec)
-        line.send(Kind.FAILED, reason[:MAX_MESSAGE_CHARS].encode(errors="backslashreplace").decode())
+        line.send(Loaded(problem=sendable(reason)))
         line.next_order()  # the worker reads the reason before it sees this process end
         sys.exit(1)
-    line.send(Kind.DONE, "{}")
+    line.send(Loaded())
+    gc.freeze()  # the model's objects live as long as this process
     return backend
 
 
 def _serve(backend: Backend, spec: ModelSpec, pool: Pool, line: Line) -> None:
     executor = Executor(backend, spec, pool, line)
     try:
-        while (order := line.next_order())[0][0] == Kind.EXECUTE:
-            executor.run(order[0][1], order[1])
+        while True:
+            frame, fds = line.next_order()
+            if not isinstance(frame, Execute):
+                return
+            executor.run(frame.tasks, fds)
     except BaseException:  # a thread that ended quietly would leave its requests waiting
         traceback.print_exc()
         os._exit(1)

@@ -16,7 +16,7 @@ from inferbus.memory.pool import Pool
 from inferbus.processes import wait_for_exit
 from inferbus.tasks import spawn
 from inferbus_workers.backends.base import ModelSpec
-from inferbus_workers.instance.frames import Kind
+from inferbus_workers.instance.frames import Stop
 from inferbus_workers.instance.lane import Lane
 
 FINALIZE_S = 10
@@ -50,17 +50,17 @@ class InstanceProcess:
         finally:
             for end in theirs:
                 end.close()
-        config: dict[str, Any] = await self.lanes[0].ask(Kind.OPEN, dataclasses.asdict(self.spec))
+        config: dict[str, Any] = await self.lanes[0].load(dataclasses.asdict(self.spec))
         return config
 
     async def start(self, config: dict[str, Any]) -> None:
-        await self.lanes[0].ask(Kind.START, config)
+        await self.lanes[0].load(config)
 
     async def stop(self, patience_s: float) -> None:
         if self._watcher is None:
             return
         for lane in self.lanes:
-            lane.send(Kind.STOP)
+            lane.send(Stop())
         await asyncio.wait([self._watcher], timeout=patience_s)
         self._kill()
         await asyncio.wait([self._watcher])

@@ -64,7 +64,10 @@ class Borrower:
         return True
 
     async def _read(self, handle: Handle, offset: int, length: int) -> bytes:
-        subject, question = subjects.tensor_reads(handle.owner), wire.pack((handle.key, offset, length))
+        subject, question = (
+            subjects.tensor_reads(handle.owner),
+            wire.pack(wire.ChunkRequest(handle.key, offset, length)),
+        )
         loop = asyncio.get_running_loop()
         give_up_at = loop.time() + CHUNK_PATIENCE_S
         while True:

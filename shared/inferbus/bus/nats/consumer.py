@@ -5,8 +5,7 @@ import logging
 import secrets
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 from nats.aio.msg import Msg
 
@@ -19,13 +18,12 @@ from inferbus.bus.nats.replier import Replier
 from inferbus.errors import Code, InferError, invalid, quoted
 from inferbus.memory.segments import Lease
 from inferbus.messages import Reply, Request
+from inferbus.tensors import attach_lease, has_handles
 
 log = logging.getLogger(__name__)
 
 MAX_DELIVERIES = 2
 TICK_S = 1
-
-_Key = tuple[str, int]  # a request's sender and number
 
 
 class PullConsumer:
@@ -40,8 +38,7 @@ class PullConsumer:
         self._pull_subject = jetstream.pull_subject(model)
         self._inbox = subjects.private(link.id, f"pull.{secrets.token_hex(6)}")
         self._held: set[_Held] = set()
-        self._deliveries: dict[_Key, _Delivery] = {}
-        self._cancelled: OrderedDict[_Key, None] = OrderedDict()
+        self._cancelled: OrderedDict[tuple[str, int], None] = OrderedDict()  # by sender and number
         self._pulling = False  # the queue is known to exist
         self._draining = False
         self._last_pull_at = 0.0
@@ -71,51 +68,61 @@ class PullConsumer:
             return
         self._draining = True
         self._link.on_connect.remove(self._start_over)
-        await tasks.cancel(keeper)
+        await tasks.end_loops(keeper)
         await self._link.flush()
         for subject in (self._inbox, subjects.cancellations(self._model), subjects.roll_call(self._model)):
             await self._link.unsubscribe(subject)
 
     def settle(self, delivery: "_Delivery", reply: Reply) -> None:
-        if self._deliveries.get(delivery.key) is delivery:
-            del self._deliveries[delivery.key]
+        held, lease = delivery.held, delivery.lease
+        del held.deliveries[delivery.number]
         if not delivery.cancelled:
-            self._replier.send(*delivery.key, reply, delivery.request.timeout_s, delivery.lease.reusable)
-        self._release(delivery.held)
+            inputs_free = lease is None or lease.reusable
+            self._replier.send(held.sender, delivery.number, reply, delivery.request.timeout_s, inputs_free)
+        self._window.held -= 1
+        if not held.deliveries:
+            self._release(held)
 
     def _release(self, held: "_Held") -> None:
-        self._window.held -= 1
-        held.unanswered -= 1
-        if not held.unanswered:
-            self._held.remove(held)
-            # If the link has broken since, a reply may be lost: leave the message to be delivered again.
-            if held.generation == self._link.generation:
-                self._replier.acknowledge(held.ack_subject, held.verdict)
-            if not self._held:
-                self._idle.set()
+        self._held.remove(held)
+        # If the link has broken since, a reply may be lost: leave the message to be delivered again.
+        if held.generation == self._link.generation:
+            self._replier.acknowledge(held.ack_subject, held.verdict)
+        if not self._held:
+            self._idle.set()
         self._link.before_writing(self._top_up)
 
     def _receive(self, message: Msg) -> None:
         if not message.reply:
             self._receive_status(message.headers or {})
             return
-        self._link.before_writing(self._top_up)
+        held = _Held(message.reply, self._link.generation)
+        self._held.add(held)
         try:
-            envelope = wire.unpack_envelope(message.data)
+            self._unpack(message, held)
         except wire.MalformedError as error:
             log.warning("dropped a malformed message for model %s: %s", quoted(self._model), error)
-            envelope = wire.Envelope(wire.VERSION, "", ())
-        self._window.received(len(envelope.entries))
-        if not envelope.entries:
-            self._link.post(message.reply, jetstream.TERMINATE)
-            return
-        held = _Held(message.reply, len(envelope.entries), self._link.generation)
-        self._held.add(held)
+            held.verdict = jetstream.TERMINATE
+        self._window.received(len(held.deliveries))
+        self._link.before_writing(self._top_up)
+        if not held.deliveries:
+            self._release(held)
+        for delivery in list(held.deliveries.values()):
+            self._on_delivery(delivery)
+
+    def _unpack(self, message: Msg, held: "_Held") -> None:
+        envelope = wire.unpack(message.data, wire.Envelope)
+        sender = held.sender = envelope.sender
         refusal = self._refusal(envelope.version, jetstream.delivery_count(message.reply))
         if refusal is not None:
             held.verdict = jetstream.TERMINATE
         for entry in envelope.entries:
-            self._deliver(held, (envelope.sender, entry[0]), entry, refusal)
+            number, request = wire.read_request(self._model, entry)
+            request = refusal or request
+            if isinstance(request, InferError):
+                self._replier.send(sender, number, Reply.failure(request), 0, inputs_free=False)
+            elif not (self._cancelled and (sender, number) in self._cancelled):
+                held.deliveries[number] = _Delivery(request, self, held, number)
 
     def _refusal(self, version: int, deliveries: int) -> InferError | None:
         if version != wire.VERSION:
@@ -128,22 +135,6 @@ class PullConsumer:
             )
         return None
 
-    def _deliver(self, held: "_Held", key: _Key, entry: Sequence[Any], refusal: InferError | None) -> None:
-        if key in self._cancelled:
-            self._release(held)
-            return
-        lease = Lease()
-        try:
-            if refusal is not None:
-                raise refusal
-            request = wire.read_request(self._model, entry, lease)
-        except InferError as error:
-            self._replier.send(*key, Reply.failure(error), 0, inputs_free=False)
-            self._release(held)
-            return
-        delivery = self._deliveries[key] = _Delivery(request, self, held, key, lease)
-        self._on_delivery(delivery)
-
     def _receive_status(self, headers: dict[str, str]) -> None:
         if headers.get("Status") == "408" and (unused := headers.get("Nats-Pending-Messages", "")).isdigit():
             self._window.expired(int(unused))
@@ -153,16 +144,19 @@ class PullConsumer:
 
     def _receive_cancellation(self, message: Msg) -> None:
         try:
-            envelope = wire.unpack_envelope(message.data)
+            envelope = wire.unpack(message.data, wire.Envelope)
+            numbers = {wire.unpack(entry, wire.Numbered).number for entry in envelope.entries}
         except wire.MalformedError:
             return
-        for number, *_ in envelope.entries:
+        for number in numbers:
             # The request may still be on its way, or share a message with others that are wanted.
             self._cancelled[envelope.sender, number] = None
             if len(self._cancelled) > MAX_QUEUED:
                 self._cancelled.popitem(last=False)
-            if delivery := self._deliveries.get((envelope.sender, number)):
-                delivery.mark_cancelled()
+        for held in [held for held in self._held if held.sender == envelope.sender]:
+            for number in numbers:
+                if delivery := held.deliveries.get(number):
+                    delivery.mark_cancelled()
 
     def _answer_roll_call(self, message: Msg) -> None:
         if subjects.is_private(message.reply):
@@ -204,24 +198,27 @@ class PullConsumer:
 class _Held:
     """A message with requests that are not all answered."""
 
-    __slots__ = ("ack_subject", "generation", "unanswered", "verdict")
+    __slots__ = ("ack_subject", "deliveries", "generation", "sender", "verdict")
 
-    def __init__(self, ack_subject: str, unanswered: int, generation: int) -> None:
+    def __init__(self, ack_subject: str, generation: int) -> None:
         self.ack_subject = ack_subject
-        self.unanswered = unanswered
         self.generation = generation
+        self.sender = ""
+        self.deliveries: dict[int, _Delivery] = {}
         self.verdict = jetstream.ACK
 
 
 class _Delivery(Delivery):
-    __slots__ = ("_consumer", "held", "key", "lease")
+    __slots__ = ("_consumer", "held", "lease", "number")
 
-    def __init__(self, request: Request, consumer: PullConsumer, held: _Held, key: _Key, lease: Lease) -> None:
-        super().__init__(request)
+    def __init__(self, request: Request, consumer: PullConsumer, held: _Held, number: int) -> None:
+        self.request, self.cancelled, self.on_cancel = request, False, None
         self._consumer = consumer
         self.held = held
-        self.key = key
-        self.lease = lease
+        self.number = number
+        self.lease = Lease() if has_handles(request.inputs) else None
+        if self.lease is not None:
+            attach_lease(request.inputs, self.lease)
 
     def respond(self, reply: Reply) -> None:
         self.on_cancel = None

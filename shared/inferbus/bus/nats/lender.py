@@ -1,6 +1,7 @@
 """Keeps the tensors that are too large for a message, and serves them to whoever holds their handle."""
 
 import asyncio
+import contextlib
 import secrets
 from dataclasses import dataclass
 
@@ -10,12 +11,11 @@ from inferbus import tasks, wire
 from inferbus.bus.nats import subjects
 from inferbus.bus.nats.link import Link
 from inferbus.memory.handover import HandoverServer
-from inferbus.memory.pool import SHARE_FROM_BYTES, Pool
+from inferbus.memory.pool import Pool
 from inferbus.memory.segments import Handle, Lease, Shared
-from inferbus.tensors import Tensor
+from inferbus.tensors import Tensor, fit_inline
 
 KEY_BYTES = 16
-MAX_INLINE_BYTES = 256 * 1024  # of all the tensors in one request or reply
 
 
 @dataclass(slots=True)
@@ -72,18 +72,18 @@ class Lender:
 
         With `for_s`, the reader ends the loan, or time does. Otherwise the caller must.
         """
-        room = min(MAX_INLINE_BYTES, self._link.max_message_bytes // 2)
+        room = self._link.max_inline_bytes
+        if fit_inline(tensors, room):
+            return tensors, None
         large: dict[int, Shared | Handle] = {}
         for index, tensor in enumerate(tensors):
             data = tensor.data
             if isinstance(data, Handle):
                 large[index] = data
-            elif (size := len(data)) < SHARE_FROM_BYTES and size <= room:
-                room -= size
+            elif len(data) < room:
+                room -= len(data)
             else:
                 large[index] = data if isinstance(data, Shared) else self._pool.share(data)
-        if not large:
-            return tensors, None
         loan, lent = Loan(self), list(tensors)
         for index, held in large.items():
             loan.leases.append(held.lease)
@@ -109,7 +109,7 @@ class Lender:
         key = secrets.token_bytes(KEY_BYTES)
         self._offers[key] = _Offer(data)
         loan.offers.append(key)
-        return Handle(data.lease, self._link.id, key, data.length)
+        return Handle(self._link.id, key, data.length)
 
     def _hand_over(self, key: bytes) -> Shared | None:
         offer = self._offers.get(key)
@@ -124,19 +124,14 @@ class Lender:
         if not subjects.is_private(message.reply):
             return
         chunk = b""  # says that the handle is not known
-        match _unpack(message):
-            case (bytes(key), int(offset), int(length), *_) if offset >= 0 and (data := self.find(key)):
-                chunk = bytes(data.view()[offset : offset + max(0, min(length, self._link.max_message_bytes))])
+        with contextlib.suppress(wire.MalformedError):
+            asked = wire.unpack(message.data, wire.ChunkRequest)
+            if data := self.find(asked.key):
+                chunk = bytes(data.view()[asked.offset :][: min(asked.length, self._link.max_message_bytes)])
         self._link.post(message.reply, chunk)
 
     def _release(self, message: Msg) -> None:
-        match _unpack(message):
-            case (bytes(key), bool(reusable), *_) if key in self._reply_loans:
-                self._reply_loans[key].end(reusable)
-
-
-def _unpack(message: Msg) -> object:
-    try:
-        return wire.unpack(message.data)
-    except wire.MalformedError:
-        return None
+        with contextlib.suppress(wire.MalformedError):
+            release = wire.unpack(message.data, wire.Release)
+            if loan := self._reply_loans.get(release.loan):
+                loan.end(release.reusable)

@@ -15,6 +15,7 @@ from nats.aio.subscription import Subscription
 from inferbus import tasks
 from inferbus.bus.nats import subjects
 from inferbus.errors import Code, InferError
+from inferbus.memory.pool import SHARE_FROM_BYTES
 from inferbus.urls import without_credentials
 
 log = logging.getLogger(__name__)
@@ -35,6 +36,7 @@ class Link:
         self.id = secrets.token_hex(12)
         self.generation = 0  # changes whenever a message may have been lost
         self.max_message_bytes = 2**20 - HEADROOM_BYTES
+        self.max_inline_bytes = SHARE_FROM_BYTES  # of all the tensors in one request or reply
         self.on_connect: list[Callable[[], None]] = []
         self._urls = [url.strip() for url in urls.split(",")]
         self._nats: Client | None = None
@@ -61,7 +63,7 @@ class Link:
     async def close(self) -> None:
         await self.flush()
         if self._keeper is not None:
-            await tasks.cancel(self._keeper)
+            await tasks.end_loops(self._keeper)
 
     def post(self, subject: str, payload: bytes, reply: str = "") -> None:
         if self._nats is not None:
@@ -162,6 +164,7 @@ class Link:
                 self._nats = client
             self.generation += 1
             self.max_message_bytes = client.max_payload - HEADROOM_BYTES
+            self.max_inline_bytes = min(SHARE_FROM_BYTES, self.max_message_bytes // 2)
             writer = tasks.spawn(self._write(client))
             for callback in list(self.on_connect):
                 callback()

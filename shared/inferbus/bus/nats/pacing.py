@@ -4,12 +4,12 @@ import math
 
 GROUP_BYTES = 256 * 1024
 MAX_GROUP = 64
-GROUP_WORTH_S = 0.005
+GROUP_WORTH_S = 0.02
 MEASURE_S = 0.1
 
 
 class GroupSize:
-    """A message goes to one worker whole, so it holds only as much as the fleet answers in a few milliseconds.
+    """A message goes to one worker whole, so it holds only as much as the fleet answers in a moment.
 
     A slow model therefore gets one request a message, and its queue stays evenly shared.
     """

@@ -26,9 +26,12 @@ class Replier:
             if len(entry) > self._link.max_message_bytes:
                 raise InferError(Code.INTERNAL, "the reply has too many outputs for one message; raise max_payload")
         except InferError as error:
-            entry = wire.pack_reply(number, Reply.failure(error), (), None, inputs_free)
-        self._replies.setdefault(sender, []).append(entry)
-        self._link.before_writing(self._post)
+            entry = wire.pack_reply(number, Reply.failure(error), [], None, inputs_free)
+        if entries := self._replies.get(sender):
+            entries.append(entry)
+        else:
+            self._replies[sender] = [entry]
+            self._link.before_writing(self._post)
 
     def acknowledge(self, subject: str, verdict: bytes) -> None:
         if self._generation != self._link.generation:

@@ -19,6 +19,7 @@ from inferbus.bus.nats.pacing import GROUP_BYTES, GroupSize
 from inferbus.errors import Code, InferError, invalid, quoted
 from inferbus.memory.segments import Lease
 from inferbus.messages import Reply, Request
+from inferbus.tensors import attach_lease
 
 log = logging.getLogger(__name__)
 
@@ -47,11 +48,8 @@ class Submitter:
         self._watcher = tasks.spawn(self._watch())
 
     async def close(self) -> None:
-        closed = InferError(Code.CANCELLED, "the client was closed before the answer came")
-        for ticket in list(self._tickets.values()):
-            self._abandon(ticket, closed)
         if self._watcher is not None:
-            await tasks.cancel(self._watcher)
+            await tasks.end_loops(self._watcher)
 
     def submit(self, request: Request, on_reply: OnReply) -> "_Ticket":
         queue = self._queues.get(request.model)
@@ -77,9 +75,15 @@ class Submitter:
         message = ticket.message
         if self._retire(ticket, inputs_free=False) is None or message is None:
             return
-        cancellation = wire.pack_envelope(self._link.id, [wire.pack((ticket.number,))])
-        self._link.post(subjects.cancellations(ticket.queue.model), cancellation)
+        if not ticket.queue.withdrawn:
+            self._link.before_writing(partial(self._broadcast_withdrawn, ticket.queue))
+        ticket.queue.withdrawn.append(wire.pack(wire.Numbered(ticket.number)))
         self._delete_if_unwanted(message)
+
+    def _broadcast_withdrawn(self, queue: "_Queue") -> None:
+        entries, queue.withdrawn = queue.withdrawn, []
+        for group in wire.in_groups(entries, wire.MAX_ENTRIES, self._link.max_message_bytes):
+            self._link.post(subjects.cancellations(queue.model), wire.pack_envelope(self._link.id, entries[group]))
 
     def _enqueue(self, ticket: "_Ticket") -> None:
         ticket.message = None
@@ -123,25 +127,21 @@ class Submitter:
 
     def _receive_replies(self, message: Msg) -> None:
         try:
-            envelope = wire.unpack_envelope(message.data)
+            envelope = wire.unpack(message.data, wire.Envelope)
+            answers = list(map(wire.read_reply, envelope.entries))
         except wire.MalformedError as error:
             log.warning("dropped a malformed reply: %s", error)
             return
-        for entry in envelope.entries:
-            loan = wire.loan_of(entry)
-            lease = Lease(partial(self._release, envelope.sender, loan) if loan else None)
-            if (ticket := self._tickets.get(entry[0])) is None:
-                continue  # a duplicate, or nobody waits for it
-            try:
-                reply, inputs_free = wire.read_reply(entry, lease)
-            except InferError as error:
-                reply, inputs_free = Reply.failure(error), False
-            ticket.queue.group_size.answered += 1
-            if on_reply := self._retire(ticket, inputs_free):
+        for entry, reply in answers:
+            if entry.loan is not None:
+                attach_lease(reply.outputs, Lease(partial(self._release, envelope.sender, entry.loan)))
+            ticket = self._tickets.get(entry.number)  # none for a duplicate, or if nobody waits any more
+            if ticket is not None and (on_reply := self._retire(ticket, entry.inputs_free)):
+                ticket.queue.group_size.answered += 1
                 on_reply(reply)
 
     def _release(self, owner: str, loan: bytes, reusable: bool) -> None:
-        subject, payload = subjects.tensor_releases(owner), wire.pack((loan, reusable))
+        subject, payload = subjects.tensor_releases(owner), wire.pack(wire.Release(loan, reusable))
         with contextlib.suppress(RuntimeError):  # a lease may end on any thread, even after the loop has closed
             self._loop.call_soon_threadsafe(self._link.post, subject, payload)
 
@@ -222,6 +222,7 @@ class _Queue:
         self.subject = subjects.requests(model)
         self.tickets: dict[int, _Ticket] = {}
         self.unsent: dict[int, _Ticket] = {}
+        self.withdrawn: list[bytes] = []
         self.group_size = GroupSize()
         self.existed = False
         self.unserved_since: float | None = None
