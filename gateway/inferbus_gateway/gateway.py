@@ -54,6 +54,7 @@ class Gateway:
 
     async def stop(self, drain_s: float) -> None:
         await self.service.drain(drain_s)
+        self._context.to_write.run()
         for server in self._servers:
             server.close()
         for connection in list(self._context.connections):

@@ -36,6 +36,7 @@ STATUS_OF = {
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
 _RESPONSE_HEAD = b"%s%s%sContent-Length: %d\r\n\r\n"
 _ALIGNMENT = 64
+_SMALL_READ_BYTES = 16 * 1024
 _JOIN_BELOW_BYTES = 16 * 1024
 _scratch = memoryview(bytearray(64 * 1024))  # every connection empties it before another reads
 
@@ -72,6 +73,7 @@ class HttpConnection(asyncio.BufferedProtocol):
         self._unfilled: memoryview | None = None  # the rest of `_large`
         self._chunked: ChunkedBody | None = None
         self._exchange: Exchange | None = None
+        self._response: Sequence[Buffer] = ()  # to `_exchange`, until it is written
         self._refused = self._write_paused = self._read_paused = False
         self._reads = 0
         self._progress = (0, 0)
@@ -103,7 +105,7 @@ class HttpConnection(asyncio.BufferedProtocol):
 
     def resume_writing(self) -> None:
         self._write_paused = False
-        asyncio.get_running_loop().call_soon(self._catch_up)
+        self._context.to_parse.add(self._catch_up)
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._unfilled or _scratch
@@ -115,32 +117,40 @@ class HttpConnection(asyncio.BufferedProtocol):
         elif not self._refused:
             self._unread += _scratch[:nbytes]
         if self._exchange is None and not self._write_paused:
-            self._read_request()
+            if self._head is None and nbytes < _SMALL_READ_BYTES:
+                self._context.to_parse.add(self._catch_up)
+            else:  # at once, or the next read of a large body could not go to shared memory
+                self._read_request()
         elif len(self._unread) > MAX_READ_AHEAD_BYTES and not self._read_paused:
             self._read_paused = True
             self._transport.pause_reading()
 
     def respond(self, exchange: Exchange, status: int, headers: bytes, body: Sequence[Buffer]) -> None:
-        if exchange is not self._exchange or self._transport.is_closing():
+        if exchange is not self._exchange or self._response:
             return
-        self._exchange = None
         head, length = exchange.head, len(body[0]) if len(body) == 1 else sum(map(len, body))
         start = _RESPONSE_HEAD % (_STATUS_LINES[status], headers, head.connection_header, length)
         if head.method == b"HEAD":
-            self._transport.write(start)
-        elif length < _JOIN_BELOW_BYTES:
-            self._transport.write(b"".join((start, *body)))
+            self._response = (start,)
         else:
-            self._transport.writelines((start, *body))
-        if not head.keep_alive:
+            self._response = (b"".join((start, *body)),) if length < _JOIN_BELOW_BYTES else (start, *body)
+        self._context.to_write.add(self._write_response)
+
+    def _write_response(self) -> None:
+        exchange, response = self._exchange, self._response
+        self._exchange, self._response = None, ()
+        if exchange is None or self._transport.is_closing():
+            return
+        self._transport.writelines(response)
+        if not exchange.head.keep_alive:
             self._transport.close()
         elif self._unread:
-            asyncio.get_running_loop().call_soon(self._catch_up)
+            self._context.to_parse.add(self._catch_up)
 
     def _catch_up(self) -> None:
         if self._exchange is None and not (self._write_paused or self._transport.is_closing()):
             self._read_request()
-            if self._read_paused and len(self._unread) <= MAX_READ_AHEAD_BYTES and not self._transport.is_closing():
+            if self._read_paused and (self._exchange is None or len(self._unread) <= MAX_READ_AHEAD_BYTES):
                 self._read_paused = False
                 self._transport.resume_reading()
 
