@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from inferbus.errors import SetupError
+from inferbus.host import usable_cores
 from inferbus_cli.settings import LOOPBACK, UpSettings
 from inferbus_cli.supervisor import Program
 
@@ -93,7 +94,9 @@ def _nats(executable: str, port: int, folder: Path) -> LocalBroker:
         "jetstream": {"store_dir": str(folder / "jetstream")},
     }
     config.write_text(json.dumps(options, indent=1, ensure_ascii=False))
-    program = Program("nats-server", [executable, "--config", str(config)], log_file=folder / "nats.log")
+    # Go's idle threads spin, and here the cores are shared with the models.
+    environment = {"GOMAXPROCS": str(max(1, usable_cores() // 4))} | dict(os.environ)
+    program = Program("nats-server", [executable, "--config", str(config)], environment, folder / "nats.log")
     return LocalBroker(program, port, f"nats://inferbus:{password}@{LOOPBACK}:{port}")
 
 

@@ -74,9 +74,9 @@ class Model:
         return self._loaded_records[number].model_copy(update={"state": state, "reason": trouble})
 
     def _deliver(self, delivery: Delivery) -> None:
-        if version := self.find_version(delivery.request.version):
+        number = delivery.request.version
+        if version := self._latest if number is None else self.versions.get(number):
             version.submit(delivery)
         else:
-            asked, loaded = delivery.request.version, sorted(self.versions)
-            message = f"model {quoted(self.name)} has no version {asked} loaded; it serves {loaded}"
+            message = f"model {quoted(self.name)} has no version {number} loaded; it serves {sorted(self.versions)}"
             delivery.respond(Reply.failure(InferError(Code.NOT_FOUND, message)))

@@ -90,13 +90,11 @@ class BatchScheduler(ServedVersion):
     def _enqueue(self, job: _Job) -> None:
         job.delivery.on_cancel = partial(self._cancel, job)
         self._batcher.add(job)
-        if not self._instances.idle:
-            self.statistics.on_change()
-        elif self._gathering_until_ns is None:
+        if self._gathering_until_ns is None:
             # Not at once: the requests that arrive in this loop turn belong in one batch.
             self._gathering_until_ns = job.arrived_ns + MAX_GATHER_NS
             self._loop.call_soon(self._dispatch)
-        elif job.arrived_ns > self._gathering_until_ns:
+        elif job.arrived_ns > self._gathering_until_ns and self._instances.idle:
             self._dispatch()
 
     def _cancel(self, job: _Job) -> None:

@@ -50,7 +50,17 @@ class ResponseSender:
 
 
 class InferenceRequest:
-    __slots__ = ("_correlation_id", "_flags", "_id", "_inputs", "_outputs", "_parameters", "_sender", "_timeout")
+    __slots__ = (
+        "_correlation_id",
+        "_flags",
+        "_id",
+        "_inputs",
+        "_is_cancelled",
+        "_outputs",
+        "_parameters",
+        "_sender",
+        "_timeout",
+    )
 
     def __init__(
         self,
@@ -71,6 +81,7 @@ class InferenceRequest:
         self._flags = flags
         self._timeout = timeout
         self._parameters = parameters
+        self._is_cancelled: Callable[[], bool] | None = None  # set by the backend
         self._sender: ResponseSender | None = None
 
     def inputs(self) -> list[Tensor]:
@@ -95,12 +106,13 @@ class InferenceRequest:
         return list(self._outputs)
 
     def get_response_sender(self) -> ResponseSender:
-        if self._sender is None:
+        if self._is_cancelled is None:
             raise TritonModelException("only a request that the server made has a response sender")
+        self._sender = self._sender or ResponseSender(self._is_cancelled)
         return self._sender
 
     def is_cancelled(self) -> bool:
-        return self._sender is not None and self._sender.is_cancelled()
+        return self._is_cancelled is not None and self._is_cancelled()
 
     def exec(self, decoupled: bool = False) -> None:
         raise TritonModelException("this release cannot call one model from another (BLS); use an ensemble")
@@ -109,15 +121,15 @@ class InferenceRequest:
 
 
 def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | None:
-    return _named(inference_request.inputs(), name)
+    return _named(inference_request._inputs, name)
 
 
 def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) -> Tensor | None:
-    return _named(inference_response.output_tensors(), name)
+    return _named(inference_response._tensors, name)
 
 
 def _named(tensors: Iterable[Tensor], name: str) -> Tensor | None:
     for tensor in tensors:
-        if tensor.name() == name:
+        if tensor._name == name:
             return tensor
     return None

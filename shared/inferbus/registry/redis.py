@@ -6,6 +6,7 @@ import logging
 import secrets
 import time
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import pydantic
@@ -66,13 +67,12 @@ class RedisRegistry:
 
     async def add_counts(self, worker_id: str, sequence: int, counts: Counts) -> None:
         waiting = [(counter, value) for counter, value in counts.items() if counter.name == WAITING]
-        fields = [
-            word
+        added = [
+            (_field(counter), str(value), counter.name == LATEST)
             for counter, value in counts.items()
             if counter.name != WAITING
-            for word in (json.dumps(counter), value, "max" if counter.name == LATEST else "sum")
         ]
-        await self._run(scripts.ADD_COUNTS, worker_id, sequence, json.dumps(waiting), *fields)
+        await self._run(scripts.ADD_COUNTS, worker_id, sequence, json.dumps(waiting), json.dumps(added))
 
     async def counts(self) -> Counts:
         totals, held = await self._run(scripts.COUNTS)
@@ -140,6 +140,11 @@ class RedisRegistry:
         except pydantic.ValidationError as error:
             log.warning("ignoring the record of worker %r: %s", worker, error.errors()[0]["msg"])
             return None
+
+
+@lru_cache(2**14)
+def _field(counter: Counter) -> str:
+    return json.dumps(counter)
 
 
 def _ms(seconds: float) -> int:

@@ -46,20 +46,20 @@ end
 return {{redis.call('GET', epoch) or '', roll}}
 """
 
-# ARGV: worker, sequence, its waiting counts, then a field, a value and "sum" or "max" for each counter
+# ARGV: worker, sequence, its waiting counts, and a list of [field, value, whether to keep the larger instead of adding]
 ADD_COUNTS = f"""{_PRELUDE}
 if redis.call('HGET', sequences, ARGV[1]) == ARGV[2] then return end
 redis.call('HSET', sequences, ARGV[1], ARGV[2])
 redis.call('HSET', waiting, ARGV[1], ARGV[3])
-for i = 4, #ARGV, 3 do
-    if ARGV[i + 2] == 'sum' then
+for _, counter in ipairs(cjson.decode(ARGV[4])) do
+    local field, value, replace = unpack(counter)
+    if replace then
+        replace = tonumber(value) > tonumber(redis.call('HGET', totals, field) or 0)
+    else
         -- A total of nanoseconds can pass 63 bits in a large fleet's life. It then starts again.
-        if type(redis.pcall('HINCRBY', totals, ARGV[i], ARGV[i + 1])) == 'table' then
-            redis.call('HSET', totals, ARGV[i], ARGV[i + 1])
-        end
-    elseif tonumber(ARGV[i + 1]) > tonumber(redis.call('HGET', totals, ARGV[i]) or 0) then
-        redis.call('HSET', totals, ARGV[i], ARGV[i + 1])
+        replace = type(redis.pcall('HINCRBY', totals, field, value)) == 'table'
     end
+    if replace then redis.call('HSET', totals, field, value) end
 end
 """
 

@@ -14,7 +14,6 @@ import triton_python_backend_utils as pb_utils
 from inferbus.errors import Code, InferError, LoadError, quoted
 from inferbus_workers.backends.base import Arrays, Config, Item, ModelSpec
 from triton_python_backend_utils import _host
-from triton_python_backend_utils._requests import ResponseSender
 
 # Triton keeps these for itself, and so does not show them to models.
 _PROTOCOL_PARAMETERS = {"priority", "timeout", "sequence_id", "sequence_start", "sequence_end"}
@@ -54,7 +53,7 @@ class PythonBackend:
             )
 
     def execute(self, batch: Sequence[Item]) -> list[Arrays | InferError]:
-        requests = [self._request(item) for item in batch]
+        requests = list(map(self._request, batch))
         responses = self._model.execute(list(requests))
         if inspect.iscoroutine(responses):
             responses = self._runner.get_loop().run_until_complete(responses)
@@ -62,24 +61,18 @@ class PythonBackend:
             responses = [None] * len(requests)
         if not isinstance(responses, list | tuple) or len(responses) != len(requests):
             raise self._misbehaved(f"returned {quoted(responses)}; expected a list of {len(requests)} responses")
-        return [self._result(request, response) for request, response in zip(requests, responses, strict=True)]
+        return list(map(self._result, requests, responses))
 
     def stop(self) -> None:
         if hasattr(self._model, "finalize"):
             self._model.finalize()
 
     def _request(self, item: Item) -> pb_utils.InferenceRequest:
-        parameters = item.parameters and {k: v for k, v in item.parameters.items() if k not in _PROTOCOL_PARAMETERS}
-        request = pb_utils.InferenceRequest(
-            item.id,
-            0,
-            [pb_utils.Tensor(name, array) for name, array in item.inputs.items()],
-            item.outputs,
-            self._spec.name,
-            self._spec.version,
-            parameters=parameters,
-        )
-        request._sender = ResponseSender(item.is_cancelled)
+        tensors = list(map(pb_utils.Tensor, item.inputs, item.inputs.values()))
+        request = pb_utils.InferenceRequest(item.id, 0, tensors, item.outputs)
+        if item.parameters:
+            request._parameters = {k: v for k, v in item.parameters.items() if k not in _PROTOCOL_PARAMETERS}
+        request._is_cancelled = item.is_cancelled
         return request
 
     def _result(self, request: pb_utils.InferenceRequest, response: object) -> Arrays | InferError:
@@ -87,9 +80,12 @@ class PythonBackend:
             response = request.get_response_sender()._response
         if not isinstance(response, pb_utils.InferenceResponse):
             return self._misbehaved(f"answered a request with {quoted(response)}; expected an InferenceResponse")
-        if error := response.error():
+        if error := response._error:
             return InferError(error.code(), error.message() or f"model {quoted(self._spec.name)} gave no reason")
-        return {tensor._name: tensor._array for tensor in response._tensors}
+        arrays = {}
+        for tensor in response._tensors:
+            arrays[tensor._name] = tensor._array
+        return arrays
 
     def _misbehaved(self, what: str) -> InferError:
         return InferError(Code.INTERNAL, f"{self._spec.file}: execute {what}")

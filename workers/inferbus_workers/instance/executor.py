@@ -34,7 +34,7 @@ class Executor:
             results = Results([], failure=_failure(InferError(Code.INTERNAL, describe_exception(error, self._spec))))
         tasks.clear()
         # A model that keeps an input keeps its memory, which the sender must then not fill again.
-        results.retained = tuple(index for index, segment in enumerate(watched) if segment() is not None)
+        results.retained = tuple(index for index, segment in enumerate(watched) if segment()) if fds else ()
         results.first_lease = self._line.next_lease
         self._line.send(results, outputs)
 

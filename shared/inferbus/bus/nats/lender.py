@@ -13,7 +13,7 @@ from inferbus.bus.nats.link import Link
 from inferbus.memory.handover import HandoverServer
 from inferbus.memory.pool import Pool
 from inferbus.memory.segments import Handle, Lease, Shared
-from inferbus.tensors import Tensor, fit_inline
+from inferbus.tensors import Tensor
 
 KEY_BYTES = 16
 
@@ -73,8 +73,6 @@ class Lender:
         With `for_s`, the reader ends the loan, or time does. Otherwise the caller must.
         """
         room = self._link.max_inline_bytes
-        if fit_inline(tensors, room):
-            return tensors, None
         large: dict[int, Shared | Handle] = {}
         for index, tensor in enumerate(tensors):
             data = tensor.data

@@ -7,6 +7,7 @@ from inferbus.bus.nats.link import Link
 from inferbus.bus.nats.pacing import GROUP_BYTES
 from inferbus.errors import Code, InferError
 from inferbus.messages import Reply
+from inferbus.tensors import fit_inline
 
 LOAN_MARGIN_S = 30  # beyond the request's own timeout
 
@@ -21,7 +22,9 @@ class Replier:
 
     def send(self, sender: str, number: int, reply: Reply, timeout_s: float, inputs_free: bool) -> None:
         try:
-            outputs, loan = self._lender.lend_large(reply.outputs, timeout_s + LOAN_MARGIN_S)
+            outputs, loan = reply.outputs, None
+            if not fit_inline(outputs, self._link.max_inline_bytes):
+                outputs, loan = self._lender.lend_large(outputs, timeout_s + LOAN_MARGIN_S)
             entry = wire.pack_reply(number, reply, outputs, loan.key if loan else None, inputs_free)
             if len(entry) > self._link.max_message_bytes:
                 raise InferError(Code.INTERNAL, "the reply has too many outputs for one message; raise max_payload")

@@ -8,6 +8,7 @@ import time
 from functools import partial
 
 import nats.errors
+from msgspec import Struct
 from nats.aio.msg import Msg
 
 from inferbus import tasks, wire
@@ -19,7 +20,7 @@ from inferbus.bus.nats.pacing import GROUP_BYTES, GroupSize
 from inferbus.errors import Code, InferError, invalid, quoted
 from inferbus.memory.segments import Lease
 from inferbus.messages import Reply, Request
-from inferbus.tensors import attach_lease
+from inferbus.tensors import attach_lease, fit_inline
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +59,9 @@ class Submitter:
         if len(queue.tickets) >= MAX_QUEUED:
             raise queue_full(request.model)
         number = next(self._numbers)
-        inputs, loan = self._lender.lend_large(request.inputs)
+        inputs, loan = request.inputs, None
+        if not fit_inline(inputs, self._link.max_inline_bytes):
+            inputs, loan = self._lender.lend_large(inputs)
         try:
             entry = wire.pack_request(number, request, inputs)
             if len(entry) > self._link.max_message_bytes:
@@ -238,19 +241,14 @@ class _Message:
         self.pub_ack = b""  # parsed only to cancel
 
 
-class _Ticket:
-    __slots__ = ("_submitter", "entry", "loan", "message", "number", "on_reply", "queue")
-
-    def __init__(
-        self, submitter: Submitter, queue: _Queue, number: int, entry: bytes, loan: Loan | None, on_reply: OnReply
-    ) -> None:
-        self._submitter = submitter
-        self.queue = queue
-        self.number = number
-        self.entry = entry
-        self.loan = loan
-        self.on_reply: OnReply | None = on_reply
-        self.message: _Message | None = None
+class _Ticket(Struct, eq=False):
+    submitter: Submitter
+    queue: _Queue
+    number: int
+    entry: bytes
+    loan: Loan | None
+    on_reply: OnReply | None
+    message: _Message | None = None
 
     def cancel(self) -> None:
-        self._submitter.withdraw(self)
+        self.submitter.withdraw(self)
