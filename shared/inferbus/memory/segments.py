@@ -7,7 +7,6 @@ reused under a reader in this process. A reader elsewhere that may not have fini
 import mmap
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
@@ -65,13 +64,16 @@ class Segment(Lease):
         return leased.data
 
 
-@dataclass(slots=True)
 class Shared:
     """Bytes in shared memory that this process can map."""
 
-    lease: Segment
-    offset: int
-    length: int
+    # Not a dataclass: the wire encoder would pack its fields instead of asking for its bytes.
+    __slots__ = ("lease", "length", "offset")
+
+    def __init__(self, lease: Segment, offset: int, length: int) -> None:
+        self.lease = lease
+        self.offset = offset
+        self.length = length
 
     def __len__(self) -> int:
         return self.length

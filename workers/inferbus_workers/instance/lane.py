@@ -48,10 +48,10 @@ class Lane(asyncio.Protocol):
         self._tasks, self._on_done = tasks, on_done
         try:
             sent = [task if fit_inline(task.inputs, SHARE_FROM_BYTES) else self._shared(task) for task in tasks]
-        except InferError as error:
-            self._loop.call_soon(self._finish, Results([], failure=Failure(error.code, error.message)), False)
-        else:
             self.send(frames.Execute(sent), self._inputs)
+        except Exception as error:  # whatever it is, the batch must not wait for an answer that cannot come
+            known = error if isinstance(error, InferError) else InferError(Code.INTERNAL, f"cannot send: {error!r}")
+            self._loop.call_soon(self._finish, Results([], failure=Failure(known.code, known.message)), False)
 
     def cancel(self, task: Task) -> None:
         self.send(frames.Cancel(self._tasks.index(task)))

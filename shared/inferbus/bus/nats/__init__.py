@@ -21,7 +21,7 @@ class NatsBus:
         self._lender = Lender(self._link, pool)
         self._borrower = Borrower(self._link, self._lender, pool)
         self._submitter = Submitter(self._link, self._lender)
-        self._replier = Replier(self._link, self._lender)
+        self._replier = Replier(self._link, self._lender, self._submitter)
         self._consumers: list[PullConsumer] = []
 
     @property

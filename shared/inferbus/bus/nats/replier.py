@@ -5,6 +5,7 @@ from inferbus.bus.nats import subjects
 from inferbus.bus.nats.lender import Lender
 from inferbus.bus.nats.link import Link
 from inferbus.bus.nats.pacing import GROUP_BYTES
+from inferbus.bus.nats.submitter import Submitter
 from inferbus.errors import Code, InferError
 from inferbus.messages import Reply
 from inferbus.tensors import fit_inline
@@ -13,14 +14,18 @@ LOAN_MARGIN_S = 30  # beyond the request's own timeout
 
 
 class Replier:
-    def __init__(self, link: Link, lender: Lender) -> None:
+    def __init__(self, link: Link, lender: Lender, submitter: Submitter) -> None:
         self._link = link
         self._lender = lender
+        self._submitter = submitter
         self._replies: dict[str, list[bytes]] = {}
         self._acks: list[tuple[str, bytes]] = []
         self._generation = 0
 
     def send(self, sender: str, number: int, reply: Reply, timeout_s: float, inputs_free: bool) -> None:
+        if sender == self._link.id:  # a step of an ensemble that this worker runs
+            self._submitter.answer(number, reply, inputs_free)
+            return
         try:
             outputs, loan = reply.outputs, None
             if not fit_inline(outputs, self._link.max_inline_bytes):

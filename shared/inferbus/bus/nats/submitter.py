@@ -74,6 +74,12 @@ class Submitter:
         self._enqueue(ticket)
         return ticket
 
+    def answer(self, number: int, reply: Reply, inputs_free: bool) -> None:
+        ticket = self._tickets.get(number)  # none for a duplicate, or if nobody waits any more
+        if ticket is not None and (on_reply := self._retire(ticket, inputs_free)):
+            ticket.queue.group_size.answered += 1
+            on_reply(reply)
+
     def withdraw(self, ticket: "_Ticket") -> None:
         message = ticket.message
         if self._retire(ticket, inputs_free=False) is None or message is None:
@@ -138,10 +144,7 @@ class Submitter:
         for entry, reply in answers:
             if entry.loan is not None:
                 attach_lease(reply.outputs, Lease(partial(self._release, envelope.sender, entry.loan)))
-            ticket = self._tickets.get(entry.number)  # none for a duplicate, or if nobody waits any more
-            if ticket is not None and (on_reply := self._retire(ticket, entry.inputs_free)):
-                ticket.queue.group_size.answered += 1
-                on_reply(reply)
+            self.answer(entry.number, reply, entry.inputs_free)
 
     def _release(self, owner: str, loan: bytes, reusable: bool) -> None:
         subject, payload = subjects.tensor_releases(owner), wire.pack(wire.Release(loan, reusable))
