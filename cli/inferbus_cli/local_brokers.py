@@ -25,6 +25,7 @@ _INSTALLERS = {  # by distribution: the command, and the package that has each p
     "arch": ("sudo pacman -S", {"nats-server": "nats-server", "redis-server": "valkey"}),
     "alpine": ("sudo apk add", {"nats-server": "nats-server", "redis-server": "redis"}),
 }
+_PORTS = ("http_port", "grpc_port", "metrics_port", "nats_port", "redis_port")
 _ELSEWHERE = {"nats-server": "https://nats.io/download/", "redis-server": "https://redis.io/downloads/"}
 
 
@@ -49,10 +50,17 @@ def prepare_brokers(settings: UpSettings, folder: Path) -> tuple[LocalBroker, Lo
             f"cannot find {' or '.join(missing)}. {install_advice(missing, _distributions())}\n"
             "Or use `inferbus serve`, which needs neither server."
         )
-    taken = {settings.http_port, settings.grpc_port, settings.metrics_port, settings.redis_port}
-    nats_port = _usable_port(settings.nats_port, "--nats-port", taken)
-    redis_port = _usable_port(settings.redis_port, "--redis-port", taken | {nats_port})
-    return _nats(found["nats-server"], nats_port, folder), _redis(found["redis-server"], redis_port, folder)
+    nats = _nats(found["nats-server"], settings.nats_port, folder)
+    return nats, _redis(found["redis-server"], settings.redis_port, folder)
+
+
+def with_ports_chosen(settings: UpSettings) -> UpSettings:
+    """Replace each port of 0 now, so that it can be announced, and stays the same when its program restarts."""
+    ports = {name: getattr(settings, name) for name in _PORTS}
+    for name, wanted in ports.items():
+        if not wanted or name in ("nats_port", "redis_port"):  # the gateway reports on its own ports
+            ports[name] = _usable_port(wanted, f"--{name.replace('_', '-')}", set(ports.values()))
+    return settings.model_copy(update=ports)
 
 
 def find_program(name: str) -> str:

@@ -14,7 +14,7 @@ from inferbus.host import usable_cores
 from inferbus.urls import host_and_port
 from inferbus_cli.flags import as_variables
 from inferbus_cli.lifecycle import unless_stopped
-from inferbus_cli.local_brokers import LocalBroker, prepare_brokers
+from inferbus_cli.local_brokers import LocalBroker, prepare_brokers, with_ports_chosen
 from inferbus_cli.settings import ABANDONED_WORK_S, LOOPBACK, GatewaySettings, UpSettings, WorkerSettings
 from inferbus_cli.supervisor import Program, Supervisor
 
@@ -24,7 +24,7 @@ STOP_MARGIN_S = 20  # beyond draining, for models to finalize
 
 
 async def run(settings: UpSettings, stopping: asyncio.Event) -> None:
-    supervisor = Supervisor(stopping)
+    settings, supervisor = with_ports_chosen(settings), Supervisor(stopping)
     async with AsyncExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="inferbus-")))
         nats, redis = prepare_brokers(settings, folder)

@@ -36,6 +36,7 @@ class MemoryBus:
     async def consume(self, model: str, window: int, on_delivery: Callable[[Delivery], None]) -> Consumer:
         queue = self._queues.setdefault(model, _Queue())
         queue.consumers.append(consumer := _Consumer(queue, window, on_delivery))
+        queue.wake()
         return consumer
 
     async def fetch(self, tensors: Sequence[Tensor]) -> list[Tensor]:

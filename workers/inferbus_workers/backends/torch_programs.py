@@ -1,6 +1,6 @@
 """The three PyTorch file formats, and how each matches a config's tensor names to its arguments and results."""
 
-import os
+import dataclasses
 import re
 import warnings
 import zipfile
@@ -138,7 +138,6 @@ class Exported(_Flat):
 
 class Compiled(_Flat):
     def __init__(self, file: str) -> None:
-        os.environ.setdefault("AOTI_RUNTIME_CHECK_INPUTS", "1")  # or it runs past the sizes it was built for
         from torch._inductor import aoti_load_package
 
         self._loader = aoti_load_package(file, device_index=-1).loader
@@ -179,4 +178,4 @@ def _paths(spec: Any) -> list[Any]:
 
 
 def _spelled(path: Sequence[Any]) -> str:
-    return "".join(f"[{next(iter(vars(key).values()))}]" for key in path)
+    return "".join(f"[{dataclasses.astuple(key)[0]}]" for key in path)

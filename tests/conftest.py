@@ -1,0 +1,60 @@
+import os
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from hypothesis import settings
+
+from kit.processes import Nats, Redis
+from kit.repository import Gate
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
+settings.load_profile("seeded")
+
+
+def pytest_configure():
+    # No test may find, or disturb, a cluster that the developer is running.
+    for name in [name for name in os.environ if name.startswith("INFERBUS_")]:
+        del os.environ[name]
+    os.environ["INFERBUS_CLUSTER_FILE"] = os.path.join(tempfile.gettempdir(), f"inferbus-test-{os.getpid()}.json")
+
+
+@pytest.fixture(scope="module", params=["serve", "up"])
+def command(request):
+    return request.param
+
+
+@pytest.fixture(params=["http", "grpc"])
+def protocol(request):
+    return request.param
+
+
+@pytest.fixture
+def repository(tmp_path):
+    (tmp_path / "models").mkdir()
+    return tmp_path / "models"
+
+
+@pytest.fixture
+def nats(tmp_path):
+    with Nats(tmp_path) as server:
+        yield server
+
+
+@pytest.fixture
+def redis(tmp_path):
+    with Redis(tmp_path) as server:
+        yield server
+
+
+@pytest.fixture
+def threads():
+    with ThreadPoolExecutor(32) as executor:
+        yield executor
+
+
+@pytest.fixture
+def gate(tmp_path, threads):
+    """It opens before `threads` are waited for."""
+    yield (gate := Gate(tmp_path / "gate"))
+    gate.open()

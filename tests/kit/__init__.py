@@ -1,0 +1,1 @@
+"""What the tests share: real servers, model repositories, and calls through the stock clients."""

@@ -1,0 +1,124 @@
+"""Gateways and workers as separate commands, as they are deployed."""
+
+import os
+import shutil
+import subprocess
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+
+from inferbus_cli.local_brokers import find_program
+from kit.processes import INFERBUS, Nats, Process, Redis, eventually, free_port
+from kit.repository import BATCHED, add_ensemble, add_python, parameter, step
+from kit.server import Server, floats, json_request
+
+ROOT = Path(__file__).parents[2]
+
+
+def worker(repository, nats_url, redis_url, *flags, name="worker", prefix=()):
+    command = [*prefix, *INFERBUS, "worker", f"--model-repository={repository}", *flags]
+    return Process(command, repository.parent / f"{name}.log", INFERBUS_NATS=nats_url, INFERBUS_REDIS=redis_url)
+
+
+def test_processes_start_in_any_order(repository, tmp_path):
+    add_python(repository, "echo")
+    nats_port, redis_port = free_port(), free_port()
+    urls = f"nats://127.0.0.1:{nats_port}", f"redis://127.0.0.1:{redis_port}"
+    gateway = Server("gateway", tmp_path, f"--nats={urls[0]}", f"--redis={urls[1]}")
+    with worker(repository, *urls) as early:
+        for process in (gateway, early):
+            process.wait_for_log("cannot connect to NATS")
+        with Nats(tmp_path, nats_port), Redis(tmp_path, redis_port), gateway:
+            assert gateway.infer("echo", {"X": floats([3])})["Y"].item() == 3
+
+
+def test_a_fleet_shares_its_work_and_exports_each_count_once(repository, tmp_path, nats, redis, threads, gate):
+    add_python(repository, "echo")
+    flags = f"--nats={nats.url}", f"--redis={redis.url}", "--min-workers=2"
+    with ExitStack() as stack:
+        workers = [stack.enter_context(worker(repository, nats.url, redis.url, name=name)) for name in "ab"]
+        gateways = [stack.enter_context(Server("gateway", tmp_path, *flags)) for _ in range(2)]
+        held = threads.submit(gateways[0].infer, "echo", {"X": floats([1])}, parameters=gate.parameters)
+        gate.wait_until("entered")
+        calls = [threads.submit(gateways[1].infer, "echo", {"X": floats([2])}) for _ in range(5)]
+        eventually(lambda: sum(call.done() for call in calls) >= 4)  # the busy worker holds at most one more
+        gate.open()
+        assert [call.result()["Y"].item() for call in (held, *calls)] == [1, 2, 2, 2, 2, 2]
+        eventually(lambda: gateways[1].statistics("echo")["inference_count"] == 6)
+        assert [gateway.metric("nv_inference_count") for gateway in gateways] == [6, None]
+        assert [each.stop() for each in workers] == [0, 0]
+        eventually(lambda: gateways[0].get("/v2/health/ready").status != 200)
+        assert gateways[0].post("/v2/models/echo/infer", json_request(1)).status == 503
+
+
+@pytest.fixture
+def other_host():
+    """A network namespace, joined to this one by a cable. Gives our address on it, and how to run a command there."""
+    name, subnet = f"ib{os.getpid()}", f"10.213.{os.getpid() % 250}"
+    ip = shutil.which("ip", path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
+    if not ip or subprocess.run([ip, "netns", "add", name], capture_output=True).returncode:
+        pytest.skip("making a second host needs root and iproute2")
+    try:
+        for line in (
+            f"link add {name} type veth peer name cable netns {name}",
+            f"address add {subnet}.1/30 dev {name}",
+            f"link set {name} up",
+            f"-n {name} address add {subnet}.2/30 dev cable",
+            f"-n {name} link set cable up",
+        ):
+            subprocess.run([ip, *line.split()], check=True)
+        yield f"{subnet}.1", [ip, "netns", "exec", name]
+    finally:
+        subprocess.run([ip, "netns", "delete", name], check=True)
+
+
+def test_a_hundred_megabytes_cross_between_hosts_on_a_default_nats(repository, tmp_path, other_host):
+    address, there = other_host
+    add_python(repository, "double", config=BATCHED + parameter("factor", 2))
+    add_ensemble(repository, "twice", step("double", {"X": "X"}, {"Y": "a"}), step("double", {"X": "a"}, {"Y": "Y"}))
+    sent = np.arange(25_000_000, dtype=np.float32)[None]
+    only_steps = "--model-control-mode=explicit", "--load-model=double"
+    with (
+        Nats(tmp_path, host=address) as nats,
+        Redis(tmp_path, host=address) as redis,
+        worker(repository, nats.url, redis.url, name="far", prefix=there),
+        worker(repository, nats.url, redis.url, *only_steps, name="near"),
+        Server("gateway", tmp_path, f"--nats={nats.url}", f"--redis={redis.url}", "--min-workers=2") as gateway,
+    ):
+        for _ in range(3):  # the two workers take turns, so steps meet on either host
+            assert np.array_equal(gateway.infer("twice", {"X": sent})["Y"], sent * 4)
+
+
+def test_the_commands_of_the_compose_file_make_a_working_cluster(tmp_path):
+    """There may be no Docker here, so each service's command runs as a process, with its paths and ports replaced."""
+    services = yaml.safe_load((ROOT / "compose.yaml").read_text())["services"]
+    nats_port, redis_port = free_port(), free_port()
+    here = {
+        "nats:4222": [f"127.0.0.1:{nats_port}"],
+        "redis:6379": [f"127.0.0.1:{redis_port}"],
+        "/models": [ROOT / "examples/models"],
+        "inferbus": INFERBUS,
+        "redis-server": [find_program("redis-server")],
+        **{name: [ROOT / "deploy" / name] for name in ("make-secrets", "with-secrets")},
+    }
+
+    def command(service):
+        words = services[service]["command"]
+        return [part for word in words for part in here.get(word, [word.replace("/secrets", str(tmp_path))])]
+
+    subprocess.run(command("secrets"), check=True)
+    first = (tmp_path / "nats.url").read_text()
+    subprocess.run(command("secrets"), check=True)
+    assert (tmp_path / "nats.url").read_text() == first and "ports" not in services["redis"]
+    nats = [find_program("nats-server"), *command("nats"), "-a", "127.0.0.1", "-p", nats_port, "-sd", tmp_path]
+    redis = [*command("redis"), "--bind", "127.0.0.1", "--port", redis_port, "--dir", tmp_path]
+    with (
+        Process(nats, tmp_path / "nats.log"),
+        Process(redis, tmp_path / "redis.log"),
+        Process(command("worker"), tmp_path / "worker.log"),
+        Server("gateway", tmp_path, prefix=command("gateway")[:2]) as gateway,
+    ):
+        assert gateway.infer("scaled_total", {"values": floats([1, 2])})["total"].item() == 30

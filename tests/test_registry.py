@@ -1,0 +1,86 @@
+"""The contract of `Registry`, held against both implementations."""
+
+import asyncio
+
+import pytest
+
+from inferbus.errors import Code, InferError
+from inferbus.registry.memory import MemoryRegistry
+from inferbus.registry.records import LATEST, WAITING, Counter, ModelRecord, State, VersionRecord, WorkerRecord
+from inferbus.registry.redis import RedisRegistry
+from kit.processes import free_port
+
+
+@pytest.fixture(params=["memory", "redis"])
+async def registry(request):
+    registry = MemoryRegistry() if request.param == "memory" else RedisRegistry(request.getfixturevalue("redis").url)
+    registry.follow()
+    yield registry
+    await registry.close()
+
+
+def worker(worker_id, model="m", version=1, state=State.READY):
+    record = ModelRecord(wanted=True, pulling=state is State.READY, versions={version: VersionRecord(state=state)})
+    return WorkerRecord(id=worker_id, host="host", started=True, models={model: record})
+
+
+async def catalog_with(registry, workers):
+    while len(registry.catalog.workers) != workers:
+        await asyncio.sleep(0.01)
+    return registry.catalog
+
+
+async def test_the_catalog_shows_the_best_that_any_worker_has(registry):
+    for record in (worker("a", state=State.LOADING), worker("b"), worker("c", version=2, state=State.UNAVAILABLE)):
+        await registry.announce(record)
+    model = (await catalog_with(registry, 3)).models["m"]
+    assert {number: version.state for number, version in model.versions.items()} == {1: "READY", 2: "UNAVAILABLE"}
+    assert model.pulling
+
+
+async def test_the_models_of_a_worker_that_left_are_remembered_as_unavailable(registry):
+    await registry.announce(worker("a", "odd {name} \n"))
+    await catalog_with(registry, 1)
+    await registry.leave("a")
+    catalog = await catalog_with(registry, 0)
+    assert (list(catalog.models), list(catalog.orphans)) == ([], ["odd {name} \n"])
+
+
+async def test_renewing_tells_a_worker_whether_it_is_known(registry):
+    assert not await registry.renew("a")
+    await registry.announce(worker("a"))
+    assert await registry.renew("a")
+
+
+async def test_counts_add_up_once_and_outlive_their_worker(registry):
+    done, latest, waiting = (Counter("m", 1, name) for name in ("success", LATEST, WAITING))
+    for name in "ab":
+        await registry.announce(worker(name))
+    await registry.add_counts("a", 0, {done: 2, latest: 70, waiting: 5})
+    await registry.add_counts("a", 0, {done: 2, latest: 70, waiting: 5})
+    await registry.add_counts("b", 0, {done: 3, latest: 60, waiting: 1})
+    assert await registry.counts() == {done: 5, latest: 70, waiting: 6}
+    await registry.leave("a")
+    assert await registry.counts() == {done: 5, latest: 70, waiting: 1}
+
+
+async def test_a_role_has_one_holder(registry):
+    assert [await registry.claim("role", holder, 60) for holder in "aba"] == [True, False, True]
+
+
+async def test_a_redis_lease_that_is_not_renewed_runs_out(redis):
+    registry = RedisRegistry(redis.url, lease_s=0.5)
+    registry.follow()
+    await registry.announce(worker("a"))
+    while not registry.catalog.orphans:
+        await asyncio.sleep(0.01)
+    assert not registry.catalog.workers
+    await registry.close()
+
+
+async def test_an_absent_redis_is_named_without_its_password():
+    registry = RedisRegistry(f"redis://:hunter2@127.0.0.1:{(port := free_port())}")
+    with pytest.raises(InferError, match=f"127.0.0.1:{port}") as caught:
+        await registry.counts()
+    assert caught.value.code is Code.UNAVAILABLE and "hunter2" not in caught.value.message
+    await registry.close()
