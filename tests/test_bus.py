@@ -113,6 +113,19 @@ async def test_what_exceeds_a_window_stays_in_the_queue_for_another_worker(ends)
     assert slow.qsize() == 2
 
 
+async def test_a_workers_own_requests_go_to_the_queue_once_its_window_is_full(ends):
+    deliveries, _ = await ends.consume(window=2)
+    calls = [ends._replace(caller=Caller(ends.worker)).call() for _ in range(5)]
+    await until(
+        lambda: ends.worker.backlog("m"), 3 if isinstance(ends.worker, MemoryBus) else 1
+    )  # less a standing pull
+    await ends.caller.bus.consume("m", 2, echo)
+    await calls[-1]
+    while not deliveries.empty():
+        echo(deliveries.get_nowait())
+    assert [(await call).error for call in calls] == [None] * 5
+
+
 async def test_a_cancelled_request_that_still_waits_is_never_delivered(ends):
     deliveries, _ = await ends.consume(window=1)
     first, unwanted, last = map(ends.call, (b"first", b"unwanted", b"last"))

@@ -12,7 +12,7 @@ import yaml
 
 from inferbus_cli.local_brokers import find_program
 from kit.processes import INFERBUS, Nats, Process, Redis, eventually, free_port
-from kit.repository import BATCHED, add_ensemble, add_python, parameter, step
+from kit.repository import BATCHED, add_ensemble, add_python, parameter, step, tensor
 from kit.server import Server, floats, json_request
 
 ROOT = Path(__file__).parents[2]
@@ -78,18 +78,20 @@ def other_host():
 def test_a_hundred_megabytes_cross_between_hosts_on_a_default_nats(repository, tmp_path, other_host):
     address, there = other_host
     add_python(repository, "double", config=BATCHED + parameter("factor", 2))
-    add_ensemble(repository, "twice", step("double", {"X": "X"}, {"Y": "a"}), step("double", {"X": "a"}, {"Y": "Y"}))
-    sent = np.arange(25_000_000, dtype=np.float32)[None]
-    only_steps = "--model-control-mode=explicit", "--load-model=double"
+    branches = "abcde"
+    add_python(repository, "add", "add", BATCHED.replace('"X"', '"a"') + "".join(tensor("input", n) for n in "bcde"))
+    join = step("add", {name: name for name in branches}, {"Y": "Y"})
+    add_ensemble(repository, "fan", join, *(step("double", {"X": "X"}, {"Y": name}) for name in branches))
+    sent = np.arange(25_000_000, dtype=np.float32)[None] % 1000
     with (
         Nats(tmp_path, host=address) as nats,
         Redis(tmp_path, host=address) as redis,
         worker(repository, nats.url, redis.url, name="far", prefix=there),
-        worker(repository, nats.url, redis.url, *only_steps, name="near"),
+        worker(repository, nats.url, redis.url, "--model-control-mode=explicit", "--load-model=double", name="near"),
         Server("gateway", tmp_path, f"--nats={nats.url}", f"--redis={redis.url}", "--min-workers=2") as gateway,
     ):
-        for _ in range(3):  # the two workers take turns, so steps meet on either host
-            assert np.array_equal(gateway.infer("twice", {"X": sent})["Y"], sent * 4)
+        # More steps than the far worker has room for, so that some cross back to the near one.
+        assert np.array_equal(gateway.infer("fan", {"X": sent})["Y"], sent * 2 * len(branches))
 
 
 def test_the_commands_of_the_compose_file_make_a_working_cluster(tmp_path):

@@ -20,7 +20,7 @@ class Delivery:
     # Subclasses set these themselves, which saves a call on every request.
     request: Request
     cancelled: bool
-    on_cancel: Callable[[], None] | None
+    on_cancel: Callable[[], object] | None
 
     def respond(self, reply: Reply) -> None:
         raise NotImplementedError

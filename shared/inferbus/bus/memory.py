@@ -3,8 +3,10 @@
 import asyncio
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from inferbus.bus.base import MAX_QUEUED, Consumer, Delivery, OnReply, Ticket, no_worker, queue_full, unknown_model
+from inferbus.bus.local import LocalDelivery
 from inferbus.messages import Reply, Request
 from inferbus.tensors import Tensor
 
@@ -21,13 +23,12 @@ class MemoryBus:
             raise unknown_model(request.model)
         if not queue.consumers:
             raise no_worker(request.model)
-        entry, consumer = _Entry(request, on_reply, queue), queue.consumers[0]
+        entry, consumer = LocalDelivery(request, on_reply), queue.consumers[0]
         if not queue.waiting and consumer.held < consumer.window:
-            entry.submitting = True
             consumer.take(entry)
-            entry.submitting = False
         elif len(queue.waiting) < MAX_QUEUED:
             queue.waiting[entry] = None
+            entry.on_cancel = partial(queue.waiting.pop, entry)
             queue.wake()
         else:
             raise queue_full(request.model)
@@ -51,7 +52,7 @@ class MemoryBus:
 
 class _Queue:
     def __init__(self) -> None:
-        self.waiting: OrderedDict[_Entry, None] = OrderedDict()
+        self.waiting: OrderedDict[LocalDelivery, None] = OrderedDict()
         self.consumers: list[_Consumer] = []
         self._awake = False
 
@@ -78,12 +79,12 @@ class _Consumer:
         self._on_delivery = on_delivery
         self._idle: asyncio.Event | None = None
 
-    def take(self, entry: "_Entry") -> None:
+    def take(self, entry: LocalDelivery) -> None:
         self.held += 1
-        entry.consumer = self
-        self._on_delivery(entry)
+        entry.on_cancel = None
+        entry.hand_to(self._on_delivery, self._release)
 
-    def release(self) -> None:
+    def _release(self) -> None:
         self.held -= 1
         if self._queue.waiting:
             self._queue.wake()
@@ -96,32 +97,3 @@ class _Consumer:
         if self.held:
             self._idle = asyncio.Event()
             await self._idle.wait()
-
-
-class _Entry(Delivery):
-    """Both ends of one request: the caller's ticket and the worker's delivery."""
-
-    __slots__ = ("_on_reply", "_queue", "consumer", "submitting")
-
-    def __init__(self, request: Request, on_reply: OnReply, queue: _Queue) -> None:
-        self.request, self.cancelled, self.on_cancel = request, False, None
-        self.submitting = False
-        self.consumer: _Consumer | None = None
-        self._on_reply: OnReply | None = on_reply
-        self._queue = queue
-
-    def cancel(self) -> None:
-        if self._on_reply is not None:
-            self._on_reply = None
-            self._queue.waiting.pop(self, None)
-            self.mark_cancelled()
-
-    def respond(self, reply: Reply) -> None:
-        if self.submitting:  # refused on sight, before its caller has the ticket
-            asyncio.get_running_loop().call_soon(self.respond, reply)
-            return
-        on_reply, self._on_reply, self.on_cancel = self._on_reply, None, None
-        if self.consumer is not None:
-            self.consumer.release()
-        if on_reply is not None:
-            on_reply(reply)

@@ -1,4 +1,4 @@
-"""Runs an ensemble: each step is published on its model's queue as soon as its inputs exist."""
+"""Runs an ensemble: each step is submitted to its model's queue as soon as its inputs exist."""
 
 import time
 from collections.abc import Mapping

@@ -22,7 +22,7 @@ class NatsBus:
         self._borrower = Borrower(self._link, self._lender, pool)
         self._submitter = Submitter(self._link, self._lender)
         self._replier = Replier(self._link, self._lender, self._submitter)
-        self._consumers: list[PullConsumer] = []
+        self._consumers: dict[str, PullConsumer] = {}
 
     @property
     def connected(self) -> bool:
@@ -40,11 +40,13 @@ class NatsBus:
         self._link.start()
 
     def submit(self, request: Request, on_reply: OnReply) -> Ticket:
+        if (consumer := self._consumers.get(request.model)) and (ticket := consumer.take_own(request, on_reply)):
+            return ticket
         return self._submitter.submit(request, on_reply)
 
     async def consume(self, model: str, window: int, on_delivery: Callable[[Delivery], None]) -> Consumer:
         consumer = PullConsumer(self._link, self._replier, model, window, on_delivery)
-        self._consumers.append(consumer)
+        self._consumers[model] = consumer
         await consumer.start()
         return consumer
 
@@ -55,7 +57,7 @@ class NatsBus:
         return await jetstream.backlog(self._link, model)
 
     async def close(self) -> None:
-        for consumer in self._consumers:
+        for consumer in self._consumers.values():
             await consumer.close()
         await self._submitter.close()
         await self._lender.close()

@@ -10,7 +10,8 @@ from collections.abc import Callable
 from nats.aio.msg import Msg
 
 from inferbus import tasks, wire
-from inferbus.bus.base import MAX_QUEUED, Delivery
+from inferbus.bus.base import MAX_QUEUED, Delivery, OnReply, Ticket
+from inferbus.bus.local import LocalDelivery
 from inferbus.bus.nats import jetstream, subjects
 from inferbus.bus.nats.link import RETRY_S, Link
 from inferbus.bus.nats.pacing import PullWindow
@@ -57,7 +58,7 @@ class PullConsumer:
     async def drain(self) -> None:
         self._draining = True
         await self._link.unsubscribe(self._inbox)
-        while self._held:
+        while self._window.held:
             self._idle.clear()
             await self._idle.wait()
         await self.close()
@@ -72,6 +73,15 @@ class PullConsumer:
         await self._link.flush()
         for subject in (self._inbox, subjects.cancellations(self._model), subjects.roll_call(self._model)):
             await self._link.unsubscribe(subject)
+
+    def take_own(self, request: Request, on_reply: OnReply) -> Ticket | None:
+        """Take this process's own request at once, if the queue would only hand it straight back."""
+        if self._draining or not self._window.waits_for_work:
+            return None
+        self._window.held += 1
+        delivery = LocalDelivery(request, on_reply)
+        delivery.hand_to(self._on_delivery, self._release_own)
+        return delivery
 
     def settle(self, delivery: "_Delivery", reply: Reply) -> None:
         held, lease = delivery.held, delivery.lease
@@ -88,7 +98,14 @@ class PullConsumer:
         # If the link has broken since, a reply may be lost: leave the message to be delivered again.
         if held.generation == self._link.generation:
             self._replier.acknowledge(held.ack_subject, held.verdict)
-        if not self._held:
+        self._made_room()
+
+    def _release_own(self) -> None:
+        self._window.held -= 1
+        self._made_room()
+
+    def _made_room(self) -> None:
+        if not self._window.held:
             self._idle.set()
         self._link.before_writing(self._top_up)
 

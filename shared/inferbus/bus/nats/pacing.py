@@ -36,6 +36,11 @@ class PullWindow:
         self.asked = 0  # messages pulled for and not yet seen
         self._per_message = 1.0
 
+    @property
+    def waits_for_work(self) -> bool:
+        """There is room, and a pull stands unfilled, so the queue is empty."""
+        return self.asked > 0 and self.held < self.size
+
     def received(self, requests: int) -> None:
         self.held += requests
         self.asked = max(0, self.asked - 1)
