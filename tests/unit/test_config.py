@@ -79,14 +79,14 @@ def test_a_config_that_breaks_a_rule_is_told_which(config, words):
 )
 def test_the_version_policy_picks_among_numbered_folders(repository, policy, versions):
     folder = add_python(repository, "m", config=f"version_policy {{ {policy} }}", versions=(1, 2, 10, "007", "old"))
-    assert read_model("m", folder).versions == versions
+    assert [source.version for source in read_model("m", folder)] == versions
 
 
 @pytest.mark.parametrize(
     ("filename", "backend"), [("model.py", "python"), ("Model.ONNX", "onnxruntime"), ("model.pt2", "pytorch")]
 )
 def test_the_backend_is_known_from_the_file(repository, filename, backend):
-    assert read_model("m", add_model(repository, "m", files={filename: ""})).config.backend == backend
+    assert read_model("m", add_model(repository, "m", files={filename: ""}))[0].config.backend == backend
 
 
 def test_stray_folders_are_not_models(repository):

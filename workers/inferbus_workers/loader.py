@@ -63,15 +63,15 @@ class Loader:
     async def _load_model(self, model: Model) -> None:
         versions: list[ServedVersion] = []
         try:
-            source = read_model(model.name, model.folder)
-            model.expected_versions = source.versions
+            sources = read_model(model.name, model.folder)
+            model.expected_versions = [source.version for source in sources]
             self._on_state_change()
-            for field in ignored_fields(source.config):
-                log.warning("%s: %s has no effect in this release", source.config_path, field)
-            for number in source.versions:
-                versions.append(await self._load_version(model, source, number))
+            for source in sources:
+                for field in ignored_fields(source.config):
+                    log.warning("%s: %s has no effect in this release", source.config_path, field)
+                versions.append(await self._load_version(model, source, source.version))
             await model.serve(versions, self._bus)
-            log.info("loaded model %s, version %s", quoted(model.name), ", ".join(map(str, source.versions)))
+            log.info("loaded model %s, version %s", quoted(model.name), ", ".join(map(str, model.expected_versions)))
         except BaseException as error:
             await asyncio.gather(*(version.stop() for version in versions))
             if not isinstance(error, Exception):

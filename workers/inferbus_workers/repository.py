@@ -1,9 +1,10 @@
 """A Triton model repository on disk: its models, their versions, and their configuration files."""
 
+import copy
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,20 +23,16 @@ _STRAY_FOLDERS = {"__pycache__", "__MACOSX", "lost+found"}
 
 @dataclass(frozen=True)
 class ModelSource:
-    """A model as its folder describes it, before a backend has completed the configuration."""
+    """One version of a model as its folder describes it, before a backend has completed the configuration."""
 
     folder: Path
+    version: int
     config_path: Path  # which need not exist
     config: Message
-    versions: list[int]  # those that the version policy picks
 
-    @contextmanager
-    def blamed(self) -> Iterator[None]:
+    def blamed(self) -> AbstractContextManager[None]:
         """Name the configuration file in the errors of a block."""
-        try:
-            yield
-        except LoadError as error:
-            raise LoadError(f"{self.config_path}: {error}") from None
+        return _blaming(self.config_path)
 
 
 def find_models(repositories: Sequence[Path]) -> dict[str, Path]:
@@ -55,25 +52,65 @@ def find_models(repositories: Sequence[Path]) -> dict[str, Path]:
     return models
 
 
-def read_model(name: str, folder: Path) -> ModelSource:
+def read_model(name: str, folder: Path, override: Message | None = None, config_name: str = "") -> list[ModelSource]:
+    """Give the versions that the version policy picks, lowest first."""
     try:
         on_disk = sorted(int(entry.name) for entry in _subfolders(folder) if _VERSION.fullmatch(entry.name))
     except OSError as error:
         raise LoadError(f"{folder}: {error.strerror}") from None
-    places = [folder, *(folder / str(version) for version in reversed(on_disk))]
-    found = next(filter(None, (find_file(place, CONFIG_FILE) for place in places)), None)
-    config = read_config(found) if found else model_config_pb2.ModelConfig()
-    config_path = found or folder / CONFIG_FILE
-    try:
-        if config.name not in ("", name):
-            raise LoadError(f"name is {quoted(config.name)}; expected the folder's name, {quoted(name)}")
-        config.name = name
-        versions = _pick_versions(config, on_disk or ([1] if is_ensemble(config) else []))
-        fill_backend(config, folder / str(versions[-1]))
-        fill_defaults(config)
-    except LoadError as error:
-        raise LoadError(f"{found or folder}: {error}") from None
-    return ModelSource(folder, config_path, config, versions)
+    shared = (config_name and find_file(folder / "configs", f"{config_name}.pbtxt")) or find_file(folder, CONFIG_FILE)
+    own = {number: path for number in on_disk if (path := find_file(folder / str(number), CONFIG_FILE))}
+    newest = shared or (own[max(own)] if own else None)
+
+    def read(path: Path | None) -> Message:
+        if override is not None:
+            return copy.deepcopy(override)
+        return read_config(path) if path else model_config_pb2.ModelConfig()
+
+    governing = read(newest)
+    with _blaming(newest or folder):
+        versions = _pick_versions(governing, on_disk or ([1] if is_ensemble(governing) else []))
+    sources = []
+    for number in versions:
+        path = own.get(number, newest)
+        config = read(path)
+        with _blaming(path or folder):
+            if config.name not in ("", name):
+                raise LoadError(f"name is {quoted(config.name)}; expected the folder's name, {quoted(name)}")
+            config.name = name
+            fill_backend(config, folder / str(number))
+            fill_defaults(config)
+        sources.append(ModelSource(folder, number, path or folder / CONFIG_FILE, config))
+    return sources
+
+
+def files_of(folder: Path, version: int | None = None) -> list[Path]:
+    """A model's files. With `version`, the other versions' are left out."""
+    found: list[Path] = []
+    visited = set()
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        others = version is not None and parent == str(folder)
+        folders[:] = [
+            name
+            for name in sorted(folders)
+            if not _is_stray(name) and not (others and _VERSION.fullmatch(name) and int(name) != version)
+        ]
+        if (real := os.path.realpath(parent)) in visited:  # a link back up
+            folders.clear()
+            continue
+        visited.add(real)
+        found += [Path(parent, name) for name in sorted(files) if not _is_stray(name)]
+    return found
+
+
+def stamp_of(folder: Path, version: int | None = None) -> int:
+    """A number that changes when a model's files do."""
+    stamps: list[object] = [] if version is not None else [tuple(sorted(folder.glob("[0-9]*")))]
+    for path in files_of(folder, version):
+        with suppress(OSError):
+            status = path.stat()
+            stamps.append((path, status.st_size, status.st_mtime_ns, status.st_ino))
+    return hash(tuple(stamps))
 
 
 def labels_of(source: ModelSource, config: Message) -> dict[str, list[str]]:
@@ -102,9 +139,17 @@ def _pick_versions(config: Message, on_disk: list[int]) -> list[int]:
     return picked
 
 
+@contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except LoadError as error:
+        raise LoadError(f"{path}: {error}") from None
+
+
 def _subfolders(folder: Path) -> list[Path]:
-    return sorted(
-        entry
-        for entry in folder.iterdir()
-        if entry.is_dir() and not entry.name.startswith(".") and entry.name not in _STRAY_FOLDERS
-    )
+    return sorted(entry for entry in folder.iterdir() if entry.is_dir() and not _is_stray(entry.name))
+
+
+def _is_stray(name: str) -> bool:
+    return name.startswith(".") or name in _STRAY_FOLDERS

@@ -2,43 +2,47 @@
 
 from collections.abc import Iterator
 
-from inferbus.errors import LoadError
+from inferbus.errors import LoadError, quoted
 from inferbus.protos import Message, model_config_pb2
+from inferbus_workers.ensemble.graph import RUN_IF
+from inferbus_workers.padding import PAD
 
-# Serving a model without these would give wrong answers, or skip a check that its owner relies on.
-_REFUSED = ("sequence_batching", "batch_input", "batch_output", "model_repository_agents")
 _IGNORED = (
-    "model_warmup",
-    "response_cache",
     "model_operations",
-    "metric_tags",
+    "model_metrics",
     "cc_model_filenames",
-    "dynamic_batching.preserve_ordering",
-    "dynamic_batching.priority_levels",
-    "dynamic_batching.default_queue_policy",
-    "dynamic_batching.priority_queue_policy",
+    "ensemble_scheduling.max_inflight_requests",
     "optimization.execution_accelerators",
     "optimization.priority",
     "optimization.cuda",
+    "optimization.gather_kernel_buffer_threshold",
+    "optimization.eager_batching",
 )
+_IGNORED_IN_GROUPS = ("secondary_devices", "profile", "host_policy")
+_OWN_PARAMETERS = (PAD, RUN_IF)
 
 
 def refuse_unsupported(config: Message) -> None:
-    for path in _REFUSED:
-        if _is_set(config, path):
-            raise LoadError(f"{path} is not supported in this release")
+    """Serving a model without these would give wrong answers, or skip a check that its owner relies on."""
+    if agents := [agent.name for agent in config.model_repository_agents.agents]:
+        raise LoadError(f"model_repository_agents {agents} cannot be run; do their work beforehand, and remove them")
+    if config.runtime:
+        raise LoadError(f"runtime {quoted(config.runtime)} cannot be used; remove it, and name a backend")
+    for tensor in (*config.input, *config.output):
+        if tensor.is_shape_tensor or tensor.is_non_linear_format_io:
+            raise LoadError(f"tensor {quoted(tensor.name)} has a TensorRT layout, and this release has no TensorRT")
     if any(group.kind == model_config_pb2.ModelInstanceGroup.KIND_GPU for group in config.instance_group):
         raise LoadError("instance_group asks for KIND_GPU, but this release runs models on the CPU; use KIND_CPU")
-    if config.backend == "python" and "EXECUTION_ENV_PATH" in config.parameters:
-        raise LoadError(
-            "EXECUTION_ENV_PATH is not supported in this release; install the model's packages beside inferbus"
-        )
+    for key in config.parameters:
+        if key.startswith("inferbus.") and not key.startswith(_OWN_PARAMETERS):
+            raise LoadError(f"parameter {quoted(key)} is not known; ours begin with {' or '.join(_OWN_PARAMETERS)}")
 
 
 def ignored_fields(config: Message) -> Iterator[str]:
     yield from (path for path in _IGNORED if _is_set(config, path))
-    if any(group.HasField("rate_limiter") for group in config.instance_group):
-        yield "instance_group.rate_limiter"
+    for name in _IGNORED_IN_GROUPS:
+        if any(_is_set(group, name) for group in config.instance_group):
+            yield f"instance_group.{name}"
 
 
 def _is_set(message: Message, path: str) -> bool:

@@ -12,7 +12,8 @@ from inferbus.protos import Message, model_config_pb2
 MAX_INSTANCES = 1024
 
 _KIND = model_config_pb2.ModelInstanceGroup
-_DEFAULT_CPU_INSTANCES = {"onnxruntime": 2}
+_DEFAULT_CPU_INSTANCES = {"onnxruntime": 2, "tensorflow": 2}
+_DEFAULT_IDLE_US = 1_000_000
 
 
 def is_ensemble(config: Message) -> bool:
@@ -39,6 +40,11 @@ def fill_defaults(config: Message) -> None:
         batching = config.dynamic_batching
         if not batching.preferred_batch_size:
             batching.preferred_batch_size.append(config.max_batch_size)
+    if config.HasField("sequence_batching"):
+        sequences = config.sequence_batching
+        sequences.max_sequence_idle_microseconds = sequences.max_sequence_idle_microseconds or _DEFAULT_IDLE_US
+        if sequences.HasField("oldest") and config.max_batch_size and not sequences.oldest.preferred_batch_size:
+            sequences.oldest.preferred_batch_size.append(config.max_batch_size)
     if is_ensemble(config):
         return
     if not config.instance_group:

@@ -74,6 +74,21 @@ class Backend(Protocol):
     def stop(self) -> None: ...
 
 
+def added_inputs(config: Config) -> list[str]:
+    """The inputs that the server gives a model beside those of its requests."""
+    sequences = config.get("sequence_batching", {})
+    return [
+        *(control["name"] for control in sequences.get("control_input", ())),
+        *(state["input_name"] for state in sequences.get("state", ())),
+        *(name for entry in config["batch_input"] for name in entry["target_name"]),
+    ]
+
+
+def added_outputs(config: Config) -> list[str]:
+    """The outputs that the server asks of a model for itself."""
+    return [state["output_name"] for state in config.get("sequence_batching", {}).get("state", ())]
+
+
 def describe_exception(error: BaseException, spec: ModelSpec) -> str:
     """Log an exception in full, and give one line that names the model's own file and line."""
     traceback.print_exception(error)

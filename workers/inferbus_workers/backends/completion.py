@@ -1,13 +1,14 @@
 """Completes a config from the tensors that a model's file declares, and checks the two against each other."""
 
+import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from inferbus.datatypes import to_config_type
 from inferbus.errors import LoadError, quoted
-from inferbus_workers.backends.base import Config
+from inferbus_workers.backends.base import Config, added_inputs, added_outputs
 
-DEFAULT_MAX_BATCH_SIZE = 4  # Triton's
+DEFAULT_MAX_BATCH_VARIABLE = "INFERBUS_DEFAULT_MAX_BATCH_SIZE"  # the server sets it from --backend-config
 
 
 class Declared(NamedTuple):
@@ -18,6 +19,9 @@ class Declared(NamedTuple):
 
 
 def complete(config: Config, inputs: Sequence[Declared], outputs: Sequence[Declared]) -> Config:
+    inputs = [tensor for tensor in inputs if tensor.name not in added_inputs(config)]
+    kept_back = set(added_outputs(config)) - {tensor["name"] for tensor in config["output"]}
+    outputs = [tensor for tensor in outputs if tensor.name not in kept_back]
     if not (config["input"] and config["output"]):  # as in Triton, a config with both is taken at its word
         _complete_batching(config, [*inputs, *outputs])
     for side, declared in (("input", inputs), ("output", outputs)):
@@ -32,6 +36,7 @@ def complete(config: Config, inputs: Sequence[Declared], outputs: Sequence[Decla
 
 def check(config: Config, inputs: Sequence[Declared], outputs: Sequence[Declared], file: str) -> None:
     batch = [-1] if config["max_batch_size"] else []
+    scattered = {name for entry in config["batch_output"] for name in entry["target_name"]}
     for side, declared in (("input", inputs), ("output", outputs)):
         by_name = {tensor.name: tensor for tensor in declared}
         for tensor in config[side]:
@@ -44,15 +49,18 @@ def check(config: Config, inputs: Sequence[Declared], outputs: Sequence[Declared
                 )
             dims = tensor["reshape"]["shape"] if "reshape" in tensor else tensor["dims"]
             shape = [-1] if tensor.get("allow_ragged_batch") else batch + dims
-            if found.shape is not None and not _can_take(found.shape, shape, config["max_batch_size"]):
+            if found.shape is None or tensor["name"] in scattered:
+                continue
+            if not _can_take(found.shape, shape, config["max_batch_size"]):
                 hint = " (max_batch_size adds the first dimension)" if batch else ""
                 raise LoadError(f"{what} has shape {found.shape}, but config.pbtxt makes it {shape}{hint}")
 
 
 def _complete_batching(config: Config, declared: Sequence[Declared]) -> None:
+    default_max_batch_size = int(os.environ.get(DEFAULT_MAX_BATCH_VARIABLE, 4))  # as in Triton
     can_batch = all(tensor.shape and tensor.shape[0] == -1 for tensor in declared if not tensor.optional)
     if can_batch and not config["max_batch_size"] and _leaves_batching_open(config, declared):
-        config["max_batch_size"] = DEFAULT_MAX_BATCH_SIZE
+        config["max_batch_size"] = default_max_batch_size
     if config["max_batch_size"] > 1 and "sequence_batching" not in config:
         config.setdefault("dynamic_batching", {})
 

@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 
 from inferbus.arrays import DTYPES
 from inferbus.errors import LoadError, invalid, quoted
-from inferbus_workers.backends.base import Config
+from inferbus_workers.backends.base import Config, added_inputs, added_outputs
 from inferbus_workers.backends.completion import Declared
 
 _INDEXED = re.compile(r".*__(\d+)")
@@ -152,7 +152,8 @@ class Compiled(_Flat):
 
 
 def _names(config: Config, side: str) -> list[str]:
-    return [tensor["name"] for tensor in config[side]]
+    added = added_inputs(config) if side == "input" else added_outputs(config)
+    return list(dict.fromkeys([*(tensor["name"] for tensor in config[side]), *added]))
 
 
 def _positions(names: Sequence[str], known: Sequence[str] = ()) -> dict[str, int]:

@@ -2,10 +2,18 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from inferbus.config.rules import client_shape, datatype_of, shapes_agree
 from inferbus.errors import LoadError, quoted
 from inferbus.protos import Message
+
+RUN_IF = "inferbus.run_if."
+
+
+class Condition(NamedTuple):
+    tensor: str
+    expected: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,6 +22,11 @@ class Step:
     version: int | None
     inputs: Mapping[str, str]  # the model's name for a tensor, to the ensemble's
     outputs: Mapping[str, str]
+    condition: Condition | None = None
+
+    @property
+    def reads(self) -> list[str]:
+        return [*self.inputs.values(), *([self.condition.tensor] if self.condition else [])]
 
     def __str__(self) -> str:
         return f"step {quoted(self.model)}"
@@ -29,6 +42,12 @@ class Plan:
 
 
 def steps_of(config: Message) -> list[Step]:
+    written = config.ensemble_scheduling.step
+    conditions = {key: value.string_value.strip() for key, value in config.parameters.items() if key.startswith(RUN_IF)}
+    keys = [(f"{RUN_IF}{index}", f"{RUN_IF}{step.model_name}") for index, step in enumerate(written)]
+    if stray := sorted(conditions.keys() - {key for pair in keys for key in pair}):
+        names = [step.model_name for step in written]
+        raise LoadError(f"parameter {quoted(stray[0])} names no step; end it with one of {names}, or a step's index")
     return [
         Step(
             step.model_name,
@@ -36,9 +55,14 @@ def steps_of(config: Message) -> list[Step]:
             step.model_version if step.model_version > 0 else None,
             dict(sorted(step.input_map.items())),
             dict(sorted(step.output_map.items())),
+            _condition(conditions.get(by_index, conditions.get(by_name))),
         )
-        for step in config.ensemble_scheduling.step
+        for step, (by_index, by_name) in zip(written, keys, strict=True)
     ]
+
+
+def _condition(text: str | None) -> Condition | None:
+    return None if text is None else Condition(text.removeprefix("not ").strip(), not text.startswith("not "))
 
 
 class Graph:
@@ -65,7 +89,7 @@ class Graph:
         unexplored = list(chosen)
         while unexplored:
             step = unexplored.pop()
-            needed.update(step.inputs.values())
+            needed.update(step.reads)
             unexplored += self._sources(step) - chosen
             chosen |= self._sources(step)
         steps = [step for step in self.steps if step in chosen]
@@ -76,7 +100,7 @@ class Graph:
         )
 
     def _sources(self, step: Step) -> set[Step]:
-        return {self.producers[name] for name in step.inputs.values() if name in self.producers}
+        return {self.producers[name] for name in step.reads if name in self.producers}
 
     def _add_producer(self, step: Step) -> None:
         for name in step.outputs.values():
@@ -88,7 +112,7 @@ class Graph:
     def _check_sources(self) -> None:
         known = [*self._inputs, *self.producers]
         for step in self.steps:
-            for name in step.inputs.values():
+            for name in step.reads:
                 if name not in known:
                     raise LoadError(f"{step} reads {quoted(name)}, which nothing provides; the tensors are {known}")
         for name in self._outputs:

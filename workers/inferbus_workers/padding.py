@@ -1,0 +1,58 @@
+"""The `inferbus.pad` parameters, which let requests of unlike lengths share a batch."""
+
+import contextlib
+from dataclasses import dataclass
+
+from inferbus.errors import LoadError, quoted
+from inferbus_workers.backends.base import Config
+
+PAD, TRIM, MAX_WASTE = "inferbus.pad", "inferbus.pad.trim", "inferbus.pad.max_waste"
+DEFAULT_MAX_WASTE = 0.1
+
+
+@dataclass(frozen=True)
+class Padding:
+    fills: dict[str, float]  # by input
+    input_axes: dict[str, int]  # counting the batch dimension
+    output_axes: dict[str, int]
+    max_waste: float  # padding, as a share of a batch's real elements
+
+
+def read_padding(config: Config) -> Padding | None:
+    written = {key: value["string_value"] for key, value in config["parameters"].items() if key.startswith(PAD)}
+    if not written:
+        return None
+    if PAD not in written or written.keys() - {PAD, TRIM, MAX_WASTE}:
+        raise LoadError(f"the parameters are {sorted(written)}; expected {PAD}, and perhaps {TRIM} and {MAX_WASTE}")
+    if "dynamic_batching" not in config or config["max_batch_size"] < 2:
+        raise LoadError(f"{PAD} needs dynamic_batching, and a max_batch_size of 2 or more")
+    pairs = [entry.partition("=") for entry in _entries(written[PAD])]
+    fills = {name.strip(): _number(PAD, fill or "0") for name, _, fill in pairs}
+    inputs, outputs = _variable_axes(config["input"]), _variable_axes(config["output"])
+    for tensor in config["input"]:
+        if tensor["data_type"] == "TYPE_STRING" or tensor["optional"] or tensor["allow_ragged_batch"]:
+            inputs.pop(tensor["name"], None)
+    trimmed = _entries(written[TRIM]) if TRIM in written else list(outputs)
+    for key, names, known in ((PAD, list(fills) or [""], inputs), (TRIM, trimmed, outputs)):
+        if stray := [name for name in names if name not in known]:
+            raise LoadError(f"{key} names {quoted(stray[0])}; expected tensors with a dimension of -1: {list(known)}")
+    max_waste = _number(MAX_WASTE, written.get(MAX_WASTE, str(DEFAULT_MAX_WASTE)))
+    if not max_waste >= 0:
+        raise LoadError(f"{MAX_WASTE} is {max_waste}; expected 0 or more, such as {DEFAULT_MAX_WASTE}")
+    return Padding(fills, {name: inputs[name] for name in fills}, {name: outputs[name] for name in trimmed}, max_waste)
+
+
+def _variable_axes(tensors: list[Config]) -> dict[str, int]:
+    """The first dimension of any size in each tensor, as the model sees it."""
+    shapes = {t["name"]: t["reshape"]["shape"] if "reshape" in t else t["dims"] for t in tensors}
+    return {name: 1 + shape.index(-1) for name, shape in shapes.items() if -1 in shape}
+
+
+def _entries(text: str) -> list[str]:
+    return [entry.strip() for entry in text.split(",") if entry.strip()]
+
+
+def _number(key: str, text: str) -> float:
+    with contextlib.suppress(ValueError):
+        return float(text)
+    raise LoadError(f"{key} has {quoted(text)} where a number was expected")
