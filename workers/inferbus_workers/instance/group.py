@@ -5,6 +5,7 @@ import dataclasses
 import logging
 import time
 from collections.abc import Callable
+from functools import partial
 
 from inferbus import tasks
 from inferbus.config.as_json import config_from_json, config_to_json
@@ -71,7 +72,7 @@ class InstanceGroup:
         await asyncio.gather(*(p.stop(FINALIZE_S if p in serving and p not in busy else 0) for p in self._processes))
 
     def _new_process(self, spec: ModelSpec) -> InstanceProcess:
-        self._processes.add(process := InstanceProcess(spec, self._pool, self._exited))
+        self._processes.add(process := InstanceProcess(spec, partial(Lane, self._pool), self._exited))
         return process
 
     async def _start_process(self, spec: ModelSpec) -> None:

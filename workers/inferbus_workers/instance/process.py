@@ -12,7 +12,6 @@ from typing import Any
 
 from inferbus.errors import LoadError, quoted
 from inferbus.host import describe_exit
-from inferbus.memory.pool import Pool
 from inferbus.processes import wait_for_exit
 from inferbus.tasks import spawn
 from inferbus_workers.backends.base import ModelSpec
@@ -26,12 +25,14 @@ _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS
 _NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 _SECRETS = ("INFERBUS_NATS", "INFERBUS_REDIS")
 
+NewLane = Callable[[socket.socket, Callable[[], None]], Lane]
+
 
 class InstanceProcess:
-    def __init__(self, spec: ModelSpec, pool: Pool, on_exit: Callable[["InstanceProcess", str], None]) -> None:
+    def __init__(self, spec: ModelSpec, new_lane: NewLane, on_exit: Callable[["InstanceProcess", str], None]) -> None:
         self.spec = spec
         self.lanes: list[Lane] = []
-        self._pool = pool
+        self._new_lane = new_lane
         self._on_exit = on_exit
         self._child: subprocess.Popen[bytes] | None = None
         self._watcher: asyncio.Task[None] | None = None
@@ -44,7 +45,7 @@ class InstanceProcess:
         try:
             for (frames, _), (fds, _) in lines:
                 fds.setblocking(False)
-                self.lanes.append(lane := Lane(self._pool, fds, self._kill_soon))
+                self.lanes.append(lane := self._new_lane(fds, self._kill_soon))
                 await loop.create_unix_connection(lambda lane=lane: lane, sock=frames)  # type: ignore[misc]
             self._launch([end.fileno() for end in theirs])
         finally:
