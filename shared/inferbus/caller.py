@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import deque
 from collections.abc import Callable
 
 from inferbus.bus.base import Bus
@@ -27,14 +28,17 @@ class Caller:
         self._by_deadline: dict[float, set[Call]] = {}
 
     def call(self, request: Request, on_done: Callable[[Reply], None]) -> "Call":
-        """Unless the call is cancelled, `on_done` gets one reply, and never from within this."""
-        tick_s = COARSE_TICK_S if request.timeout_s >= COARSE_FROM_S else FINE_TICK_S
-        deadline = ((time.monotonic() + request.timeout_s) // tick_s + 1) * tick_s
+        """Unless the call is cancelled, `on_done` gets replies until a final one, and never from within this."""
+        return Call(self, request, on_done)
+
+    def calls_due_in(self, timeout_s: float) -> "set[Call]":
+        tick_s = COARSE_TICK_S if timeout_s >= COARSE_FROM_S else FINE_TICK_S
+        deadline = ((time.monotonic() + timeout_s) // tick_s + 1) * tick_s
         peers = self._by_deadline.get(deadline)
         if peers is None:
             peers = self._by_deadline[deadline] = set()
             asyncio.get_running_loop().call_later(deadline - time.monotonic(), self._expire, deadline)
-        return Call(self, request, on_done, peers)
+        return peers
 
     async def wait_for(self, request: Request) -> Reply:
         """Cancelling the waiter cancels the call."""
@@ -54,17 +58,18 @@ class Caller:
 
 
 class Call:
-    __slots__ = ("_caller", "_fetching", "_model", "_on_done", "_peers", "_ticket", "_timeout_s")
+    __slots__ = ("_caller", "_fetching", "_model", "_on_done", "_peers", "_ticket", "_timeout_s", "_unfetched")
 
-    def __init__(self, caller: Caller, request: Request, on_done: Callable[[Reply], None], peers: "set[Call]") -> None:
+    def __init__(self, caller: Caller, request: Request, on_done: Callable[[Reply], None]) -> None:
         self._caller = caller
         self._model = request.model
         self._timeout_s = request.timeout_s
         self._on_done: Callable[[Reply], None] | None = on_done
-        self._peers = peers
+        self._peers = caller.calls_due_in(request.timeout_s)
+        self._unfetched: deque[Reply] | None = None
         self._fetching: asyncio.Task[None] | None = None
-        self._ticket = caller.bus.submit(request, self._finish)
-        peers.add(self)
+        self._ticket = caller.bus.submit(request, self._receive)
+        self._peers.add(self)
 
     def cancel(self) -> None:
         if self._on_done is not None:
@@ -74,7 +79,7 @@ class Call:
 
     def abort(self, error: InferError) -> None:
         self._withdraw()
-        self._finish(Reply.failure(error))
+        self._pass_on(Reply.failure(error))
 
     def expire(self) -> None:
         problem = f"model {quoted(self._model)} did not answer within {self._timeout_s:g} s"
@@ -85,21 +90,36 @@ class Call:
         if self._fetching is not None:
             self._fetching.cancel()
 
-    def _finish(self, reply: Reply) -> None:
-        if self._caller.fetch_outputs and has_handles(reply.outputs):
-            self._fetching = spawn(self._fetch(reply))
-            return
-        on_done, self._on_done = self._on_done, None
-        if on_done is not None:
-            self._peers.remove(self)
-            try:
-                on_done(reply)
-            except Exception:  # the replies that travel with this one must still arrive
-                log.exception("handling a reply failed")
+    def _receive(self, reply: Reply) -> None:
+        if self._unfetched is not None:
+            self._unfetched.append(reply)
+        elif self._caller.fetch_outputs and has_handles(reply.outputs):
+            self._unfetched = deque([reply])
+            self._fetching = spawn(self._fetch_in_order(self._unfetched))
+        else:
+            self._pass_on(reply)
 
-    async def _fetch(self, reply: Reply) -> None:
+    def _pass_on(self, reply: Reply) -> None:
+        if (on_done := self._on_done) is None:
+            return
+        self._peers.remove(self)
+        if reply.final:
+            self._on_done = None
+        else:
+            self._peers = self._caller.calls_due_in(self._timeout_s)
+            self._peers.add(self)
         try:
-            reply.outputs = await self._caller.bus.fetch(reply.outputs)
-        except InferError as error:
-            reply = Reply.failure(error)
-        self._finish(reply)
+            on_done(reply)
+        except Exception:  # the replies that travel with this one must still arrive
+            log.exception("handling a reply failed")
+
+    async def _fetch_in_order(self, replies: deque[Reply]) -> None:
+        while replies:
+            reply = replies.popleft()
+            try:
+                reply.outputs = await self._caller.bus.fetch(reply.outputs)
+            except InferError as error:
+                self.abort(error)
+                return
+            self._pass_on(reply)
+        self._unfetched = self._fetching = None

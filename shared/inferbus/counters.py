@@ -1,12 +1,20 @@
 """The names of the counters that workers keep for each model version, and gateways report."""
 
+import math
+from collections.abc import Mapping
+
 SUCCESS = "success"
 SUCCESS_NS = "success_ns"
 FAIL_NS = "fail_ns"
 QUEUE_NS = "queue_ns"
 ROWS = "rows"
+CACHE_HIT, CACHE_MISS = "cache_hit", "cache_miss"
 PHASES = ("compute_input", "compute_infer", "compute_output")
+SUMMARIES = ("request", "queue", *PHASES)
 FAILURE_REASONS = ("REJECTED", "CANCELED", "BACKEND", "OTHER")  # Triton's metric labels
+FIRST_RESPONSE_NS = "first_response_ns"
+FIRST_RESPONSE_BOUNDS_MS = (100, 500, 2000, 5000, math.inf)
+_BUCKET_RATIO = 1.05
 
 
 def failures(reason: str) -> str:
@@ -21,6 +29,23 @@ def phase_ns(phase: str) -> str:
 def of_batches(rows: int, measure: str) -> str:
     """`measure` is "count", or a phase."""
     return f"batch:{rows}:{measure}"
+
+
+def in_bucket(measure: str, ns: int) -> str:
+    """Latencies are counted in buckets that grow by a fixed ratio, because those add up across workers."""
+    return f"bucket:{measure}:{math.ceil(math.log(max(ns, 1000) / 1000, _BUCKET_RATIO))}"
+
+
+def buckets(counts: Mapping[str, int], measure: str) -> list[tuple[float, int]]:
+    """Each bucket's upper bound in microseconds, and its count; lowest first."""
+    prefix = f"bucket:{measure}:"
+    return sorted(
+        (_BUCKET_RATIO ** int(name[len(prefix) :]), n) for name, n in counts.items() if name.startswith(prefix)
+    )
+
+
+def first_response(bound_ms: float) -> str:
+    return f"first_response:{bound_ms}"
 
 
 def batch_rows(name: str) -> int | None:

@@ -13,6 +13,11 @@ MAX_TENSORS = 4096
 MAX_PARAMETERS = 1024
 
 Parameters = dict[str, str | int | float | bool]
+SequenceId = str | int | float
+# Triton's own, which models are not shown.
+PROTOCOL_PARAMETERS = frozenset(
+    ("priority", "timeout", "sequence_id", "sequence_start", "sequence_end", "triton_enable_empty_final_response")
+)
 
 
 class Request(Struct):
@@ -22,7 +27,8 @@ class Request(Struct):
     outputs: tuple[str, ...] = ()  # none asks for all
     id: str = ""
     parameters: Parameters | None = None
-    timeout_s: float = DEFAULT_TIMEOUT_S
+    timeout_s: float = DEFAULT_TIMEOUT_S  # until the reply, or in a stream until the next
+    streamed: bool = False  # the caller takes any number of replies
 
 
 class Compute(Struct, array_like=True, frozen=True):
@@ -41,11 +47,17 @@ class Reply(Struct):
     version: int = 0
     compute: Compute = NO_COMPUTE
     error: InferError | None = None
+    final: bool = True
+    bare: bool = False  # no response of the model's: it only ends a stream, or says that a worker holds the request
 
     @classmethod
     def failure(cls, error: InferError) -> "Reply":
         # A traceback would keep its frames' tensors, and so their shared memory, alive.
         return cls([], error=error.with_traceback(None))
+
+
+def sequence_of(request: Request) -> SequenceId | None:
+    return (request.parameters.get("sequence_id") or None) if request.parameters else None
 
 
 def checked_parameters(parameters: Any) -> Parameters:

@@ -12,6 +12,7 @@ from inferbus.errors import invalid, quoted
 from inferbus.memory.segments import Handle, Lease, Shared
 
 MAX_RANK = 32
+ALWAYS_INLINE_BYTES = 1024  # never sent as a handle, so a scheduler can read it
 MAX_EXTENT = 2**40  # for the product of a shape's dimensions other than zero
 
 Buffer = bytes | memoryview

@@ -41,6 +41,7 @@ class Envelope(Struct, array_like=True):
     version: int
     sender: Token  # names the sender's inbox, and the owner of its loans
     entries: Annotated[list[Raw], Meta(max_length=MAX_ENTRIES)]  # read one by one, so that a bad one fails alone
+    resent: bool = False  # a worker may have had these requests before
 
 
 class Numbered(Struct, array_like=True):
@@ -56,6 +57,7 @@ class RequestEntry(Numbered, array_like=True):
     id: str = ""
     parameters: Annotated[Parameters, Meta(max_length=MAX_PARAMETERS)] | None = None
     timeout_s: Annotated[float, Meta(ge=0, le=MAX_TIMEOUT_S)] = DEFAULT_TIMEOUT_S
+    streamed: bool = False
 
 
 class Failure(Struct, array_like=True):
@@ -70,6 +72,9 @@ class ReplyEntry(Numbered, array_like=True):
     loan: Key | None = None  # by which the reader gives the large outputs back
     inputs_free: bool = False  # nothing still reads the request's shared tensors
     compute: Compute = NO_COMPUTE
+    index: int = 0  # how many replies to this request came before
+    final: bool = True
+    bare: bool = False
 
 
 class ChunkRequest(Struct, array_like=True):
@@ -101,8 +106,8 @@ def unpack(message: bytes | Raw, kind: type[T]) -> T:
         raise MalformedError(str(error)) from None
 
 
-def pack_envelope(sender: str, entries: Sequence[bytes]) -> bytes:
-    return pack(Envelope(VERSION, sender, list(map(Raw, entries))))
+def pack_envelope(sender: str, entries: Sequence[bytes], resent: bool = False) -> bytes:
+    return pack(Envelope(VERSION, sender, list(map(Raw, entries)), resent))
 
 
 def in_groups(entries: Sequence[bytes], max_entries: int, max_bytes: int) -> Iterator[slice]:
@@ -121,7 +126,14 @@ def pack_request(number: int, request: Request, inputs: list[Tensor]) -> bytes:
     """Pack a request, with `inputs` standing for its own once the large ones have been lent."""
     return pack(
         RequestEntry(
-            number, inputs, request.version, request.outputs, request.id, request.parameters, request.timeout_s
+            number,
+            inputs,
+            request.version,
+            request.outputs,
+            request.id,
+            request.parameters,
+            request.timeout_s,
+            request.streamed,
         )
     )
 
@@ -133,13 +145,21 @@ def read_request(model: str, raw: Raw) -> tuple[int, Request | InferError]:
     except _DECODE_ERRORS as error:
         expected = f"[{', '.join(RequestEntry.__struct_fields__)}]"
         return unpack(raw, Numbered).number, invalid(f"malformed request: {error}; expected {expected}")
-    request = Request(model, entry.inputs, entry.version, entry.outputs, entry.id, entry.parameters, entry.timeout_s)
+    request = Request(
+        model, entry.inputs, entry.version, entry.outputs, entry.id, entry.parameters, entry.timeout_s, entry.streamed
+    )
     return entry.number, request
 
 
-def pack_reply(number: int, reply: Reply, outputs: list[Tensor], loan: bytes | None, inputs_free: bool) -> bytes:
+def pack_reply(
+    number: int, reply: Reply, outputs: list[Tensor], loan: bytes | None, inputs_free: bool, index: int = 0
+) -> bytes:
     failure = None if reply.error is None else Failure(reply.error.code, reply.error.message)
-    return pack(ReplyEntry(number, failure, outputs, reply.version, loan, inputs_free, reply.compute))
+    return pack(
+        ReplyEntry(
+            number, failure, outputs, reply.version, loan, inputs_free, reply.compute, index, reply.final, reply.bare
+        )
+    )
 
 
 def read_reply(raw: Raw) -> tuple[ReplyEntry, Reply]:
@@ -147,6 +167,7 @@ def read_reply(raw: Raw) -> tuple[ReplyEntry, Reply]:
         entry = _unpack_reply(raw)
     except _DECODE_ERRORS as error:
         entry = ReplyEntry(unpack(raw, Numbered).number, Failure(Code.INTERNAL, f"malformed reply: {error}"), [])
-    if entry.error is None:
-        return entry, Reply(entry.outputs, entry.version, entry.compute)
-    return entry, Reply.failure(InferError(_CODES.get(entry.error.code, Code.UNKNOWN), entry.error.message))
+    failure = (
+        None if entry.error is None else InferError(_CODES.get(entry.error.code, Code.UNKNOWN), entry.error.message)
+    )
+    return entry, Reply(entry.outputs, entry.version, entry.compute, failure, entry.final, entry.bare)

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inferbus_workers.batcher import Batcher, BatchPolicy
+from inferbus_workers.scheduling.batcher import Batcher, BatchPolicy
 
 
 @dataclass(eq=False)
@@ -11,6 +11,8 @@ class Item:
     arrived_ns: int = 0
     rows: int = 1
     shapes: str = "a"
+    rank: int = 0
+    length: int = 0
 
 
 def filled(items, max_rows=8, preferred=(), delay=0):

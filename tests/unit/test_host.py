@@ -4,7 +4,7 @@ import os
 import pytest
 
 from inferbus.host import usable_cores, usable_memory_bytes
-from inferbus.logs import add_stderr_handler
+from inferbus.logs import add_handler
 
 
 @pytest.mark.parametrize(("quota", "cores"), [("max 100000", 64), ("250000 100000", 3), ("50000 100000", 1)])
@@ -20,6 +20,6 @@ def test_a_container_limit_limits_the_memory(tmp_path):
 
 
 def test_a_message_cannot_pass_for_two_log_records(capsys):
-    add_stderr_handler(logger := logging.Logger("alone"), verbose=False)
+    add_handler(logger := logging.Logger("alone"), logging.INFO)
     logger.info("first\n2026-01-01 ERROR forged\rthird")
     assert [line.startswith(" ") for line in capsys.readouterr().err.splitlines()] == [False, True, True]

@@ -12,15 +12,13 @@ def test_requests_share_a_message_only_when_the_fleet_answers_quickly():
 
 def test_a_pull_asks_only_for_the_room_that_is_left():
     window = PullWindow(4)
-    assert [window.top_up(), window.top_up()] == [4, 0]
+    assert [window.top_up(held=0), window.top_up(held=0)] == [4, 0]
     for _ in range(4):
         window.received(1)
-    assert window.top_up() == 0
-    window.held -= 3
-    assert window.top_up() == 3
+    assert [window.top_up(held=4), window.top_up(held=1)] == [0, 3]
 
 
 def test_an_expired_pull_is_made_again():
     window = PullWindow(4)
-    window.expired(window.top_up())
-    assert window.top_up() == 4
+    window.expired(window.top_up(held=0))
+    assert window.top_up(held=0) == 4

@@ -1,122 +1,240 @@
-"""Loads models from their folders, and the steps of an ensemble before the ensemble."""
+"""Loads, reloads and unloads models. An ensemble's steps load before it, and what has not changed is kept."""
 
 import asyncio
 import copy
 import logging
+import tempfile
+import time
+import weakref
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from inferbus import tasks
-from inferbus.bus.base import Bus
 from inferbus.config.rules import check_config, check_instances, is_ensemble
 from inferbus.errors import LoadError, quoted
-from inferbus.memory.pool import Pool
+from inferbus.protos import Message
+from inferbus_workers.cache.lookup import ResponseCache, digest_of
 from inferbus_workers.ensemble.graph import Step, steps_of
 from inferbus_workers.ensemble.scheduler import EnsembleScheduler
+from inferbus_workers.facilities import Facilities
 from inferbus_workers.instance.group import InstanceGroup
 from inferbus_workers.model import Model
-from inferbus_workers.repository import ModelSource, labels_of, read_model
-from inferbus_workers.scheduler import BatchScheduler
+from inferbus_workers.repository import ModelSource, files_of, labels_of, read_model, stamp_of
+from inferbus_workers.scheduling.dynamic import DynamicScheduler
+from inferbus_workers.scheduling.sequences import SequenceScheduler
+from inferbus_workers.scheduling.version import ServedVersion
 from inferbus_workers.statistics import Statistics
 from inferbus_workers.support import ignored_fields, refuse_unsupported
-from inferbus_workers.version import ServedVersion
 
 log = logging.getLogger(__name__)
 
-MIN_LOADS_AT_ONCE = 4
+
+@dataclass(frozen=True)
+class Override:
+    """What a load request brings in place of the repository's config, and perhaps of its files."""
+
+    config: Message
+    scratch: "tempfile.TemporaryDirectory[str] | None" = None
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    config_name: str = ""
+    at_once: int = 4
+    retries: int = 0
+
+
+@dataclass
+class _Attempt:
+    """Loads that were asked for together. Each model is tried once, however many ensembles need it."""
+
+    loads: dict[str, "asyncio.Task[str]"] = field(default_factory=dict)
+    overrides: Mapping[str, Override | None] = field(default_factory=dict)
 
 
 class Loader:
     def __init__(
         self,
         models: Mapping[str, Model],
-        bus: Bus,
-        pool: Pool,
-        cores: int,
-        on_state_change: Callable[[], None],
-        on_count: Callable[[], None],
+        facilities: Facilities,
+        options: LoadOptions,
+        new_statistics: Callable[[], Statistics],
     ) -> None:
         self._models = models
-        self._bus = bus
-        self._pool = pool
-        self._cores = cores
-        self._on_state_change = on_state_change
-        self._on_count = on_count
-        self._slots = asyncio.Semaphore(max(MIN_LOADS_AT_ONCE, cores))
-        self._loads: dict[str, asyncio.Task[None]] = {}
+        self._facilities = facilities
+        self._options = options
+        self._new_statistics = new_statistics
+        self._slots = asyncio.Semaphore(options.at_once)
         self._steps: dict[str, set[str]] = {}
-        self.failures: dict[str, str] = {}
+        self._overrides: dict[str, Override | None] = {}
+        self._origins = weakref.WeakKeyDictionary[ServedVersion, tuple[object, ...]]()  # also keeps their files
+        self._unloads: set[asyncio.Task[None]] = set()
 
-    async def load(self, names: Iterable[str]) -> None:
-        """Returns once each model serves, or is among `failures`."""
-        if loads := [self._start_loading(name) for name in names]:
-            await asyncio.wait(loads)
+    async def load(
+        self, names: Iterable[str], overrides: Mapping[str, Override | None] | None = None
+    ) -> dict[str, str]:
+        """Returns once each model serves or has failed, with the reasons for those that have."""
+        attempt = _Attempt(overrides=overrides or {})
+        try:
+            await asyncio.gather(*(self._load_once(name, attempt) for name in names))
+        except BaseException:
+            for load in attempt.loads.values():
+                load.cancel()
+            await asyncio.gather(*attempt.loads.values(), return_exceptions=True)
+            raise
+        return {name: load.result() for name, load in attempt.loads.items() if load.result()}
+
+    async def unload(self, name: str, with_steps: bool = False) -> None:
+        """Returns once the model takes no more requests. It finishes those that it has in the background."""
+        model = self._models[name]
+        await model.lock.acquire()
+        steps = self._steps.pop(name, set())
+        self._overrides.pop(name, None)
+        model.wanted = False
+        model.begin_unloading()
+        self._rewire()
+        self._unloads.add(unloading := tasks.spawn(self._finish_unloading(model, steps if with_steps else set())))
+        unloading.add_done_callback(self._unloads.discard)
 
     async def cancel(self) -> None:
-        await tasks.cancel(*self._loads.values())
+        await tasks.cancel(*self._unloads)
 
-    def _start_loading(self, name: str) -> asyncio.Task[None]:
-        if name not in self._loads:
-            self._models[name].wanted = True
-            self._loads[name] = tasks.spawn(self._load_model(self._models[name]))
-        return self._loads[name]
+    def depth_of(self, name: str) -> int:
+        """An ensemble is one deeper than its deepest step."""
+        ensembles = self._models[name].ensembles if name in self._models else []
+        return max(
+            (1 + self.depth_of(step.model) for each in ensembles if not each.broken for step in each.steps), default=0
+        )
 
-    async def _load_model(self, model: Model) -> None:
-        versions: list[ServedVersion] = []
+    async def _finish_unloading(self, model: Model, steps: set[str]) -> None:
         try:
-            sources = read_model(model.name, model.folder)
-            model.expected_versions = [source.version for source in sources]
-            self._on_state_change()
+            await model.unload(self._facilities.bus)
+        finally:
+            model.lock.release()
+        log.info("unloaded model %s", quoted(model.name))
+        self._facilities.on_state_change()
+        for step in steps - {step for others in self._steps.values() for step in others}:
+            await self.unload(step, with_steps=True)
+
+    def _load_once(self, name: str, attempt: _Attempt) -> "asyncio.Task[str]":
+        if name not in attempt.loads:
+            attempt.loads[name] = asyncio.create_task(self._load_model(self._models[name], attempt))
+        return attempt.loads[name]
+
+    async def _load_model(self, model: Model, attempt: _Attempt) -> str:
+        async with model.lock:
+            override = attempt.overrides.get(model.name, self._overrides.get(model.name))
+            steps_before = self._steps.get(model.name)
+            for _ in range(1 + self._options.retries):
+                if not (problem := await self._try_loading(model, override, attempt)):
+                    self._overrides[model.name] = override
+                    break
+            else:
+                self._steps[model.name] = steps_before or set()
+                model.give_up(problem)
+            self._rewire()
+            return problem
+
+    async def _try_loading(self, model: Model, override: Override | None, attempt: _Attempt) -> str:
+        versions: list[ServedVersion] = []
+        before = set(model.versions.values())
+        try:
+            folder = Path(override.scratch.name, model.name) if override and override.scratch else model.folder
+            if folder is None:
+                raise LoadError("it is not in the model repository")
+            sources = read_model(model.name, folder, override and override.config, self._options.config_name)
+            model.begin_loading([source.version for source in sources])
+            self._facilities.on_state_change()
+            await self._load_steps(model.name, sources, attempt)
             for source in sources:
-                for field in ignored_fields(source.config):
-                    log.warning("%s: %s has no effect in this release", source.config_path, field)
-                versions.append(await self._load_version(model, source, source.version))
-            await model.serve(versions, self._bus)
-            log.info("loaded model %s, version %s", quoted(model.name), ", ".join(map(str, model.expected_versions)))
+                versions.append(await self._reuse_or_load(model, source, override))
+            await model.serve(versions, self._facilities.bus)
         except BaseException as error:
-            await asyncio.gather(*(version.stop() for version in versions))
+            await asyncio.gather(*(version.stop() for version in versions if version not in before))
             if not isinstance(error, Exception):
                 raise
             expected = isinstance(error, LoadError)
-            reason = self.failures[model.name] = str(error) if expected else f"{model.folder}: {error!r}"
-            log.error("cannot load model %s: %s", quoted(model.name), reason, exc_info=not expected)
-            model.give_up(reason)
-        self._on_state_change()
+            problem = str(error) if expected else f"{model.folder}: {error!r}"
+            log.error("cannot load model %s: %s", quoted(model.name), problem, exc_info=not expected)
+            return problem
+        if set(versions) != before:
+            log.info("loaded model %s, version %s", quoted(model.name), ", ".join(map(str, model.versions)))
+        return ""
 
-    async def _load_version(self, model: Model, source: ModelSource, number: int) -> ServedVersion:
-        statistics = Statistics(self._on_count)
+    async def _load_steps(self, name: str, sources: list[ModelSource], attempt: _Attempt) -> None:
+        steps = {step.model: (step, source) for source in sources for step in _steps_in(source)}
+        self._steps[name] = set(steps)
+        for step, source in steps.values():
+            with source.blamed():
+                if step.model not in self._models:
+                    raise LoadError(f"{step} is not in the model repository")
+                if name in self._reachable_from(step.model):
+                    raise LoadError(f"{step} leads back to this ensemble")
+        if steps:
+            await asyncio.wait([self._load_once(step, attempt) for step in steps])
+
+    async def _reuse_or_load(self, model: Model, source: ModelSource, override: Override | None) -> ServedVersion:
+        stamp = await asyncio.to_thread(stamp_of, source.folder, source.version)
+        origin = stamp, source.config.SerializeToString(deterministic=True), override and override.scratch
+        current = model.versions.get(source.version)
+        if current and self._origins[current] == origin and not (current.trouble or is_ensemble(source.config)):
+            return current
+        for path in ignored_fields(source.config):
+            log.warning("%s: %s has no effect in this release", source.config_path, path)
+        began, store = time.monotonic(), self._facilities.cache
+        # Also for a model that is not cached, since an ensemble around it may be.
+        files = (
+            await asyncio.to_thread(digest_of, source.folder, files_of(source.folder, source.version)) if store else b""
+        )
+        version = await self._load_version(source, model.statistics.setdefault(source.version, self._new_statistics()))
+        version.load_s, version.digest, self._origins[version] = time.monotonic() - began, files + origin[1], origin
+        if version.config.response_cache.enable and store is None:
+            log.warning("%s: response_cache has no effect without --cache-config", source.config_path)
+        elif version.config.response_cache.enable and store is not None:
+            version.cache = ResponseCache(store, self._facilities.bus)
+        return version
+
+    async def _load_version(self, source: ModelSource, statistics: Statistics) -> ServedVersion:
+        bus, labels = self._facilities.bus, labels_of(source, source.config)
         with source.blamed():
             refuse_unsupported(source.config)
             check_instances(source.config)
-        if is_ensemble(source.config):
-            config, labels = copy.deepcopy(source.config), labels_of(source, source.config)
-            with source.blamed():
-                check_config(config)
-                parts = await self._load_steps(model, steps_of(config))
-                return EnsembleScheduler(number, config, labels, statistics, self._bus, parts)
-        labels = labels_of(source, source.config)
-        instances = InstanceGroup(source, number, self._cores, self._pool, self._on_state_change)
+            if is_ensemble(source.config):
+                check_config(config := copy.deepcopy(source.config))
+                return EnsembleScheduler(source.version, config, labels, statistics, bus, self._find_part)
+            if not (self._facilities.completes_configs or source.config.output):
+                raise LoadError("it lists no output, and --disable-auto-complete-config leaves it so; list the tensors")
+        instances = InstanceGroup(source, self._facilities)
         async with self._slots:
             await instances.start()
-        return BatchScheduler(number, instances, labels, statistics, self._bus)
+        try:
+            if instances.config.HasField("sequence_batching"):
+                return SequenceScheduler(source.version, instances, labels, statistics, bus, source.folder)
+            return DynamicScheduler(source.version, instances, labels, statistics, bus)
+        except BaseException:
+            await instances.stop()
+            raise
 
-    async def _load_steps(self, ensemble: Model, steps: list[Step]) -> dict[Step, ServedVersion]:
-        self._steps[ensemble.name] = {step.model for step in steps}
-        for step in steps:
-            if step.model not in self._models:
-                raise LoadError(f"{step} is not in the model repository")
-            if ensemble.name in self._reachable_from(step.model):
-                raise LoadError(f"{step} leads back to this ensemble")
-        await self.load(self._steps[ensemble.name])
-        parts = {}
-        for step in steps:
-            model = self._models[step.model]
-            if step.model in self.failures:
-                raise LoadError(f"{step} did not load: {self.failures[step.model]}")
-            if (part := model.find_version(step.version)) is None:
-                raise LoadError(f"{step} asks for version {step.version}; that model serves {sorted(model.versions)}")
-            parts[step] = part
-            ensemble.depth = max(ensemble.depth, model.depth + 1)
-        return parts
+    def _find_part(self, step: Step) -> ServedVersion:
+        model = self._models.get(step.model)
+        if model is None or not model.serving:
+            raise LoadError(
+                f"{step} did not load: {model.problem}" if model and model.problem else f"{step} is unloaded"
+            )
+        if (part := model.find_version(step.version)) is None:
+            raise LoadError(f"{step} asks for version {step.version}; that model serves {sorted(model.versions)}")
+        if isinstance(part, EnsembleScheduler) and part.broken:
+            raise LoadError(f"{step} cannot run: {part.broken}")
+        return part
+
+    def _rewire(self) -> None:
+        """Ensembles follow their steps, the innermost first."""
+        names = [name for name, steps in self._steps.items() if steps]
+        for name in sorted(names, key=lambda name: len(self._reachable_from(name))):
+            for ensemble in self._models[name].ensembles:
+                ensemble.rewire()
+        self._facilities.on_state_change()
 
     def _reachable_from(self, name: str) -> set[str]:
         reached, frontier = set[str](), {name}
@@ -124,3 +242,8 @@ class Loader:
             reached |= frontier
             frontier = {step for each in frontier for step in self._steps.get(each, ())} - reached
         return reached
+
+
+def _steps_in(source: ModelSource) -> list[Step]:
+    with source.blamed():
+        return steps_of(source.config)

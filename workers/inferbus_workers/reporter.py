@@ -11,7 +11,8 @@ from collections.abc import Mapping
 from inferbus import tasks
 from inferbus.errors import InferError
 from inferbus.registry.base import LEASE_S, Registry
-from inferbus.registry.records import WAITING, Counter, Counts, WorkerRecord
+from inferbus.registry.records import WAITING, Counter, Counts, Outcome, WorkerRecord
+from inferbus_workers.custom_metrics import CustomMetrics
 from inferbus_workers.model import Model
 
 log = logging.getLogger(__name__)
@@ -22,8 +23,12 @@ RETRY_S = 0.25
 
 
 class Reporter:
-    def __init__(self, registry: Registry, models: Mapping[str, Model]) -> None:
-        self.started = False
+    def __init__(self, registry: Registry, models: Mapping[str, Model], metrics: CustomMetrics) -> None:
+        self.started = self.takes_orders = False
+        self.outcomes: dict[str, Outcome] = {}
+        self._metrics = metrics
+        self._metrics_changed = False
+        metrics.on_change = self._note_metrics
         self._id = secrets.token_hex(8)
         self._registry = registry
         self._models = models
@@ -45,6 +50,10 @@ class Reporter:
                 await self._send_counts()
             await self._send_counts()
             await self._registry.leave(self._id)
+
+    def _note_metrics(self) -> None:
+        self._metrics_changed = True
+        self.note_count()
 
     async def _keep_announcing(self) -> None:
         reported = False
@@ -69,7 +78,11 @@ class Reporter:
                 self._counted.clear()
             try:
                 await self._send_counts()
+                if self._metrics_changed:
+                    self._metrics_changed = False
+                    await self._registry.put_metrics(self._id, self._metrics.as_json())
             except InferError:
+                self._metrics_changed = True
                 self.note_count()
             await asyncio.sleep(COUNT_EVERY_S)
 
@@ -81,11 +94,19 @@ class Reporter:
     def _take_counts(self) -> Counts:
         counts: Counts = {}
         for model in self._models.values():
-            for number, version in model.versions.items():
-                taken = version.statistics.take() | {WAITING: version.waiting}
+            for number, statistics in model.statistics.items():
+                waiting = sum(version.waiting for version in model.all_versions if version.number == number)
+                taken = statistics.take() | {WAITING: waiting}
                 counts.update({Counter(model.name, number, name): value for name, value in taken.items() if value})
         return counts
 
     def _record(self) -> WorkerRecord:
         models = {name: model.record() for name, model in self._models.items()}
-        return WorkerRecord(id=self._id, host=socket.gethostname(), started=self.started, models=models)
+        return WorkerRecord(
+            id=self._id,
+            host=socket.gethostname(),
+            started=self.started,
+            models=models,
+            takes_orders=self.takes_orders,
+            outcomes=dict(self.outcomes),
+        )

@@ -56,8 +56,19 @@ class Signature:
             described.append((tensor.name, tensor.datatype, tensor.shape, len(tensor.data)))
         accepted = self._judge(request.outputs, *described)
         if self._reshapes_inputs:
-            request.inputs = [self._for_model(tensor) for tensor in request.inputs]
+            request.inputs = [self.for_model(tensor) for tensor in request.inputs]
         return accepted
+
+    def for_model(self, tensor: Tensor) -> Tensor:
+        port = self._inputs.get(tensor.name)
+        if port is None or port.model_dims is None or not self._fits(tensor.shape, port.dims):
+            return tensor
+        return Tensor(
+            tensor.name, tensor.datatype, self._reshaped(tensor.shape, port.dims, port.model_dims), tensor.data
+        )
+
+    def is_optional(self, name: str) -> bool:
+        return self._inputs[name].optional
 
     def finish(self, outputs: list[Tensor]) -> None:
         """Check what the model gave, and shape it for the caller."""
@@ -128,11 +139,6 @@ class Signature:
 
     def _fits(self, shape: Shape, dims: Shape) -> bool:
         return len(shape) >= self._batch_rank and shapes_agree(shape[self._batch_rank :], dims)
-
-    def _for_model(self, tensor: Tensor) -> Tensor:
-        port = self._inputs[tensor.name]
-        shape = tensor.shape if port.model_dims is None else self._reshaped(tensor.shape, port.dims, port.model_dims)
-        return Tensor(tensor.name, tensor.datatype, shape, tensor.data)
 
     def _reshaped(self, shape: Shape, old: Shape, new: Shape) -> Shape:
         batch, rest = shape[: self._batch_rank], shape[self._batch_rank :]

@@ -19,7 +19,8 @@ _SUCCESS_COUNTERS = (
 
 
 class Statistics:
-    def __init__(self, on_change: Callable[[], None]) -> None:
+    def __init__(self, on_change: Callable[[], None], summarises: bool) -> None:
+        self.summarises = summarises
         self.on_change = on_change
         self._counts: defaultdict[str, int] = defaultdict(int)
         self._successes = [0] * len(_SUCCESS_COUNTERS)
@@ -45,11 +46,37 @@ class Statistics:
         totals[3] += compute.output_ns
         self.on_change()
 
-    def failed(self, error: InferError, total_ns: int, in_backend: bool) -> None:
-        reason = "CANCELED" if error.code is Code.CANCELLED else "BACKEND" if in_backend else "OTHER"
-        self._counts[counters.failures(reason)] += 1
+    def failed(self, error: InferError, total_ns: int, reason: str) -> None:
+        self._counts[counters.failures("CANCELED" if error.code is Code.CANCELLED else reason)] += 1
         self._counts[counters.FAIL_NS] += total_ns
         self.on_change()
+
+    def observe(self, arrived_ns: int, started_ns: int, compute: Compute) -> None:
+        """Count one request's times for the latency summaries."""
+        times = (
+            time.monotonic_ns() - arrived_ns,
+            started_ns - arrived_ns,
+            compute.input_ns,
+            compute.infer_ns,
+            compute.output_ns,
+        )
+        for measure, ns in zip(counters.SUMMARIES, times, strict=True):
+            self._counts[counters.in_bucket(measure, ns)] += 1
+
+    def looked_up(self, outcome: str, arrived_ns: int) -> None:
+        """A hit is a success, but no inference."""
+        spent_ns = time.monotonic_ns() - arrived_ns
+        self._counts[outcome] += 1
+        self._counts[counters.phase_ns(outcome)] += spent_ns
+        if outcome == counters.CACHE_HIT:
+            self.succeeded(1, 0, spent_ns, 0, Compute())
+        self.on_change()
+
+    def responded(self, index: int, since_arrival_ns: int) -> None:
+        if not index:
+            bound_ms = next(bound for bound in counters.FIRST_RESPONSE_BOUNDS_MS if since_arrival_ns <= bound * 1e6)
+            self._counts[counters.first_response(bound_ms)] += 1
+            self._counts[counters.FIRST_RESPONSE_NS] += since_arrival_ns
 
     def take(self) -> dict[str, int]:
         """What has been counted since the last call."""

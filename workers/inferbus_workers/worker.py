@@ -2,60 +2,117 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import Literal
 
+from inferbus import logs
 from inferbus.bus.base import Bus
 from inferbus.errors import SetupError, quoted
 from inferbus.memory.pool import Pool
 from inferbus.registry.base import Registry
-from inferbus_workers.loader import Loader
+from inferbus_workers.cache.stores import Store
+from inferbus_workers.control import Control
+from inferbus_workers.custom_metrics import CustomMetrics
+from inferbus_workers.facilities import Facilities
+from inferbus_workers.instance.frames import Configure
+from inferbus_workers.loader import Loader, LoadOptions
 from inferbus_workers.model import Model
+from inferbus_workers.rate_limiter import RateLimiter
 from inferbus_workers.reporter import Reporter
 from inferbus_workers.repository import find_models
+from inferbus_workers.services import Services
+from inferbus_workers.statistics import Statistics
 
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class WorkerOptions:
+    repositories: Sequence[Path]
+    cores: int
+    mode: Literal["none", "poll", "explicit"] = "none"
+    poll_s: float = 15
+    loading: LoadOptions = field(default_factory=LoadOptions)
+    completes_configs: bool = True
+    resource_limits: Mapping[str, int] | None = None  # none turns the rate limiter off
+    cache: Store | None = None
+    summarises_latency: bool = False
+
+
 class Worker:
-    def __init__(self, bus: Bus, registry: Registry, pool: Pool, repositories: Sequence[Path], cores: int) -> None:
-        self._models = {name: Model(name, folder) for name, folder in find_models(repositories).items()}
-        self._reporter = Reporter(registry, self._models)
-        self._loader = Loader(
-            self._models, bus, pool, cores, self._reporter.note_state_change, self._reporter.note_count
+    def __init__(self, bus: Bus, registry: Registry, pool: Pool, options: WorkerOptions) -> None:
+        self._options = options
+        self._models = {name: Model(name, folder) for name, folder in find_models(options.repositories).items()}
+        metrics = CustomMetrics()
+        self._reporter = Reporter(registry, self._models, metrics)
+        facilities = Facilities(
+            bus,
+            pool,
+            Services(bus, registry, metrics, lambda name: name in self._models and self._models[name].serving),
+            options.cores,
+            options.completes_configs,
+            None if options.resource_limits is None else RateLimiter(options.resource_limits),
+            options.cache,
+            self._reporter.note_state_change,
         )
+        new_statistics = partial(Statistics, self._reporter.note_count, options.summarises_latency)
+        self._loader = Loader(self._models, facilities, options.loading, new_statistics)
+        self._control = Control(self._models, options.repositories, self._loader, registry, self._reporter)
+        self._log_settings = logs.current
+        registry.on_change.append(self._pass_log_settings_on)
 
     async def start(self, names: Sequence[str] | None, exit_on_error: bool) -> None:
         """Load the named models, or all of them."""
+        if self._options.mode == "explicit":  # from now, since a model may load another as it starts
+            self._control.take_orders()
+        elif self._options.mode == "poll":
+            await self._control.note_files()
         self._reporter.start()
         names = list(self._models) if names is None else names
-        missing = [name for name in names if name not in self._models]
-        for name in missing:
+        failed = [name for name in names if name not in self._models]
+        for name in failed:
             log.error("cannot load model %s: the repository has only %s", quoted(name), quoted(list(self._models)))
-        if not (missing and exit_on_error):
-            await self._loader.load(name for name in names if name in self._models)
-        if exit_on_error and (failed := [*missing, *self._loader.failures]):
+        if not (failed and exit_on_error):
+            present = [name for name in names if name in self._models]
+            for name in present:
+                self._models[name].wanted = True
+            failed += await self._loader.load(present)
+        if exit_on_error and failed:
             raise SetupError(
                 f"cannot load {', '.join(map(quoted, failed))}, for the reasons above; "
                 "to serve the other models anyway, pass --exit-on-error=false"
             )
+        if self._options.mode == "poll":
+            self._control.poll(self._options.poll_s)
         self._reporter.started = True
         self._reporter.note_state_change()
 
     async def stop(self, drain_s: float) -> None:
+        await self._control.stop()
         await self._loader.cancel()
         try:
             async with asyncio.timeout(drain_s):
                 await self._drain()
         except TimeoutError:
-            log.warning("stopping with requests unanswered after %g s", drain_s)
+            log.warning("stopping with requests or sequences unfinished after %g s", drain_s)
         await self._reporter.leave()
         await asyncio.gather(*(model.stop() for model in self._models.values()))
 
     async def _drain(self) -> None:
-        for model in self._models.values():
+        depths = {model: self._loader.depth_of(name) for name, model in self._models.items()}
+        for model in depths:
             model.begin_unloading()
         self._reporter.note_state_change()
         # Ensembles go first, because the requests that they hold still need their steps.
-        for depth in sorted({model.depth for model in self._models.values()}, reverse=True):
-            await asyncio.gather(*(model.drain() for model in self._models.values() if model.depth == depth))
+        for depth in sorted(set(depths.values()), reverse=True):
+            await asyncio.gather(*(model.drain() for model in depths if depths[model] == depth))
+
+    def _pass_log_settings_on(self) -> None:
+        if logs.current != self._log_settings:
+            self._log_settings = logs.current
+            for model in self._models.values():
+                for version in model.all_versions:
+                    version.tell_instances(Configure(logs.current))

@@ -1,66 +1,45 @@
-"""Requests and responses."""
+"""Requests: those that a model gets, and those that it makes of other models."""
 
+import asyncio
 import json
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
-from triton_python_backend_utils._errors import TritonError, TritonModelException
+from inferbus.errors import InferError
+from inferbus.messages import Request, checked_parameters
+from triton_python_backend_utils import _host
+from triton_python_backend_utils._errors import TritonModelException
+from triton_python_backend_utils._responses import Forward, InferenceResponse, InferenceResponseSender, ResponseIterator
 from triton_python_backend_utils._tensor import Tensor
 
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = 1
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 2
-TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
+TRITONSERVER_REQUEST_RELEASE_ALL = 1
+TRITONSERVER_REQUEST_RELEASE_RESCHEDULE = 2
+TRITONSERVER_MEMORY_GPU, TRITONSERVER_MEMORY_CPU = 0, 1
+
+_waiters = ThreadPoolExecutor(256, "bls")  # each sleeps until an answer comes; further calls are sent all the same
 
 
-class InferenceResponse:
-    __slots__ = ("_error", "_tensors")
+class PreferredMemory(NamedTuple):
+    """Every tensor is in CPU memory, whatever is preferred."""
 
-    def __init__(self, output_tensors: Iterable[Tensor] | None = None, error: TritonError | None = None) -> None:
-        self._tensors = list(output_tensors or ())
-        for tensor in self._tensors:
-            if not isinstance(tensor, Tensor):
-                raise TritonModelException(f"output_tensors holds a {type(tensor).__name__}; expected Tensor objects")
-        self._error = error if error is None or isinstance(error, TritonError) else TritonError(error)
-
-    def output_tensors(self) -> list[Tensor]:
-        return list(self._tensors)
-
-    def has_error(self) -> bool:
-        return self._error is not None
-
-    def error(self) -> TritonError | None:
-        return self._error
+    preferred_memory_type: int
+    preferred_device_id: int = 0
 
 
-class ResponseSender:
-    """Lets a model answer a request from within `execute`, instead of returning the response."""
-
-    __slots__ = ("_response", "is_cancelled")
-
-    def __init__(self, is_cancelled: Callable[[], bool]) -> None:
-        self.is_cancelled = is_cancelled
-        self._response: InferenceResponse | None = None
-
-    def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
-        if response is None:
-            return
-        if self._response is not None:
-            raise TritonModelException("a model that is not decoupled may send only one response to a request")
-        self._response = response
+class InferenceTrace:
+    def get_context(self, mode: str = "") -> None:
+        """There is none, since requests are not traced."""
 
 
 class InferenceRequest:
-    __slots__ = (
-        "_correlation_id",
-        "_flags",
-        "_id",
-        "_inputs",
-        "_is_cancelled",
-        "_outputs",
-        "_parameters",
-        "_sender",
-        "_timeout",
-    )
+    # Class attributes, so that the many requests which need none of them cost less.
+    _is_cancelled: Callable[[], bool] = staticmethod(lambda: False)
+    _forward: Forward | None = None
+    _sender: InferenceResponseSender | None = None
+    _release_flags = TRITONSERVER_REQUEST_RELEASE_ALL
 
     def __init__(
         self,
@@ -72,17 +51,19 @@ class InferenceRequest:
         model_version: int = -1,
         flags: int = 0,
         timeout: int = 0,
+        preferred_memory: PreferredMemory | None = None,
+        trace: InferenceTrace | None = None,
         parameters: dict[str, Any] | None = None,
     ) -> None:
         self._id = request_id
         self._correlation_id = correlation_id
         self._inputs = inputs
         self._outputs = requested_output_names
+        self._model = model_name
+        self._version = model_version
         self._flags = flags
         self._timeout = timeout
         self._parameters = parameters
-        self._is_cancelled: Callable[[], bool] | None = None  # set by the backend
-        self._sender: ResponseSender | None = None
 
     def inputs(self) -> list[Tensor]:
         return list(self._inputs)
@@ -96,8 +77,17 @@ class InferenceRequest:
     def flags(self) -> int:
         return self._flags
 
+    def set_flags(self, flags: int) -> None:
+        self._flags = flags
+
+    def set_release_flags(self, flags: int) -> None:
+        self._release_flags = flags
+
     def timeout(self) -> int:
         return self._timeout
+
+    def trace(self) -> InferenceTrace:
+        return InferenceTrace()
 
     def parameters(self) -> str:
         return json.dumps(self._parameters) if self._parameters else "{}"
@@ -105,31 +95,48 @@ class InferenceRequest:
     def requested_output_names(self) -> list[str]:
         return list(self._outputs)
 
-    def get_response_sender(self) -> ResponseSender:
-        if self._is_cancelled is None:
-            raise TritonModelException("only a request that the server made has a response sender")
-        self._sender = self._sender or ResponseSender(self._is_cancelled)
+    def get_response_sender(self) -> InferenceResponseSender:
+        self._sender = self._sender or InferenceResponseSender(self._is_cancelled, self._forward)
         return self._sender
 
     def is_cancelled(self) -> bool:
-        return self._is_cancelled is not None and self._is_cancelled()
+        return self._is_cancelled()
 
-    def exec(self, decoupled: bool = False) -> None:
-        raise TritonModelException("this release cannot call one model from another (BLS); use an ensemble")
+    def exec(self, decoupled: bool = False) -> InferenceResponse | ResponseIterator:
+        responses = self._send(decoupled)
+        return responses if decoupled else next(responses)
 
-    async_exec = exec
+    def async_exec(self, decoupled: bool = False) -> Coroutine[Any, Any, InferenceResponse | ResponseIterator]:
+        responses = self._send(decoupled)
+
+        async def wait() -> InferenceResponse | ResponseIterator:
+            return responses if decoupled else await asyncio.wrap_future(_waiters.submit(responses.__next__))
+
+        return wait()
+
+    def _send(self, decoupled: bool) -> ResponseIterator:
+        server, parameters = _host.the_server("calling another model"), dict(self._parameters or {})
+        if self._correlation_id:
+            parameters |= {
+                "sequence_id": self._correlation_id
+                if isinstance(self._correlation_id, str)
+                else int(self._correlation_id),
+                "sequence_start": bool(self._flags & TRITONSERVER_REQUEST_FLAG_SEQUENCE_START),
+                "sequence_end": bool(self._flags & TRITONSERVER_REQUEST_FLAG_SEQUENCE_END),
+            }
+        if self._timeout:
+            parameters["timeout"] = int(self._timeout)
+        version = None if int(self._version) < 0 else int(self._version)
+        request = Request(str(self._model), [], version, tuple(map(str, self._outputs)), str(self._id))
+        try:
+            request.parameters, request.streamed = checked_parameters(parameters), bool(decoupled)
+            return ResponseIterator(server.infer(request, {str(t._name): t._array for t in self._inputs}))
+        except InferError as error:
+            raise TritonModelException(error.message) from None
 
 
 def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | None:
-    return _named(inference_request._inputs, name)
-
-
-def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) -> Tensor | None:
-    return _named(inference_response._tensors, name)
-
-
-def _named(tensors: Iterable[Tensor], name: str) -> Tensor | None:
-    for tensor in tensors:
+    for tensor in inference_request._inputs:
         if tensor._name == name:
             return tensor
     return None

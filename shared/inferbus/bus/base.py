@@ -1,5 +1,6 @@
 """What a bus promises. tests/test_bus.py holds both implementations to it."""
 
+import asyncio
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
@@ -13,7 +14,7 @@ OnReply = Callable[[Reply], None]
 
 
 class Delivery:
-    """A request in a worker's hands. It takes up room in the window until `respond` is called, exactly once."""
+    """A request in a worker's hands. It is held until `respond` is given a final reply, exactly once."""
 
     __slots__ = ("cancelled", "on_cancel", "request")
 
@@ -25,11 +26,46 @@ class Delivery:
     def respond(self, reply: Reply) -> None:
         raise NotImplementedError
 
+    @property
+    def repeated(self) -> bool:
+        """Whether some worker may have begun this request before."""
+        return False
+
+    def leave_window(self) -> None:
+        """Make room for another request, though this one is not yet answered."""
+
+    def claim_sequence(self) -> Callable[[], None]:
+        """Have the later requests of its sequence come to this worker, until the result is called."""
+        return lambda: None
+
     def mark_cancelled(self) -> None:
         self.cancelled = True
         on_cancel, self.on_cancel = self.on_cancel, None
         if on_cancel is not None:
             on_cancel()
+
+
+class Holdings:
+    """How much one consumer has in hand."""
+
+    __slots__ = ("_idle", "_on_room", "in_window", "unanswered")
+
+    def __init__(self, on_room: Callable[[], None]) -> None:
+        self.unanswered = self.in_window = 0
+        self._on_room = on_room
+        self._idle: asyncio.Event | None = None
+
+    def release(self, answered: int, from_window: int) -> None:
+        self.unanswered -= answered
+        self.in_window -= from_window
+        self._on_room()
+        if self._idle is not None and not self.unanswered:
+            self._idle.set()
+
+    async def wait_until_idle(self) -> None:
+        while self.unanswered:
+            self._idle = asyncio.Event()
+            await self._idle.wait()
 
 
 class Ticket(Protocol):
@@ -38,6 +74,9 @@ class Ticket(Protocol):
 
 
 class Consumer(Protocol):
+    def resize(self, window: int, sweeps: bool) -> None:
+        """One that `sweeps` also takes, beyond its window, whatever no other consumer has room for."""
+
     async def drain(self) -> None:
         """Take no more requests, and wait until those taken are answered."""
 
@@ -47,7 +86,10 @@ class Bus(Protocol):
     def connected(self) -> bool: ...
 
     def submit(self, request: Request, on_reply: OnReply) -> Ticket:
-        """Queue a request, or raise `InferError`. `on_reply` is called at most once, and never from within this."""
+        """Queue a request, or raise `InferError`. `on_reply` is called until a reply is final, never from within this.
+
+        The requests of one sequence reach one worker, in order.
+        """
 
     async def consume(self, model: str, window: int, on_delivery: Callable[[Delivery], None]) -> Consumer:
         """Take a model's requests in order, holding about `window` at a time."""

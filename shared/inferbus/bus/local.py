@@ -3,23 +3,25 @@
 import asyncio
 from collections.abc import Callable
 
-from inferbus.bus.base import Delivery, OnReply
+from inferbus.bus.base import Delivery, Holdings, OnReply
 from inferbus.messages import Reply, Request
 
 
 class LocalDelivery(Delivery):
     """Both ends of one request: the caller's ticket and the worker's delivery."""
 
-    __slots__ = ("_on_reply", "_on_settled", "_submitting")
+    __slots__ = ("_holdings", "_in_window", "_on_reply", "_submitting")
 
     def __init__(self, request: Request, on_reply: OnReply) -> None:
         self.request, self.cancelled, self.on_cancel = request, False, None
         self._on_reply: OnReply | None = on_reply
-        self._on_settled: Callable[[], None] | None = None
-        self._submitting = False
+        self._holdings: Holdings | None = None
+        self._submitting = self._in_window = False
 
-    def hand_to(self, on_delivery: Callable[[Delivery], None], on_settled: Callable[[], None]) -> None:
-        self._on_settled, self._submitting = on_settled, True
+    def hand_to(self, on_delivery: Callable[[Delivery], None], holdings: Holdings) -> None:
+        holdings.unanswered += 1
+        holdings.in_window += 1
+        self._holdings, self._in_window, self._submitting = holdings, True, True
         on_delivery(self)
         self._submitting = False
 
@@ -28,12 +30,20 @@ class LocalDelivery(Delivery):
             self._on_reply = None
             self.mark_cancelled()
 
+    def leave_window(self) -> None:
+        if self._in_window and self._holdings is not None:
+            self._in_window = False
+            self._holdings.release(answered=0, from_window=1)
+
     def respond(self, reply: Reply) -> None:
         if self._submitting:  # refused on sight, before its caller has the ticket
             asyncio.get_running_loop().call_soon(self.respond, reply)
             return
-        on_reply, self._on_reply, self.on_cancel = self._on_reply, None, None
-        if self._on_settled is not None:
-            self._on_settled()
+        on_reply = self._on_reply
+        if reply.final:
+            self._on_reply = self.on_cancel = None
+            holdings, self._holdings = self._holdings, None
+            if holdings is not None:
+                holdings.release(1, self._in_window)
         if on_reply is not None:
             on_reply(reply)

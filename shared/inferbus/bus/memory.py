@@ -5,9 +5,19 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from inferbus.bus.base import MAX_QUEUED, Consumer, Delivery, OnReply, Ticket, no_worker, queue_full, unknown_model
+from inferbus.bus.base import (
+    MAX_QUEUED,
+    Consumer,
+    Delivery,
+    Holdings,
+    OnReply,
+    Ticket,
+    no_worker,
+    queue_full,
+    unknown_model,
+)
 from inferbus.bus.local import LocalDelivery
-from inferbus.messages import Reply, Request
+from inferbus.messages import Reply, Request, sequence_of
 from inferbus.tensors import Tensor
 
 
@@ -24,14 +34,16 @@ class MemoryBus:
         if not queue.consumers:
             raise no_worker(request.model)
         entry, consumer = LocalDelivery(request, on_reply), queue.consumers[0]
-        if not queue.waiting and consumer.held < consumer.window:
+        if not queue.waiting and consumer.holdings.in_window < consumer.window:
             consumer.take(entry)
-        elif len(queue.waiting) < MAX_QUEUED:
+        elif len(queue.waiting) + consumer.holdings.unanswered >= MAX_QUEUED:
+            raise queue_full(request.model)
+        elif sequence_of(request) is not None:  # it may be what the requests in the window wait for
+            consumer.take(entry)
+        else:
             queue.waiting[entry] = None
             entry.on_cancel = partial(queue.waiting.pop, entry)
             queue.wake()
-        else:
-            raise queue_full(request.model)
         return entry
 
     async def consume(self, model: str, window: int, on_delivery: Callable[[Delivery], None]) -> Consumer:
@@ -64,7 +76,7 @@ class _Queue:
     def _deliver(self) -> None:
         self._awake = False
         for consumer in self.consumers:
-            while self.waiting and consumer.held < consumer.window:
+            while self.waiting and consumer.holdings.in_window < consumer.window:
                 consumer.take(self.waiting.popitem(last=False)[0])
         while self.waiting and not self.consumers:
             entry, _ = self.waiting.popitem(last=False)
@@ -74,26 +86,19 @@ class _Queue:
 class _Consumer:
     def __init__(self, queue: _Queue, window: int, on_delivery: Callable[[Delivery], None]) -> None:
         self.window = window
-        self.held = 0
+        self.holdings = Holdings(queue.wake)
         self._queue = queue
         self._on_delivery = on_delivery
-        self._idle: asyncio.Event | None = None
 
     def take(self, entry: LocalDelivery) -> None:
-        self.held += 1
         entry.on_cancel = None
-        entry.hand_to(self._on_delivery, self._release)
+        entry.hand_to(self._on_delivery, self.holdings)
 
-    def _release(self) -> None:
-        self.held -= 1
-        if self._queue.waiting:
-            self._queue.wake()
-        if self._idle is not None and not self.held:
-            self._idle.set()
+    def resize(self, window: int, sweeps: bool) -> None:
+        self.window = MAX_QUEUED if sweeps else window
+        self._queue.wake()
 
     async def drain(self) -> None:
         self._queue.consumers.remove(self)
         self._queue.wake()
-        if self.held:
-            self._idle = asyncio.Event()
-            await self._idle.wait()
+        await self.holdings.wait_until_idle()

@@ -1,5 +1,6 @@
 """What a registry promises. tests/test_registry.py holds both implementations to it."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 from inferbus.registry.catalog import Catalog
@@ -11,6 +12,8 @@ REMEMBER_S = 600.0  # how long a departed worker's models are "unavailable" rath
 
 class Registry(Protocol):
     """A call that cannot reach the store raises `InferError`. The catalog is a local copy, and outlives that."""
+
+    on_change: list[Callable[[], None]]  # called when the catalog has changed
 
     @property
     def catalog(self) -> Catalog: ...
@@ -30,6 +33,19 @@ class Registry(Protocol):
         """Add to the totals. Repeating a worker's last `sequence` adds nothing, so a retry is safe."""
 
     async def counts(self) -> Counts: ...
+
+    async def put_metrics(self, worker_id: str, text: str) -> None: ...
+
+    async def metrics(self) -> list[str]:
+        """What each live worker last put."""
+
+    async def put_order(self, key: str, text: str | None) -> None:
+        """Store or remove an entry of `catalog.orders`. This process's catalog has it on return."""
+
+    async def put_files(self, key: str, packed: bytes) -> None:
+        """No bytes remove the entry."""
+
+    async def read_files(self, key: str) -> bytes: ...
 
     async def claim(self, role: str, holder: str, for_s: float) -> bool:
         """Take or keep a role that only one process may have."""

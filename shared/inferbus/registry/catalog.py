@@ -1,7 +1,9 @@
 """The workers' records, merged into what the fleet as a whole can serve."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
+from inferbus.bus.base import no_worker
+from inferbus.errors import Code, InferError, quoted
 from inferbus.registry.records import ModelRecord, State, VersionRecord, WorkerRecord
 
 _BEST_FIRST = (State.READY, State.LOADING, State.UNLOADING, State.UNAVAILABLE)
@@ -9,7 +11,13 @@ _DEPARTED = "the workers that served it have gone"
 
 
 class Catalog:
-    def __init__(self, live: Sequence[WorkerRecord] = (), departed: Sequence[WorkerRecord] = ()) -> None:
+    def __init__(
+        self,
+        live: Sequence[WorkerRecord] = (),
+        departed: Sequence[WorkerRecord] = (),
+        orders: Mapping[str, str] | None = None,
+    ) -> None:
+        self.orders = orders or {}
         self.workers = live
         self.models: dict[str, ModelRecord] = {}
         names = {name for worker in live for name in worker.models}
@@ -29,6 +37,22 @@ class Catalog:
 
     def all_ready(self) -> bool:
         return all(ready_versions(model) for model in self.models.values() if model.wanted)
+
+    def serving(self, name: str) -> ModelRecord:
+        """Give a model that takes requests, or raise the error that its caller should see."""
+        model = self.models.get(name)
+        if model is not None and model.pulling:
+            return model
+        if model is None and (name in self.orphans or not self.workers):
+            raise no_worker(name)
+        if model is None:
+            served = [other for other, record in self.models.items() if ready_versions(record)]
+            raise InferError(Code.NOT_FOUND, f"unknown model {quoted(name)}; this server has {quoted(served)}")
+        if model.reason:
+            raise InferError(Code.NOT_FOUND, f"model {quoted(name)} did not load: {model.reason}")
+        if not model.wanted:
+            raise InferError(Code.NOT_FOUND, f"model {quoted(name)} is not loaded; load it, or name it in --load-model")
+        raise InferError(Code.UNAVAILABLE, f"model {quoted(name)} is loading or unloading; retry shortly")
 
 
 def ready_versions(model: ModelRecord) -> list[int]:

@@ -1,6 +1,7 @@
 """The registry of `inferbus serve`. Its worker shares the process, so a lease cannot lapse."""
 
 import time
+from collections.abc import Callable
 
 from inferbus.registry.catalog import Catalog
 from inferbus.registry.records import LATEST, WAITING, Counts, WorkerRecord
@@ -9,6 +10,10 @@ from inferbus.registry.records import LATEST, WAITING, Counts, WorkerRecord
 class MemoryRegistry:
     def __init__(self) -> None:
         self.catalog = Catalog()
+        self.on_change: list[Callable[[], None]] = []
+        self._orders: dict[str, str] = {}
+        self._files: dict[str, bytes] = {}
+        self._metrics: dict[str, str] = {}
         self._live: dict[str, WorkerRecord] = {}
         self._departed: list[WorkerRecord] = []
         self._totals: Counts = {}
@@ -48,10 +53,29 @@ class MemoryRegistry:
                 counts[counter] = counts.get(counter, 0) + value
         return counts
 
+    async def put_metrics(self, worker_id: str, text: str) -> None:
+        self._metrics[worker_id] = text
+
+    async def metrics(self) -> list[str]:
+        return [text for worker_id, text in self._metrics.items() if worker_id in self._live]
+
+    async def put_order(self, key: str, text: str | None) -> None:
+        self._orders.pop(key, None)
+        self._orders.update({key: text} if text else {})
+        self._update_catalog()
+
+    async def put_files(self, key: str, packed: bytes) -> None:
+        self._files.pop(key, None)
+        self._files.update({key: packed} if packed else {})
+
+    async def read_files(self, key: str) -> bytes:
+        return self._files.get(key, b"")
+
     async def claim(self, role: str, holder: str, for_s: float) -> bool:
         current, until = self._roles.get(role, (holder, 0))
         if current != holder and time.monotonic() < until:
             return False
+        self._roles = {name: held for name, held in self._roles.items() if held[1] > time.monotonic()}
         self._roles[role] = holder, time.monotonic() + for_s
         return True
 
@@ -59,4 +83,6 @@ class MemoryRegistry:
         self._live.clear()
 
     def _update_catalog(self) -> None:
-        self.catalog = Catalog(list(self._live.values()), self._departed)
+        self.catalog = Catalog(list(self._live.values()), self._departed, dict(self._orders))
+        for callback in self.on_change:
+            callback()

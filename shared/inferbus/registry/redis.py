@@ -5,7 +5,7 @@ import json
 import logging
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 TIMEOUT_S = 2
 POLL_S = 1
 RETRY_S = 0.25
+PIECE_BYTES = 4 * 2**20  # of stored files, so that no command holds Redis up
 
 _REDIS_ERRORS = (RedisError, OSError)
 
@@ -35,6 +36,7 @@ _REDIS_ERRORS = (RedisError, OSError)
 class RedisRegistry:
     def __init__(self, url: str, lease_s: float = LEASE_S) -> None:
         self.catalog = Catalog()
+        self.on_change: list[Callable[[], None]] = []
         self._address = without_credentials(url)
         self._lease_s = lease_s
         try:
@@ -49,6 +51,8 @@ class RedisRegistry:
         self._records: dict[bytes, tuple[bytes, WorkerRecord]] = {}  # with their revisions
         self._live: set[bytes] = set()
         self._doubt_until = 0.0
+        self._orders_revision = b""
+        self._refreshing = asyncio.Lock()
 
     def follow(self) -> None:
         self._follower = tasks.spawn(self._keep_following())
@@ -82,6 +86,27 @@ class RedisRegistry:
                 counts[Counter(*fields)] = counts.get(Counter(*fields), 0) + value
         return counts
 
+    async def put_metrics(self, worker_id: str, text: str) -> None:
+        await self._run(scripts.PUT_METRICS, worker_id, text)
+
+    async def metrics(self) -> list[str]:
+        return [text.decode() for text in await self._run(scripts.METRICS)]
+
+    async def put_order(self, key: str, text: str | None) -> None:
+        await self._run(scripts.PUT_ORDER, key, text or "", secrets.token_hex(8), scripts.CHANGES)
+        await self._refresh()
+
+    async def put_files(self, key: str, packed: bytes) -> None:
+        await self._ask(self._redis.unlink(scripts.files_key(key)))
+        for index, start in enumerate(range(0, len(packed), PIECE_BYTES)):
+            await self._ask(self._redis.hset(scripts.files_key(key), index, packed[start : start + PIECE_BYTES]))
+
+    async def read_files(self, key: str) -> bytes:
+        pieces: list[bytes] = []
+        while piece := await self._ask(self._redis.hget(scripts.files_key(key), len(pieces))):
+            pieces.append(piece)
+        return b"".join(pieces)
+
     async def claim(self, role: str, holder: str, for_s: float) -> bool:
         return bool(await self._run(scripts.CLAIM, holder, _ms(for_s), keys=[scripts.role_key(role)]))
 
@@ -91,8 +116,11 @@ class RedisRegistry:
         await self._redis.aclose()
 
     async def _run(self, script: str, *arguments: str | int, keys: Sequence[str] = scripts.KEYS) -> Any:
+        return await self._ask(self._redis.eval(script, len(keys), *keys, *arguments))
+
+    async def _ask(self, command: Awaitable[Any]) -> Any:
         try:
-            return await self._redis.eval(script, len(keys), *keys, *arguments)
+            return await command
         except _REDIS_ERRORS as error:
             raise InferError(Code.UNAVAILABLE, f"cannot use Redis at {self._address}: {error}") from None
 
@@ -114,7 +142,15 @@ class RedisRegistry:
                 await asyncio.sleep(RETRY_S)
 
     async def _refresh(self) -> None:
-        epoch, roll = await self._run(scripts.ROLL, _ms(REMEMBER_S))
+        async with self._refreshing:  # or an older reading could land last
+            await self._read_catalog()
+
+    async def _read_catalog(self) -> None:
+        epoch, orders_revision, roll = await self._run(scripts.ROLL, _ms(REMEMBER_S))
+        orders = self.catalog.orders
+        if orders_revision != self._orders_revision:
+            stored = await self._ask(self._redis.hgetall(scripts.ORDERS_KEY))
+            orders = {key.decode(): text.decode() for key, text in stored.items()}
         if self._epoch and epoch != self._epoch:
             self._doubt_until = time.monotonic() + self._lease_s
         self._epoch = epoch
@@ -127,16 +163,21 @@ class RedisRegistry:
         if time.monotonic() < self._doubt_until:
             # Redis was wiped or away, so a missing lease may only mean that its worker is yet to renew it.
             records, live = self._records | records, self._live | live
-        if (records, live) != (self._records, self._live):
-            self._records, self._live = records, live
+        if (records, live, orders_revision) != (self._records, self._live, self._orders_revision):
+            self._records, self._live, self._orders_revision = records, live, orders_revision
             self.catalog = Catalog(
                 [record for worker, (_, record) in records.items() if worker in live],
                 [record for worker, (_, record) in records.items() if worker not in live],
+                orders,
             )
+            for callback in self.on_change:
+                callback()
 
     async def _read_record(self, worker: bytes) -> WorkerRecord | None:
         try:
-            return WorkerRecord.model_validate_json(await self._redis.hget(scripts.WORKERS_KEY, worker) or b"")
+            return WorkerRecord.model_validate_json(
+                await self._ask(self._redis.hget(scripts.WORKERS_KEY, worker)) or b""
+            )
         except pydantic.ValidationError as error:
             log.warning("ignoring the record of worker %r: %s", worker, error.errors()[0]["msg"])
             return None

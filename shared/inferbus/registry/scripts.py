@@ -5,12 +5,23 @@ from inferbus.registry.records import FORMAT
 CHANGES = f"inferbus:v{FORMAT}:changes"
 KEYS = [
     f"{{inferbus:v{FORMAT}}}:{name}"
-    for name in ("epoch", "workers", "revisions", "leases", "totals", "waiting", "sequences")
+    for name in (
+        "epoch",
+        "workers",
+        "revisions",
+        "leases",
+        "totals",
+        "waiting",
+        "sequences",
+        "metrics",
+        "orders",
+        "orders-revision",
+    )
 ]
-WORKERS_KEY = KEYS[1]
+WORKERS_KEY, ORDERS_KEY = KEYS[1], KEYS[8]
 
 _PRELUDE = """
-local epoch, workers, revisions, leases, totals, waiting, sequences = unpack(KEYS)
+local epoch, workers, revisions, leases, totals, waiting, sequences, metrics, orders, orders_revision = unpack(KEYS)
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 """
@@ -19,7 +30,7 @@ local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 ANNOUNCE = f"""{_PRELUDE}
 redis.call('SETNX', epoch, ARGV[3])
 for _, gone in ipairs(redis.call('ZRANGEBYSCORE', leases, '-inf', now - ARGV[5])) do
-    for _, hash in ipairs({{workers, revisions, waiting, sequences}}) do redis.call('HDEL', hash, gone) end
+    for _, hash in ipairs({{workers, revisions, waiting, sequences, metrics}}) do redis.call('HDEL', hash, gone) end
     redis.call('ZREM', leases, gone)
 end
 redis.call('HSET', workers, ARGV[1], ARGV[2])
@@ -36,14 +47,15 @@ if ARGV[2] == '0' then redis.call('PUBLISH', ARGV[3], '') end
 return 1
 """
 
-# ARGV: how long to remember in ms. Gives the epoch, and each worker's id, revision and whether it is live.
+# ARGV: how long to remember in ms. Gives the epoch, the orders' revision, and each
+# worker's id, revision and whether it is live.
 ROLL = f"""{_PRELUDE}
 local roll, ends = {{}}, redis.call('ZRANGEBYSCORE', leases, now - ARGV[1], '+inf', 'WITHSCORES')
 for i = 1, #ends, 2 do
     local live = tonumber(ends[i + 1]) > now and 1 or 0
     table.insert(roll, {{ends[i], redis.call('HGET', revisions, ends[i]) or '', live}})
 end
-return {{redis.call('GET', epoch) or '', roll}}
+return {{redis.call('GET', epoch) or '', redis.call('GET', orders_revision) or '', roll}}
 """
 
 # ARGV: worker, sequence, its waiting counts, and a list of [field, value, whether to keep the larger instead of adding]
@@ -71,6 +83,27 @@ end
 return {{redis.call('HGETALL', totals), held}}
 """
 
+# ARGV: worker, text
+PUT_METRICS = f"""{_PRELUDE}
+redis.call('HSET', metrics, ARGV[1], ARGV[2])
+"""
+
+METRICS = f"""{_PRELUDE}
+local texts = {{}}
+for _, worker in ipairs(redis.call('ZRANGEBYSCORE', leases, '(' .. now, '+inf')) do
+    local text = redis.call('HGET', metrics, worker)
+    if text then table.insert(texts, text) end
+end
+return texts
+"""
+
+# ARGV: key, text (none removes it), revision, channel
+PUT_ORDER = f"""{_PRELUDE}
+if ARGV[2] == '' then redis.call('HDEL', orders, ARGV[1]) else redis.call('HSET', orders, ARGV[1], ARGV[2]) end
+redis.call('SET', orders_revision, ARGV[3])
+redis.call('PUBLISH', ARGV[4], '')
+"""
+
 # KEYS: the role. ARGV: holder, time in ms
 CLAIM = """
 local holder = redis.call('GET', KEYS[1])
@@ -78,6 +111,10 @@ if holder and holder ~= ARGV[1] then return 0 end
 redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])
 return 1
 """
+
+
+def files_key(key: str) -> str:
+    return f"{{inferbus:v{FORMAT}}}:files:{key}"
 
 
 def role_key(role: str) -> str:

@@ -1,5 +1,6 @@
 """What a backend is. It sees arrays, never queues or transports."""
 
+import enum
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -48,6 +49,20 @@ class ModelSpec:
         return text.lower() in ("true", "on", "1")
 
 
+class Later(enum.Enum):
+    """In place of a result."""
+
+    STREAMING = enum.auto()  # the responses go by the item's stream
+    RESCHEDULED = enum.auto()  # the item is to run again, in an iterative sequence
+
+
+class Stream(Protocol):
+    closed: bool
+
+    def send(self, answer: Arrays | InferError | None, final: bool) -> None:
+        """May be called from any thread."""
+
+
 class Item(Struct):
     """One request of a batch."""
 
@@ -57,6 +72,7 @@ class Item(Struct):
     id: str
     parameters: Parameters | None
     is_cancelled: Callable[[], bool]
+    stream: Stream | None = None  # if the model is decoupled
 
 
 class Backend(Protocol):
@@ -68,7 +84,7 @@ class Backend(Protocol):
     def start(self, config: Config) -> None:
         """Get ready to execute under the final config."""
 
-    def execute(self, batch: Sequence[Item]) -> Sequence[Arrays | InferError]:
+    def execute(self, batch: Sequence[Item]) -> Sequence[Arrays | InferError | Later]:
         """Give one result per item, in order. If this raises, the items are run again one by one."""
 
     def stop(self) -> None: ...

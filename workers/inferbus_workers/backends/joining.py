@@ -1,9 +1,12 @@
 """For runtimes that take a whole batch as one set of arrays: join the requests, run once, split the outputs."""
 
+import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from inferbus.arrays import DTYPES, Array
+from inferbus.datatypes import from_config_type
 from inferbus.errors import Code, InferError, quoted
 from inferbus_workers.backends.base import Arrays, Config, Item
 
@@ -15,28 +18,53 @@ class Joiner:
         self._model = config["name"]
         self._batches = config["max_batch_size"] > 0
         self._ragged = {tensor["name"] for tensor in config["input"] if tensor["allow_ragged_batch"]}
+        self._batch_inputs = config["batch_input"]
+        self._scattered = {name: e["source_input"][0] for e in config["batch_output"] for name in e["target_name"]}
 
     def execute(self, batch: Sequence[Item], run: Run) -> list[Arrays]:
         wanted = list(dict.fromkeys(name for item in batch for name in item.outputs))
-        outputs = run({name: self._join(name, batch) for name in batch[0].inputs}, wanted)
+        inputs = {name: self._join(name, batch) for name in batch[0].inputs}
+        for entry in self._batch_inputs:
+            inputs |= dict.fromkeys(entry["target_name"], _describe_batch(entry, batch))
+        outputs = run(inputs, wanted)
         if not self._batches:
             return [outputs]
-        rows = sum(item.rows for item in batch)
-        for name in wanted:
-            if outputs[name].shape[:1] != (rows,):
-                raise InferError(
-                    Code.INTERNAL,
-                    f"model {quoted(self._model)} gave output {quoted(name)} with shape {list(outputs[name].shape)} "
-                    f"for a batch of {rows}; expected the batch as its first dimension, or max_batch_size: 0",
-                )
-        results, start = [], 0
-        for item in batch:
-            results.append({name: outputs[name][start : start + item.rows] for name in item.outputs})
-            start += item.rows
-        return results
+        parts = {name: self._split(name, outputs[name], batch) for name in wanted}
+        return [{name: parts[name][index] for name in item.outputs} for index, item in enumerate(batch)]
+
+    def _split(self, name: str, output: Array, batch: Sequence[Item]) -> list[Array]:
+        source = self._scattered.get(name)
+        sizes = [item.inputs[source].size if source else item.rows for item in batch]
+        joined, ends = output.reshape(-1) if source else output, list(itertools.accumulate(sizes))
+        if joined.shape[:1] != (ends[-1],):
+            expected = f"{ends[-1]} elements, as in {quoted(source)}" if source else f"a first dimension of {ends[-1]}"
+            raise InferError(
+                Code.INTERNAL,
+                f"model {quoted(self._model)} gave output {quoted(name)} with shape {list(output.shape)}; this batch "
+                f"expects {expected}. A model that does not batch needs max_batch_size: 0",
+            )
+        parts = [joined[end - size : end] for size, end in zip(sizes, ends, strict=True)]
+        return [part.reshape(i.inputs[source].shape) for part, i in zip(parts, batch, strict=True)] if source else parts
 
     def _join(self, name: str, batch: Sequence[Item]) -> np.ndarray:
         arrays = [item.inputs[name] for item in batch]
         if name in self._ragged:  # as in Triton, the model gets all their elements in one dimension
             arrays = [array.reshape(-1) for array in arrays]
         return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+
+
+def _describe_batch(entry: Config, batch: Sequence[Item]) -> Array:
+    """Triton's batch_input, which tells a model where each request lies in a ragged input."""
+    sources = [item.inputs[entry["source_input"][0]] for item in batch]
+    sizes, dtype = [source.size for source in sources], DTYPES[from_config_type(entry["data_type"])]
+    match entry["kind"]:
+        case "BATCH_ELEMENT_COUNT":
+            return np.array(sizes, dtype)
+        case "BATCH_ACCUMULATED_ELEMENT_COUNT":
+            return np.cumsum(sizes, dtype=dtype)
+        case "BATCH_ACCUMULATED_ELEMENT_COUNT_WITH_ZERO":
+            return np.cumsum([0, *sizes], dtype=dtype)
+        case "BATCH_MAX_ELEMENT_COUNT_AS_SHAPE":
+            return np.zeros(max(sizes), dtype)
+    shapes = np.array([source.shape[1:] for source in sources for _ in range(len(source))], dtype)
+    return shapes if entry["kind"] == "BATCH_ITEM_SHAPE" else shapes.reshape(-1)

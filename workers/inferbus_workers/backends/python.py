@@ -5,24 +5,27 @@ import importlib.util
 import inspect
 import json
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Coroutine, Sequence
+from functools import partial
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import triton_python_backend_utils as pb_utils
+from inferbus import tasks
 from inferbus.errors import Code, InferError, LoadError, quoted
-from inferbus_workers.backends.base import Arrays, Config, Item, ModelSpec
+from inferbus.messages import PROTOCOL_PARAMETERS
+from inferbus_workers.backends.base import Arrays, Config, Item, Later, ModelSpec, Stream, describe_exception
 from triton_python_backend_utils import _host
-
-# Triton keeps these for itself, and so does not show them to models.
-_PROTOCOL_PARAMETERS = {"priority", "timeout", "sequence_id", "sequence_start", "sequence_end"}
 
 
 class PythonBackend:
     def __init__(self, spec: ModelSpec) -> None:
         self._spec = spec
-        self._runner = asyncio.Runner()
+        self._loop = asyncio.new_event_loop()
+        self._loop_thread: threading.Thread | None = None
+        asyncio.set_event_loop(self._loop)
         _host.model_dir = str(Path(spec.folder, str(spec.version)))
         self._model_class = _import_model(spec)
 
@@ -36,6 +39,8 @@ class PythonBackend:
 
     def start(self, config: Config) -> None:
         spec = self._spec
+        self._decoupled = pb_utils.using_decoupled_model_transaction_policy(config)
+        self._iterative = config.get("sequence_batching", {}).get("iterative_sequence", False)
         self._model = self._model_class()
         if not hasattr(self._model, "execute"):
             raise LoadError(f"{spec.file}: TritonPythonModel has no execute method")
@@ -52,13 +57,15 @@ class PythonBackend:
                 }
             )
 
-    def execute(self, batch: Sequence[Item]) -> list[Arrays | InferError]:
+    def execute(self, batch: Sequence[Item]) -> list[Arrays | InferError | Later]:
         requests = list(map(self._request, batch))
         responses = self._model.execute(list(requests))
         if inspect.iscoroutine(responses):
-            responses = self._runner.get_loop().run_until_complete(responses)
+            responses = self._await(responses, batch)
         if responses is None:
             responses = [None] * len(requests)
+        elif self._decoupled:
+            raise self._misbehaved("returned responses; a decoupled model sends them, and returns None")
         if not isinstance(responses, list | tuple) or len(responses) != len(requests):
             raise self._misbehaved(f"returned {quoted(responses)}; expected a list of {len(requests)} responses")
         return list(map(self._result, requests, responses))
@@ -67,19 +74,57 @@ class PythonBackend:
         if hasattr(self._model, "finalize"):
             self._model.finalize()
 
+    def _await(self, execution: Coroutine[Any, Any, Any], batch: Sequence[Item]) -> Any:
+        if self._iterative or not self._decoupled:
+            return self._loop.run_until_complete(execution)
+        # As in Triton, the next batch may begin while this one waits.
+        if self._loop_thread is None:
+            self._loop_thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+            self._loop_thread.start()
+        self._loop.call_soon_threadsafe(tasks.spawn, self._answer_for(execution, batch))
+        return None
+
+    async def _answer_for(self, execution: Coroutine[Any, Any, Any], batch: Sequence[Item]) -> None:
+        try:
+            await execution
+        except Exception as error:
+            failure = InferError(Code.INTERNAL, describe_exception(error, self._spec))
+            for item in batch:
+                if item.stream is not None and not item.stream.closed:
+                    item.stream.send(failure, final=True)
+
     def _request(self, item: Item) -> pb_utils.InferenceRequest:
         tensors = list(map(pb_utils.Tensor, item.inputs, item.inputs.values()))
-        request = pb_utils.InferenceRequest(item.id, 0, tensors, item.outputs)
-        if item.parameters:
-            request._parameters = {k: v for k, v in item.parameters.items() if k not in _PROTOCOL_PARAMETERS}
+        request = pb_utils.InferenceRequest(item.id, 0, tensors, item.outputs, self._spec.name)
+        if parameters := item.parameters:
+            request._parameters = {k: v for k, v in parameters.items() if k not in PROTOCOL_PARAMETERS}
+            request._correlation_id = cast(int | str, parameters.get("sequence_id", 0))
+            request._flags = bool(parameters.get("sequence_start")) + 2 * bool(parameters.get("sequence_end"))
+            request._timeout = cast(int, parameters.get("timeout", 0))
         request._is_cancelled = item.is_cancelled
+        if item.stream is not None:
+            request._forward = partial(self._forward, item.stream)
         return request
 
-    def _result(self, request: pb_utils.InferenceRequest, response: object) -> Arrays | InferError:
-        if response is None:
-            response = request.get_response_sender()._response
+    def _forward(self, stream: Stream, response: pb_utils.InferenceResponse | None, final: bool) -> None:
+        stream.send(response and self._contents(response), final)
+
+    def _result(self, request: pb_utils.InferenceRequest, response: object) -> Arrays | InferError | Later:
+        if request._release_flags == pb_utils.TRITONSERVER_REQUEST_RELEASE_RESCHEDULE:
+            if self._iterative:
+                return Later.RESCHEDULED
+            return self._misbehaved("rescheduled a request; that needs sequence_batching { iterative_sequence: true }")
+        if self._decoupled:
+            return Later.STREAMING
+        if response is None and (sent := request.get_response_sender().responses):
+            if len(sent) > 1:
+                return self._misbehaved(f"sent {len(sent)} responses to a request; only a decoupled model may")
+            response = sent[0]
         if not isinstance(response, pb_utils.InferenceResponse):
             return self._misbehaved(f"answered a request with {quoted(response)}; expected an InferenceResponse")
+        return self._contents(response)
+
+    def _contents(self, response: pb_utils.InferenceResponse) -> Arrays | InferError:
         if error := response._error:
             return InferError(error.code(), error.message() or f"model {quoted(self._spec.name)} gave no reason")
         arrays = {}

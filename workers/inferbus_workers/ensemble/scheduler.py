@@ -1,18 +1,20 @@
-"""Runs an ensemble: each step is submitted to its model's queue as soon as its inputs exist."""
+"""One version of an ensemble, wired to whichever versions its steps' models serve just now."""
 
-import time
-from collections.abc import Mapping
-from functools import lru_cache, partial
+import hashlib
+from collections.abc import Callable
+from functools import lru_cache
 
 from inferbus.bus.base import MAX_QUEUED, Bus, Delivery
-from inferbus.caller import Call, Caller
-from inferbus.errors import InferError, quoted
-from inferbus.messages import NO_COMPUTE, Compute, Reply, Request
+from inferbus.caller import Caller
+from inferbus.errors import Code, InferError, LoadError, quoted
 from inferbus.protos import Message
-from inferbus_workers.ensemble.graph import Graph, Step
+from inferbus_workers.ensemble.graph import Graph, Step, steps_of
+from inferbus_workers.ensemble.run import Run, Wiring
+from inferbus_workers.scheduling.version import ServedVersion
 from inferbus_workers.signature import Accepted
 from inferbus_workers.statistics import Statistics
-from inferbus_workers.version import CANCELLED, ServedVersion
+
+FindPart = Callable[[Step], ServedVersion]  # raises LoadError
 
 
 class EnsembleScheduler(ServedVersion):
@@ -23,22 +25,16 @@ class EnsembleScheduler(ServedVersion):
         labels: dict[str, list[str]],
         statistics: Statistics,
         bus: Bus,
-        parts: Mapping[Step, ServedVersion],
+        find: FindPart,
     ) -> None:
-        graph = Graph(config, {step: part.config for step, part in parts.items()})
-        if any(part.config.model_transaction_policy.decoupled for part in parts.values()):
-            config.model_transaction_policy.decoupled = True
-        outputs = {output.name for output in config.output}
-        inherited = {
-            name: part.labels[own]
-            for step, part in parts.items()
-            for own, name in step.outputs.items()
-            if own in part.labels and name in outputs
-        }
-        super().__init__(number, config, inherited | labels, statistics)
-        self.caller = Caller(bus, fetch_outputs=False)
-        self.parts = parts
-        self.plan = lru_cache(256)(graph.plan)
+        super().__init__(number, config, labels, statistics)
+        self.steps = steps_of(config)
+        self.broken = ""  # why, since a step was unloaded or changed
+        self._own_labels = labels
+        self._always_decoupled = self.decoupled
+        self._caller = Caller(bus, fetch_outputs=False)
+        self._find = find
+        self._wiring = self._wire()
 
     @property
     def window(self) -> int:
@@ -46,101 +42,58 @@ class EnsembleScheduler(ServedVersion):
 
     @property
     def trouble(self) -> str:
-        return next((f"{step}: {part.trouble}" for step, part in self.parts.items() if part.trouble), "")
+        return next((f"{step}: {part.trouble}" for step, part in self._wiring.parts.items() if part.trouble), "")
+
+    @property
+    def identity(self) -> bytes:
+        return hashlib.sha256(b"".join([super().identity, *(p.identity for p in self._wiring.parts.values())])).digest()
+
+    def rewire(self) -> None:
+        try:
+            self._wiring, self.broken = self._wire(), ""
+        except LoadError as error:
+            self.broken = str(error)
 
     def schedule(self, delivery: Delivery, accepted: Accepted, arrived_ns: int) -> None:
-        _Run(self, delivery, accepted, arrived_ns).start()
+        if self.broken:
+            problem = f"ensemble {quoted(self.config.name)} cannot run: {self.broken}"
+            self.fail(delivery, InferError(Code.NOT_FOUND, problem), arrived_ns)
+        else:
+            Run(self._wiring, delivery, accepted, arrived_ns).start()
 
-    async def stop(self) -> None:
+    async def stop(self, error: InferError | None = None) -> None:
         """An ensemble holds nothing of its own."""
 
+    def _wire(self) -> Wiring:
+        parts = {step: self._find(step) for step in self.steps}
+        graph = Graph(self.config, {step: part.config for step, part in parts.items()})
+        plan = lru_cache(256)(graph.plan)
+        outputs = tuple(output.name for output in self.config.output)
+        streaming = [step for step, part in parts.items() if part.decoupled]
+        _check_streams_are_in_line(streaming, graph)
+        self.decoupled = self._always_decoupled or bool(streaming)
+        if self.decoupled or self.config.HasField("model_transaction_policy"):
+            self.config.model_transaction_policy.decoupled = self.decoupled
+        self.keeps_state = any(part.keeps_state for part in parts.values())
+        self.labels = {
+            name: part.labels[own]
+            for step, part in parts.items()
+            for own, name in step.outputs.items()
+            if own in part.labels and name in outputs
+        } | self._own_labels
+        return Wiring(self, self._caller, parts, plan)
 
-class _Run:
-    __slots__ = (
-        "_accepted",
-        "_arrived_ns",
-        "_calls",
-        "_compute",
-        "_delivery",
-        "_ensemble",
-        "_plan",
-        "_tensors",
-        "_waits_for",
-    )
 
-    def __init__(self, ensemble: EnsembleScheduler, delivery: Delivery, accepted: Accepted, arrived_ns: int) -> None:
-        self._ensemble = ensemble
-        self._delivery = delivery
-        self._accepted = accepted
-        self._arrived_ns = arrived_ns
-        self._plan = ensemble.plan(accepted.outputs)
-        self._waits_for = dict(self._plan.waits_for)
-        self._tensors = {tensor.name: tensor for tensor in delivery.request.inputs}
-        self._calls: dict[Step, Call] = {}
-        self._compute = NO_COMPUTE
+def _check_streams_are_in_line(streaming: list[Step], graph: Graph) -> None:
+    def before(step: Step) -> set[Step]:
+        found, unexplored = set[Step](), [step]
+        while unexplored:
+            sources = {graph.producers[name] for name in unexplored.pop().reads if name in graph.producers}
+            unexplored += sources - found
+            found |= sources
+        return found
 
-    def start(self) -> None:
-        self._delivery.on_cancel = partial(self._fail, CANCELLED)
-        for step, count in self._plan.waits_for.items():
-            if not count and not self._publish(step):
-                return
-
-    def _publish(self, step: Step) -> bool:
-        """Say whether the run goes on."""
-        original, tensors = self._delivery.request, self._tensors
-        signature, inputs = self._ensemble.parts[step].signature, []
-        for own, name in step.inputs.items():
-            if name in tensors:  # what was left out stays so; the step's model decides whether that will do
-                inputs.append(signature.adapt(own, tensors[name]))
-        request = Request(
-            step.model,
-            inputs,
-            step.version,
-            self._plan.wanted[step],
-            original.id,
-            original.parameters,
-            max(0.0, original.timeout_s - (time.monotonic_ns() - self._arrived_ns) / 1e9),
-        )
-        try:
-            self._calls[step] = self._ensemble.caller.call(request, partial(self._replied, step))
-        except InferError as error:
-            self._fail_in(step, error)
-            return False
-        return True
-
-    def _replied(self, step: Step, reply: Reply) -> None:
-        del self._calls[step]
-        if reply.error is not None:
-            self._fail_in(step, reply.error)
-            return
-        for tensor in reply.outputs:
-            if name := step.outputs.get(tensor.name):
-                self._tensors[name] = tensor
-        before, spent = self._compute, reply.compute
-        self._compute = Compute(
-            before.input_ns + spent.input_ns, before.infer_ns + spent.infer_ns, before.output_ns + spent.output_ns
-        )
-        for later in self._plan.unblocks[step]:
-            self._waits_for[later] -= 1
-            if not self._waits_for[later] and not self._publish(later):
-                return
-        if not self._calls:
-            self._finish()
-
-    def _finish(self) -> None:
-        ensemble, tensors, rows = self._ensemble, self._tensors, self._accepted.rows
-        adapt = ensemble.signature.adapt
-        outputs = [adapt(name, tensors[name], True) for name in self._accepted.outputs if name in tensors]
-        compute = self._compute
-        ensemble.statistics.succeeded(1, rows, time.monotonic_ns() - self._arrived_ns, 0, compute)
-        ensemble.statistics.executed(rows, compute)
-        self._delivery.respond(Reply(outputs, ensemble.number, compute))
-
-    def _fail_in(self, step: Step, error: InferError) -> None:
-        self._fail(InferError(error.code, f"in ensemble {quoted(self._ensemble.config.name)}, {step}: {error}"))
-
-    def _fail(self, error: InferError) -> None:
-        calls, self._calls = self._calls, {}
-        for call in calls.values():
-            call.cancel()
-        self._ensemble.fail(self._delivery, error, self._arrived_ns)
+    for index, one in enumerate(streaming):
+        for other in streaming[:index]:
+            if one not in before(other) and other not in before(one):
+                raise LoadError(f"{other} and {one} are decoupled and side by side; call them from a Python model")

@@ -1,83 +1,128 @@
 """Runs one batch in an instance process: from frames to arrays, through the backend, and back."""
 
+import contextlib
 import time
 import weakref
 from collections.abc import Sequence
 from functools import partial
 
-from inferbus.arrays import from_array, to_array
-from inferbus.errors import Code, InferError
-from inferbus.memory.pool import SHARE_FROM_BYTES, Pool
+from inferbus.arrays import to_array
+from inferbus.errors import Code, InferError, quoted
+from inferbus.memory.pool import Pool
 from inferbus.memory.segments import Segment
 from inferbus.messages import Compute
 from inferbus.tensors import Tensor
-from inferbus_workers.backends.base import Arrays, Backend, Item, ModelSpec, describe_exception
-from inferbus_workers.instance.frames import Failure, Results, Task, by_reference, resolve_references
+from inferbus_workers.backends.base import Arrays, Backend, Config, Item, Later, ModelSpec, describe_exception
+from inferbus_workers.instance.frames import Failure, Respond, Results, Task, resolve_references, to_tensors
 from inferbus_workers.instance.line import Line
+from inferbus_workers.instance.padded import PaddedBackend
+from inferbus_workers.padding import read_padding
 
 
 class Executor:
-    def __init__(self, backend: Backend, spec: ModelSpec, pool: Pool, line: Line) -> None:
-        self._backend = backend
-        self._spec = spec
-        self._pool = pool
-        self._line = line
+    def __init__(self, backend: Backend, spec: ModelSpec, config: Config, pool: Pool, line: Line) -> None:
+        self.spec = spec
+        self.pool = pool
+        self.line = line
+        padding = read_padding(config)
+        self._execute = PaddedBackend(backend, padding).execute if padding else backend.execute
+        self._decoupled = config.get("model_transaction_policy", {}).get("decoupled", False)
 
     def run(self, tasks: list[Task], fds: list[int]) -> None:
         watched = _map_inputs(tasks, fds) if fds else ()
         outputs: list[Segment] = []
-        try:
-            results = self._execute(tasks, outputs)
-        except InferError as error:
-            results = Results([], failure=_failure(error))
-        except Exception as error:
-            results = Results([], failure=_failure(InferError(Code.INTERNAL, describe_exception(error, self._spec))))
+        results = self._run(tasks, outputs)
         tasks.clear()
         # A model that keeps an input keeps its memory, which the sender must then not fill again.
         results.retained = tuple(index for index, segment in enumerate(watched) if segment()) if fds else ()
-        results.first_lease = self._line.next_lease
-        self._line.send(results, outputs)
+        self.line.send(results, outputs)
 
-    def _execute(self, tasks: list[Task], outputs: list[Segment]) -> Results:
-        began_ns, is_cancelled = time.monotonic_ns(), self._line.is_cancelled
-        results: list[list[Tensor] | Failure] = [[]] * len(tasks)
-        items: dict[int, Item] = {}
+    def encode(self, wanted: Sequence[str], answer: Arrays | InferError, lent: list[Segment]) -> list[Tensor] | Failure:
+        if isinstance(answer, InferError):
+            return Failure.of(answer)
+        try:
+            return to_tensors(wanted, answer, self.pool, lent)
+        except InferError as error:
+            code = error.code if error.code is Code.UNAVAILABLE else Code.INTERNAL  # never the caller's mistake
+            return Failure(code, error.message)
+
+    def _run(self, tasks: list[Task], outputs: list[Segment]) -> Results:
+        began_ns, done = time.monotonic_ns(), Results([[]] * len(tasks))
+        items = self._decode(tasks, done)
+        decoded_ns = time.monotonic_ns()
+        try:
+            answers = self._execute(list(items.values())) if items else ()
+            executed_ns = time.monotonic_ns()
+            for (index, item), answer in zip(items.items(), answers, strict=True):
+                if not isinstance(answer, Later):
+                    done.results[index] = self.encode(item.outputs, answer, outputs)
+                if isinstance(item.stream, _Stream):
+                    item.stream.after_execute(answer)
+                if answer is Later.RESCHEDULED:
+                    done.rescheduled += (index,)
+        except Exception as error:
+            return self._failed(list(items.values()), error)
+        done.compute = Compute(decoded_ns - began_ns, executed_ns - decoded_ns, time.monotonic_ns() - executed_ns)
+        return done
+
+    def _decode(self, tasks: list[Task], done: Results) -> dict[int, Item]:
+        items, is_cancelled = {}, self.line.is_cancelled
         for index, task in enumerate(tasks):
-            arrays = {}
+            arrays, stream = {}, _Stream(self, task) if self._decoupled else None
             try:
                 for tensor in task.inputs:
                     arrays[tensor.name] = to_array(tensor)
             except InferError as error:
-                results[index] = _failure(error)
+                done.results[index] = Failure.of(error)
+                if stream is not None:
+                    stream.send(error, final=True)
             else:
-                cancelled = partial(is_cancelled, index)
-                items[index] = Item(arrays, task.outputs, task.rows, task.id, task.parameters, cancelled)
-        decoded_ns = time.monotonic_ns()
-        answers = self._backend.execute(list(items.values())) if items else ()
-        executed_ns = time.monotonic_ns()
-        for (index, item), answer in zip(items.items(), answers, strict=True):
-            results[index] = self._encode(item, answer, outputs)
-        return Results(
-            results, Compute(decoded_ns - began_ns, executed_ns - decoded_ns, time.monotonic_ns() - executed_ns)
-        )
+                cancelled = partial(is_cancelled, task.number)
+                items[index] = Item(arrays, task.outputs, task.rows, task.id, task.parameters, cancelled, stream)
+        return items
 
-    def _encode(self, item: Item, answer: Arrays | InferError, outputs: list[Segment]) -> list[Tensor] | Failure:
-        if isinstance(answer, InferError):
-            return _failure(answer)
-        tensors = []
-        try:
-            for name in item.outputs:
-                if name in answer:
-                    tensor = from_array(name, answer[name])
-                    if len(tensor.data) >= SHARE_FROM_BYTES:
-                        tensor = by_reference(tensor, self._pool, outputs)
-                    elif type(tensor.data) is memoryview:  # a view of an input would look like one that is kept
-                        tensor.data = bytes(tensor.data)
-                    tensors.append(tensor)
-        except InferError as error:
-            code = error.code if error.code is Code.UNAVAILABLE else Code.INTERNAL  # never the caller's mistake
-            return Failure(code, error.message)
-        return tensors
+    def _failed(self, items: list[Item], error: Exception) -> Results:
+        if not isinstance(error, InferError):
+            error = InferError(Code.INTERNAL, describe_exception(error, self.spec))
+        for item in items:
+            if item.stream is not None and not item.stream.closed:
+                item.stream.send(error, final=True)
+        return Results([], failure=Failure.of(error))
+
+
+class _Stream:
+    """The responses to one request of a decoupled model."""
+
+    def __init__(self, executor: Executor, task: Task) -> None:
+        self.closed = False
+        self._executor = executor
+        self._number = task.number
+        self._outputs = task.outputs
+        self._answered = self._comes_again = False
+        executor.line.streams.add(task.number)
+
+    def send(self, answer: Arrays | InferError | None, final: bool) -> None:
+        lent: list[Segment] = []
+        result = None if answer is None else self._executor.encode(self._outputs, answer, lent)
+        self._answered = True
+        if final:
+            self.closed = True
+            self._executor.line.streams.discard(self._number)
+        self._executor.line.send(Respond(self._number, result, final), lent)
+
+    def after_execute(self, answer: Arrays | InferError | Later) -> None:
+        if answer is Later.RESCHEDULED:
+            self._comes_again = True
+            self._executor.line.streams.discard(self._number)
+        elif not isinstance(answer, Later):  # a backend that has only one response to give
+            self.send(answer, final=True)
+
+    def __del__(self) -> None:
+        """Nothing can answer any more, so the caller must not be left waiting."""
+        if not (self.closed or self._comes_again):
+            problem = f"model {quoted(self._executor.spec.name)} dropped the request without sending a response"
+            with contextlib.suppress(OSError):
+                self.send(None if self._answered else InferError(Code.INTERNAL, problem), final=True)
 
 
 def _map_inputs(tasks: list[Task], fds: list[int]) -> Sequence[weakref.ref[Segment]]:
@@ -85,7 +130,3 @@ def _map_inputs(tasks: list[Task], fds: list[int]) -> Sequence[weakref.ref[Segme
     for task in tasks:
         resolve_references(task.inputs, segments)
     return [weakref.ref(segment) for segment in segments]
-
-
-def _failure(error: InferError) -> Failure:
-    return Failure(error.code, error.message)

@@ -4,18 +4,21 @@ A frame is a length and a msgpack value. The descriptors of its shared tensors g
 own. Both ends are always of one release, so frames carry no version.
 """
 
+import itertools
 import socket
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import msgspec
 from msgspec import Struct
 
 from inferbus import wire
+from inferbus.arrays import Array, from_array
 from inferbus.errors import Code, InferError
+from inferbus.logs import LogSettings
 from inferbus.memory.pool import SHARE_FROM_BYTES, Pool
 from inferbus.memory.segments import Handle, Segment, Shared
-from inferbus.messages import NO_COMPUTE, Compute, Parameters
+from inferbus.messages import NO_COMPUTE, Compute, Parameters, Request
 from inferbus.tensors import Tensor
 
 _HEADER = struct.Struct("<QI")  # the bytes that follow, and the descriptors that went ahead
@@ -26,6 +29,7 @@ _FDS_PER_MESSAGE = 250  # Linux allows 253
 class Task(Struct, array_like=True, eq=False):
     """A request, as much of it as a model needs."""
 
+    number: int
     inputs: list[Tensor]
     outputs: tuple[str, ...]
     rows: int
@@ -36,6 +40,10 @@ class Task(Struct, array_like=True, eq=False):
 class Failure(Struct):
     code: Code
     message: str
+
+    @classmethod
+    def of(cls, error: InferError) -> "Failure":
+        return cls(error.code, error.message)
 
     def as_error(self) -> InferError:
         return InferError(self.code, self.message)
@@ -56,12 +64,26 @@ class Execute(_Frame):
 
 
 class Cancel(_Frame):
-    index: int  # into the running batch
+    number: int
 
 
 class Release(_Frame):
-    lease: int
+    lease: int  # descriptors from an instance are numbered as they come
     reusable: bool
+
+
+class Configure(_Frame):
+    settings: LogSettings
+
+
+class Answer(_Frame):
+    """To a question."""
+
+    call: int
+    outputs: list[Tensor] = msgspec.field(default_factory=list)
+    failure: Failure | None = None
+    final: bool = True
+    value: float = 0
 
 
 class Stop(_Frame):
@@ -77,12 +99,55 @@ class Results(_Frame):
     results: list[list[Tensor] | Failure]
     compute: Compute = NO_COMPUTE
     failure: Failure | None = None  # of the batch as a whole
-    first_lease: int = 0  # the number by which to release the first descriptor
     retained: tuple[int, ...] = ()  # the inputs' descriptors that the model still uses
+    rescheduled: tuple[int, ...] = ()  # the tasks that are to run again, by their index
 
 
-Frame = Load | Execute | Cancel | Release | Stop | Loaded | Results
+class Respond(_Frame):
+    """One of a decoupled model's responses, which may come at any time."""
 
+    number: int
+    result: list[Tensor] | Failure | None
+    final: bool
+
+
+class Infer(_Frame):
+    call: int
+    request: Request
+
+
+class Abandon(_Frame):
+    call: int
+
+
+class Control(_Frame):
+    call: int
+    action: str
+    model: str
+    argument: str
+    files: dict[str, bytes]
+
+
+class OpenMetric(_Frame):
+    call: int
+    definition: str
+
+
+class ReadMetric(_Frame):
+    call: int
+    metric: int
+
+
+class UpdateMetric(_Frame):
+    metric: int
+    action: str
+    value: float
+
+
+Question = Infer | Abandon | Control | OpenMetric | ReadMetric | UpdateMetric
+Frame = Load | Execute | Cancel | Release | Configure | Answer | Stop | Loaded | Results | Respond | Question
+
+task_numbers = itertools.count()
 _decode = msgspec.msgpack.Decoder(Frame).decode
 
 
@@ -108,6 +173,19 @@ def split_frames(buffer: bytearray, fd_socket: socket.socket) -> Iterator[tuple[
         if len(fds) != fd_count:
             raise OSError("too many open files to receive shared tensors; raise the limit with ulimit -n")
         yield frame, fds
+
+
+def to_tensors(names: Sequence[str], arrays: Mapping[str, Array], pool: Pool, segments: list[Segment]) -> list[Tensor]:
+    tensors = []
+    for name in names:
+        if name in arrays:
+            tensor = from_array(name, arrays[name])
+            if len(tensor.data) >= SHARE_FROM_BYTES:
+                tensor = by_reference(tensor, pool, segments)
+            elif type(tensor.data) is memoryview:  # a view of an input would look like one that is kept
+                tensor.data = bytes(tensor.data)
+            tensors.append(tensor)
+    return tensors
 
 
 def by_reference(tensor: Tensor, pool: Pool, segments: list[Segment]) -> Tensor:

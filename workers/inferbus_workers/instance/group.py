@@ -11,12 +11,16 @@ from inferbus import tasks
 from inferbus.config.as_json import config_from_json, config_to_json
 from inferbus.config.rules import check_config, fill_defaults
 from inferbus.errors import LoadError
-from inferbus.memory.pool import Pool
-from inferbus.protos import model_config_pb2
+from inferbus.protos import Message, model_config_pb2
 from inferbus_workers.backends.base import ModelSpec
 from inferbus_workers.backends.catalog import BACKENDS, model_file
+from inferbus_workers.facilities import Facilities
+from inferbus_workers.instance.frames import Frame
 from inferbus_workers.instance.lane import Lane
 from inferbus_workers.instance.process import FINALIZE_S, InstanceProcess
+from inferbus_workers.instance.warmup import Sample, read_samples, warm_up
+from inferbus_workers.padding import read_padding
+from inferbus_workers.rate_limiter import Need
 from inferbus_workers.repository import ModelSource
 
 log = logging.getLogger(__name__)
@@ -26,18 +30,20 @@ MAX_BACK_OFF_S = 30.0
 
 
 class InstanceGroup:
-    def __init__(
-        self, source: ModelSource, version: int, cores: int, pool: Pool, on_trouble_change: Callable[[], None]
-    ) -> None:
+    def __init__(self, source: ModelSource, facilities: Facilities) -> None:
         self.config = source.config
         self.idle: list[Lane] = []
-        self.on_idle: Callable[[], None] = lambda: None  # when an instance joins; a finished batch has its own callback
+        self.on_idle: Callable[[], None] = lambda: None  # when an instance may run; a batch has its own callback
+        self.on_lost: Callable[[Lane, str], None] = lambda _lane, _reason: None
+        instances, limiter = _instances(source.config), facilities.rate_limiter
         with source.blamed():
-            self._specs = _plan_processes(source, version, cores)
-        self.count = sum(spec.lanes for spec in self._specs)
+            self._specs = _plan_processes(source, instances, facilities.cores)
+            self._needs = {name: limiter and limiter.need_of(group) for name, group in instances.items()}
+        self.count = len(instances)
         self._source = source
-        self._pool = pool
-        self._on_trouble_change = on_trouble_change
+        self._facilities = facilities
+        self._samples: list[Sample] = []
+        self._lane_needs: dict[Lane, Need] = {}
         self._processes: set[InstanceProcess] = set()
         self._serving: dict[InstanceProcess, float] = {}  # since when
         self._restarts: set[asyncio.Task[None]] = set()
@@ -47,15 +53,18 @@ class InstanceGroup:
     def trouble(self) -> str:
         return "" if self._serving else f"restarting: {self._last_trouble}"
 
+    @property
+    def lanes(self) -> list[Lane]:
+        return [lane for process in self._serving for lane in process.lanes]
+
     async def start(self) -> None:
         """Load every instance, or raise `LoadError` and leave none."""
         try:
-            first = self._new_process(dataclasses.replace(self._specs[0], completes_config=True))
+            completes = self._facilities.completes_configs
+            first = self._new_process(dataclasses.replace(self._specs[0], completes_config=completes))
             completed = await first.open()
             with self._source.blamed():
-                self.config = config_from_json(completed)
-                fill_defaults(self.config)
-                check_config(self.config)
+                self._adopt(config_from_json(completed) if completes else self.config)
             async with asyncio.TaskGroup() as starting:
                 starting.create_task(self._start_opened(first))
                 for spec in self._specs[1:]:
@@ -71,8 +80,36 @@ class InstanceGroup:
         await tasks.cancel(*self._restarts)
         await asyncio.gather(*(p.stop(FINALIZE_S if p in serving and p not in busy else 0) for p in self._processes))
 
+    def reserve(self, lane: Lane) -> bool:
+        """Take an idle instance for a batch. If the rate limiter says no, `on_idle` tells when to ask again."""
+        need, limiter = self._lane_needs.get(lane), self._facilities.rate_limiter
+        if need and limiter and not limiter.acquire(need, self.on_idle):
+            return False
+        self.idle.remove(lane)
+        return True
+
+    def give_back(self, lane: Lane, alive: bool) -> None:
+        if (need := self._lane_needs.get(lane)) and self._facilities.rate_limiter:
+            self._facilities.rate_limiter.release(need)
+        if alive:
+            self.idle.append(lane)
+        else:
+            self._lane_needs.pop(lane, None)
+
+    def tell(self, frame: Frame) -> None:
+        for process in self._processes:
+            for lane in process.lanes[:1]:
+                lane.send(frame)
+
+    def _adopt(self, config: Message) -> None:
+        fill_defaults(config)
+        check_config(config)
+        read_padding(config_to_json(config))
+        self.config, self._samples = config, read_samples(config, self._source.folder)
+
     def _new_process(self, spec: ModelSpec) -> InstanceProcess:
-        self._processes.add(process := InstanceProcess(spec, partial(Lane, self._pool), self._exited))
+        new_lane = partial(Lane, self._facilities.pool, self._facilities.services.handle)
+        self._processes.add(process := InstanceProcess(spec, new_lane, self._exited))
         return process
 
     async def _start_process(self, spec: ModelSpec) -> None:
@@ -86,11 +123,14 @@ class InstanceGroup:
 
     async def _start_opened(self, process: InstanceProcess) -> None:
         await process.start(config_to_json(self.config))
+        for lane in process.lanes:
+            for sample in self._samples:
+                await warm_up(lane, self.config, sample)
         if process not in self._processes:
             raise LoadError(self._last_trouble)
         self._serving[process] = time.monotonic()
-        for lane in process.lanes:
-            lane.on_idle = self.idle.append
+        needs = self._needs.values() if process.spec.lanes > 1 else [self._needs[process.spec.instance_name]]
+        self._lane_needs |= {lane: need for lane, need in zip(process.lanes, needs, strict=True) if need}
         self.idle.extend(process.lanes)
 
     def _exited(self, process: InstanceProcess, reason: str) -> None:
@@ -100,7 +140,9 @@ class InstanceGroup:
             return
         log.error("%s; starting another", reason)
         self.idle[:] = [lane for lane in self.idle if lane not in process.lanes]
-        self._on_trouble_change()
+        for lane in process.lanes:
+            self.on_lost(lane, reason)
+        self._facilities.on_state_change()
         restart = tasks.spawn(self._restart(process.spec, lived_s=time.monotonic() - since))
         self._restarts.add(restart)
         restart.add_done_callback(self._restarts.discard)
@@ -115,37 +157,41 @@ class InstanceGroup:
             except (LoadError, OSError) as error:
                 self._last_trouble = str(error)
                 log.error("cannot restart %s: %s", spec.instance_name, error)
-                self._on_trouble_change()
+                self._facilities.on_state_change()
                 await asyncio.sleep(back_off_s := min(back_off_s * 2, MAX_BACK_OFF_S))
-        self._on_trouble_change()
+        self._facilities.on_state_change()
         self.on_idle()
 
 
-def _plan_processes(source: ModelSource, version: int, cores: int) -> list[ModelSpec]:
+def _instances(config: Message) -> dict[str, Message]:
+    """Each instance's group, by the instance's name."""
+    instances: dict[str, Message] = {}
+    for group in config.instance_group:
+        for index in range(0 if group.passive else group.count):
+            name = f"{group.name}_{index}"
+            instances[f"{name}_{len(instances)}" if name in instances else name] = group
+    return instances
+
+
+def _plan_processes(source: ModelSource, instances: dict[str, Message], cores: int) -> list[ModelSpec]:
     """One process with a thread for each instance where the runtime frees the GIL, and else a process each."""
-    config = source.config
-    instances = [
-        (f"{group.name}_{index}", model_config_pb2.ModelInstanceGroup.Kind.Name(group.kind).removeprefix("KIND_"))
-        for group in config.instance_group
-        if not group.passive
-        for index in range(group.count)
-    ]
     if not instances:
         raise LoadError("every instance_group is passive, so nothing would answer")
+    config = source.config
     threaded = BACKENDS[config.backend].threaded
-    path = model_file(config, source.folder / str(version))
+    path = model_file(config, source.folder / str(source.version))
     return [
         ModelSpec(
             name=config.name,
-            version=version,
+            version=source.version,
             folder=str(source.folder),
             file=str(path),
             config=config_to_json(config),
             instance_name=name,
-            instance_kind=kind,
+            instance_kind=model_config_pb2.ModelInstanceGroup.Kind.Name(group.kind).removeprefix("KIND_"),
             lanes=len(instances) if threaded else 1,
             cores=cores,
             threads=max(1, cores // len(instances)),
         )
-        for name, kind in (instances[:1] if threaded else instances)
+        for name, group in list(instances.items())[: 1 if threaded else None]
     ]

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import logging
 import os
@@ -15,9 +16,9 @@ import msgspec
 from inferbus.errors import Code, InferError, LoadError
 from inferbus.memory.pool import SHARE_FROM_BYTES, Pool
 from inferbus.memory.segments import Segment
-from inferbus.tensors import fit_inline
+from inferbus.tensors import Tensor, fit_inline
 from inferbus_workers.instance import frames
-from inferbus_workers.instance.frames import Failure, Results, Task
+from inferbus_workers.instance.frames import Failure, Respond, Results, Task
 
 log = logging.getLogger(__name__)
 
@@ -25,16 +26,24 @@ OnDone = Callable[[Results, bool], None]  # and whether the process died
 
 
 class Lane(asyncio.Protocol):
-    def __init__(self, pool: Pool, fd_socket: socket.socket, on_lost: Callable[[], None]) -> None:
-        self.on_idle: Callable[[Lane], None] = lambda _lane: None
+    def __init__(
+        self,
+        pool: Pool,
+        on_question: Callable[["Lane", frames.Question], None],
+        fd_socket: socket.socket,
+        on_lost: Callable[[], None],
+    ) -> None:
+        self.streams: dict[int, Callable[[Respond], None]] = {}  # by task, until each has had its final response
+        self.at_end: dict[object, Callable[[], None]] = {}  # undoes what the instance has asked for
         self._pool = pool
+        self._on_question = on_question
+        self._leases = itertools.count()
         self._fd_socket = fd_socket
         self._on_lost = on_lost
         self._loop = asyncio.get_running_loop()
         self._transport: asyncio.Transport | None = None
         self._buffer = bytearray()
         self._answer: asyncio.Future[Any] | None = None
-        self._tasks: Sequence[Task] = ()
         self._inputs: list[Segment] = []  # held until the instance has done with them
         self._on_done: OnDone | None = None
 
@@ -45,16 +54,22 @@ class Lane(asyncio.Protocol):
         return json.loads(await self._answer)
 
     def execute(self, tasks: list[Task], on_done: OnDone) -> None:
-        self._tasks, self._on_done = tasks, on_done
+        self._on_done = on_done
         try:
             sent = [task if fit_inline(task.inputs, SHARE_FROM_BYTES) else self._shared(task) for task in tasks]
             self.send(frames.Execute(sent), self._inputs)
         except Exception as error:  # whatever it is, the batch must not wait for an answer that cannot come
             known = error if isinstance(error, InferError) else InferError(Code.INTERNAL, f"cannot send: {error!r}")
-            self._loop.call_soon(self._finish, Results([], failure=Failure(known.code, known.message)), False)
+            self._loop.call_soon(self._finish, Results([], failure=Failure.of(known)), False)
 
-    def cancel(self, task: Task) -> None:
-        self.send(frames.Cancel(self._tasks.index(task)))
+    def give(self, answer: frames.Answer) -> None:
+        """Send an answer whose memory the model may keep for ever."""
+        segments: list[Segment] = []
+        with contextlib.suppress(InferError):  # with no memory to share, they go by value
+            answer.outputs = [frames.by_reference(tensor, self._pool, segments) for tensor in answer.outputs]
+        for segment in segments:
+            segment.spoil()
+        self.send(answer, segments)
 
     def send(self, frame: frames.Frame, segments: Sequence[Segment] = ()) -> None:
         if self._transport is not None and not self._transport.is_closing():
@@ -72,6 +87,11 @@ class Lane(asyncio.Protocol):
         if self._answer is not None and not self._answer.done():
             self._answer.set_exception(LoadError(reason))
         self._finish(Results([], failure=Failure(Code.INTERNAL, reason)), crashed=True)
+        while self.streams:
+            number, respond = self.streams.popitem()
+            respond(Respond(number, Failure(Code.INTERNAL, reason), final=True))
+        while self.at_end:
+            self.at_end.popitem()[1]()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -83,13 +103,7 @@ class Lane(asyncio.Protocol):
         self._buffer += data
         try:
             for frame, fds in frames.split_frames(self._buffer, self._fd_socket):
-                if isinstance(frame, Results):
-                    self._receive_results(frame, fds)
-                elif isinstance(frame, frames.Loaded) and self._answer is not None and not self._answer.done():
-                    if frame.problem:
-                        self._answer.set_exception(LoadError(frame.problem))
-                    else:
-                        self._answer.set_result(frame.json)
+                self._receive(frame, self._segments(fds) if fds else ())
         except OSError as error:
             self._break(error)
 
@@ -97,23 +111,32 @@ class Lane(asyncio.Protocol):
         inputs = [frames.by_reference(tensor, self._pool, self._inputs) for tensor in task.inputs]
         return msgspec.structs.replace(task, inputs=inputs)
 
-    def _receive_results(self, frame: Results, fds: list[int]) -> None:
-        for index in frame.retained:
-            self._inputs[index].spoil()
-        if fds:
-            numbered = enumerate(fds, frame.first_lease)
-            segments = [Segment(fd, None, partial(self._release, fd, number)) for number, fd in numbered]
-            for result in frame.results:
-                if isinstance(result, list):
-                    frames.resolve_references(result, segments)
-        self._finish(frame, crashed=False)
+    def _segments(self, fds: list[int]) -> list[Segment]:
+        return [Segment(fd, None, partial(self._release, fd, next(self._leases))) for fd in fds]
+
+    def _receive(self, frame: frames.Frame, segments: Sequence[Segment]) -> None:
+        if isinstance(frame, Results):
+            for index in frame.retained:
+                self._inputs[index].spoil()
+            for result in frame.results if segments else ():
+                _resolve(result, segments)
+            self._finish(frame, crashed=False)
+        elif isinstance(frame, Respond):
+            _resolve(frame.result, segments)
+            if respond := self.streams.pop(frame.number, None) if frame.final else self.streams.get(frame.number):
+                respond(frame)
+        elif isinstance(frame, frames.Question):
+            _resolve(frame.request.inputs if isinstance(frame, frames.Infer) else None, segments)
+            self._on_question(self, frame)
+        elif isinstance(frame, frames.Loaded) and self._answer is not None and not self._answer.done():
+            if frame.problem:
+                self._answer.set_exception(LoadError(frame.problem))
+            else:
+                self._answer.set_result(frame.json)
 
     def _finish(self, results: Results, crashed: bool) -> None:
-        on_done, self._on_done = self._on_done, None
-        self._tasks, self._inputs = (), []
+        on_done, self._on_done, self._inputs = self._on_done, None, []
         if on_done is not None:
-            if not crashed:
-                self.on_idle(self)
             on_done(results, crashed)
 
     def _release(self, fd: int, number: int, reusable: bool) -> None:
@@ -125,3 +148,8 @@ class Lane(asyncio.Protocol):
         log.error("the line to a model's process failed: %s", error)
         if self._transport is not None:
             self._transport.abort()
+
+
+def _resolve(result: list[Tensor] | Failure | None, segments: Sequence[Segment]) -> None:
+    if isinstance(result, list):
+        frames.resolve_references(result, segments)

@@ -1,18 +1,26 @@
-"""An instance's end of its line to the worker."""
+"""An instance's end of its line to the worker.
 
+Any of a model's threads may wait on it. Whichever comes first reads for all, so a batch needs no hop between threads.
+"""
+
+import itertools
 import socket
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from inferbus import logs
+from inferbus.errors import Code
 from inferbus.memory.segments import Segment
-from inferbus_workers.instance.frames import Cancel, Frame, Release, Stop, pack_frame, split_frames
+from inferbus_workers.instance import frames
+from inferbus_workers.instance.frames import Answer, Failure, Frame
 
 _READ_BYTES = 256 * 1024
 
 
 class Line:
     def __init__(self, frames_fd: int, fds_fd: int) -> None:
+        self.streams: set[int] = set()  # the tasks that outlive their batch
         self._frames = socket.socket(fileno=frames_fd)
         self._fds = socket.socket(fileno=fds_fd)
         self._frames.set_inheritable(False)
@@ -20,43 +28,84 @@ class Line:
         self._scratch = memoryview(bytearray(_READ_BYTES))
         self._buffer = bytearray()
         self._orders: deque[tuple[Frame, list[int]]] = deque()
+        self._answers: dict[int, deque[Answer]] = {}
+        self._calls = itertools.count()
         self._cancelled: set[int] = set()
         self._lent: dict[int, Segment] = {}  # outputs that the worker has yet to release
-        self.next_lease = 0
-        self._reading = threading.Lock()  # a model's own threads may ask about cancellation
+        self._next_lease = 0
+        self._turn = threading.Condition(threading.Lock())
+        self._reading = self._closed = False
+        self._sending = threading.RLock()  # the garbage collector may end a stream while it is held
 
     def next_order(self) -> tuple[Frame, list[int]]:
-        with self._reading:
-            while not self._orders:
-                self._read(0)
-            return self._orders.popleft()
+        self._wait_until(self._orders.__len__)
+        return self._orders.popleft() if self._orders else (frames.Stop(), [])
 
-    def is_cancelled(self, index: int) -> bool:
-        if self._reading.acquire(blocking=False):
+    def open_call(self) -> int:
+        call = next(self._calls)
+        self._answers[call] = deque()
+        return call
+
+    def next_answer(self, call: int) -> Answer:
+        answers = self._answers[call]
+        self._wait_until(answers.__len__)
+        answer = (
+            answers.popleft() if answers else Answer(call, failure=Failure(Code.UNAVAILABLE, "the worker has gone"))
+        )
+        if answer.final:
+            del self._answers[call]
+        return answer
+
+    def abandon_call(self, call: int) -> None:
+        if self._answers.pop(call, None) is not None:
+            self.send(frames.Abandon(call))
+
+    def is_cancelled(self, number: int) -> bool:
+        with self._turn:
             try:
-                self._read(socket.MSG_DONTWAIT)
+                while not (self._reading or self._closed):
+                    self._digest(self._frames.recv_into(self._scratch, 0, socket.MSG_DONTWAIT))
             except BlockingIOError:
                 pass
-            finally:
-                self._reading.release()
-        return index in self._cancelled
+        return number in self._cancelled
 
     def send(self, frame: Frame, segments: Sequence[Segment] = ()) -> None:
-        for segment in segments:
-            self._lent[self.next_lease] = segment
-            self.next_lease += 1
-        self._frames.sendall(pack_frame(frame, segments, self._fds))
+        with self._sending:
+            for segment in segments:
+                self._lent[self._next_lease] = segment
+                self._next_lease += 1
+            self._frames.sendall(frames.pack_frame(frame, segments, self._fds))
 
-    def _read(self, flags: int) -> None:
-        count = self._frames.recv_into(self._scratch, 0, flags)
-        if not count:
-            self._orders.append((Stop(), []))
+    def _wait_until(self, arrived: Callable[[], object]) -> None:
+        with self._turn:
+            while not (arrived() or self._closed):
+                if self._reading:
+                    self._turn.wait()
+                    continue
+                self._reading = True
+                self._turn.release()
+                try:
+                    count = self._frames.recv_into(self._scratch)
+                finally:
+                    self._turn.acquire()
+                    self._reading = False
+                    self._turn.notify_all()
+                self._digest(count)
+
+    def _digest(self, count: int) -> None:
+        self._closed = not count
         self._buffer += self._scratch[:count]
-        for frame, fds in split_frames(self._buffer, self._fds):
-            if isinstance(frame, Cancel):
-                self._cancelled.add(frame.index)
-            elif isinstance(frame, Release):
+        for frame, fds in frames.split_frames(self._buffer, self._fds):
+            if isinstance(frame, frames.Cancel):
+                self._cancelled.add(frame.number)
+            elif isinstance(frame, frames.Release):
                 self._lent.pop(frame.lease).reusable = frame.reusable
+            elif isinstance(frame, Answer):
+                frames.resolve_references(frame.outputs, [Segment.received(fd) for fd in fds])
+                self._answers.get(frame.call, deque()).append(frame)
+            elif isinstance(frame, frames.Configure):
+                logs.apply(frame.settings)
             else:
-                self._cancelled.clear()
+                if self._cancelled:
+                    self._cancelled &= self.streams
                 self._orders.append((frame, fds))

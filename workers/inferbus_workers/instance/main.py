@@ -12,11 +12,13 @@ from typing import Any
 from inferbus.errors import LoadError, sendable
 from inferbus.host import die_with_parent
 from inferbus.memory.pool import Pool
-from inferbus_workers.backends.base import Backend, ModelSpec, describe_exception
+from inferbus_workers.backends.base import Backend, Config, ModelSpec, describe_exception
 from inferbus_workers.backends.catalog import create_backend
 from inferbus_workers.instance.executor import Executor
 from inferbus_workers.instance.frames import Execute, Load, Loaded
 from inferbus_workers.instance.line import Line
+from inferbus_workers.instance.server import WorkerServer
+from triton_python_backend_utils import _host
 
 
 def main() -> None:
@@ -30,11 +32,14 @@ def main() -> None:
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     lines = [Line(*pair) for pair in zip(fds[::2], fds[1::2], strict=True)]
     spec = ModelSpec(**_next_step(lines[0]))
-    backend, pool = _load(spec, lines[0]), Pool()
-    threads = [threading.Thread(target=_serve, args=(backend, spec, pool, line), daemon=True) for line in lines[1:]]
+    pool = Pool()
+    _host.server = WorkerServer(lines[0], pool)
+    backend, config = _load(spec, lines[0])
+    first, *others = (Executor(backend, spec, config, pool, line) for line in lines)
+    threads = [threading.Thread(target=_serve, args=(executor,), daemon=True) for executor in others]
     for thread in threads:
         thread.start()
-    _serve(backend, spec, pool, lines[0])
+    _serve(first)
     for thread in threads:
         thread.join()
     backend.stop()
@@ -47,11 +52,11 @@ def _next_step(line: Line) -> Any:
     return json.loads(frame.json)
 
 
-def _load(spec: ModelSpec, line: Line) -> Backend:
+def _load(spec: ModelSpec, line: Line) -> tuple[Backend, Config]:
     try:
         backend = create_backend(spec)
         line.send(Loaded(json.dumps(backend.complete_config(spec.config) if spec.completes_config else {})))
-        backend.start(_next_step(line))
+        backend.start(config := _next_step(line))
     except Exception as error:
         reason = str(error) if isinstance(error, LoadError) else describe_exception(error, spec)
         line.send(Loaded(problem=sendable(reason)))
@@ -59,14 +64,13 @@ def _load(spec: ModelSpec, line: Line) -> Backend:
         sys.exit(1)
     line.send(Loaded())
     gc.freeze()  # the model's objects live as long as this process
-    return backend
+    return backend, config
 
 
-def _serve(backend: Backend, spec: ModelSpec, pool: Pool, line: Line) -> None:
-    executor = Executor(backend, spec, pool, line)
+def _serve(executor: Executor) -> None:
     try:
         while True:
-            frame, fds = line.next_order()
+            frame, fds = executor.line.next_order()
             if not isinstance(frame, Execute):
                 return
             executor.run(frame.tasks, fds)

@@ -68,6 +68,10 @@ def pull_request(count: int) -> bytes:
     return b'{"batch":%d,"expires":%d}' % (count, PULL_EXPIRES_S * _NS_PER_S)
 
 
+def sweep_request(count: int) -> bytes:
+    return b'{"batch":%d,"no_wait":true}' % count
+
+
 def delete_message(link: Link, model: str, sequence: int) -> None:
     subject = f"$JS.API.STREAM.MSG.DELETE.{subjects.stream(model)}"
     link.post(subject, b'{"seq":%d,"no_erase":true}' % sequence, subjects.private(link.id, "unread"))

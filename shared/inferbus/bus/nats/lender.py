@@ -13,7 +13,7 @@ from inferbus.bus.nats.link import Link
 from inferbus.memory.handover import HandoverServer
 from inferbus.memory.pool import Pool
 from inferbus.memory.segments import Handle, Lease, Shared
-from inferbus.tensors import Tensor
+from inferbus.tensors import ALWAYS_INLINE_BYTES, Tensor
 
 KEY_BYTES = 16
 
@@ -78,7 +78,7 @@ class Lender:
             data = tensor.data
             if isinstance(data, Handle):
                 large[index] = data
-            elif len(data) < room:
+            elif len(data) < room or len(data) <= ALWAYS_INLINE_BYTES:
                 room -= len(data)
             else:
                 large[index] = data if isinstance(data, Shared) else self._pool.share(data)

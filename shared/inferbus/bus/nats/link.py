@@ -43,6 +43,7 @@ class Link:
         self._opened: Client | None = None
         self._handlers: dict[str, Handler] = {}
         self._subscriptions: dict[str, Subscription] = {}
+        self._changed: set[str] = set()
         self._outbox: list[tuple[str, bytes, str]] = []
         self._gatherers: dict[Callable[[], None], None] = {}
         self._work = asyncio.Event()
@@ -96,15 +97,30 @@ class Link:
                 with contextlib.suppress(*LINK_ERRORS):  # the next connection subscribes again
                     await self._subscribe(self._nats, subject, handler)
 
+    def listen(self, subject: str, handler: Handler | None) -> None:
+        """Subscribe, or with None unsubscribe, ahead of whatever is posted from now on."""
+        if handler is None:
+            self._handlers.pop(subject, None)
+        else:
+            self._handlers[subject] = handler
+        self._changed.add(subject)
+        self._work.set()
+
     async def unsubscribe(self, subject: str) -> None:
         """Messages that are already on their way are still handled."""
         async with self._subscribing:
             self._handlers.pop(subject, None)
             subscription = self._subscriptions.pop(subject, None)
         if subscription is not None:
-            with contextlib.suppress(*LINK_ERRORS):
-                async with asyncio.timeout(CONNECT_TIMEOUT_S):
-                    await subscription.drain()  # type: ignore[no-untyped-call]
+            await _drain(subscription)
+
+    async def _update_subscriptions(self, client: Client) -> None:
+        changed, self._changed = self._changed, set()
+        for subject in changed:
+            if subject in self._handlers and subject not in self._subscriptions:
+                await self._subscribe(client, subject, self._handlers[subject])
+            elif subject not in self._handlers and subject in self._subscriptions:
+                tasks.spawn(_drain(self._subscriptions.pop(subject)))
 
     async def _subscribe(self, client: Client, subject: str, handler: Handler) -> None:
         async def receive(message: Msg) -> None:
@@ -159,7 +175,7 @@ class Link:
         writer = None
         try:
             async with self._subscribing:
-                for subject, handler in self._handlers.items():
+                for subject, handler in list(self._handlers.items()):
                     await self._subscribe(client, subject, handler)
                 self._nats = client
             self.generation += 1
@@ -190,6 +206,8 @@ class Link:
                         gather()
                 self._work.clear()
                 outbox, self._outbox = self._outbox, []
+                if self._changed:
+                    await self._update_subscriptions(client)
                 for subject, payload, reply in outbox:
                     await client.publish(subject, payload, reply)
                 del outbox
@@ -202,6 +220,12 @@ class Link:
 
     async def _note_closed(self) -> None:
         self._trouble.set()
+
+
+async def _drain(subscription: Subscription) -> None:
+    with contextlib.suppress(*LINK_ERRORS):
+        async with asyncio.timeout(CONNECT_TIMEOUT_S):
+            await subscription.drain()  # type: ignore[no-untyped-call]
 
 
 async def _close(client: Client) -> None:

@@ -32,26 +32,19 @@ class PullWindow:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self.held = 0
         self.asked = 0  # messages pulled for and not yet seen
         self._per_message = 1.0
 
-    @property
-    def waits_for_work(self) -> bool:
-        """There is room, and a pull stands unfilled, so the queue is empty."""
-        return self.asked > 0 and self.held < self.size
-
     def received(self, requests: int) -> None:
-        self.held += requests
         self.asked = max(0, self.asked - 1)
         self._per_message += (max(requests, 1) - self._per_message) / 8
 
     def expired(self, messages: int) -> None:
         self.asked = max(0, self.asked - messages)
 
-    def top_up(self) -> int:
+    def top_up(self, held: int) -> int:
         """How many more messages to pull now. Waiting until half are gone saves a pull for each one."""
-        missing = math.ceil((self.size - self.held) / self._per_message) - self.asked
+        missing = math.ceil((self.size - held) / self._per_message) - self.asked
         if missing <= 0 or missing < self.asked:
             return 0
         self.asked += missing

@@ -22,19 +22,19 @@ class Replier:
         self._acks: list[tuple[str, bytes]] = []
         self._generation = 0
 
-    def send(self, sender: str, number: int, reply: Reply, timeout_s: float, inputs_free: bool) -> None:
+    def send(self, sender: str, number: int, reply: Reply, timeout_s: float, inputs_free: bool, index: int = 0) -> None:
         if sender == self._link.id:  # a step of an ensemble that this worker runs
-            self._submitter.answer(number, reply, inputs_free)
+            self._submitter.answer(number, reply, inputs_free, index)
             return
         try:
             outputs, loan = reply.outputs, None
             if not fit_inline(outputs, self._link.max_inline_bytes):
                 outputs, loan = self._lender.lend_large(outputs, timeout_s + LOAN_MARGIN_S)
-            entry = wire.pack_reply(number, reply, outputs, loan.key if loan else None, inputs_free)
+            entry = wire.pack_reply(number, reply, outputs, loan.key if loan else None, inputs_free, index)
             if len(entry) > self._link.max_message_bytes:
                 raise InferError(Code.INTERNAL, "the reply has too many outputs for one message; raise max_payload")
         except InferError as error:
-            entry = wire.pack_reply(number, Reply.failure(error), [], None, inputs_free)
+            entry = wire.pack_reply(number, Reply.failure(error), [], None, inputs_free, index)
         if entries := self._replies.get(sender):
             entries.append(entry)
         else:

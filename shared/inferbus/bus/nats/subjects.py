@@ -29,6 +29,12 @@ def roll_call(model: str) -> str:
     return f"{_PREFIX}.serving.{model_token(model)}"
 
 
+def sequence(model: str, sequence_id: object) -> str:
+    """The number 7 and the string "7" are different sequences."""
+    text = f"s{sequence_id}" if isinstance(sequence_id, str) else f"n{sequence_id}"
+    return f"{_PREFIX}.sequence.{model_token(model)}.{model_token(text)}"
+
+
 def inbox(process: str) -> str:
     return f"{_PREFIX}.inbox.{process}"
 

@@ -8,18 +8,19 @@ import time
 from functools import partial
 
 import nats.errors
-from msgspec import Struct
 from nats.aio.msg import Msg
 
 from inferbus import tasks, wire
 from inferbus.bus.base import MAX_QUEUED, OnReply, no_worker, queue_full, unknown_model
 from inferbus.bus.nats import jetstream, subjects
-from inferbus.bus.nats.lender import Lender, Loan
+from inferbus.bus.nats.lender import Lender
 from inferbus.bus.nats.link import LINK_ERRORS, Link
-from inferbus.bus.nats.pacing import GROUP_BYTES, GroupSize
+from inferbus.bus.nats.pacing import GROUP_BYTES
+from inferbus.bus.nats.sequences import SILENCE_S, SequenceSender
+from inferbus.bus.nats.tickets import Message, Queue, Ticket
 from inferbus.errors import Code, InferError, invalid, quoted
 from inferbus.memory.segments import Lease
-from inferbus.messages import Reply, Request
+from inferbus.messages import Reply, Request, sequence_of
 from inferbus.tensors import attach_lease, fit_inline
 
 log = logging.getLogger(__name__)
@@ -35,10 +36,11 @@ class Submitter:
         self._lender = lender
         self._loop = asyncio.get_running_loop()
         self._numbers = itertools.count()
-        self._tickets: dict[int, _Ticket] = {}
-        self._queues: dict[str, _Queue] = {}
-        self._unconfirmed: dict[str, _Message] = {}  # by the subject on which its PubAck will come
+        self._tickets: dict[int, Ticket] = {}
+        self._queues: dict[str, Queue] = {}
+        self._unconfirmed: dict[str, Message] = {}  # by the subject on which its PubAck will come
         self._confirmations = subjects.private(link.id, "stored")
+        self._sequences = SequenceSender(link, self._enqueue)
         self._reconnected_at = -float("inf")
         self._watcher: asyncio.Task[None] | None = None
         link.on_connect.append(self._resend_all)
@@ -46,16 +48,17 @@ class Submitter:
     async def start(self) -> None:
         await self._link.subscribe(subjects.inbox(self._link.id), self._receive_replies)
         await self._link.subscribe(f"{self._confirmations}.*", self._receive_pub_ack)
+        await self._sequences.start()
         self._watcher = tasks.spawn(self._watch())
 
     async def close(self) -> None:
         if self._watcher is not None:
             await tasks.end_loops(self._watcher)
 
-    def submit(self, request: Request, on_reply: OnReply) -> "_Ticket":
+    def submit(self, request: Request, on_reply: OnReply) -> Ticket:
         queue = self._queues.get(request.model)
         if queue is None:
-            queue = self._queues[request.model] = _Queue(request.model)
+            queue = self._queues[request.model] = Queue(request.model)
         if len(queue.tickets) >= MAX_QUEUED:
             raise queue_full(request.model)
         number = next(self._numbers)
@@ -70,48 +73,75 @@ class Submitter:
             if loan is not None:
                 loan.end(reusable=True)
             raise invalid(f"the request for model {quoted(request.model)} cannot be sent: {error}") from None
-        ticket = self._tickets[number] = queue.tickets[number] = _Ticket(self, queue, number, entry, loan, on_reply)
-        self._enqueue(ticket)
+        ticket = self._tickets[number] = queue.tickets[number] = Ticket(
+            self.withdraw, queue, number, entry, loan, on_reply
+        )
+        if request.parameters and (sequence_id := sequence_of(request)) is not None:
+            ticket.sequence = subjects.sequence(request.model, sequence_id)
+            self._sequences.send(ticket)
+        else:
+            self._enqueue(ticket)
         return ticket
 
-    def answer(self, number: int, reply: Reply, inputs_free: bool) -> None:
-        ticket = self._tickets.get(number)  # none for a duplicate, or if nobody waits any more
-        if ticket is not None and (on_reply := self._retire(ticket, inputs_free)):
+    def answer(self, number: int, reply: Reply, inputs_free: bool, index: int) -> None:
+        ticket = self._tickets.get(number)
+        if ticket is None or (on_reply := ticket.on_reply) is None:  # a duplicate, or nobody waits any more
+            return
+        if index != ticket.replies or (ticket.resent and reply.error):
+            # Whoever is still running it must stop.
+            lost = f"a response of model {quoted(ticket.queue.model)} was lost on its way; retry the request"
+            self._abandon(ticket, reply.error or InferError(Code.UNAVAILABLE, lost))
+        elif reply.final:
+            self._retire(ticket, inputs_free)
             ticket.queue.group_size.answered += 1
             on_reply(reply)
+        else:
+            if ticket.sequence:
+                self._sequences.let_next_go(ticket)
+                ticket.heard_at = ticket.heard_at and time.monotonic()
+            if not reply.bare:
+                ticket.replies += 1
+                on_reply(reply)
 
-    def withdraw(self, ticket: "_Ticket") -> None:
+    def withdraw(self, ticket: Ticket) -> None:
         message = ticket.message
-        if self._retire(ticket, inputs_free=False) is None or message is None:
+        if self._retire(ticket, inputs_free=False) is None or not (message or ticket.resent or ticket.heard_at):
             return
         if not ticket.queue.withdrawn:
             self._link.before_writing(partial(self._broadcast_withdrawn, ticket.queue))
         ticket.queue.withdrawn.append(wire.pack(wire.Numbered(ticket.number)))
-        self._delete_if_unwanted(message)
+        if message is not None:
+            self._delete_if_unwanted(message)
 
-    def _broadcast_withdrawn(self, queue: "_Queue") -> None:
+    def _broadcast_withdrawn(self, queue: Queue) -> None:
         entries, queue.withdrawn = queue.withdrawn, []
         for group in wire.in_groups(entries, wire.MAX_ENTRIES, self._link.max_message_bytes):
             self._link.post(subjects.cancellations(queue.model), wire.pack_envelope(self._link.id, entries[group]))
 
-    def _enqueue(self, ticket: "_Ticket") -> None:
-        ticket.message = None
+    def _enqueue(self, ticket: Ticket) -> None:
+        if ticket.message is not None:
+            ticket.resent |= ticket.message.maybe_stored
+            ticket.message = None
         queue = ticket.queue
         if not queue.unsent:
             self._link.before_writing(partial(self._publish, queue))
         queue.unsent[ticket.number] = ticket
 
-    def _publish(self, queue: "_Queue") -> None:
+    def _publish(self, queue: Queue) -> None:
         tickets, queue.unsent = list(queue.unsent.values()), {}
+        self._publish_alike(queue, [ticket for ticket in tickets if ticket.resent], resent=True)
+        self._publish_alike(queue, [ticket for ticket in tickets if not ticket.resent], resent=False)
+
+    def _publish_alike(self, queue: Queue, tickets: list[Ticket], resent: bool) -> None:
         entries = [ticket.entry for ticket in tickets]
         now = time.monotonic()
         for group in wire.in_groups(entries, queue.group_size.at(now), min(GROUP_BYTES, self._link.max_message_bytes)):
-            message = _Message(queue, [ticket.number for ticket in tickets[group]], now)
+            message = Message(queue, [ticket.number for ticket in tickets[group]], now, self._link.connected)
             for ticket in tickets[group]:
                 ticket.message = message
             confirmation = f"{self._confirmations}.{next(self._numbers)}"
             self._unconfirmed[confirmation] = message
-            self._link.post(queue.subject, wire.pack_envelope(self._link.id, entries[group]), confirmation)
+            self._link.post(queue.subject, wire.pack_envelope(self._link.id, entries[group], resent), confirmation)
 
     def _receive_pub_ack(self, ack: Msg) -> None:
         message = self._unconfirmed.pop(ack.subject, None)
@@ -119,6 +149,7 @@ class Submitter:
             return
         queue = message.queue
         if not ack.data:  # "no responders": there is no such stream
+            message.maybe_stored = False
             if queue.existed or time.monotonic() - self._reconnected_at < WORKER_GRACE_S:
                 self._loop.call_later(RESEND_S, self._resend, message)  # its workers are about to make it again
             else:
@@ -144,42 +175,44 @@ class Submitter:
         for entry, reply in answers:
             if entry.loan is not None:
                 attach_lease(reply.outputs, Lease(partial(self._release, envelope.sender, entry.loan)))
-            self.answer(entry.number, reply, entry.inputs_free)
+            self.answer(entry.number, reply, entry.inputs_free, entry.index)
 
     def _release(self, owner: str, loan: bytes, reusable: bool) -> None:
         subject, payload = subjects.tensor_releases(owner), wire.pack(wire.Release(loan, reusable))
         with contextlib.suppress(RuntimeError):  # a lease may end on any thread, even after the loop has closed
             self._loop.call_soon_threadsafe(self._link.post, subject, payload)
 
-    def _retire(self, ticket: "_Ticket", inputs_free: bool) -> OnReply | None:
+    def _retire(self, ticket: Ticket, inputs_free: bool) -> OnReply | None:
         on_reply, ticket.on_reply = ticket.on_reply, None
         if on_reply is not None:
             del self._tickets[ticket.number], ticket.queue.tickets[ticket.number]
             ticket.queue.unsent.pop(ticket.number, None)
+            if ticket.sequence:
+                self._sequences.let_next_go(ticket)
             if ticket.loan is not None:
                 ticket.loan.end(reusable=inputs_free)
                 ticket.loan = None
         return on_reply
 
-    def _abandon(self, ticket: "_Ticket", error: InferError) -> None:
+    def _abandon(self, ticket: Ticket, error: InferError) -> None:
         if on_reply := ticket.on_reply:
             self.withdraw(ticket)
             on_reply(Reply.failure(error))
 
-    def _refuse(self, message: "_Message", error: InferError) -> None:
+    def _refuse(self, message: Message, error: InferError) -> None:
         for ticket in self._waiting_on(message):
             if on_reply := self._retire(ticket, inputs_free=False):
                 on_reply(Reply.failure(error))
 
-    def _waiting_on(self, message: "_Message") -> "list[_Ticket]":
+    def _waiting_on(self, message: Message) -> list[Ticket]:
         tickets = (self._tickets.get(number) for number in message.numbers)
         return [ticket for ticket in tickets if ticket is not None and ticket.message is message]
 
-    def _delete_if_unwanted(self, message: "_Message") -> None:
+    def _delete_if_unwanted(self, message: Message) -> None:
         if message.pub_ack and not any(number in self._tickets for number in message.numbers):
             jetstream.delete_message(self._link, message.queue.model, jetstream.read_pub_ack(message.pub_ack).sequence)
 
-    def _resend(self, message: "_Message") -> None:
+    def _resend(self, message: Message) -> None:
         for ticket in self._waiting_on(message):
             self._enqueue(ticket)
 
@@ -191,7 +224,9 @@ class Submitter:
         for queue in self._queues.values():
             queue.unserved_since = None
         for ticket in self._tickets.values():
-            self._enqueue(ticket)
+            if ticket.message is not None:
+                self._enqueue(ticket)
+        self._sequences.resume()
 
     async def _watch(self) -> None:
         while True:
@@ -199,13 +234,21 @@ class Submitter:
             overdue = time.monotonic() - PUB_ACK_WAIT_S
             for subject in [subject for subject, message in self._unconfirmed.items() if message.sent_at < overdue]:
                 self._resend(self._unconfirmed.pop(subject))
+            self._abandon_silent()
             self._queues = {model: queue for model, queue in self._queues.items() if queue.tickets or queue.existed}
             await asyncio.gather(*map(self._check_workers, [q for q in self._queues.values() if q.tickets]))
             for queue in self._queues.values():
                 if not queue.tickets:
                     queue.unserved_since = None
 
-    async def _check_workers(self, queue: "_Queue") -> None:
+    def _abandon_silent(self) -> None:
+        """No queue stands behind a request that went straight to a worker."""
+        silent_since = time.monotonic() - SILENCE_S
+        for ticket in [each for each in self._tickets.values() if each.heard_at and each.heard_at < silent_since]:
+            problem = f"the worker that had this sequence of model {quoted(ticket.queue.model)} was lost"
+            self._abandon(ticket, InferError(Code.UNAVAILABLE, f"{problem}; start the sequence again"))
+
+    async def _check_workers(self, queue: Queue) -> None:
         try:
             await self._link.request(subjects.roll_call(queue.model), b"", 1)
         except nats.errors.NoRespondersError:
@@ -218,40 +261,3 @@ class Submitter:
         except LINK_ERRORS:
             pass  # a busy worker or a lost link says nothing of who serves the model
         queue.unserved_since = None
-
-
-class _Queue:
-    """What this process knows of one model's queue."""
-
-    def __init__(self, model: str) -> None:
-        self.model = model
-        self.subject = subjects.requests(model)
-        self.tickets: dict[int, _Ticket] = {}
-        self.unsent: dict[int, _Ticket] = {}
-        self.withdrawn: list[bytes] = []
-        self.group_size = GroupSize()
-        self.existed = False
-        self.unserved_since: float | None = None
-
-
-class _Message:
-    __slots__ = ("numbers", "pub_ack", "queue", "sent_at")
-
-    def __init__(self, queue: _Queue, numbers: list[int], sent_at: float) -> None:
-        self.queue = queue
-        self.numbers = numbers
-        self.sent_at = sent_at
-        self.pub_ack = b""  # parsed only to cancel
-
-
-class _Ticket(Struct, eq=False):
-    submitter: Submitter
-    queue: _Queue
-    number: int
-    entry: bytes
-    loan: Loan | None
-    on_reply: OnReply | None
-    message: _Message | None = None
-
-    def cancel(self) -> None:
-        self.submitter.withdraw(self)

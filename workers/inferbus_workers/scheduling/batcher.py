@@ -1,7 +1,9 @@
 """Decides which waiting requests run together, and when. No I/O, and it is told the time."""
 
+import bisect
+import itertools
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
@@ -10,7 +12,11 @@ class Batchable(Protocol):
     rows: int
     shapes: Hashable
     arrived_ns: int
+    rank: int
+    length: int
 
+
+MAX_CANDIDATES = 1024  # that are compared for padding
 
 T = TypeVar("T", bound=Batchable)
 
@@ -20,10 +26,11 @@ class BatchPolicy:
     max_rows: int = 0  # 0 runs every request alone
     preferred_rows: frozenset[int] = frozenset()
     max_delay_ns: int = 0
+    max_waste: float | None = None  # for a model that pads
 
 
 class Batcher(Generic[T]):
-    """The oldest request always leaves first, with whichever later ones have its shapes."""
+    """The oldest request of the lowest rank always leaves first, with whichever later ones have its shapes."""
 
     def __init__(self, policy: BatchPolicy) -> None:
         self._policy = policy
@@ -36,12 +43,13 @@ class Batcher(Generic[T]):
         return self._count
 
     def add(self, item: T) -> None:
-        if not self._policy.max_rows:
-            self._alone.append(item)
-        elif (group := self._groups.get(item.shapes)) is not None:
+        group = self._groups.get(item.shapes) if self._policy.max_rows else self._alone
+        if group is None:
+            self._groups[item.shapes] = deque((item,))
+        elif not group or group[-1].rank <= item.rank:
             group.append(item)
         else:
-            self._groups[item.shapes] = deque((item,))
+            bisect.insort(group, item, key=lambda each: each.rank)
         self._count += 1
 
     def add_alone_and_first(self, item: T) -> None:
@@ -61,27 +69,37 @@ class Batcher(Generic[T]):
         self._count -= 1
         return True
 
-    def take(self, now_ns: int) -> list[T]:
+    def peek(self, now_ns: int) -> list[T]:
         """Give the next batch, or nothing if it should wait until `due_ns`."""
         if self._alone:
-            self._count -= 1
-            return [self._alone.popleft()]
+            return [self._alone[0]]
         if not self._groups:
             return []
-        group = self._oldest_group()
-        batch = [group.popleft() for _ in range(self._how_many(group, now_ns))]
+        group, max_waste = self._first_group(), self._policy.max_waste
+        candidates = group if max_waste is None else _near_in_length(group, self._policy.max_rows, max_waste)
+        return list(itertools.islice(candidates, self._how_many(candidates, now_ns)))
+
+    def pop(self, batch: list[T]) -> None:
+        """Remove what `peek` has just given."""
         self._count -= len(batch)
-        if not group:
+        group = self._alone or self._groups[batch[0].shapes]
+        for item in batch:
+            group.remove(item)
+        if not group and group is not self._alone:
             del self._groups[batch[0].shapes]
+
+    def take(self, now_ns: int) -> list[T]:
+        if batch := self.peek(now_ns):
+            self.pop(batch)
         return batch
 
     def due_ns(self) -> int | None:
-        return self._oldest_group()[0].arrived_ns + self._policy.max_delay_ns if self._groups else None
+        return self._first_group()[0].arrived_ns + self._policy.max_delay_ns if self._groups else None
 
-    def _oldest_group(self) -> deque[T]:
-        return min(self._groups.values(), key=lambda group: group[0].arrived_ns)
+    def _first_group(self) -> deque[T]:
+        return min(self._groups.values(), key=lambda group: (group[0].rank, group[0].arrived_ns))
 
-    def _how_many(self, group: deque[T], now_ns: int) -> int:
+    def _how_many(self, group: Sequence[T], now_ns: int) -> int:
         policy = self._policy
         rows = fitting = preferred = 0
         for item in group:
@@ -97,3 +115,15 @@ class Batcher(Generic[T]):
             return preferred
         others_wait = fitting < self._count  # lingering would leave the instance idle in front of them
         return fitting if others_wait or rows >= self._enough_rows or not policy.max_delay_ns else 0
+
+
+def _near_in_length(group: deque[T], max_rows: int, max_waste: float) -> list[T]:
+    """The first, and those nearest to it in length, for as long as padding them all wastes little enough."""
+    first, *others = itertools.islice(group, MAX_CANDIDATES)
+    chosen, rows, longest, useful = [first], first.rows, first.length, first.rows * first.length
+    for item in sorted(others, key=lambda item: (item.rank, abs(item.length - first.length))):
+        more_rows, more_useful = rows + item.rows, useful + item.rows * item.length
+        if more_rows <= max_rows and more_rows * max(longest, item.length) <= more_useful * (1 + max_waste):
+            chosen.append(item)
+            rows, longest, useful = more_rows, max(longest, item.length), more_useful
+    return chosen

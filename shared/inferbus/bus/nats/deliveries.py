@@ -1,0 +1,81 @@
+"""What a worker remembers of the requests that it holds."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from inferbus.bus.base import Delivery, Holdings
+from inferbus.bus.nats import jetstream, subjects
+from inferbus.bus.nats.replier import Replier
+from inferbus.memory.segments import Lease
+from inferbus.messages import Reply, Request, sequence_of
+from inferbus.tensors import attach_lease, has_handles
+
+
+class Holder(Protocol):
+    replier: Replier
+    holdings: Holdings
+
+    def claim(self, subject: str) -> Callable[[], None]: ...
+
+    def release(self, held: "Held") -> None: ...
+
+
+class Held:
+    """A message with requests that are not all answered."""
+
+    __slots__ = ("ack_subject", "deliveries", "generation", "repeated", "sender", "verdict")
+
+    def __init__(self, ack_subject: str, generation: int) -> None:
+        self.ack_subject = ack_subject  # none if it came by way of no queue
+        self.generation = generation
+        self.sender = ""
+        self.repeated = False
+        self.deliveries: dict[int, NatsDelivery] = {}
+        self.verdict = jetstream.ACK
+
+
+class NatsDelivery(Delivery):
+    __slots__ = ("_held", "_holder", "_in_window", "_lease", "_number", "_replies")
+
+    def __init__(self, request: Request, holder: Holder, held: Held, number: int) -> None:
+        self.request, self.cancelled, self.on_cancel = request, False, None
+        self._holder = holder
+        self._held = held
+        self._number = number
+        self._replies = 0
+        self._in_window = True
+        self._lease = Lease() if has_handles(request.inputs) else None
+        if self._lease is not None:
+            attach_lease(request.inputs, self._lease)
+
+    @property
+    def repeated(self) -> bool:
+        return self._held.repeated
+
+    def leave_window(self) -> None:
+        if self._in_window:
+            self._in_window = False
+            self._holder.holdings.release(answered=0, from_window=1)
+
+    def claim_sequence(self) -> Callable[[], None]:
+        return self._holder.claim(subjects.sequence(self.request.model, sequence_of(self.request)))
+
+    def say_held(self) -> None:
+        if self._number in self._held.deliveries:
+            note = Reply([], final=False, bare=True)
+            self._holder.replier.send(self._held.sender, self._number, note, 0, False, self._replies)
+
+    def respond(self, reply: Reply) -> None:
+        held, holder, index = self._held, self._holder, self._replies
+        self._replies += 1
+        if reply.final:
+            del held.deliveries[self._number]
+            self.on_cancel = None
+        if not self.cancelled:
+            inputs_free = self._lease is None or self._lease.reusable
+            holder.replier.send(held.sender, self._number, reply, self.request.timeout_s, inputs_free, index)
+        if reply.final:
+            holder.holdings.release(1, self._in_window)
+            self._in_window = False
+            if not held.deliveries:
+                holder.release(held)

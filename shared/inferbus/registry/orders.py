@@ -1,0 +1,133 @@
+"""What is wanted of the fleet: models loaded or unloaded, and log settings. Workers say how that went."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections.abc import AsyncIterator, Mapping
+from pathlib import PurePosixPath
+
+import msgspec
+
+from inferbus import logs, tasks
+from inferbus.errors import Code, InferError, invalid, quoted
+from inferbus.registry.base import Registry
+from inferbus.registry.records import ModelOrder, Outcome
+
+LOG = "log"
+MODEL_PREFIX = "model:"
+MAX_CONFIG_CHARS = 2**20
+PATIENCE_S = 3600  # a load may have to build an environment
+_TURN_LEASE_S = 10
+_POLL_S = 0.01
+
+
+async def load_model(registry: Registry, name: str, config: str = "", files: Mapping[str, bytes] | None = None) -> None:
+    """Returns once every worker that has the model serves it. `files` are named as in Triton: file:1/model.onnx."""
+    if len(config) > MAX_CONFIG_CHARS:
+        raise invalid(f"the config override has {len(config)} characters; the limit is {MAX_CONFIG_CHARS}")
+    if files and not config:
+        raise invalid("a load with files needs a config too")
+    packed = msgspec.msgpack.encode({_checked_path(key): data for key, data in files.items()}) if files else None
+    await _place(registry, name, ModelOrder(load=True, config=config, has_files=bool(files)), packed)
+
+
+async def unload_model(registry: Registry, name: str, with_dependents: bool = False) -> None:
+    _check_mode(registry)
+    if name in registry.catalog.models:
+        await _place(registry, name, ModelOrder(load=False, with_dependents=with_dependents), None)
+
+
+async def read_files(registry: Registry, order: ModelOrder) -> dict[str, bytes]:
+    if not (packed := await registry.read_files(order.revision)):
+        raise InferError(Code.UNAVAILABLE, "the files of this load are no longer in the registry; load it again")
+    return {_checked_path(f"file:{key}"): data for key, data in msgspec.msgpack.decode(packed).items()}
+
+
+def follow_log_settings(registry: Registry) -> None:
+    """What has been changed at run time lies over this process's own flags."""
+    from_flags = msgspec.to_builtins(logs.current)
+
+    def update() -> None:
+        changed = msgspec.json.decode(registry.catalog.orders.get(LOG, "{}"))
+        logs.apply(msgspec.convert(from_flags | changed, logs.LogSettings))
+
+    registry.on_change.append(update)
+
+
+async def _place(registry: Registry, name: str, order: ModelOrder, files: bytes | None) -> None:
+    _check_mode(registry)
+    if name.startswith(".") or not 0 < len(name.encode()) < 256 or "/" in name or "\0" in name:
+        raise invalid(f"the model's name is {quoted(name)}; expected that of a folder in the repository")
+    key = MODEL_PREFIX + name
+    async with _turn(registry, key):
+        order.revision, order.placed_ns = secrets.token_hex(12), time.time_ns()
+        earlier = registry.catalog.orders.get(key)
+        try:
+            if files:
+                await registry.put_files(order.revision, files)
+            await registry.put_order(key, order.model_dump_json())
+            _raise_failure(name, await _outcomes(registry, name, order.revision))
+        except InferError:
+            await registry.put_order(key, earlier)  # or a worker that joins would load what is known to be broken
+            await registry.put_files(order.revision, b"")
+            raise
+        if earlier:
+            await registry.put_files(ModelOrder.model_validate_json(earlier).revision, b"")
+
+
+def _check_mode(registry: Registry) -> None:
+    if not registry.catalog.workers:
+        raise InferError(Code.UNAVAILABLE, "no worker is running; start one, then retry")
+    if not any(worker.takes_orders for worker in registry.catalog.workers):
+        raise invalid("loading and unloading on request needs --model-control-mode=explicit")
+
+
+@contextlib.asynccontextmanager
+async def _turn(registry: Registry, key: str) -> AsyncIterator[None]:
+    """One order for a model at a time, whichever gateways they come through."""
+    holder = secrets.token_hex(8)
+
+    async def keep() -> None:
+        while True:
+            await asyncio.sleep(_TURN_LEASE_S / 4)
+            with contextlib.suppress(InferError):
+                await registry.claim(key, holder, _TURN_LEASE_S)
+
+    while not await registry.claim(key, holder, _TURN_LEASE_S):
+        await asyncio.sleep(5 * _POLL_S)
+    keeper = tasks.spawn(keep())
+    try:
+        yield
+    finally:
+        await tasks.end_loops(keeper)
+        with contextlib.suppress(InferError):
+            await registry.claim(key, holder, 0.001)
+
+
+async def _outcomes(registry: Registry, name: str, revision: str) -> list[Outcome]:
+    give_up_at = time.monotonic() + PATIENCE_S
+    while time.monotonic() < give_up_at:
+        _check_mode(registry)
+        if revision not in registry.catalog.orders.get(MODEL_PREFIX + name, ""):
+            raise InferError(Code.UNAVAILABLE, f"the registry lost the order for model {quoted(name)}; retry")
+        reported = [worker.outcomes.get(name) for worker in registry.catalog.workers if worker.takes_orders]
+        outcomes = [outcome for outcome in reported if outcome and outcome.revision == revision]
+        if len(outcomes) == len(reported):
+            return outcomes
+        await asyncio.sleep(_POLL_S)
+    raise InferError(Code.DEADLINE_EXCEEDED, f"model {quoted(name)} is not done after {PATIENCE_S} s; see the log")
+
+
+def _raise_failure(name: str, outcomes: list[Outcome]) -> None:
+    """Workers need not all have the same repository."""
+    for outcome in [outcome for outcome in outcomes if outcome.found] or outcomes:
+        if outcome.problem:
+            raise invalid(f"cannot load model {quoted(name)}: {outcome.problem}")
+
+
+def _checked_path(key: str) -> str:
+    path = PurePosixPath(key.removeprefix("file:"))
+    if not key.startswith("file:") or not path.parts or path.is_absolute() or ".." in path.parts or "\0" in key:
+        raise invalid(f"the load has the parameter {quoted(key)}; expected config, or a file such as file:1/model.onnx")
+    return str(path)

@@ -1,0 +1,58 @@
+"""Answers one model version's repeated requests from a store."""
+
+import asyncio
+import contextlib
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+
+from inferbus import wire
+from inferbus.bus.base import Bus
+from inferbus.errors import InferError
+from inferbus.messages import PROTOCOL_PARAMETERS, Request
+from inferbus.tensors import Tensor
+from inferbus_workers.cache.stores import Store
+
+_KEY_PREFIX = b"inferbus:v1:cache:"
+_THREAD_FROM_BYTES = 2**20
+
+
+class ResponseCache:
+    def __init__(self, store: Store, bus: Bus) -> None:
+        self._store = store
+        self._bus = bus
+
+    async def key_of(self, identity: bytes, request: Request, outputs: tuple[str, ...]) -> bytes:
+        """Everything that a model could answer by. Raises `InferError` if an input is lost."""
+        request.inputs = await self._bus.fetch(request.inputs)
+        inputs = sorted(request.inputs, key=lambda tensor: tensor.name)
+        parameters = sorted(item for item in (request.parameters or {}).items() if item[0] not in PROTOCOL_PARAMETERS)
+        described = [(tensor.name, tensor.datatype, tensor.shape, len(tensor.data)) for tensor in inputs]
+        digest = hashlib.sha256(wire.pack((identity, described, outputs, parameters)))
+        for tensor in inputs:
+            if len(tensor.data) < _THREAD_FROM_BYTES:
+                digest.update(tensor.view())
+            else:
+                await asyncio.to_thread(digest.update, tensor.view())
+        return _KEY_PREFIX + digest.hexdigest().encode()
+
+    async def find(self, key: bytes) -> list[Tensor] | None:
+        with contextlib.suppress(wire.MalformedError):
+            if stored := await self._store.get(key):
+                outputs = wire.unpack(stored, list[Tensor])
+                return outputs if all(type(tensor.data) is bytes for tensor in outputs) else None
+        return None
+
+    async def keep(self, key: bytes, outputs: list[Tensor]) -> None:
+        if sum(len(tensor.data) for tensor in outputs) <= self._store.max_entry_bytes:
+            with contextlib.suppress(InferError):
+                await self._store.put(key, wire.pack(await self._bus.fetch(outputs)))
+
+
+def digest_of(folder: Path, files: Iterable[Path]) -> bytes:
+    """The same on every host that has the same files, so that a fleet shares entries and a new model starts afresh."""
+    digest = hashlib.sha256()
+    for path in files:
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            digest.update(bytes(path.relative_to(folder)) + hashlib.file_digest(file, "sha256").digest())
+    return digest.digest()

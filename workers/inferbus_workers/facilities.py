@@ -1,0 +1,22 @@
+"""What all the models of one worker share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from inferbus.bus.base import Bus
+from inferbus.memory.pool import Pool
+from inferbus_workers.cache.stores import Store
+from inferbus_workers.rate_limiter import RateLimiter
+from inferbus_workers.services import Services
+
+
+@dataclass(frozen=True)
+class Facilities:
+    bus: Bus
+    pool: Pool
+    services: Services
+    cores: int
+    completes_configs: bool
+    rate_limiter: RateLimiter | None
+    cache: Store | None
+    on_state_change: Callable[[], None]

@@ -1,0 +1,61 @@
+"""What a Python model asks of the server, carried over its instance's line."""
+
+import weakref
+from collections.abc import Callable
+
+from inferbus.arrays import to_array
+from inferbus.memory.pool import Pool
+from inferbus.memory.segments import Segment
+from inferbus.messages import Request
+from inferbus_workers.backends.base import Arrays
+from inferbus_workers.instance import frames
+from inferbus_workers.instance.line import Line
+from triton_python_backend_utils._host import Response
+
+
+class WorkerServer:
+    def __init__(self, line: Line, pool: Pool) -> None:
+        self._line = line
+        self._pool = pool
+
+    def infer(self, request: Request, inputs: Arrays) -> "Call":
+        lent: list[Segment] = []
+        request.inputs = frames.to_tensors(list(inputs), inputs, self._pool, lent)
+        call = self._line.open_call()
+        self._line.send(frames.Infer(call, request), lent)
+        return Call(self._line, call)
+
+    def control(self, action: str, model: str, argument: str, files: dict[str, bytes]) -> float:
+        return self._ask(lambda call: frames.Control(call, action, model, argument, files))
+
+    def open_metric(self, definition: str) -> int:
+        return int(self._ask(lambda call: frames.OpenMetric(call, definition)))
+
+    def update_metric(self, metric: int, action: str, value: float) -> None:
+        self._line.send(frames.UpdateMetric(metric, action, value))
+
+    def read_metric(self, metric: int) -> float:
+        return self._ask(lambda call: frames.ReadMetric(call, metric))
+
+    def _ask(self, question: Callable[[int], frames.Frame]) -> float:
+        self._line.send(question(call := self._line.open_call()))
+        answer = self._line.next_answer(call)
+        if answer.failure:
+            raise answer.failure.as_error()
+        return answer.value
+
+
+class Call:
+    def __init__(self, line: Line, number: int) -> None:
+        self._line = line
+        self._number = number
+        self._abandon = weakref.finalize(self, line.abandon_call, number)  # a stream that nobody reads is stopped
+        self._abandon.atexit = False
+
+    def next(self) -> Response:
+        answer = self._line.next_answer(self._number)
+        arrays = {tensor.name: to_array(tensor) for tensor in answer.outputs}
+        return Response(arrays, answer.failure and answer.failure.as_error(), answer.final)
+
+    def cancel(self) -> None:
+        self._abandon()

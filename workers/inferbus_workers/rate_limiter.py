@@ -1,0 +1,58 @@
+"""Triton's rate limiter: an instance runs only while the resources that it names are free. It is one worker's."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from inferbus.errors import LoadError, quoted
+from inferbus.protos import Message
+
+
+@dataclass(eq=False)
+class Need:
+    """One instance's."""
+
+    resources: Counter[str]
+    priority: int  # 2 gets half the turns of 1
+    turns: int = 0  # weighed by priority
+
+
+class RateLimiter:
+    def __init__(self, limits: Mapping[str, int]) -> None:
+        """A resource without a limit has as much as its most demanding instance needs."""
+        self._given = dict(limits)
+        self._limits = Counter(limits)
+        self._used = Counter[str]()
+        self._waiting: dict[Need, Callable[[], None]] = {}
+        self._latest_turn = 0
+        self._waking = False
+
+    def need_of(self, group: Message) -> Need | None:
+        resources = Counter({resource.name: resource.count for resource in group.rate_limiter.resources})
+        for name, count in resources.items():
+            if count > self._given.get(name, count):
+                raise LoadError(f"an instance needs {count} of {quoted(name)}; --rate-limit-resource gives fewer")
+        self._limits |= resources
+        return Need(resources, max(1, group.rate_limiter.priority)) if resources else None
+
+    def acquire(self, need: Need, retry: Callable[[], None]) -> bool:
+        """If the answer is no, `retry` is called when it may have changed."""
+        need.turns = max(need.turns, self._latest_turn)  # idling earns no right to crowd the others out
+        if self._waking or not self._used + need.resources <= self._limits:
+            self._waiting[need] = retry
+            return False
+        self._used += need.resources
+        self._latest_turn, need.turns = need.turns, need.turns + need.priority
+        return True
+
+    def release(self, need: Need) -> None:
+        self._used -= need.resources
+        if self._waiting and not self._waking:
+            self._waking = True  # so that the instance that has just run waits its turn too
+            asyncio.get_running_loop().call_soon(self._wake)
+
+    def _wake(self) -> None:
+        waiting, self._waiting, self._waking = self._waiting, {}, False
+        for need in sorted(waiting, key=lambda need: need.turns):
+            waiting[need]()

@@ -1,0 +1,178 @@
+"""The scheduler of a model without sequences. It owns the timers; the batcher and the queue rules decide."""
+
+import time
+from collections.abc import Sequence
+from functools import partial
+
+from inferbus.bus.base import Bus
+from inferbus.config.as_json import config_to_json
+from inferbus.errors import Code, InferError
+from inferbus.protos import Message
+from inferbus.tensors import has_handles
+from inferbus_workers.instance.frames import Results
+from inferbus_workers.instance.group import InstanceGroup
+from inferbus_workers.instance.lane import Lane
+from inferbus_workers.padding import Padding, read_padding
+from inferbus_workers.scheduling.batcher import Batcher, BatchPolicy
+from inferbus_workers.scheduling.queue_rules import Place, QueueRules
+from inferbus_workers.scheduling.running import InstanceScheduler, Job
+from inferbus_workers.scheduling.version import CANCELLED
+from inferbus_workers.statistics import Statistics
+
+MAX_CRASHES = 2  # a request that is in this many dying batches is taken for their cause
+MAX_GATHER_NS = 500_000  # how long an idle instance waits for the end of a busy loop turn
+
+
+class DynamicScheduler(InstanceScheduler):
+    def __init__(
+        self, number: int, instances: InstanceGroup, labels: dict[str, list[str]], statistics: Statistics, bus: Bus
+    ) -> None:
+        super().__init__(number, instances, labels, statistics, bus)
+        batching = self.config.dynamic_batching
+        self._padding = read_padding(config_to_json(self.config))
+        self._policy = _batch_policy(self.config, self._padding)
+        self._batcher = Batcher[Job](self._policy)
+        self._rules = QueueRules(self.config.name, batching) if QueueRules.apply_to(batching) else None
+        self._gathering_until_ns: int | None = None
+        self.sweeps = self._rules is not None
+
+    @property
+    def window(self) -> int:
+        return (self._instances.count + 1) * max(self._policy.max_rows, 1)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._batcher)
+
+    def _admit(self, job: Job) -> None:
+        if self._padding is not None:
+            _mask_length(job, self._padding)
+        if has_handles(job.task.inputs):
+            self._fetch_inputs(job, partial(self._fetched, job))
+        else:
+            self._enqueue(job)
+
+    def _fetched(self, job: Job, error: InferError | None) -> None:
+        if error := error or self._stopped_with or (CANCELLED if job.delivery.cancelled else None):
+            self._fail(job, error)
+        else:
+            self._enqueue(job)
+
+    def _enqueue(self, job: Job) -> None:
+        if self._rules is not None and not self._take_place(job, self._rules):
+            return
+        job.delivery.on_cancel = partial(self._cancel, job)
+        self._batcher.add(job)
+        if self._gathering_until_ns is None:
+            # Not at once: the requests that arrive in this loop turn belong in one batch.
+            self._gathering_until_ns = job.arrived_ns + MAX_GATHER_NS
+            self._loop.call_soon(self._dispatch)
+        elif job.arrived_ns > self._gathering_until_ns and self._instances.idle:
+            self._dispatch()
+
+    def _take_place(self, job: Job, rules: QueueRules) -> bool:
+        if self._instances.idle and self._batcher:  # what can run at once is not waiting, and takes no place
+            self._dispatch()
+        try:
+            place = rules.enter(job.task.parameters)
+        except InferError as error:
+            self._fail(job, error, "REJECTED" if error.code is Code.UNAVAILABLE else "OTHER")
+            return False
+        job.rank = place.rank
+        if place.timeout_s is not None:
+            job.timer = self._loop.call_later(place.timeout_s, self._time_out, job, rules, place)
+        return True
+
+    def _leave_place(self, job: Job) -> None:
+        if self._rules is not None and job.rank >= 0:
+            self._rules.leave(job.rank)
+            job.rank = -1  # a rerun has no place to leave
+            if job.timer is not None:
+                job.timer.cancel()
+
+    def _time_out(self, job: Job, rules: QueueRules, place: Place) -> None:
+        self._batcher.remove(job)
+        if place.delays:
+            job.rank += 1
+            self._batcher.add(job)
+        else:
+            self._leave_place(job)
+            self._fail(job, rules.timed_out(place), "REJECTED")
+
+    def _cancel(self, job: Job) -> None:
+        if job.lane is not None:
+            self._tell_cancelled(job)
+        elif self._batcher.remove(job):
+            self._leave_place(job)
+            self._fail(job, CANCELLED)
+
+    def _fail_waiting(self, error: InferError) -> None:
+        while self._batcher:
+            for job in self._batcher.take(now_ns=2**63):
+                self._leave_place(job)
+                self._fail(job, error)
+
+    def _dispatch(self) -> None:
+        self._gathering_until_ns = None
+        self.statistics.on_change()
+        if self._wake_up is not None:
+            self._dispatch_at(None)
+        for lane in self._instances.idle[::-1]:
+            now_ns = time.monotonic_ns()
+            if not (batch := self._batcher.peek(now_ns)):
+                if self._batcher:
+                    self._dispatch_at(self._batcher.due_ns())
+                return
+            if self._instances.reserve(lane):
+                self._batcher.pop(batch)
+                if self._rules is not None:
+                    for job in batch:
+                        self._leave_place(job)
+                self._run(lane, batch, [job.task for job in batch], partial(self._finished, lane, batch, now_ns))
+
+    def _finished(self, lane: Lane, batch: Sequence[Job], started_ns: int, outcome: Results, crashed: bool) -> None:
+        self._came_back(lane, batch, crashed)
+        if self.decoupled:
+            self._executed_streams(batch, outcome)
+            self._dispatch()
+        elif outcome.failure is not None:
+            self._rerun_or_fail(batch, outcome.failure.as_error(), crashed)
+            self._dispatch()
+        else:
+            self._dispatch()  # first, so that the instance works while the replies are encoded
+            self._answer(batch, outcome.results, started_ns, outcome.compute)
+
+    def _rerun_or_fail(self, batch: Sequence[Job], error: InferError, crashed: bool) -> None:
+        """One request may have broken the batch, so each gets a run of its own."""
+        for job in reversed(batch):
+            job.crashes += crashed
+            if job.delivery.cancelled:
+                self._fail(job, CANCELLED)
+            elif job.crashes < MAX_CRASHES if crashed else len(batch) > 1:
+                self._batcher.add_alone_and_first(job)
+            else:
+                self._fail_in_model(job, error)
+
+
+def _batch_policy(config: Message, padding: Padding | None) -> BatchPolicy:
+    if not config.HasField("dynamic_batching"):
+        return BatchPolicy()
+    batching = config.dynamic_batching
+    return BatchPolicy(
+        config.max_batch_size,
+        frozenset(batching.preferred_batch_size),
+        batching.max_queue_delay_microseconds * 1000,
+        padding.max_waste if padding else None,
+    )
+
+
+def _mask_length(job: Job, padding: Padding) -> None:
+    """Let requests that differ only in length share a batch. One whose inputs disagree on it is never padded."""
+    axes, inputs = padding.input_axes, job.task.inputs
+    lengths = {tensor.shape[axes[tensor.name]] for tensor in inputs if tensor.name in axes}
+    if len(lengths) == 1:
+        job.length = lengths.pop()
+        job.shapes = frozenset(
+            (t.name, tuple(-1 if axis == axes.get(t.name) else size for axis, size in enumerate(t.shape) if axis))
+            for t in inputs
+        )

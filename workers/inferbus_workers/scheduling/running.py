@@ -1,0 +1,209 @@
+"""Runs batches on a version's instances, and turns what comes back into replies. Subclasses choose the batches."""
+
+import abc
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+
+from msgspec import Struct
+
+from inferbus.bus.base import MAX_QUEUED, Bus, Delivery, queue_full
+from inferbus.errors import Code, InferError, quoted
+from inferbus.messages import NO_COMPUTE, Compute, Reply
+from inferbus.tasks import spawn
+from inferbus.tensors import Tensor
+from inferbus_workers.instance.frames import Cancel, Failure, Frame, Respond, Results, Task, task_numbers
+from inferbus_workers.instance.group import InstanceGroup
+from inferbus_workers.instance.lane import Lane
+from inferbus_workers.scheduling.version import CANCELLED, ServedVersion
+from inferbus_workers.signature import Accepted
+from inferbus_workers.statistics import Statistics
+
+log = logging.getLogger(__name__)
+
+
+class Job(Struct, eq=False):
+    delivery: Delivery
+    task: Task
+    rows: int
+    shapes: Hashable
+    arrived_ns: int
+    rank: int = 0  # the lowest runs first
+    length: int = 0  # along the padded dimension
+    crashes: int = 0
+    lane: Lane | None = None  # while it runs, or streams
+    timer: asyncio.TimerHandle | None = None
+    # Of a decoupled request:
+    started_ns: int = 0
+    compute: Compute | None = None  # once `execute` has returned
+    responses: int = 0
+    ended: bool = False
+    error: InferError | None = None
+
+
+class InstanceScheduler(ServedVersion):
+    def __init__(
+        self, number: int, instances: InstanceGroup, labels: dict[str, list[str]], statistics: Statistics, bus: Bus
+    ) -> None:
+        super().__init__(number, instances.config, labels, statistics)
+        self._bus = bus
+        self._instances = instances
+        self._loop = asyncio.get_running_loop()
+        self._wake_up: asyncio.Handle | None = None
+        self._running = self._streaming = 0
+        self._stopped_with: InferError | None = None
+        instances.on_idle = self._dispatch
+
+    @property
+    def busy(self) -> bool:
+        return super().busy or bool(self._running or self._streaming)
+
+    @property
+    def trouble(self) -> str:
+        return self._instances.trouble
+
+    def tell_instances(self, frame: Frame) -> None:
+        self._instances.tell(frame)
+
+    def schedule(self, delivery: Delivery, accepted: Accepted, arrived_ns: int) -> None:
+        request = delivery.request
+        if self._streaming >= MAX_QUEUED:
+            self.fail(delivery, queue_full(request.model), arrived_ns, "REJECTED")
+            return
+        task = Task(next(task_numbers), request.inputs, accepted.outputs, accepted.rows, request.id, request.parameters)
+        self._admit(Job(delivery, task, accepted.rows, accepted.shapes, arrived_ns))
+
+    async def stop(self, error: InferError | None = None) -> None:
+        self._stopped_with = error
+        await self._instances.stop()
+        if error is not None:
+            self._fail_waiting(error)
+
+    @abc.abstractmethod
+    def _admit(self, job: Job) -> None: ...
+
+    @abc.abstractmethod
+    def _dispatch(self) -> None:
+        """Start whatever can run now."""
+
+    @abc.abstractmethod
+    def _fail_waiting(self, error: InferError) -> None: ...
+
+    def _fail(self, job: Job, error: InferError, reason: str = "OTHER") -> None:
+        if not job.started_ns:
+            self.fail(job.delivery, error, job.arrived_ns, reason)
+        elif not job.ended:
+            self._respond(job, Respond(job.task.number, Failure.of(error), final=True))
+
+    def _dispatch_at(self, due_ns: int | None) -> None:
+        if self._wake_up is not None:
+            self._wake_up.cancel()
+        delay_s = None if due_ns is None else (due_ns - time.monotonic_ns()) / 1e9
+        self._wake_up = None if delay_s is None else self._loop.call_later(delay_s, self._dispatch)
+
+    def _fetch_inputs(self, job: Job, then: Callable[[InferError | None], None]) -> None:
+        async def fetch() -> None:
+            failure = None
+            try:
+                job.task.inputs = await self._bus.fetch(job.task.inputs)
+            except InferError as error:
+                failure = error
+            self._preparing -= 1
+            then(failure)
+
+        self._preparing += 1
+        spawn(fetch())
+
+    def _run(self, lane: Lane, batch: Sequence[Job], tasks: list[Task], done: Callable[[Results, bool], None]) -> None:
+        """`lane` must have been reserved."""
+        self._running += 1
+        for job in batch:
+            job.lane = lane
+            if self.decoupled and not job.started_ns:
+                job.started_ns = time.monotonic_ns()
+                self._streaming += 1
+                lane.streams[job.task.number] = partial(self._respond, job)
+        lane.execute(tasks, done)
+
+    def _came_back(self, lane: Lane, batch: Sequence[Job], crashed: bool) -> None:
+        self._running -= 1
+        self._instances.give_back(lane, alive=not crashed)
+        if not self.decoupled:
+            for job in batch:
+                job.lane = None
+
+    def _tell_cancelled(self, job: Job) -> None:
+        if job.lane is not None:
+            job.lane.send(Cancel(job.task.number))
+
+    def _answer(
+        self, batch: Sequence[Job], results: Sequence[list[Tensor] | Failure], started_ns: int, compute: Compute
+    ) -> None:
+        requests = rows = arrived_ns = 0
+        for job, result in zip(batch, results, strict=True):
+            try:
+                if job.delivery.cancelled:
+                    raise InferError(CANCELLED.code, CANCELLED.message)
+                if isinstance(result, Failure):
+                    raise result.as_error()
+                self.signature.finish(result)
+            except InferError as error:
+                self._fail(job, error, "BACKEND")
+            else:
+                requests, rows, arrived_ns = requests + 1, rows + job.rows, arrived_ns + job.arrived_ns
+                job.delivery.respond(Reply(result, self.number, compute))
+                if self.statistics.summarises:
+                    self.statistics.observe(job.arrived_ns, started_ns, compute)
+        if requests:
+            total_ns, queue_ns = time.monotonic_ns() * requests - arrived_ns, started_ns * requests - arrived_ns
+            self.statistics.succeeded(requests, rows, total_ns, queue_ns, compute)
+            self.statistics.executed(sum(job.rows for job in batch), compute)
+
+    def _fail_in_model(self, job: Job, error: InferError) -> None:
+        if error.code is Code.INTERNAL:
+            log.error("model %s failed a request: %s", quoted(self.config.name), quoted(error.message))
+        self._fail(job, self._stopped_with or error, "BACKEND")
+
+    def _executed_streams(self, batch: Sequence[Job], outcome: Results) -> None:
+        """A decoupled request goes on after its batch, but no longer keeps others out."""
+        self.statistics.executed(sum(job.rows for job in batch), outcome.compute)
+        for job in batch:
+            first, job.compute = job.compute is None, outcome.compute
+            job.delivery.leave_window()
+            if job.ended and first:
+                self._count_stream(job)
+            elif not job.ended and outcome.failure is not None:
+                self._fail_in_model(job, outcome.failure.as_error())
+
+    def _respond(self, job: Job, frame: Respond) -> None:
+        result, reply = frame.result, Reply([], self.number, final=frame.final, bare=frame.result is None)
+        try:
+            if isinstance(result, Failure):
+                raise result.as_error()
+            self.signature.finish(result or [])
+            reply.outputs = result or []
+        except InferError as error:
+            reply.error = job.error = error.with_traceback(None)
+        if result is not None:
+            self.statistics.responded(job.responses, time.monotonic_ns() - job.arrived_ns)
+            job.responses += 1
+        if frame.final:
+            self._streaming -= 1
+            if job.lane is not None:
+                job.lane.streams.pop(job.task.number, None)
+            job.ended, job.lane = True, None
+            if job.compute is not None:
+                self._count_stream(job)
+        if frame.final or result is not None:
+            job.delivery.respond(reply)
+
+    def _count_stream(self, job: Job) -> None:
+        total_ns, compute = time.monotonic_ns() - job.arrived_ns, job.compute or NO_COMPUTE
+        if error := CANCELLED if job.delivery.cancelled else job.error:
+            self.statistics.failed(error, total_ns, "BACKEND")
+            return
+        self.statistics.succeeded(1, job.rows, total_ns, job.started_ns - job.arrived_ns, compute)
+        if self.statistics.summarises:
+            self.statistics.observe(job.arrived_ns, job.started_ns, compute)

@@ -1,0 +1,266 @@
+"""The scheduler of a model with sequence_batching: a sequence stays on one instance, and runs in order, once."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from inferbus.bus.base import MAX_QUEUED, Bus, queue_full
+from inferbus.errors import Code, InferError, invalid, quoted
+from inferbus.messages import Parameters, SequenceId, sequence_of
+from inferbus.protos import Message
+from inferbus.tensors import Tensor, has_handles
+from inferbus_workers import samples
+from inferbus_workers.instance.frames import Failure, Results, Task, task_numbers
+from inferbus_workers.instance.group import InstanceGroup
+from inferbus_workers.instance.lane import Lane
+from inferbus_workers.scheduling.batcher import BatchPolicy
+from inferbus_workers.scheduling.running import InstanceScheduler, Job
+from inferbus_workers.scheduling.sequence_inputs import SequenceInputs, State
+from inferbus_workers.scheduling.slots import Sequence, SlotPolicy, Slots
+from inferbus_workers.scheduling.version import CANCELLED
+from inferbus_workers.statistics import Statistics
+
+
+@dataclass(eq=False)
+class _Open(Sequence[Job]):
+    id: SequenceId
+    give_up_claim: Callable[[], None] = lambda: None
+    takes_more: bool = True  # no END has come
+    state: State = field(default_factory=dict)
+    expiry: asyncio.TimerHandle | None = None
+
+
+class SequenceScheduler(InstanceScheduler):
+    keeps_state = True
+
+    def __init__(
+        self,
+        number: int,
+        instances: InstanceGroup,
+        labels: dict[str, list[str]],
+        statistics: Statistics,
+        bus: Bus,
+        folder: Path,
+    ) -> None:
+        super().__init__(number, instances, labels, statistics, bus)
+        batching = self.config.sequence_batching
+        self._model = quoted(self.config.name)
+        self._iterative: bool = batching.iterative_sequence
+        self._idle_s: float = batching.max_sequence_idle_microseconds / 1e6
+        self._inputs = SequenceInputs(self.config, folder)
+        self._policy = _slot_policy(self.config)
+        self._slots = Slots[Job](self._policy)
+        self._open: dict[object, _Open] = {}
+        self._waiting = 0
+        instances.on_lost = self._lose_instance
+
+    @property
+    def window(self) -> int:
+        return (
+            self._instances.count * self._policy.slots + 1
+        )  # in sequences, so a worker with free slots takes the next
+
+    @property
+    def waiting(self) -> int:
+        return self._waiting
+
+    @property
+    def busy(self) -> bool:
+        return super().busy or bool(self._open)
+
+    def has_sequence(self, sequence_id: object) -> bool:
+        return sequence_id in self._open
+
+    def _admit(self, job: Job) -> None:
+        try:
+            sequence = self._sequence_for(job)
+        except InferError as error:
+            self._fail(job, error, "REJECTED" if error.code is Code.UNAVAILABLE else "OTHER")
+            return
+        if not self._iterative:  # there the request itself stands for its sequence
+            job.delivery.leave_window()
+        job.delivery.on_cancel = partial(self._cancel, sequence, job)
+        sequence.takes_more = not _flag(job, "sequence_end")
+        sequence.waiting.append(job)
+        self._waiting += 1
+        if sequence.expiry is not None:
+            sequence.expiry.cancel()
+        if has_handles(job.task.inputs):
+            self._fetch_inputs(job, partial(self._fetched, sequence, job, job.shapes))
+            job.shapes = None
+        self._dispatch_at(0)
+
+    def _sequence_for(self, job: Job) -> _Open:
+        parameters: Parameters = dict(job.task.parameters or {})
+        sequence_id = asked_id = sequence_of(job.delivery.request)
+        if sequence_id is None and self._iterative:
+            sequence_id = 2**31 - 1 - job.task.number % 2**30  # far from the numbers that callers choose
+            parameters |= {"sequence_id": sequence_id, "sequence_start": True}
+        if sequence_id is None:
+            raise invalid(f"model {self._model} runs sequences, so a request needs a sequence_id other than 0")
+        self._inputs.check_id(sequence_id)
+        job.task.parameters = parameters
+        if job.rows != 1:
+            raise invalid(
+                f"the request has a batch of {job.rows}; model {self._model} takes sequences one row at a time"
+            )
+        if self._waiting >= MAX_QUEUED:
+            raise queue_full(self.config.name)
+        sequence = self._open.get(sequence_id)
+        if not _flag(job, "sequence_start") and not (sequence and sequence.takes_more):
+            raise invalid(
+                f"sequence {quoted(sequence_id)} of model {self._model} is not open: it has ended, was idle for "
+                f"{self._idle_s:g} s, or was lost; its first request must set the START flag, sequence_start"
+            )
+        if sequence is None:
+            sequence = self._open[sequence_id] = _Open(sequence_id)
+            if asked_id is not None:
+                sequence.give_up_claim = job.delivery.claim_sequence()
+            self._slots.add(sequence)
+        return sequence
+
+    def _fetched(self, sequence: _Open, job: Job, shapes: object, error: InferError | None) -> None:
+        if job not in sequence.waiting:
+            return
+        if error is not None:
+            self._close(sequence, error)
+        job.shapes = shapes
+        self._dispatch()
+
+    def _cancel(self, sequence: _Open, job: Job) -> None:
+        if job in sequence.waiting:  # to leave one request out would give wrong answers for the rest
+            problem = f"sequence {quoted(sequence.id)} was ended, because one of its requests was cancelled"
+            self._close(sequence, InferError(Code.CANCELLED, f"{problem}; start it again"))
+        self._tell_cancelled(job)
+
+    def _lose_instance(self, lane: Lane, reason: str) -> None:
+        for seated in self._slots.on(lane):
+            self._close(self._open[seated.id], InferError(Code.UNAVAILABLE, f"{reason}; start the sequence again"))
+
+    def _fail_waiting(self, error: InferError) -> None:
+        for sequence in list(self._open.values()):
+            self._close(sequence, error)
+
+    def _close(self, sequence: _Open, error: InferError = CANCELLED) -> None:
+        if self._open.get(sequence.id) is not sequence:
+            return
+        del self._open[sequence.id]
+        self._slots.remove(sequence)
+        sequence.give_up_claim()
+        if sequence.expiry is not None:
+            sequence.expiry.cancel()
+        self._waiting -= len(sequence.waiting)
+        while sequence.waiting:
+            self._fail(sequence.waiting.popleft(), error)
+        self._loop.call_soon(self._dispatch)
+
+    def _dispatch(self) -> None:
+        self.statistics.on_change()
+        self._slots.seat_backlog(self._instances.lanes)
+        now_ns, dues = time.monotonic_ns(), []
+        for lane in list(self._instances.idle):
+            for seated in self._slots.on(lane) if self._inputs.initial_state else ():
+                self._add_state(self._open[seated.id])
+            chosen, due_ns = self._slots.next_batch(lane, now_ns)
+            if due_ns is not None:
+                dues.append(due_ns)
+            elif chosen and self._instances.reserve(lane):
+                self._start(lane, [seated and self._open[seated.id] for seated in chosen], now_ns)
+        self._dispatch_at(min(dues, default=None))
+
+    def _add_state(self, sequence: _Open) -> None:
+        """States may differ in shape, and then cannot share a batch."""
+        if sequence.waiting and (job := sequence.waiting[0]).shapes is not None:
+            if _flag(job, "sequence_start"):
+                sequence.state = dict(self._inputs.initial_state)
+            job.shapes = frozenset((t.name, t.shape) for t in (*job.task.inputs, *sequence.state.values()))
+
+    def _start(self, lane: Lane, places: list[_Open | None], now_ns: int) -> None:
+        running = {index: (each, each.waiting.popleft()) for index, each in enumerate(places) if each is not None}
+        self._waiting -= len(running)
+        sequence, job = next(iter(running.values()))
+        template = [*job.task.inputs, *sequence.state.values()]
+        tasks = [self._task(*running[i]) if i in running else self._filler(template) for i in range(len(places))]
+        self._run(lane, [job for _, job in running.values()], tasks, partial(self._finished, lane, running, now_ns))
+
+    def _task(self, sequence: _Open, job: Job) -> Task:
+        task, controls = (
+            job.task,
+            self._inputs.controls(sequence.id, _flag(job, "sequence_start"), _flag(job, "sequence_end")),
+        )
+        inputs, outputs = [*task.inputs, *controls, *sequence.state.values()], {*task.outputs, *sequence.state}
+        return Task(
+            task.number, inputs, (*task.outputs, *sorted(outputs - {*task.outputs})), 1, task.id, task.parameters
+        )
+
+    def _filler(self, template: list[Tensor]) -> Task:
+        blanks = [samples.zeros(tensor.name, tensor.datatype, tensor.shape) for tensor in template]
+        return Task(next(task_numbers), [*blanks, *self._inputs.controls(None, False, False)], (), 1, "", None)
+
+    def _finished(
+        self, lane: Lane, running: dict[int, tuple[_Open, Job]], started_ns: int, outcome: Results, crashed: bool
+    ) -> None:
+        batch = [job for _, job in running.values()]
+        self._came_back(lane, batch, crashed)
+        done = {}
+        for index, (sequence, job) in running.items():
+            result = outcome.failure or outcome.results[index]
+            if not isinstance(result, Failure):
+                result = _take_state(sequence.state, result, job.task.outputs)
+            if index in outcome.rescheduled and not job.ended:
+                self._reschedule(sequence, job)
+            else:
+                done[job] = result
+                self._move_on(sequence, job)
+        if self.decoupled:
+            self._executed_streams(batch, outcome)
+        elif outcome.failure is not None:  # no rerun: the model's state may have changed
+            for job in batch:
+                self._fail_in_model(job, outcome.failure.as_error())
+        else:
+            self._answer(list(done), list(done.values()), started_ns, outcome.compute)
+        self._dispatch()
+
+    def _reschedule(self, sequence: _Open, job: Job) -> None:
+        if job.delivery.cancelled or self._open.get(sequence.id) is not sequence:
+            self._close(sequence)
+            self._fail(job, CANCELLED)
+            return
+        job.task.parameters = (job.task.parameters or {}) | {"sequence_start": False}
+        sequence.waiting.appendleft(job)
+        self._waiting += 1
+
+    def _move_on(self, sequence: _Open, job: Job) -> None:
+        if sequence.waiting or self._open.get(sequence.id) is not sequence:
+            return
+        if self._iterative or _flag(job, "sequence_end"):
+            self._close(sequence)
+        else:
+            sequence.expiry = self._loop.call_later(self._idle_s, self._close, sequence)
+
+
+def _flag(job: Job, name: str) -> bool:
+    return bool(job.task.parameters and job.task.parameters.get(name))
+
+
+def _take_state(state: State, outputs: list[Tensor], wanted: tuple[str, ...]) -> list[Tensor]:
+    """Keep the outputs that are state, and give those that the caller wants."""
+    for tensor in outputs:
+        if before := state.get(tensor.name):
+            state[tensor.name] = Tensor(before.name, tensor.datatype, tensor.shape, tensor.data)
+    return [tensor for tensor in outputs if tensor.name in wanted]
+
+
+def _slot_policy(config: Message) -> SlotPolicy:
+    batching, rows = config.sequence_batching, max(1, config.max_batch_size)
+    if not batching.HasField("oldest"):
+        direct = batching.direct
+        return SlotPolicy(rows, None, direct.minimum_slot_utilization, direct.max_queue_delay_microseconds * 1000)
+    oldest = batching.oldest
+    policy = BatchPolicy(
+        config.max_batch_size, frozenset(oldest.preferred_batch_size), oldest.max_queue_delay_microseconds * 1000
+    )
+    return SlotPolicy(oldest.max_candidate_sequences if oldest.max_candidate_sequences > 0 else rows, policy)

@@ -1,0 +1,136 @@
+"""What every scheduler of a loaded model version has in common."""
+
+import abc
+import time
+from functools import partial
+
+from inferbus import counters
+from inferbus.bus.base import Delivery
+from inferbus.errors import Code, InferError, quoted
+from inferbus.messages import Reply, sequence_of
+from inferbus.protos import Message
+from inferbus.tasks import spawn
+from inferbus_workers.cache.lookup import ResponseCache
+from inferbus_workers.instance.frames import Frame
+from inferbus_workers.scheduling.relay import Relay, ReplyOrder
+from inferbus_workers.signature import Accepted, Signature
+from inferbus_workers.statistics import Statistics
+
+CANCELLED = InferError(Code.CANCELLED, "the caller has left")
+
+
+class ServedVersion(abc.ABC):
+    sweeps = False  # its rules need to see every waiting request, not only a window of them
+    keeps_state = False
+
+    def __init__(self, number: int, config: Message, labels: dict[str, list[str]], statistics: Statistics) -> None:
+        self.number = number
+        self.config = config
+        self.labels = labels
+        self.statistics = statistics
+        self.signature = Signature(config)
+        self.decoupled: bool = config.model_transaction_policy.decoupled
+        self.cache: ResponseCache | None = None
+        self.digest = b""  # of its files, where a cache may need it
+        self.load_s = 0.0
+        self._preparing = 0  # requests that wait for their inputs, or for the cache
+        in_order = config.dynamic_batching.preserve_ordering or config.sequence_batching.oldest.preserve_ordering
+        self._order = ReplyOrder() if in_order else None
+
+    @property
+    @abc.abstractmethod
+    def window(self) -> int:
+        """How many requests to hold at a time."""
+
+    @property
+    def waiting(self) -> int:
+        """How many requests are held and not started."""
+        return 0
+
+    @property
+    def busy(self) -> bool:
+        """Whether stopping now would cost anyone an answer."""
+        return bool(self._preparing or self.waiting)
+
+    @property
+    def trouble(self) -> str:
+        """Why nothing can run just now, if that is so."""
+        return ""
+
+    @property
+    def identity(self) -> bytes:
+        """Changes whenever its answers might."""
+        return f"{self.number} {self.config.name} ".encode() + self.digest
+
+    def has_sequence(self, sequence_id: object) -> bool:
+        return False
+
+    def tell_instances(self, frame: Frame) -> None:  # noqa: B027 (an ensemble has none)
+        pass
+
+    def submit(self, delivery: Delivery) -> None:
+        arrived_ns, request = time.monotonic_ns(), delivery.request
+        try:
+            if self.decoupled or self.keeps_state:
+                self._check_once_and_streamed(delivery)
+            accepted = self.signature.accept(request)
+        except InferError as error:
+            self.fail(delivery, error, arrived_ns)
+            return
+        if self._order is not None:
+            delivery = self._order.admit(delivery)
+        if self.cache is not None and not (self.decoupled or self.keeps_state or sequence_of(request)):
+            self._preparing += 1
+            spawn(self._try_cache(self.cache, delivery, accepted, arrived_ns))
+        else:
+            self.schedule(delivery, accepted, arrived_ns)
+
+    @abc.abstractmethod
+    def schedule(self, delivery: Delivery, accepted: Accepted, arrived_ns: int) -> None:
+        """See that a valid request gets its final response."""
+
+    @abc.abstractmethod
+    async def stop(self, error: InferError | None = None) -> None:
+        """Free what the version holds. Waiting requests get `error`; without one, they are left for another worker."""
+
+    def fail(self, delivery: Delivery, error: InferError, arrived_ns: int, reason: str = "OTHER") -> None:
+        self.statistics.failed(error, time.monotonic_ns() - arrived_ns, reason)
+        delivery.respond(Reply.failure(error))
+
+    def _check_once_and_streamed(self, delivery: Delivery) -> None:
+        model = quoted(self.config.name)
+        if self.decoupled and not delivery.request.streamed:
+            raise InferError(
+                Code.UNIMPLEMENTED,
+                f"model {model} is decoupled, so it may give any number of responses; call it on a gRPC stream, "
+                "with generate_stream, or from a model with exec(decoupled=True)",
+            )
+        if delivery.repeated:
+            raise InferError(
+                Code.UNAVAILABLE,
+                f"a worker or a connection was lost with this request, and model {model} cannot safely run it twice; "
+                "start again",
+            )
+
+    async def _try_cache(self, cache: ResponseCache, delivery: Delivery, accepted: Accepted, arrived_ns: int) -> None:
+        try:
+            key = await cache.key_of(self.identity, delivery.request, accepted.outputs)
+            outputs = await cache.find(key)
+        except InferError as error:
+            self.fail(delivery, error, arrived_ns)
+            return
+        finally:
+            self._preparing -= 1
+        self.statistics.looked_up(counters.CACHE_MISS if outputs is None else counters.CACHE_HIT, arrived_ns)
+        if outputs is not None:
+            delivery.respond(Reply(outputs, self.number))
+        elif delivery.cancelled:
+            self.fail(delivery, CANCELLED, arrived_ns)
+        else:
+            self.schedule(Relay(delivery, partial(_keep_and_respond, cache, key, delivery)), accepted, arrived_ns)
+
+
+def _keep_and_respond(cache: ResponseCache, key: bytes, delivery: Delivery, reply: Reply) -> None:
+    if reply.error is None:
+        spawn(cache.keep(key, list(reply.outputs)))
+    delivery.respond(reply)

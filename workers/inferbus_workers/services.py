@@ -1,0 +1,74 @@
+"""Answers what models ask of their worker: calls to other models, loads and unloads, and metrics."""
+
+from collections.abc import Callable
+from functools import partial
+
+from inferbus import tasks
+from inferbus.bus.base import Bus
+from inferbus.caller import Caller
+from inferbus.errors import InferError
+from inferbus.messages import Reply
+from inferbus.registry import orders
+from inferbus.registry.base import Registry
+from inferbus.registry.catalog import ready_versions
+from inferbus_workers.custom_metrics import CustomMetrics
+from inferbus_workers.instance import frames
+from inferbus_workers.instance.frames import Answer, Failure
+from inferbus_workers.instance.lane import Lane
+
+
+class Services:
+    def __init__(self, bus: Bus, registry: Registry, metrics: CustomMetrics, is_local: Callable[[str], bool]) -> None:
+        self._caller = Caller(bus)
+        self._registry = registry
+        self._metrics = metrics
+        self._is_local = is_local
+
+    def handle(self, lane: Lane, frame: frames.Question) -> None:
+        if isinstance(frame, frames.UpdateMetric):
+            self._metrics.update(frame.metric, frame.action, frame.value)
+            return
+        try:
+            if isinstance(frame, frames.Infer):
+                self._infer(lane, frame)
+            elif isinstance(frame, frames.Abandon):
+                lane.at_end.pop(frame.call, lambda: None)()
+            elif isinstance(frame, frames.Control):
+                tasks.spawn(self._control(lane, frame))
+            elif isinstance(frame, frames.OpenMetric):
+                metric = self._metrics.open(frame.definition, lane)
+                lane.at_end["metrics"] = partial(self._metrics.close, lane)
+                lane.send(Answer(frame.call, value=metric))
+            else:
+                lane.send(Answer(frame.call, value=self._metrics.read(frame.metric)))
+        except InferError as error:
+            lane.send(Answer(frame.call, failure=Failure.of(error)))
+
+    def _infer(self, lane: Lane, frame: frames.Infer) -> None:
+        if not self._is_local(frame.request.model):  # the catalog may trail a model that has only just loaded
+            self._registry.catalog.serving(frame.request.model)
+        on_reply = partial(_pass_reply, lane, frame.call, frame.request.streamed)
+        lane.at_end[frame.call] = self._caller.call(frame.request, on_reply).cancel
+
+    async def _control(self, lane: Lane, frame: frames.Control) -> None:
+        answer = Answer(frame.call)
+        try:
+            if frame.action == "load":
+                await orders.load_model(self._registry, frame.model, frame.argument, frame.files)
+            elif frame.action == "unload":
+                await orders.unload_model(self._registry, frame.model, with_dependents=bool(frame.argument))
+            elif record := self._registry.catalog.models.get(frame.model):
+                answer.value = float(any(frame.argument in ("", "-1", str(n)) for n in ready_versions(record)))
+        except InferError as error:
+            answer.failure = Failure.of(error)
+        lane.send(answer)
+
+
+def _pass_reply(lane: Lane, call: int, streamed: bool, reply: Reply) -> None:
+    if reply.final:
+        lane.at_end.pop(call, None)
+    answer = Answer(call, reply.outputs, reply.error and Failure.of(reply.error), reply.final)
+    if streamed:  # by value, since descriptors that the model is slow to take would fill their socket
+        lane.send(answer)
+    else:
+        lane.give(answer)

@@ -1,0 +1,85 @@
+"""Responses: those that a model gives, and those that it gets from other models."""
+
+from collections.abc import Callable, Iterable
+from typing import Self
+
+from triton_python_backend_utils._errors import TritonError, TritonModelException
+from triton_python_backend_utils._host import Call
+from triton_python_backend_utils._tensor import Tensor
+
+TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
+
+
+class InferenceResponse:
+    __slots__ = ("_error", "_tensors")
+
+    def __init__(self, output_tensors: Iterable[Tensor] | None = None, error: TritonError | None = None) -> None:
+        self._tensors = list(output_tensors or ())
+        for tensor in self._tensors:
+            if not isinstance(tensor, Tensor):
+                raise TritonModelException(f"output_tensors holds a {type(tensor).__name__}; expected Tensor objects")
+        self._error = error if error is None or isinstance(error, TritonError) else TritonError(error)
+
+    def output_tensors(self) -> list[Tensor]:
+        return list(self._tensors)
+
+    def has_error(self) -> bool:
+        return self._error is not None
+
+    def error(self) -> TritonError | None:
+        return self._error
+
+
+Forward = Callable[[InferenceResponse | None, bool], None]
+
+
+class InferenceResponseSender:
+    """Without somewhere to forward them, it keeps what is sent in `responses`, where a unit test can look."""
+
+    __slots__ = ("_closed", "_forward", "is_cancelled", "responses")
+
+    def __init__(self, is_cancelled: Callable[[], bool], forward: Forward | None) -> None:
+        self.is_cancelled = is_cancelled
+        self.responses: list[InferenceResponse] = []
+        self._forward = forward
+        self._closed = False
+
+    def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
+        final = flags == TRITONSERVER_RESPONSE_COMPLETE_FINAL
+        if self._closed:
+            raise TritonModelException("this request has had its final response; nothing more can be sent")
+        if not (isinstance(response, InferenceResponse) or (response is None and final)):
+            raise TritonModelException("send takes an InferenceResponse, the final flag, or both")
+        self._closed = final
+        if self._forward is not None:
+            self._forward(response, final)
+        elif response is not None:
+            self.responses.append(response)
+
+
+class ResponseIterator:
+    """The last response of a decoupled model may have no tensors."""
+
+    def __init__(self, call: Call) -> None:
+        self._call: Call | None = call
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> InferenceResponse:
+        if self._call is None:
+            raise StopIteration
+        outputs, error, final = self._call.next()
+        if final:
+            self._call = None
+        tensors = [Tensor(name, array) for name, array in outputs.items()]
+        return InferenceResponse(tensors, error and TritonError(error.message, error.code))
+
+    def cancel(self) -> None:
+        call, self._call = self._call, None
+        if call is not None:
+            call.cancel()
+
+
+def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) -> Tensor | None:
+    return next((tensor for tensor in inference_response._tensors if tensor._name == name), None)
