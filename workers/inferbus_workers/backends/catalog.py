@@ -1,43 +1,99 @@
 """Which backends there are, and which one a model needs. This imports no runtime until one is created."""
 
+import difflib
 import importlib
 import importlib.util
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from inferbus.errors import LoadError, quoted
 from inferbus.extras import install_command
+from inferbus_workers.backends import plugins
 from inferbus_workers.backends.base import Backend, ModelSpec
+from inferbus_workers.backends.lacking import ANY_OTHER, LACKING
 from inferbus_workers.files import find_file
 
 
+class UnknownBackendError(LoadError):
+    """A model needs a backend that is neither built in nor installed as a plug-in."""
+
+
 class BackendInfo(NamedTuple):
-    factory: str  # module:class
+    factory: str  # module:class, for a backend that is built in
     files: dict[str, str]  # each default file name, and the platform that it means
     threaded: bool  # the runtime frees the GIL, so instances can be threads that share weights
     runtime: str = ""
     extra: str = ""
 
 
-BACKENDS = {
+# Python is last, since a model.py may only be the script that made the file beside it.
+_BUILT_IN = {
     "onnxruntime": BackendInfo("onnx:OnnxBackend", {"model.onnx": "onnxruntime_onnx"}, True, "onnxruntime", "onnx"),
     "pytorch": BackendInfo(
         "pytorch:TorchBackend", {"model.pt": "pytorch_libtorch", "model.pt2": "torch_aoti"}, True, "torch", "torch"
     ),
+    "tensorflow": BackendInfo(
+        "tensorflow:TensorFlowBackend",
+        {"model.savedmodel": "tensorflow_savedmodel", "model.graphdef": "tensorflow_graphdef"},
+        True,
+        "tensorflow",
+        "tensorflow",
+    ),
+    "openvino": BackendInfo("openvino:OpenVinoBackend", {"model.xml": ""}, True, "openvino", "openvino"),
     "python": BackendInfo("python:PythonBackend", {"model.py": ""}, False),
+}
+_PLATFORMS = {platform: name for name, info in _BUILT_IN.items() for platform in info.files.values() if platform}
+_NICKNAMES = {
+    "onnx": "onnxruntime",
+    "ort": "onnxruntime",
+    "torch": "pytorch",
+    "libtorch": "pytorch",
+    "torchscript": "pytorch",
+    "tf": "tensorflow",
+    "trt": "tensorrt",
+    "tensorrt_plan": "tensorrt",
+    "trtllm": "tensorrtllm",
 }
 
 
+class _Backends(Mapping[str, BackendInfo]):
+    """Those built in, then the plug-ins. A plug-in is read only when asked for, so a broken one fails alone."""
+
+    def __getitem__(self, name: str) -> BackendInfo:
+        if name in _BUILT_IN:
+            return _BUILT_IN[name]
+        manifest = plugins.read_manifest(name)
+        return BackendInfo("", {manifest.file: ""}, manifest.threaded)
+
+    def __contains__(self, name: object) -> bool:
+        return name in _BUILT_IN or name in plugins.names()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(dict.fromkeys([*_BUILT_IN, *plugins.names()]))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+BACKENDS: Mapping[str, BackendInfo] = _Backends()
+
+
 def fill_backend(config: Any, version_folder: Path) -> None:
-    """Work out whichever of backend, platform and file name a `ModelConfig` leaves out."""
-    if config.platform == "ensemble" or config.HasField("ensemble_scheduling"):
-        if config.backend not in ("", "ensemble") or config.platform not in ("", "ensemble"):
+    """Work out whichever of backend, platform and file name a `ModelConfig` leaves out, and spell them our way."""
+    written = {_plain(config.backend), _plain(config.platform)} - {""}
+    if "ensemble" in written or config.HasField("ensemble_scheduling"):
+        if written - {"ensemble"}:
             raise LoadError('a model with ensemble_scheduling takes platform: "ensemble", and no backend')
         config.platform = "ensemble"
         return
-    config.backend = config.backend or _guess_backend(config, version_folder)
-    if config.backend not in BACKENDS:
-        raise LoadError(f"backend {quoted(config.backend)} is not available; there are {', '.join(BACKENDS)}")
+    platform = _match(config.platform or config.backend, _PLATFORMS)
+    config.backend = _choose_backend(config, version_folder)
+    if platform and _PLATFORMS[platform] == config.backend:
+        config.platform = platform
+    elif _match(config.platform, [config.backend, *(k for k, v in _NICKNAMES.items() if v == config.backend)]):
+        config.platform = ""  # it only named the backend
     files = BACKENDS[config.backend].files
     if not config.default_model_filename:
         fitting_first = sorted(files, key=lambda name: files[name] != config.platform)
@@ -57,8 +113,9 @@ def model_file(config: Any, version_folder: Path) -> Path:
 
 
 def create_backend(spec: ModelSpec) -> Backend:
-    name = spec.config["backend"]
-    info = BACKENDS[name]
+    name = _backend_named(spec.config["backend"], "backend")
+    if (info := _BUILT_IN.get(name)) is None:
+        return plugins.create(name, spec)
     if info.runtime and importlib.util.find_spec(info.runtime) is None:
         raise LoadError(f"the {name} backend needs the {info.extra!r} extra; run: {install_command(info.extra)}")
     module, factory = info.factory.split(":")
@@ -66,21 +123,52 @@ def create_backend(spec: ModelSpec) -> Backend:
     return backend
 
 
-def _guess_backend(config: Any, version_folder: Path) -> str:
-    named_suffix = Path(config.default_model_filename).suffix.lower()
-    for backend, info in BACKENDS.items():
-        for filename, platform in info.files.items():
-            if config.platform:
-                if config.platform in (platform, backend):
-                    return backend
-            elif filename == f"model{named_suffix}" if named_suffix else find_file(version_folder, filename):
-                return backend
+def _choose_backend(config: Any, version_folder: Path) -> str:
+    if config.backend:
+        return _backend_named(config.backend, "backend")
     if config.platform:
-        raise LoadError(f"platform {quoted(config.platform)} is not available; the backends are {', '.join(BACKENDS)}")
-    expected = ", ".join(filename for info in BACKENDS.values() for filename in info.files)
+        return _backend_named(config.platform, "platform")
+    named = config.default_model_filename.lower()
+    known = [(name, file) for table in (_BUILT_IN, LACKING) for name, entry in table.items() for file in entry.files]
+    for name, file in known:
+        if file in (named, f"model{Path(named).suffix}") if Path(named).suffix else find_file(version_folder, file):
+            if name in BACKENDS:
+                return name
+            raise _unknown(f"{quoted(config.default_model_filename or file)} needs the {name} backend, which", name)
+    expected = ", ".join(file for info in _BUILT_IN.values() for file in info.files)
     raise LoadError(
         f"no backend is named, and {version_folder} holds {_listing(version_folder)}; expected one of {expected}"
     )
+
+
+def _backend_named(written: str, field: str) -> str:
+    if written in BACKENDS:
+        return written
+    meanings = _NICKNAMES | _PLATFORMS | {name: name for name in (*LACKING, *BACKENDS)}
+    what = f"{field} {quoted(written)}"
+    if spelling := _match(written, meanings):
+        if meanings[spelling] in BACKENDS:
+            return meanings[spelling]
+        raise _unknown(what, meanings[spelling])
+    if not (close := difflib.get_close_matches(written.lower(), meanings, n=1, cutoff=0.8)):
+        raise _unknown(what, written)
+    if (name := meanings[close[0]]) not in BACKENDS:
+        raise _unknown(f"{what} looks like {name}, which", name)
+    fix = f'platform: "{close[0]}"' if close[0] in _PLATFORMS else f'backend: "{name}"'
+    raise UnknownBackendError(f"{what} is not available; did you mean {fix}?")
+
+
+def _unknown(what: str, name: str) -> UnknownBackendError:
+    way_forward = LACKING[name].way_forward if name in LACKING else ANY_OTHER
+    return UnknownBackendError(f"{what} is not available; {way_forward}. The backends are {', '.join(BACKENDS)}")
+
+
+def _match(written: str, spellings: Iterable[str]) -> str | None:
+    return next((spelling for spelling in spellings if _plain(spelling) == _plain(written)), None)
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[-_ ]", "", name.lower())
 
 
 def _listing(folder: Path) -> str:

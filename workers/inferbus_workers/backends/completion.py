@@ -34,11 +34,23 @@ def complete(config: Config, inputs: Sequence[Declared], outputs: Sequence[Decla
     return config
 
 
+def require_ranks(config: Config, inputs: Sequence[Declared], outputs: Sequence[Declared], file: str) -> None:
+    """For runtimes that tell an unknown rank from a scalar, which is what `complete` would take it for."""
+    for side, declared, added in (("input", inputs, added_inputs(config)), ("output", outputs, added_outputs(config))):
+        written = {tensor["name"]: tensor["dims"] for tensor in config[side]}
+        for tensor in declared:
+            served = tensor.name in written or (tensor.name not in added and (side == "input" or not written))
+            if served and tensor.shape is None and not written.get(tensor.name):
+                raise LoadError(f"{file}: {side} {quoted(tensor.name)} has no known rank; give it dims in config.pbtxt")
+
+
 def check(config: Config, inputs: Sequence[Declared], outputs: Sequence[Declared], file: str) -> None:
     batch = [-1] if config["max_batch_size"] else []
     scattered = {name for entry in config["batch_output"] for name in entry["target_name"]}
-    for side, declared in (("input", inputs), ("output", outputs)):
+    for side, declared, added in (("input", inputs, added_inputs(config)), ("output", outputs, added_outputs(config))):
         by_name = {tensor.name: tensor for tensor in declared}
+        if lacking := [name for name in added if name not in by_name]:
+            raise LoadError(f"{file}: config.pbtxt adds the {side}s {lacking}, but the model has only {list(by_name)}")
         for tensor in config[side]:
             what = f"{file}: {side} {quoted(tensor['name'])}"
             if (found := by_name.get(tensor["name"])) is None:

@@ -1,0 +1,19 @@
+"""Warns of the settings of Triton's that a backend does not act on."""
+
+import logging
+from collections.abc import Mapping
+
+from inferbus.errors import quoted
+from inferbus.logs import add_stderr_handler
+from inferbus_workers.backends.base import ModelSpec
+
+_log = logging.getLogger("inferbus.backend")
+_log.propagate = False  # runtimes put handlers of their own on the root
+add_stderr_handler(_log, verbose=False)
+
+
+def warn_of_ignored(spec: ModelSpec, reasons: Mapping[str, str]) -> None:
+    """`reasons` says, by parameter, why it does nothing."""
+    for key, reason in reasons.items():
+        if spec.parameter(key) is not None:
+            _log.warning("model %s: parameter %s has no effect; %s", quoted(spec.name), key, reason)
