@@ -13,7 +13,7 @@ from inferbus.errors import SetupError, quoted
 
 S = TypeVar("S", bound=BaseModel)
 
-_ALIASES = {"model_repository": ["--model-store"]}  # tritonserver's older name
+_ALIASES = {"model_repository": ["--model-store"], "max_request_bytes": ["--http-max-input-size"]}  # tritonserver's
 
 
 def add_flags(parser: argparse.ArgumentParser, kind: type[BaseModel]) -> None:
@@ -48,13 +48,13 @@ def as_variables(settings: BaseModel) -> dict[str, str]:
 
 
 def _read_list(text: str) -> object:
-    """A JSON list, or words with commas between."""
+    """A JSON list, one KEY=VALUE, or words with commas between."""
     try:
         if isinstance(value := json.loads(text), list):
             return value
     except ValueError:
         pass
-    return [word.strip() for word in text.split(",")]
+    return [text] if "=" in text else [word.strip() for word in text.split(",")]
 
 
 def _describe(problem: Any) -> str:
@@ -63,7 +63,9 @@ def _describe(problem: Any) -> str:
     name = f"{_flag(problem['loc'][0])} ({_variable(problem['loc'][0])})"
     if problem["type"] == "missing":
         return f"{name} is required"
-    return f"{name} is {quoted(problem['input'])}: {problem['msg'].removeprefix('Input ')}"
+    return (
+        f"{name} is {quoted(problem['input'])}: {problem['msg'].removeprefix('Input ').removeprefix('Value error, ')}"
+    )
 
 
 def _flag(name: str) -> str:

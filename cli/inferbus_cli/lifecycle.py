@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 import os
 import resource
 import signal
@@ -10,11 +11,21 @@ from typing import Any
 
 import uvloop
 
-from inferbus import tasks
+from inferbus import logs, tasks
+from inferbus.errors import SetupError, quoted
 from inferbus_cli.settings import Common
 
 CANNOT_START = 1  # trying again will not help
 CRASHED = 70
+
+
+def start_logging(settings: Common) -> None:
+    switches = settings.log_info, settings.log_warning, settings.log_error
+    logs.apply(logs.LogSettings(settings.log_file, *switches, settings.log_verbose, settings.log_format))
+    try:
+        logs.add_handler(logging.getLogger(), logging.INFO)
+    except OSError as error:
+        raise SetupError(f"cannot write --log-file {quoted(settings.log_file)}: {error.strerror}") from None
 
 
 def run_until_signalled(command: Callable[[asyncio.Event], Awaitable[None]], settings: Common) -> None:
@@ -35,7 +46,6 @@ def run_until_signalled(command: Callable[[asyncio.Event], Awaitable[None]], set
     # Every connection and every large tensor is a descriptor.
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
-    os.environ["INFERBUS_LOG_VERBOSE"] = str(settings.log_verbose)  # for the models' processes
     uvloop.run(run())
 
 

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 from inferbus import __version__
 from inferbus.errors import InferError, SetupError
-from inferbus.logs import add_stderr_handler
 from inferbus_cli.flags import add_flags, read_settings
-from inferbus_cli.lifecycle import CANNOT_START, CRASHED, run_until_signalled
+from inferbus_cli.lifecycle import CANNOT_START, CRASHED, run_until_signalled, start_logging
 from inferbus_cli.settings import Common, GatewaySettings, ServeSettings, UpSettings, WorkerSettings
+from inferbus_cli.triton_flags import add_triton_flags, warnings_for
 
 _SERVERS: dict[str, tuple[type[Common], str]] = {
     "serve": (ServeSettings, "inferbus_cli.commands.serve"),
@@ -44,7 +44,8 @@ def _parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
 
     for name, (kind, _) in _SERVERS.items():
-        add_flags(add_command(name, kind.__doc__), kind)
+        add_flags(command := add_command(name, kind.__doc__), kind)
+        add_triton_flags(command)
     infer = add_command("infer", "Call a model, and print its outputs as JSON.")
     infer.add_argument("model")
     infer.add_argument("inputs", nargs="*", metavar="NAME=VALUE", help="text, numbers, a JSON list, or @FILE")
@@ -65,5 +66,7 @@ def _run(flags: argparse.Namespace) -> None:
     else:
         kind, module = _SERVERS[flags.command]
         settings = read_settings(kind, flags)
-        add_stderr_handler(logging.getLogger(), verbose=False)
+        start_logging(settings)
+        for warning in warnings_for(flags):
+            logging.getLogger(__name__).warning(warning)
         run_until_signalled(lambda stopping: importlib.import_module(module).run(settings, stopping), settings)

@@ -1,22 +1,48 @@
 """Every server setting. Each field is a flag, and an INFERBUS_ variable of the same name."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import AfterValidator, BaseModel, Field, IPvAnyNetwork, model_validator
+
+from inferbus_cli import compound_flags
+from inferbus_cli.compound_flags import LocalCache, RedisCache, TraceConfig
+
+
+def _checked_pattern(text: str) -> str:
+    try:
+        return re.compile(text).pattern
+    except re.error as error:
+        raise ValueError(f"not a regular expression: {error}") from None
+
 
 Port = Annotated[int, Field(ge=0, le=65535)]
+Pattern = Annotated[str, AfterValidator(_checked_pattern)]
 
 LOOPBACK = "127.0.0.1"
 ABANDONED_WORK_S = 1.0  # how long a worker drains once its own gateway has
 
 
-class Common(BaseModel):
+class Common(BaseModel, protected_namespaces=()):
     exit_timeout_secs: float = Field(30, ge=0, description="how long to let accepted requests finish at shutdown")
     tensor_memory_bytes: int = Field(
         0, ge=0, description="shared memory that one process may fill with large tensors; 0 is half the machine's"
     )
     log_verbose: int = Field(0, ge=0, description="1 or more also shows models' verbose messages")
+    log_info: bool = Field(True, description="log information")
+    log_warning: bool = Field(True, description="log warnings")
+    log_error: bool = Field(True, description="log errors")
+    log_format: Literal["default", "ISO8601"] = Field("default", description="default or ISO8601")
+    log_file: str = Field("", description="a file to append the log to; standard error if not given")
+    metrics_config: list[str] = Field(
+        [], description="counter_latencies, summary_latencies, summary_quantiles or histogram_latencies, as KEY=VALUE"
+    )
+
+    @model_validator(mode="after")
+    def _check_metrics_config(self) -> Self:
+        compound_flags.read_metrics_config(self.metrics_config)
+        return self
 
 
 class Front(Common):
@@ -34,22 +60,73 @@ class Front(Common):
     request_timeout_secs: float = Field(
         300, gt=0, le=7 * 24 * 3600, description="how long a request may take, unless it has a gRPC deadline"
     )
+    trust_peers: list[IPvAnyNetwork] = Field(
+        [], description="a network, beyond loopback, that may load overrides and use shared memory; may be repeated"
+    )
+    reuse_http_port: bool = Field(False, description="let other processes listen on the HTTP port too")
+    reuse_grpc_port: bool = Field(False, description="let other processes listen on the gRPC port too")
+    http_header_forward_pattern: Pattern = Field("", description="HTTP headers that match become request parameters")
+    grpc_header_forward_pattern: Pattern = Field("", description="gRPC headers that match become request parameters")
+    allow_cpu_metrics: bool = Field(True, description="report this host's CPU and memory")
+    trace_config: list[str] = Field([], description="a trace setting to report, as KEY=VALUE; no traces are recorded")
+    trace_level: list[str] = Field([], description="the same as --trace-config level=")
+    trace_rate: str = Field("", description="the same as --trace-config rate=")
+    trace_count: str = Field("", description="the same as --trace-config count=")
+    trace_file: str = Field("", description="the same as --trace-config triton,file=")
+    trace_log_frequency: str = Field("", description="the same as --trace-config triton,log-frequency=")
+
+    @model_validator(mode="after")
+    def _check_tracing(self) -> Self:
+        self.tracing()
+        return self
+
+    def tracing(self) -> TraceConfig:
+        older = {key: getattr(self, f"trace_{key}") for key in ("rate", "count", "file", "log_frequency")}
+        entries = [f"{key}={value}" for key, value in older.items() if value]
+        return compound_flags.read_trace_config(
+            [*entries, *(f"level={x}" for x in self.trace_level), *self.trace_config]
+        )
 
 
 class Models(Common):
     model_repository: list[Path] = Field(min_length=1, description="a folder of models; may be repeated")
-    model_control_mode: Literal["none", "explicit"] = Field(
-        "none", description="none loads every model, and explicit only those of --load-model"
+    model_control_mode: Literal["none", "poll", "explicit"] = Field(
+        "none",
+        description="none loads every model, poll also follows changes, and explicit loads only what is asked for",
     )
+    repository_poll_secs: float = Field(15, gt=0, description="how often poll mode looks for changes")
     load_model: list[str] = Field([], description="a model to load in explicit mode, or * for all; may be repeated")
     exit_on_error: bool = Field(True, description="stop if a model cannot load")
     cores: int = Field(0, ge=0, description="CPU cores for each worker's models; 0 is its share of those available")
+    model_config_name: str = Field("", description="prefer each model's configs/NAME.pbtxt to its config.pbtxt")
+    model_load_thread_count: int = Field(4, ge=1, description="how many models may load at once")
+    model_load_retry_count: int = Field(0, ge=0, description="how often to try again a model that cannot load")
+    disable_auto_complete_config: bool = Field(False, description="take each config as it is written")
+    strict_model_config: bool = Field(False, description="the same as --disable-auto-complete-config")
+    backend_config: list[str] = Field([], description="default-max-batch-size=N, for configs that are completed")
+    cache_config: list[str] = Field(
+        [], description="the response cache: local,size=BYTES, or redis,host=HOST and redis,port=PORT; may be repeated"
+    )
+    response_cache_byte_size: int = Field(0, ge=0, description="the same as --cache-config local,size=")
+    rate_limit: Literal["off", "execution_count"] = Field("off", description="execution_count limits resources")
+    rate_limit_resource: list[str] = Field([], description="how much there is of a resource, as NAME:COUNT")
 
     @model_validator(mode="after")
     def _check_load_model(self) -> Self:
         if self.load_model and self.model_control_mode != "explicit":
             raise ValueError("--load-model needs --model-control-mode=explicit")
         return self
+
+    @model_validator(mode="after")
+    def _check_compound_flags(self) -> Self:
+        compound_flags.read_backend_config(self.backend_config)
+        compound_flags.read_resources(self.rate_limit_resource)
+        self.cache()
+        return self
+
+    def cache(self) -> LocalCache | RedisCache | None:
+        older = [f"local,size={self.response_cache_byte_size}"] if self.response_cache_byte_size else []
+        return compound_flags.read_cache_config([*older, *self.cache_config])
 
     def models_to_load(self) -> list[str] | None:
         """None is all of them."""

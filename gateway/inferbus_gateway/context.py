@@ -2,17 +2,21 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from inferbus.errors import Code, InferError
 from inferbus.memory.pool import Pool
+from inferbus.messages import PROTOCOL_PARAMETERS, Request, checked_parameters
+from inferbus_gateway.trust import Network
 
 log = logging.getLogger(__name__)
 
 STALL_S = 60  # the longest silence within a request, or while a reply is unread
 IDLE_S = 3600
+MAX_UNSENT_BYTES = 2**30  # of one stream's responses
 
 
 class Connection(Protocol):
@@ -51,9 +55,24 @@ class Context:
     pool: Pool
     max_request_bytes: int
     timeout_s: float
+    trusted_peers: Sequence[Network] = ()
+    http_forwards: re.Pattern[str] | None = None  # the headers that become parameters
+    grpc_forwards: re.Pattern[str] | None = None
     connections: set[Connection] = field(default_factory=set)
     to_parse: Backlog = field(default_factory=Backlog)
     to_write: Backlog = field(default_factory=Backlog)
+
+
+def peer_host(transport: asyncio.BaseTransport) -> str:
+    """A peer that has already gone has no address."""
+    return str((transport.get_extra_info("peername") or ["0.0.0.0"])[0])
+
+
+def forward_headers(pattern: re.Pattern[str], headers: Mapping[bytes, bytes], request: Request) -> None:
+    named = ((name.decode("latin-1"), value) for name, value in headers.items() if not name.startswith(b":"))
+    chosen = {name: value.decode(errors="replace") for name, value in named if pattern.search(name)}
+    if chosen := {name: value for name, value in chosen.items() if name not in PROTOCOL_PARAMETERS}:
+        request.parameters = checked_parameters((request.parameters or {}) | chosen)
 
 
 def as_infer_error(error: Exception) -> InferError:

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import NamedTuple
 
@@ -12,11 +12,10 @@ from inferbus.errors import SetupError
 from inferbus.urls import host_and_port
 from inferbus_gateway.context import Context
 from inferbus_gateway.grpc.methods import GrpcMethods
-from inferbus_gateway.grpc.protocol import GrpcCall
 from inferbus_gateway.grpc.transport import Http2Connection
 from inferbus_gateway.http.connection import HttpConnection
 from inferbus_gateway.http.routes import HttpRoutes, MetricsRoute
-from inferbus_gateway.metrics import Metrics
+from inferbus_gateway.metrics.page import Metrics, MetricsOptions
 from inferbus_gateway.service import Service
 
 CLOSE_PATIENCE_S = 5
@@ -32,7 +31,12 @@ class Address(NamedTuple):
 
 
 class Gateway:
-    def __init__(self, service: Service, context: Context) -> None:
+    def __init__(
+        self, service: Service, context: Context, metrics_options: MetricsOptions, shares_ports: Collection[str] = ()
+    ) -> None:
+        """`shares_ports` names the protocols whose port other processes may listen on too."""
+        self._metrics_options = metrics_options
+        self._shares_ports = shares_ports
         self.service = service
         self.addresses: dict[str, Address] = {}
         self._context = context
@@ -45,10 +49,13 @@ class Gateway:
         if http:
             await self._listen("http", http, partial(HttpConnection, context, HttpRoutes(self.service, context).handle))
         if grpc:
-            new_call = partial(GrpcCall, context, GrpcMethods(self.service).by_path)
-            await self._listen("grpc", grpc, partial(Http2Connection, context, new_call))
+            await self._listen(
+                "grpc", grpc, partial(Http2Connection, context, GrpcMethods(self.service, context).accept)
+            )
         if metrics:
-            self._metrics = Metrics(self.service, f"{socket.gethostname()}:{metrics.port or os.getpid()}")
+            self._metrics = Metrics(
+                self.service, f"{socket.gethostname()}:{metrics.port or os.getpid()}", self._metrics_options
+            )
             await self._listen("metrics", metrics, partial(HttpConnection, context, MetricsRoute(self._metrics).handle))
         self._checker = tasks.spawn(self._drop_stalled_peers())
 
@@ -67,7 +74,9 @@ class Gateway:
 
     async def _listen(self, name: str, address: Address, connect: Callable[[], asyncio.BaseProtocol]) -> None:
         try:
-            server = await asyncio.get_running_loop().create_server(connect, *address, backlog=socket.SOMAXCONN)
+            server = await asyncio.get_running_loop().create_server(
+                connect, *address, backlog=socket.SOMAXCONN, reuse_port=name in self._shares_ports
+            )
         except OSError as error:
             cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
             raise SetupError(

@@ -5,25 +5,50 @@ from functools import partial
 from typing import Any
 
 from inferbus import __version__, tasks
-from inferbus.bus.base import Bus, no_worker
+from inferbus.bus.base import Bus
 from inferbus.caller import Call, Caller
 from inferbus.datatypes import from_config_type
 from inferbus.errors import Code, InferError, invalid, quoted
+from inferbus.memory.pool import Pool
 from inferbus.messages import Reply, Request
+from inferbus.registry import orders
 from inferbus.registry.base import Registry
-from inferbus.registry.catalog import ready_versions
 from inferbus.registry.records import ModelRecord, State, VersionRecord
+from inferbus.tensors import Tensor, check_size
 from inferbus_gateway import statistics
 from inferbus_gateway.classification import classify
 from inferbus_gateway.context import as_infer_error
+from inferbus_gateway.live_settings import LiveSettings
+from inferbus_gateway.regions import Place, Regions
+from inferbus_gateway.trust import Peer
+from inferbus_gateway.wishes import Wishes
 
-EXTENSIONS = ["binary_tensor_data", "classification", "model_configuration", "parameters", "statistics"]
+EXTENSIONS = [
+    "binary_tensor_data",
+    "classification",
+    "generate",
+    "logging",
+    "model_configuration",
+    "model_repository",
+    "model_repository(unload_dependents)",
+    "parameters",
+    "schedule_policy",
+    "sequence",
+    "statistics",
+    "system_shared_memory",
+    "trace",
+]
 
 Json = dict[str, Any]
 
 
 class Service:
-    def __init__(self, bus: Bus, registry: Registry, min_workers: int, strict_readiness: bool) -> None:
+    def __init__(
+        self, bus: Bus, registry: Registry, pool: Pool, settings: LiveSettings, min_workers: int, strict_readiness: bool
+    ) -> None:
+        self.settings = settings
+        self._pool = pool
+        self._regions = Regions()
         self.bus = bus
         self.registry = registry
         self._caller = Caller(bus)
@@ -60,7 +85,7 @@ class Service:
             ]
             for side in (config["input"], config["output"])
         )
-        versions = [number] if version else _loaded_versions(self._find_model(name))
+        versions = [number] if version else _loaded_versions(self.registry.catalog.serving(name))
         return {
             "name": name,
             "versions": list(map(str, versions)),
@@ -91,7 +116,7 @@ class Service:
         elif version:
             chosen = [(name, self._find_version(name, parse_version(version))[0])]
         else:
-            chosen = [(name, number) for number in _loaded_versions(self._find_model(name))]
+            chosen = [(name, number) for number in _loaded_versions(self.registry.catalog.serving(name))]
         counts = statistics.by_version(await self.registry.counts())
         return {"model_stats": [statistics.describe(*key, counts[key]) for key in chosen]}
 
@@ -99,12 +124,31 @@ class Service:
         models = self.registry.catalog.models
         return [(name, number) for name, model in models.items() for number in _loaded_versions(model)]
 
-    def infer(self, request: Request, classes: Mapping[str, int], on_done: Callable[[Reply], None]) -> Call:
-        """`classes` gives the outputs to classify, and how many classes to keep of each."""
+    def infer(self, request: Request, wishes: Wishes, peer: Peer, on_done: Callable[[Reply], None]) -> Call:
         if self._draining:
             raise InferError(Code.UNAVAILABLE, "this server is shutting down; retry on another")
-        model = self._find_model(request.model)
-        return self._caller.call(request, partial(_classify_reply, model, classes, on_done) if classes else on_done)
+        model = self.registry.catalog.serving(request.model)
+        if wishes.classes or wishes.sources or wishes.targets:
+            targets = self._use_regions(request, wishes, peer) if wishes.sources or wishes.targets else {}
+            on_done = partial(_finish_reply, model, wishes.classes, targets, on_done)
+        return self._caller.call(request, on_done)
+
+    async def load(self, name: str, config: str, files: Mapping[str, bytes], peer: Peer) -> None:
+        if config or files:
+            peer.require_trust("loading with an override")
+        await orders.load_model(self.registry, name, config, files)
+
+    async def unload(self, name: str, with_dependents: bool) -> None:
+        await orders.unload_model(self.registry, name, with_dependents)
+
+    async def trace_settings(self, name: str, changes: Json) -> Json:
+        if name:
+            self.registry.catalog.serving(name)
+        return await self.settings.trace(name, changes)
+
+    def regions_for(self, peer: Peer) -> Regions:
+        peer.require_trust("shared memory")
+        return self._regions
 
     async def drain(self, timeout_s: float) -> None:
         """Refuse new requests, and see that those accepted get an answer or an error."""
@@ -116,30 +160,24 @@ class Service:
     def config_for(self, request: Request) -> Json:
         return self._find_version(request.model, request.version)[1].config
 
+    def _use_regions(self, request: Request, wishes: Wishes, peer: Peer) -> dict[str, Place]:
+        """Read the inputs that are in regions, and give the places of the outputs."""
+        regions = self.regions_for(peer)
+        for index, part in wishes.sources.items():
+            tensor = request.inputs[index]
+            place = regions.locate(tensor.name, part)
+            check_size(tensor.name, tensor.datatype, tensor.shape, part.size)
+            tensor.data = place.read(self._pool)
+        return {name: regions.locate(name, part) for name, part in wishes.targets.items()}
+
     def _find_version(self, name: str, number: int | None) -> tuple[int, VersionRecord]:
-        model = self._find_model(name)
+        model = self.registry.catalog.serving(name)
         loaded = _loaded_versions(model)
         if number is None:
             number = max(loaded)
         elif number not in loaded:
             raise InferError(Code.NOT_FOUND, f"model {quoted(name)} has no version {number} loaded; it serves {loaded}")
         return number, model.versions[number]
-
-    def _find_model(self, name: str) -> ModelRecord:
-        catalog = self.registry.catalog
-        model = catalog.models.get(name)
-        if model is not None and model.pulling:
-            return model
-        if model is None and (name in catalog.orphans or not catalog.workers):
-            raise no_worker(name)
-        if model is None:
-            served = [other for other, record in catalog.models.items() if ready_versions(record)]
-            raise InferError(Code.NOT_FOUND, f"unknown model {quoted(name)}; this server has {quoted(served)}")
-        if model.reason:
-            raise InferError(Code.NOT_FOUND, f"model {quoted(name)} did not load: {model.reason}")
-        if not model.wanted:
-            raise InferError(Code.NOT_FOUND, f"model {quoted(name)} is not loaded; name it in --load-model")
-        raise InferError(Code.UNAVAILABLE, f"model {quoted(name)} is loading or unloading; retry shortly")
 
 
 def parse_version(text: str) -> int | None:
@@ -150,18 +188,31 @@ def parse_version(text: str) -> int | None:
     raise invalid(f"the model version is {quoted(text)}; expected a whole number")
 
 
-def _classify_reply(
-    model: ModelRecord, classes: Mapping[str, int], on_done: Callable[[Reply], None], reply: Reply
+def is_decoupled(config: Json) -> bool:
+    return bool(config.get("model_transaction_policy", {}).get("decoupled"))
+
+
+def _finish_reply(
+    model: ModelRecord,
+    classes: Mapping[str, int],
+    targets: Mapping[str, Place],
+    on_done: Callable[[Reply], None],
+    reply: Reply,
 ) -> None:
     # A worker that has only just joined may answer with a version that this gateway has yet to hear of.
     version = model.versions.get(reply.version) or model.versions[max(_loaded_versions(model))]
     try:
         for index, tensor in enumerate(reply.outputs):
             if count := classes.get(tensor.name):
-                labels = version.labels.get(tensor.name, ())
-                reply.outputs[index] = classify(tensor, count, labels, version.config["max_batch_size"] > 0)
+                tensor = classify(
+                    tensor, count, version.labels.get(tensor.name, ()), version.config["max_batch_size"] > 0
+                )
+            if tensor.name in targets:
+                targets[tensor.name].write(tensor)
+                tensor = Tensor(tensor.name, tensor.datatype, tensor.shape, b"")
+            reply.outputs[index] = tensor
     except Exception as error:
-        reply = Reply.failure(as_infer_error(error))
+        reply = Reply([], error=as_infer_error(error).with_traceback(None), final=reply.final)
     on_done(reply)
 
 

@@ -28,6 +28,7 @@ def executions(counts: VersionCounts) -> int:
 
 def describe(model: str, version: int, counts: VersionCounts) -> dict[str, Any]:
     successes = counts[counters.SUCCESS]
+    computed = successes - counts[counters.CACHE_HIT]
     failures = sum(counts[counters.failures(reason)] for reason in counters.FAILURE_REASONS)
     return {
         "name": model,
@@ -39,9 +40,11 @@ def describe(model: str, version: int, counts: VersionCounts) -> dict[str, Any]:
             "success": _duration(successes, counts[counters.SUCCESS_NS]),
             "fail": _duration(failures, counts[counters.FAIL_NS]),
             "queue": _duration(successes, counts[counters.QUEUE_NS]),
-            **{phase: _duration(successes, counts[counters.phase_ns(phase)]) for phase in counters.PHASES},
-            "cache_hit": _duration(0, 0),
-            "cache_miss": _duration(0, 0),
+            **{phase: _duration(computed, counts[counters.phase_ns(phase)]) for phase in counters.PHASES},
+            **{
+                outcome: _duration(counts[outcome], counts[counters.phase_ns(outcome)])
+                for outcome in (counters.CACHE_HIT, counters.CACHE_MISS)
+            },
         },
         "response_stats": {},
         "batch_stats": [_describe_batches(rows, counts) for rows in batch_sizes(counts)],

@@ -28,10 +28,6 @@ def apply(settings: LogSettings) -> None:
     os.environ[_VARIABLE] = msgspec.json.encode(settings).decode()
 
 
-def add_stderr_handler(logger: logging.Logger, verbose: bool) -> None:
-    add_handler(logger, logging.INFO)
-
-
 def add_handler(logger: logging.Logger, level: int) -> None:
     path = current.log_file
     handler = (

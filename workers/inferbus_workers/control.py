@@ -155,13 +155,15 @@ class Control:
         self._stamps = {name: stamp for name, stamp in (self._stamps | settled).items() if stamp is not None}
         for name in [name for name in changed if settled[name] is None]:
             await self._loader.unload(name)
-        # An ensemble that failed may have lacked only a step.
-        failed = [name for name in self._stamps if "step '" in self._models[name].problem] if changed else []
+        # A model that failed may have lacked only another: a step, or one that it calls as it starts.
+        failed = [name for name in self._stamps if self._models[name].problem] if changed else []
         await self._loader.load([name for name in {*changed, *failed} if settled.get(name) is not None])
 
     async def _read_stamps(self) -> dict[str, int | None]:
         folders = {name: model.folder for name, model in self._models.items() if model.folder or name in self._stamps}
-        return await asyncio.to_thread(lambda: {name: folder and stamp_of(folder) for name, folder in folders.items()})
+        return await asyncio.to_thread(
+            lambda: {name: stamp_of(folder) if folder else None for name, folder in folders.items()}
+        )
 
 
 def _write_files(folder: Path, files: dict[str, bytes]) -> None:

@@ -67,7 +67,7 @@ class Services:
 def _pass_reply(lane: Lane, call: int, streamed: bool, reply: Reply) -> None:
     if reply.final:
         lane.at_end.pop(call, None)
-    answer = Answer(call, reply.outputs, reply.error and Failure.of(reply.error), reply.final)
+    answer = Answer(call, reply.outputs, Failure.of(reply.error) if reply.error else None, reply.final)
     if streamed:  # by value, since descriptors that the model is slow to take would fill their socket
         lane.send(answer)
     else:

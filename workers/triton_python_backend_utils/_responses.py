@@ -73,7 +73,7 @@ class ResponseIterator:
         if final:
             self._call = None
         tensors = [Tensor(name, array) for name, array in outputs.items()]
-        return InferenceResponse(tensors, error and TritonError(error.message, error.code))
+        return InferenceResponse(tensors, TritonError(error.message, error.code) if error else None)
 
     def cancel(self) -> None:
         call, self._call = self._call, None

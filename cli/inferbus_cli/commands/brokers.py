@@ -7,6 +7,7 @@ from inferbus.bus.nats import NatsBus
 from inferbus.cluster_file import read_cluster_file
 from inferbus.errors import SetupError
 from inferbus.memory.pool import Pool
+from inferbus.registry.orders import follow_log_settings
 from inferbus.registry.redis import RedisRegistry
 from inferbus_cli.settings import Brokers
 
@@ -20,7 +21,9 @@ async def joined(settings: Brokers, pool: Pool) -> AsyncIterator[tuple[NatsBus, 
     if not (nats and redis):
         raise SetupError("give both --nats and --redis (or INFERBUS_NATS and INFERBUS_REDIS), or start `inferbus up`")
     bus, registry = NatsBus(nats, pool), RedisRegistry(redis)
+    follow_log_settings(registry)
     await bus.start()
+    registry.follow()
     try:
         yield bus, registry
     finally:

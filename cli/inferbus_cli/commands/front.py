@@ -1,17 +1,24 @@
 """Runs a gateway from its settings, and tells the user what it serves."""
 
 import asyncio
+import logging
+import re
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
 from inferbus.bus.base import Bus
 from inferbus.memory.pool import Pool
 from inferbus.registry.base import Registry
+from inferbus_cli.compound_flags import TraceConfig, read_metrics_config
 from inferbus_cli.lifecycle import settle_heap
 from inferbus_cli.settings import Front
 from inferbus_gateway.context import Context
 from inferbus_gateway.gateway import Address, Gateway
+from inferbus_gateway.live_settings import NO_TRACES, LiveSettings
+from inferbus_gateway.metrics.page import MetricsOptions
 from inferbus_gateway.service import Service
+
+log = logging.getLogger(__name__)
 
 MAX_TABLE_ROWS = 40
 
@@ -22,8 +29,20 @@ _SHOWN_AS = {"http": "HTTP     http://{}", "grpc": "gRPC     {}", "metrics": "me
 async def listening(
     settings: Front, bus: Bus, registry: Registry, pool: Pool, min_workers: int
 ) -> AsyncIterator[Gateway]:
-    service = Service(bus, registry, min_workers, settings.strict_readiness)
-    gateway = Gateway(service, Context(pool, settings.max_request_bytes, settings.request_timeout_secs))
+    live_settings = LiveSettings(registry, _trace_flags(settings.tracing()))
+    service = Service(bus, registry, pool, live_settings, min_workers, settings.strict_readiness)
+    forwards = (settings.http_header_forward_pattern, settings.grpc_header_forward_pattern)
+    http_forwards, grpc_forwards = (re.compile(pattern, re.IGNORECASE) if pattern else None for pattern in forwards)
+    context = Context(
+        pool,
+        settings.max_request_bytes,
+        settings.request_timeout_secs,
+        settings.trust_peers,
+        http_forwards,
+        grpc_forwards,
+    )
+    shares_ports = ["http"] * settings.reuse_http_port + ["grpc"] * settings.reuse_grpc_port
+    gateway = Gateway(service, context, _metrics_options(settings), shares_ports)
     metrics_host = settings.metrics_address or settings.http_address
     try:
         await gateway.start(
@@ -52,6 +71,19 @@ async def announce_when_started(gateway: Gateway) -> None:
         *(_SHOWN_AS[name].format(address) for name, address in gateway.addresses.items()),
     ]
     print("\n".join(["", *lines, ""]), flush=True)
+
+
+def _trace_flags(config: TraceConfig) -> dict[str, object]:
+    if config.level != ["OFF"]:
+        log.warning(NO_TRACES)
+    texts = {f"trace_{key}": str(getattr(config, key)) for key in ("rate", "count", "file", "mode")}
+    return {"trace_level": config.level, "log_frequency": str(config.log_frequency), **texts}
+
+
+def _metrics_options(settings: Front) -> MetricsOptions:
+    config = read_metrics_config(settings.metrics_config)
+    quantiles = config.summary_quantiles if config.summary_latencies else ()
+    return MetricsOptions(settings.allow_cpu_metrics, config.counter_latencies, config.histogram_latencies, quantiles)
 
 
 def _status(row: dict[str, str]) -> str:

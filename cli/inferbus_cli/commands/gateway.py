@@ -11,8 +11,9 @@ from inferbus_cli.settings import GatewaySettings
 
 async def run(settings: GatewaySettings, stopping: asyncio.Event) -> None:
     pool = Pool(settings.tensor_memory_bytes)
-    async with joined(settings, pool) as (bus, registry):
-        registry.follow()
-        async with listening(settings, bus, registry, pool, settings.min_workers) as gateway:
-            await unless_stopped(announce_when_started(gateway), stopping)
-            await stopping.wait()
+    async with (
+        joined(settings, pool) as (bus, registry),
+        listening(settings, bus, registry, pool, settings.min_workers) as gateway,
+    ):
+        await unless_stopped(announce_when_started(gateway), stopping)
+        await stopping.wait()

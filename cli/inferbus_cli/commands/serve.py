@@ -3,18 +3,19 @@
 import asyncio
 
 from inferbus.bus.memory import MemoryBus
-from inferbus.host import usable_cores
 from inferbus.memory.pool import Pool
 from inferbus.registry.memory import MemoryRegistry
+from inferbus.registry.orders import follow_log_settings
+from inferbus_cli.commands.back import new_worker
 from inferbus_cli.commands.front import announce_when_started, listening
 from inferbus_cli.lifecycle import unless_stopped
 from inferbus_cli.settings import ABANDONED_WORK_S, ServeSettings
-from inferbus_workers.worker import Worker
 
 
 async def run(settings: ServeSettings, stopping: asyncio.Event) -> None:
     bus, registry, pool = MemoryBus(), MemoryRegistry(), Pool(settings.tensor_memory_bytes)
-    worker = Worker(bus, registry, pool, settings.model_repository, settings.cores or usable_cores())
+    follow_log_settings(registry)
+    worker = new_worker(settings, bus, registry, pool)
     try:
         async with listening(settings, bus, registry, pool, min_workers=1) as gateway:
             if await unless_stopped(worker.start(settings.models_to_load(), settings.exit_on_error), stopping):

@@ -3,12 +3,11 @@
 import asyncio
 import logging
 
-from inferbus.host import usable_cores
 from inferbus.memory.pool import Pool
+from inferbus_cli.commands.back import new_worker
 from inferbus_cli.commands.brokers import joined
 from inferbus_cli.lifecycle import settle_heap, unless_stopped
 from inferbus_cli.settings import WorkerSettings
-from inferbus_workers.worker import Worker
 
 log = logging.getLogger(__name__)
 
@@ -16,7 +15,7 @@ log = logging.getLogger(__name__)
 async def run(settings: WorkerSettings, stopping: asyncio.Event) -> None:
     pool = Pool(settings.tensor_memory_bytes)
     async with joined(settings, pool) as (bus, registry):
-        worker = Worker(bus, registry, pool, settings.model_repository, settings.cores or usable_cores())
+        worker = new_worker(settings, bus, registry, pool)
         try:
             if await unless_stopped(worker.start(settings.models_to_load(), settings.exit_on_error), stopping):
                 settle_heap()

@@ -1,15 +1,18 @@
 """Inference requests and responses as protobuf messages."""
 
 import math
+from typing import Any
+
+from google.protobuf.message import DecodeError
 
 from inferbus.errors import Code, InferError, invalid, quoted
-from inferbus.messages import MAX_TENSORS, Parameters, Reply, Request, checked_parameters
-from inferbus.protos import Message, service_pb2
-from inferbus.tensors import Shape, Tensor, check_declaration, join_strings
-from inferbus_gateway.checks import refuse_shared_memory
-from inferbus_gateway.classification import checked_class_count
+from inferbus.messages import MAX_TENSORS, Reply, Request, checked_parameters
+from inferbus.protos import Message
+from inferbus.tensors import Buffer, Shape, Tensor, check_declaration, join_strings
 from inferbus_gateway.numbers import pack_numbers
+from inferbus_gateway.regions import REGION, read_part
 from inferbus_gateway.service import parse_version
+from inferbus_gateway.wishes import Wishes
 
 MAX_RESPONSE_BYTES = 2**31 - 2**20  # protobuf ends at 2 GiB
 
@@ -25,37 +28,45 @@ _CONTENTS_FIELDS = {
 }
 
 
-def decode_request(message: Message, timeout_s: float) -> tuple[Request, dict[str, int]]:
-    """Give the request, and how many classes it wants of each output that is to be classified."""
+def parse_message(kind: Message, data: Buffer) -> Message:
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise invalid(f"the call's {len(data)} bytes are not a {kind.DESCRIPTOR.name}") from None
+
+
+def decode_request(message: Message, timeout_s: float) -> tuple[Request, Wishes]:
     entries, raw = message.inputs, message.raw_input_contents
     _check_count("inputs", len(entries))
     request = Request(message.model_name, [], parse_version(message.model_version), (), message.id, None, timeout_s)
-    for index, entry in enumerate(entries):
+    wishes, raw_used = Wishes(), 0
+    for entry in entries:
         name, datatype, shape = entry.name, entry.datatype, tuple(entry.shape[:])
         check_declaration(name, datatype, shape)
-        refuse_shared_memory(name, entry.parameters)
-        if raw and (len(raw) != len(entries) or entry.contents.ListFields()):
-            raise invalid(
-                f"the request has {len(entries)} inputs, among them {quoted(name)}, and {len(raw)} raw_input_contents; "
-                "expected either raw contents for every input, or typed contents for every input"
-            )
-        data = raw[index] if raw else _typed_contents(name, datatype, shape, entry.contents)
+        if REGION in entry.parameters:
+            wishes.sources[len(request.inputs)], data = read_part(name, plain_parameters(entry.parameters)), b""
+        elif not raw:
+            data = _typed_contents(name, datatype, shape, entry.contents)
+        elif raw_used == len(raw) or entry.contents.ListFields():
+            raise _unmatched_contents(name, len(entries), len(raw))
+        else:
+            data, raw_used = raw[raw_used], raw_used + 1
         request.inputs.append(Tensor(name, datatype, shape, data))
+    if raw_used != len(raw):
+        raise _unmatched_contents(entries[-1].name if entries else "", len(entries), len(raw))
     if parameters := message.parameters:
-        request.parameters = checked_parameters(_plain(parameters))
-    classes = {}
+        request.parameters = checked_parameters(plain_parameters(parameters))
     if outputs := message.outputs:
         _check_count("outputs", len(outputs))
         request.outputs = tuple(output.name for output in outputs)
         for output in outputs:
-            refuse_shared_memory(output.name, output.parameters)
-            if "classification" in output.parameters:
-                classes[output.name] = checked_class_count(output.name, _plain(output.parameters)["classification"])
-    return request, classes
+            if output.parameters:
+                wishes.note_output(output.name, plain_parameters(output.parameters))
+    return request, wishes
 
 
-def encode_response(model: str, request_id: str, reply: Reply) -> bytes:
-    message = service_pb2.ModelInferResponse(model_name=model, model_version=str(reply.version), id=request_id)
+def fill_response(message: Message, model: str, request_id: str, reply: Reply) -> None:
+    message.model_name, message.model_version, message.id = model, str(reply.version), request_id
     size = 0
     for tensor in reply.outputs:
         size += len(tensor.data)
@@ -63,8 +74,13 @@ def encode_response(model: str, request_id: str, reply: Reply) -> bytes:
             raise InferError(Code.RESOURCE_EXHAUSTED, "the outputs exceed the 2 GiB that gRPC can carry; use HTTP")
         message.outputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)
         message.raw_output_contents.append(bytes(tensor.view()))
-    encoded: bytes = message.SerializeToString()
-    return encoded
+
+
+def _unmatched_contents(name: str, inputs: int, raw: int) -> InferError:
+    return invalid(
+        f"the request has {inputs} inputs, among them {quoted(name)}, and {raw} raw_input_contents; "
+        "expected either raw contents for every input, or typed contents for every input"
+    )
 
 
 def _check_count(side: str, count: int) -> None:
@@ -84,7 +100,7 @@ def _typed_contents(name: str, datatype: str, shape: Shape, contents: Message) -
     return join_strings(values) if datatype == "BYTES" else pack_numbers(name, datatype, values)
 
 
-def _plain(parameters: Message) -> Parameters:
+def plain_parameters(parameters: Message) -> dict[str, Any]:
     plain = {}
     for key, parameter in parameters.items():
         if (choice := parameter.WhichOneof("parameter_choice")) is None:

@@ -1,7 +1,7 @@
-"""One unary gRPC call on an HTTP/2 stream: its message framing, deadline and status."""
+"""One gRPC call on an HTTP/2 stream: its message framing, deadline and status."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import lru_cache
 from urllib.parse import quote_from_bytes
 
@@ -12,47 +12,69 @@ from inferbus_gateway.compression import inflate, too_large
 from inferbus_gateway.context import Context, as_infer_error
 from inferbus_gateway.grpc.frames import Headers, encode_headers
 from inferbus_gateway.grpc.transport import Stream
+from inferbus_gateway.trust import require_trust
 
 MAX_STATUS_CHARS = 6000  # clients refuse metadata past 8 kB
 
 Method = Callable[["GrpcCall", Buffer], None]
 
-_PREFIX_BYTES = 5
+PREFIX_BYTES = 5
 _HEADERS = [(":status", "200"), ("content-type", "application/grpc"), ("grpc-accept-encoding", "identity,deflate,gzip")]
-_ENCODED_HEADERS = encode_headers(_HEADERS)
+RESPONSE_HEADERS = encode_headers(_HEADERS)
 _ENCODED_OK = encode_headers([("grpc-status", "0")])
 _TIMEOUT_UNITS_S = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
 _UNESCAPED = "".join(chr(code) for code in range(0x20, 0x7F) if chr(code) != "%")
 
 
-class GrpcCall:
-    __slots__ = ("_buffered", "_context", "_headers", "_methods", "_parts", "_stream", "on_abandon")
+class BaseCall:
+    __slots__ = ("_context", "_stream", "headers")
 
-    def __init__(self, context: Context, methods: Mapping[bytes, Method], stream: Stream, headers: Headers) -> None:
-        self.on_abandon: Callable[[], object] | None = None
+    def __init__(self, context: Context, stream: Stream, headers: Headers) -> None:
         self._context = context
-        self._methods = methods
         self._stream = stream
-        self._headers = headers
-        self._parts: list[bytes] = []
-        self._buffered = 0
+        self.headers = headers
 
     @property
     def timeout_s(self) -> float:
-        header = self._headers.get(b"grpc-timeout")
+        header = self.headers.get(b"grpc-timeout")
         return self._context.timeout_s if header is None else _parse_timeout(header)
+
+    def require_trust(self, action: str) -> None:
+        require_trust(action, self._stream.connection.peer_host, self.headers, self._context.trusted_peers)
+
+    def _connection_overload(self) -> InferError | None:
+        if self._stream.connection.buffered_bytes <= (limit := 2 * self._context.max_request_bytes):
+            return None
+        return InferError(Code.UNAVAILABLE, f"this connection has over {limit} bytes on their way; retry")
+
+    def _unframed(self, body: Buffer) -> Buffer:
+        message = memoryview(body)[PREFIX_BYTES:]
+        if not body[0]:
+            return message
+        encoding = self.headers.get(b"grpc-encoding", b"identity").decode("latin-1")
+        return inflate(message, encoding, self._context.max_request_bytes)
+
+
+class GrpcCall(BaseCall):
+    """One request and one response."""
+
+    __slots__ = ("_buffered", "_method", "_parts", "on_abandon")
+
+    def __init__(self, context: Context, method: Method | None, stream: Stream, headers: Headers) -> None:
+        super().__init__(context, stream, headers)
+        self.on_abandon: Callable[[], object] | None = None
+        self._method = method
+        self._parts: list[bytes] = []
+        self._buffered = 0
 
     def respond(self, message: bytes) -> None:
         self.on_abandon = None
-        body = b"".join((b"\0", len(message).to_bytes(4), message))
-        self._stream.connection.answer(self._stream, _ENCODED_HEADERS, body, _ENCODED_OK)
+        self._stream.connection.answer(self._stream, RESPONSE_HEADERS, framed(message), _ENCODED_OK)
 
     def fail(self, error: Exception) -> None:
         self.on_abandon = None
         self._take_parts()
-        error = as_infer_error(error)
-        message = re.sub(r"%.?$", "", quote_from_bytes(error.message.encode(), _UNESCAPED)[:MAX_STATUS_CHARS]).strip()
-        block = encode_headers([*_HEADERS, ("grpc-status", str(error.code.value)), ("grpc-message", message)])
+        block = RESPONSE_HEADERS + status_trailers(as_infer_error(error))
         self._stream.connection.answer(self._stream, block, b"", b"")
 
     def data_received(self, data: bytes) -> None:
@@ -60,23 +82,28 @@ class GrpcCall:
         self._parts.append(data)
         self._buffered += len(data)
         connection.buffered_bytes += len(data)
-        size = max(self._buffered - _PREFIX_BYTES, int.from_bytes(self._parts[0][1:_PREFIX_BYTES]))
-        if self._headers.get(b":path") not in self._methods:  # a streaming caller would wait for ever
+        size = max(self._buffered - PREFIX_BYTES, int.from_bytes(self._parts[0][1:PREFIX_BYTES]))
+        if self._method is None:  # a streaming caller would wait for ever
             self.request_ended()
         elif size > limit:
             self.fail(too_large(f"{size} bytes", limit))
-        elif connection.buffered_bytes > 2 * limit:
-            self.fail(InferError(Code.UNAVAILABLE, f"this connection has over {2 * limit} bytes on their way; retry"))
+        elif connection.buffered_bytes > limit and (error := self._connection_overload()):
+            self.fail(error)
 
     def request_ended(self) -> None:
         try:
-            path = self._headers.get(b":path", b"")
-            if (method := self._methods.get(path)) is None:
-                name = quoted(path.decode("latin-1"))
-                raise InferError(Code.UNIMPLEMENTED, f"the method {name} is not supported in this release")
-            method(self, self._read_message())
+            if self._method is None:
+                name = quoted(self.headers.get(b":path", b"").decode("latin-1"))
+                raise InferError(Code.UNIMPLEMENTED, f"this server has no method {name}")
+            body = b"".join(self._take_parts())
+            if len(body) != PREFIX_BYTES + int.from_bytes(body[1:PREFIX_BYTES]):
+                raise invalid(f"the call carries {len(body)} bytes that are not one gRPC message")
+            self._method(self, self._unframed(body))
         except Exception as error:
             self.fail(error)
+
+    def closing(self) -> None:
+        """Its answer is on the way."""
 
     def abandoned(self) -> None:
         self._take_parts()
@@ -89,15 +116,16 @@ class GrpcCall:
         parts, self._parts, self._buffered = self._parts, [], 0
         return parts
 
-    def _read_message(self) -> Buffer:
-        body = b"".join(self._take_parts())
-        if len(body) != _PREFIX_BYTES + int.from_bytes(body[1:_PREFIX_BYTES]):
-            raise invalid(f"the call carries {len(body)} bytes that are not one gRPC message")
-        message = memoryview(body)[_PREFIX_BYTES:]
-        if not body[0]:
-            return message
-        encoding = self._headers.get(b"grpc-encoding", b"identity").decode("latin-1")
-        return inflate(message, encoding, self._context.max_request_bytes)
+
+def framed(message: bytes) -> bytes:
+    return b"".join((b"\0", len(message).to_bytes(4), message))
+
+
+def status_trailers(error: InferError | None) -> bytes:
+    if error is None:
+        return _ENCODED_OK
+    message = re.sub(r"%.?$", "", quote_from_bytes(error.message.encode(), _UNESCAPED)[:MAX_STATUS_CHARS]).strip()
+    return encode_headers([("grpc-status", str(error.code.value)), ("grpc-message", message)])
 
 
 @lru_cache(256)

@@ -2,10 +2,11 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Protocol, cast
 
-from inferbus_gateway.context import IDLE_S, STALL_S, Context
+from inferbus_gateway.context import IDLE_S, STALL_S, Context, peer_host
 from inferbus_gateway.grpc import frames as h2
 from inferbus_gateway.grpc.frames import Headers, ProtocolError, Reason, Setting
 
@@ -31,12 +32,26 @@ class Receiver(Protocol):
 
     def request_ended(self) -> None: ...
 
+    def closing(self) -> None:
+        """The connection will close once its streams have ended."""
+
     def abandoned(self) -> None:
         """The stream was reset, or its connection lost."""
 
 
 class Stream:
-    __slots__ = ("connection", "id", "receiver", "receiving", "trailers", "uncredited", "unsent", "window")
+    __slots__ = (
+        "backlog",
+        "backlog_bytes",
+        "connection",
+        "id",
+        "receiver",
+        "receiving",
+        "trailers",
+        "uncredited",
+        "unsent",
+        "window",
+    )
 
     def __init__(self, connection: "Http2Connection", stream_id: int, window: int) -> None:
         self.connection = connection
@@ -46,7 +61,9 @@ class Stream:
         self.uncredited = 0  # received, and not yet given back to the peer's window
         self.window = window  # what the peer will take
         self.unsent = memoryview(b"")
-        self.trailers = b""
+        self.backlog: deque[bytes] | None = None  # messages that wait behind `unsent`
+        self.backlog_bytes = 0
+        self.trailers = b""  # until they are given, the response is not whole
 
 
 class Http2Connection(asyncio.Protocol):
@@ -74,6 +91,7 @@ class Http2Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self.peer_host = peer_host(transport)
         self._context.connections.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -85,6 +103,9 @@ class Http2Connection(asyncio.Protocol):
         self._closing = True
         if self._greeted:
             self._say_goodbye(Reason.NO_ERROR, "")
+        for stream in list(self._streams.values()):
+            if stream.receiver is not None:
+                stream.receiver.closing()
         self._close_if_done()
 
     def check_progress(self) -> None:
@@ -113,6 +134,24 @@ class Http2Connection(asyncio.Protocol):
         self._send_headers(stream.id, headers, h2.END_HEADERS)
         stream.unsent, stream.trailers = memoryview(body), trailers
         self._send_data(stream)
+
+    def begin(self, stream: Stream, headers: bytes) -> None:
+        """Start a response of any number of messages."""
+        stream.backlog = deque()
+        self._send_headers(stream.id, headers, h2.END_HEADERS)
+
+    def push(self, stream: Stream, message: bytes) -> None:
+        if stream.backlog is not None and stream.id in self._streams:
+            stream.backlog.append(message)
+            stream.backlog_bytes += len(message)
+            if stream.id not in self._blocked:
+                self._send_data(stream)
+
+    def finish(self, stream: Stream, trailers: bytes) -> None:
+        if stream.id in self._streams and not stream.trailers:
+            stream.receiver, stream.trailers = None, trailers
+            if stream.id not in self._blocked:
+                self._send_data(stream)
 
     def data_received(self, data: bytes) -> None:
         self._active_at = time.monotonic()
@@ -248,7 +287,10 @@ class Http2Connection(asyncio.Protocol):
                 self._send_data(stream)
 
     def _send_data(self, stream: Stream) -> None:
-        while stream.unsent:
+        while stream.unsent or stream.backlog:
+            if stream.backlog and not stream.unsent:
+                stream.unsent = memoryview(stream.backlog.popleft())
+                stream.backlog_bytes -= len(stream.unsent)
             size = min(len(stream.unsent), stream.window, self._window, self._frame_bytes)
             if size <= 0 or self._write_paused:
                 self._blocked[stream.id] = stream
@@ -258,7 +300,8 @@ class Http2Connection(asyncio.Protocol):
             stream.unsent = stream.unsent[size:]
             stream.window -= size
             self._window -= size
-        self._end_stream(stream, stream.trailers)
+        if stream.trailers:
+            self._end_stream(stream, stream.trailers)
 
     def _end_stream(self, stream: Stream, block: bytes) -> None:
         self._send_headers(stream.id, block, h2.END_HEADERS | h2.END_STREAM)

@@ -13,12 +13,10 @@ from inferbus.errors import invalid, quoted
 from inferbus.memory.segments import Shared
 from inferbus.messages import MAX_TENSORS, Reply, Request, checked_parameters
 from inferbus.tensors import Buffer, Tensor, check_declaration, join_strings
-from inferbus_gateway.checks import refuse_shared_memory
-from inferbus_gateway.classification import checked_class_count
 from inferbus_gateway.http.connection import JSON_TYPE
-from inferbus_gateway.http.json_tensors import encode_json, parse_leniently, read_data, written_data
-
-MAX_JSON_BYTES = 256 * 2**20  # parsed, JSON takes ten times its size
+from inferbus_gateway.http.json_tensors import MAX_JSON_BYTES, encode_json, parse_leniently, read_data, written_data
+from inferbus_gateway.regions import REGION, read_part
+from inferbus_gateway.wishes import Wishes
 
 Body = Buffer | Shared
 
@@ -61,14 +59,6 @@ class _Response(Struct, omit_defaults=True):
     id: str = ""
 
 
-class Wishes(Struct):
-    """How the caller wants its outputs."""
-
-    binary_by_default: bool = False
-    binary: dict[str, bool] = msgspec.field(default_factory=dict)
-    classes: dict[str, int] = msgspec.field(default_factory=dict)
-
-
 _decode = msgspec.json.Decoder(_Request).decode
 
 
@@ -87,17 +77,20 @@ def decode_request(
         fields = _decode(text)
     except (ValueError, RecursionError, msgspec.DecodeError):
         fields = _decode_leniently(text)
+    wishes = Wishes()
     for entry in fields.inputs:
         name, datatype, shape = entry.name, entry.datatype, entry.shape
         count = check_declaration(name, datatype, shape)
-        if entry.parameters and (length := _binary_size(entry.name, entry.parameters, size - offset)) is not None:
+        if entry.parameters and REGION in entry.parameters:
+            wishes.sources[len(request.inputs)] = read_part(name, entry.parameters)
+            request.inputs.append(Tensor(name, datatype, shape, b""))
+        elif entry.parameters and (length := _binary_size(entry.name, entry.parameters, size - offset)) is not None:
             request.inputs.append(Tensor(name, datatype, shape, _part(body, offset, length)))
             offset += length
         else:
             request.inputs.append(Tensor(name, datatype, shape, read_data(name, datatype, shape, count, entry.data)))
     if offset != size:
         raise invalid(f"the body has {size - offset} bytes after its last input; check each binary_data_size")
-    wishes = Wishes()
     request.id = fields.id or ""
     if fields.parameters:
         wishes.binary_by_default = _switch("binary_data_output", fields.parameters.pop("binary_data_output", False))
@@ -111,7 +104,9 @@ def encode_response(model: str, request_id: str, wishes: Wishes, reply: Reply) -
     """Give the headers and the parts of the body."""
     results, binary = [], []
     for tensor in reply.outputs:
-        if wishes.binary.get(tensor.name, wishes.binary_by_default):
+        if tensor.name in wishes.targets:
+            results.append(_Result(tensor.name, tensor.datatype, tensor.shape))
+        elif wishes.binary.get(tensor.name, wishes.binary_by_default):
             results.append(_Result(tensor.name, tensor.datatype, tensor.shape, None, {_BINARY_SIZE: len(tensor.data)}))
             binary.append(tensor.view())
         else:
@@ -155,7 +150,6 @@ def _checked_json_length(header: bytes, body_length: int) -> int:
 
 
 def _binary_size(name: str, parameters: dict[str, Any], remaining: int) -> int | None:
-    refuse_shared_memory(name, parameters)
     size = parameters.get(_BINARY_SIZE)
     if size is None or (type(size) is int and 0 <= size <= remaining):
         return size
@@ -167,11 +161,9 @@ def _binary_size(name: str, parameters: dict[str, Any], remaining: int) -> int |
 
 def _read_output(entry: _Output, wishes: Wishes) -> str:
     if parameters := entry.parameters:
-        refuse_shared_memory(entry.name, parameters)
+        wishes.note_output(entry.name, parameters)
         if "binary_data" in parameters:
             wishes.binary[entry.name] = _switch("binary_data", parameters["binary_data"])
-        if "classification" in parameters:
-            wishes.classes[entry.name] = checked_class_count(entry.name, parameters["classification"])
     return entry.name
 
 

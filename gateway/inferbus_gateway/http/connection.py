@@ -10,10 +10,11 @@ from inferbus.errors import Code, InferError
 from inferbus.memory.pool import SHARE_FROM_BYTES
 from inferbus.memory.segments import Shared
 from inferbus.tensors import Buffer
-from inferbus_gateway.compression import too_large
-from inferbus_gateway.context import IDLE_S, STALL_S, Context, as_infer_error
+from inferbus_gateway.compression import inflate, too_large
+from inferbus_gateway.context import IDLE_S, MAX_UNSENT_BYTES, STALL_S, Context, as_infer_error, peer_host
 from inferbus_gateway.http.framing import ChunkedBody, Head, take_head
 from inferbus_gateway.http.json_tensors import encode_json
+from inferbus_gateway.trust import require_trust
 
 MAX_READ_AHEAD_BYTES = 256 * 1024  # of pipelined requests
 LINGER_S = 5
@@ -27,6 +28,7 @@ STATUS_OF = {
     Code.DEADLINE_EXCEEDED: HTTPStatus.GATEWAY_TIMEOUT,
     Code.NOT_FOUND: HTTPStatus.NOT_FOUND,
     Code.ALREADY_EXISTS: HTTPStatus.BAD_REQUEST,
+    Code.PERMISSION_DENIED: HTTPStatus.FORBIDDEN,
     Code.RESOURCE_EXHAUSTED: HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
     Code.UNIMPLEMENTED: HTTPStatus.NOT_IMPLEMENTED,
     Code.INTERNAL: HTTPStatus.INTERNAL_SERVER_ERROR,
@@ -60,12 +62,39 @@ class Exchange:
         usual_status, usual_headers, body = _describe_error(error)
         self.respond(status or usual_status, usual_headers + headers, [body])
 
+    def begin_stream(self, headers: bytes) -> None:
+        framing = b"Transfer-Encoding: chunked\r\n" + self.head.connection_header
+        start = _STATUS_LINES[200] + headers + (framing if self.head.knows_chunks else b"Connection: close\r\n")
+        self._connection.push(self, start + b"\r\n")
+
+    def push(self, data: bytes) -> None:
+        self._connection.push(self, b"%x\r\n%s\r\n" % (len(data), data) if self.head.knows_chunks else data)
+
+    def end_stream(self) -> None:
+        self.on_abandon = None
+        self._connection.end_stream(self)
+
+    def abandon(self) -> None:
+        on_abandon, self.on_abandon = self.on_abandon, None
+        if on_abandon is not None:
+            on_abandon()
+
+    def inflated_body(self) -> Buffer | Shared:
+        encoding, body = self.head.headers.get(b"content-encoding", b"identity").decode("latin-1").lower(), self.body
+        if encoding == "identity":
+            return body
+        data = body.view() if isinstance(body, Shared) else body
+        return inflate(data, encoding, self._connection.context.max_request_bytes)
+
+    def require_trust(self, action: str) -> None:
+        require_trust(action, self._connection.peer_host, self.head.headers, self._connection.context.trusted_peers)
+
 
 class HttpConnection(asyncio.BufferedProtocol):
     """Requests are handled one at a time. Reading goes on meanwhile, because that is how a client is seen to leave."""
 
     def __init__(self, context: Context, handle: Callable[[Exchange], None]) -> None:
-        self._context = context
+        self.context = context
         self._handle = handle
         self._unread = bytearray()
         self._head: Head | None = None  # of the request whose body is being read
@@ -81,21 +110,22 @@ class HttpConnection(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._context.connections.add(self)
+        self.peer_host = peer_host(transport)
+        self.context.connections.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._context.connections.discard(self)
+        self.context.connections.discard(self)
         exchange, self._exchange = self._exchange, None
         self._forget_input()
-        if exchange is not None and exchange.on_abandon is not None:
-            exchange.on_abandon()
+        if exchange is not None:
+            exchange.abandon()
 
     def close(self) -> None:
         self._transport.close()
 
     def check_progress(self) -> None:
         unwritten = self._transport.get_write_buffer_size()
-        if (self._reads, unwritten) != self._progress or self._exchange is not None:
+        if (self._reads, unwritten) != self._progress or (self._exchange is not None and not unwritten):
             self._progress, self._progressed_at = (self._reads, unwritten), time.monotonic()
         if time.monotonic() - self._progressed_at > (STALL_S if self._head or self._unread or unwritten else IDLE_S):
             self._transport.abort()
@@ -105,7 +135,7 @@ class HttpConnection(asyncio.BufferedProtocol):
 
     def resume_writing(self) -> None:
         self._write_paused = False
-        self._context.to_parse.add(self._catch_up)
+        self.context.to_parse.add(self._catch_up)
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._unfilled or _scratch
@@ -118,7 +148,7 @@ class HttpConnection(asyncio.BufferedProtocol):
             self._unread += _scratch[:nbytes]
         if self._exchange is None and not self._write_paused:
             if self._head is None and nbytes < _SMALL_READ_BYTES:
-                self._context.to_parse.add(self._catch_up)
+                self.context.to_parse.add(self._catch_up)
             else:  # at once, or the next read of a large body could not go to shared memory
                 self._read_request()
         elif len(self._unread) > MAX_READ_AHEAD_BYTES and not self._read_paused:
@@ -134,7 +164,21 @@ class HttpConnection(asyncio.BufferedProtocol):
             self._response = (start,)
         else:
             self._response = (b"".join((start, *body)),) if length < _JOIN_BELOW_BYTES else (start, *body)
-        self._context.to_write.add(self._write_response)
+        self.context.to_write.add(self._write_response)
+
+    def push(self, exchange: Exchange, data: bytes) -> None:
+        if exchange is self._exchange and not self._transport.is_closing():
+            if self._transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
+                self._transport.abort()
+            else:
+                self._transport.write(data)
+
+    def end_stream(self, exchange: Exchange) -> None:
+        if exchange is self._exchange and not exchange.head.knows_chunks:
+            self._transport.close()
+        elif exchange is self._exchange:
+            self._response = (b"0\r\n\r\n",)
+            self._write_response()
 
     def _write_response(self) -> None:
         exchange, response = self._exchange, self._response
@@ -145,7 +189,7 @@ class HttpConnection(asyncio.BufferedProtocol):
         if not exchange.head.keep_alive:
             self._transport.close()
         elif self._unread:
-            self._context.to_parse.add(self._catch_up)
+            self.context.to_parse.add(self._catch_up)
 
     def _catch_up(self) -> None:
         if self._exchange is None and not (self._write_paused or self._transport.is_closing()):
@@ -160,7 +204,7 @@ class HttpConnection(asyncio.BufferedProtocol):
             if head is None:
                 if not unread or (head := take_head(unread)) is None:
                     return
-                if head.chunked or len(unread) < head.length or head.length > self._context.max_request_bytes:
+                if head.chunked or len(unread) < head.length or head.length > self.context.max_request_bytes:
                     self._prepare_for_body(head)
             body = self._take_body(head)
         except InferError as error:
@@ -178,14 +222,14 @@ class HttpConnection(asyncio.BufferedProtocol):
 
     def _prepare_for_body(self, head: Head) -> None:
         self._head = head
-        if head.length > self._context.max_request_bytes:
-            raise too_large(f"{head.length} bytes", self._context.max_request_bytes)
+        if head.length > self.context.max_request_bytes:
+            raise too_large(f"{head.length} bytes", self.context.max_request_bytes)
         if head.chunked:
             self._chunked = ChunkedBody()
         elif head.length >= SHARE_FROM_BYTES:
             json_length = head.headers.get(JSON_LENGTH, b"")
             padding = -int(json_length[-18:]) % _ALIGNMENT if json_length.isdigit() else 0  # aligns the first tensor
-            self._large = self._context.pool.allocate(padding + head.length).part(padding, head.length)
+            self._large = self.context.pool.allocate(padding + head.length).part(padding, head.length)
             view, begun = self._large.view(), self._unread[: head.length]
             view[: len(begun)] = begun
             del self._unread[: len(begun)]
@@ -200,8 +244,8 @@ class HttpConnection(asyncio.BufferedProtocol):
                 body, self._large, self._unfilled = self._large, None, None
         elif self._chunked is not None:
             whole, size = self._chunked.take(self._unread), len(self._chunked.body)
-            if size > self._context.max_request_bytes:
-                raise too_large(f"at least {size} bytes", self._context.max_request_bytes)
+            if size > self.context.max_request_bytes:
+                raise too_large(f"at least {size} bytes", self.context.max_request_bytes)
             if whole:
                 body, self._chunked = memoryview(self._chunked.body), None
         elif len(self._unread) >= head.length:

@@ -33,7 +33,8 @@ class Head:
         if self.chunked and (coding := self.headers[b"transfer-encoding"]).lower() != b"chunked":
             raise invalid(f"Transfer-Encoding is {quoted(coding.decode('latin-1'))}; expected chunked, or none")
         self.expects_continue = b"expect" in self.headers
-        said = b"Connection: keep-alive\r\n" if parser.get_http_version() == "1.0" else b""
+        self.knows_chunks = parser.get_http_version() != "1.0"
+        said = b"" if self.knows_chunks else b"Connection: keep-alive\r\n"
         self.connection_header = said if self.keep_alive else b"Connection: close\r\n"
 
     def on_url(self, part: bytes) -> None:

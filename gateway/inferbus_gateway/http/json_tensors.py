@@ -10,6 +10,8 @@ from inferbus.errors import invalid, quoted
 from inferbus.tensors import MAX_RANK, Buffer, Shape, Tensor, join_strings, split_strings
 from inferbus_gateway.numbers import pack_numbers, unpack_numbers
 
+MAX_JSON_BYTES = 256 * 2**20  # parsed, JSON takes ten times its size
+
 encode_json = msgspec.json.Encoder().encode
 
 
@@ -23,12 +25,26 @@ def parse_leniently(text: Buffer) -> Any:
     return value
 
 
-def read_data(name: str, datatype: str, shape: Shape, count: int, data: object) -> bytes:
-    if type(data) is not list:
-        raise invalid(f"input {quoted(name)} has data {quoted(data)}; expected a list, or a binary_data_size parameter")
+def parse_object(text: Buffer) -> dict[str, Any]:
+    if len(text) > MAX_JSON_BYTES:
+        raise invalid(f"the body has {len(text)} bytes of JSON; the limit is {MAX_JSON_BYTES}")
+    if not isinstance(value := parse_leniently(text), dict):
+        raise invalid(f"the body is {quoted(value)}; expected a JSON object")
+    return value
+
+
+def flattened(data: list[Any]) -> list[Any]:
     depth = 1
     while data and type(data[0]) is list and depth < MAX_RANK and all(type(row) is list for row in data):
         data, depth = list(itertools.chain.from_iterable(data)), depth + 1
+    return data
+
+
+def read_data(name: str, datatype: str, shape: Shape, count: int, data: object) -> bytes:
+    if type(data) is not list:
+        raise invalid(f"input {quoted(name)} has data {quoted(data)}; expected a list, or a binary_data_size parameter")
+    if data and type(data[0]) is list:
+        data = flattened(data)
     if len(data) != count:
         raise invalid(f"input {quoted(name)} has {len(data)} values; its shape {list(shape)} expects {count}")
     if datatype != "BYTES":

@@ -1,106 +1,81 @@
 """The HTTP routes."""
 
+import inspect
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from functools import lru_cache, partial
 from http import HTTPStatus
-from typing import NamedTuple
 from urllib.parse import unquote
 
 from inferbus.errors import Code, InferError, invalid, quoted
-from inferbus.messages import Reply, Request
+from inferbus.memory.segments import Shared
 from inferbus.tasks import spawn
-from inferbus_gateway import metrics
-from inferbus_gateway.compression import inflate
+from inferbus.tensors import Buffer
 from inferbus_gateway.context import Context
-from inferbus_gateway.http.codec import Body, Wishes, decode_request, encode_response, view_of
-from inferbus_gateway.http.connection import JSON_LENGTH, JSON_TYPE, Exchange
-from inferbus_gateway.http.json_tensors import encode_json, parse_leniently
-from inferbus_gateway.service import Service, parse_version
+from inferbus_gateway.http.connection import JSON_TYPE, Exchange
+from inferbus_gateway.http.control import Control
+from inferbus_gateway.http.generate import Events, OneAnswer
+from inferbus_gateway.http.inference import Inference
+from inferbus_gateway.http.json_tensors import encode_json
+from inferbus_gateway.metrics import page
+from inferbus_gateway.service import Service
+
+_Handler = Callable[..., None]  # given the exchange, then each group of its pattern
 
 _MODEL = r"/v2/models/([^/]+)(?:/versions/([^/]+))?"
-# Parts of Triton's protocol that this release lacks. A caller is told so, not that it has the wrong address.
-_ABSENT = re.compile(
-    rf"/v2/(logging|trace/setting|(system|cuda)sharedmemory/.*|repository/models/.*/(un)?load)"
-    rf"|{_MODEL}/(generate|generate_stream|trace/setting)"
-)
-
-
-class _Route(NamedTuple):
-    method: bytes
-    pattern: str
-    handler: Callable[..., None]
+_REGIONS = r"/v2/(system|cuda)sharedmemory"
+_GET, _POST = b"GET", b"POST"
 
 
 class HttpRoutes:
     def __init__(self, service: Service, context: Context) -> None:
-        self._service = service
-        self._context = context
-        self._routes = [
-            _Route(b"POST", f"{_MODEL}/infer", self._infer),
-            _Route(b"GET", "/v2/health/live", _yes_or_no(lambda: True)),
-            _Route(b"GET", "/v2/health/ready", _yes_or_no(service.is_ready)),
-            _Route(b"GET", "/v2/?", _as_json(service.server_metadata)),
-            _Route(b"GET", "/v2/models/stats()()", self._statistics),
-            _Route(b"GET", _MODEL, _as_json(service.model_metadata)),
-            _Route(b"GET", f"{_MODEL}/ready", _yes_or_no(service.is_model_ready)),
-            _Route(b"GET", f"{_MODEL}/config", _as_json(service.model_config)),
-            _Route(b"GET", f"{_MODEL}/stats", self._statistics),
-            _Route(b"POST", "/v2/repository/index", self._index),
-        ]
+        inference, control = Inference(service, context), Control(service)
+        self._routes: dict[str, dict[bytes, _Handler]] = {
+            f"{_MODEL}/infer": {_POST: inference.infer},
+            f"{_MODEL}/generate": {_POST: partial(inference.generate, OneAnswer)},
+            f"{_MODEL}/generate_stream": {_POST: partial(inference.generate, Events)},
+            "/v2/health/live": {_GET: _yes_or_no(lambda: True)},
+            "/v2/health/ready": {_GET: _yes_or_no(service.is_ready)},
+            "/v2/?": {_GET: _description(service.server_metadata)},
+            "/v2/models/stats()()": {_GET: _description(service.model_statistics)},
+            _MODEL: {_GET: _description(service.model_metadata)},
+            f"{_MODEL}/ready": {_GET: _yes_or_no(service.is_model_ready)},
+            f"{_MODEL}/config": {_GET: _description(service.model_config)},
+            f"{_MODEL}/stats": {_GET: _description(service.model_statistics)},
+            f"(?:{_MODEL}|/v2)/trace/setting": dict.fromkeys((_GET, _POST), _as_json(control.trace_settings)),
+            "/v2/logging": dict.fromkeys((_GET, _POST), _as_json(control.log_settings)),
+            "/v2/repository/index": {_POST: _as_json(control.index)},
+            "/v2/repository/models/([^/]+)/load": {_POST: _as_json(control.load)},
+            "/v2/repository/models/([^/]+)/unload": {_POST: _as_json(control.unload)},
+            f"{_REGIONS}(?:/region/([^/]+))?/status": {_GET: _as_json(control.region_status)},
+            f"{_REGIONS}/region/([^/]+)/register": {_POST: _as_json(control.register_region)},
+            f"{_REGIONS}(?:/region/([^/]+))?/unregister": {_POST: _as_json(control.unregister_region)},
+        }
         self._find = lru_cache(1024)(self._match)
 
     def handle(self, exchange: Exchange) -> None:
-        route, arguments = self._find(exchange.head.target)
-        if exchange.head.method == route.method or _allowed(exchange, route.method):
-            route.handler(exchange, *arguments)
+        handlers, arguments = self._find(exchange.head.target)
+        method = exchange.head.method
+        if method in handlers or _allowed(exchange, handlers):
+            (handlers.get(method) or handlers[_GET])(exchange, *arguments)
 
-    def _match(self, target: bytes) -> tuple[_Route, list[str]]:
+    def _match(self, target: bytes) -> tuple[Mapping[bytes, _Handler], list[str]]:
         path = _path_of(target)
-        for route in self._routes:
-            if match := re.fullmatch(route.pattern, path):
-                return route, [unquote(argument) for argument in match.groups("")]
-        if _ABSENT.fullmatch(path):
-            raise InferError(Code.UNIMPLEMENTED, f"{quoted(path)} is not supported in this release")
+        for pattern, handlers in self._routes.items():
+            if match := re.fullmatch(pattern, path):
+                return handlers, [unquote(argument) for argument in match.groups("")]
         raise InferError(Code.NOT_FOUND, f"there is nothing at {quoted(path)}; inference is at /v2/models/NAME/infer")
-
-    def _infer(self, exchange: Exchange, model: str, version: str) -> None:
-        service, headers = self._service, exchange.head.headers
-        request = Request(model, [], parse_version(version) if version else None, timeout_s=self._context.timeout_s)
-        body = self._inflated(exchange) if b"content-encoding" in headers else exchange.body
-        wishes = decode_request(request, body, headers.get(JSON_LENGTH), service.config_for)
-        answer = partial(_answer_inference, exchange, model, request.id, wishes)
-        exchange.on_abandon = service.infer(request, wishes.classes, answer).cancel
-
-    def _statistics(self, exchange: Exchange, model: str, version: str) -> None:
-        async def render() -> bytes:
-            return encode_json(await self._service.model_statistics(model, version))
-
-        spawn(_answer_later(exchange, JSON_TYPE, render()))
-
-    def _index(self, exchange: Exchange) -> None:
-        body = self._inflated(exchange)
-        options = parse_leniently(view_of(body)) if len(body) else {}
-        if not isinstance(options, dict) or not isinstance(options.get("ready", False), bool):
-            raise invalid(f'the body is {quoted(options)}; expected nothing, or {{"ready": true}}')
-        _as_json(self._service.repository_index)(exchange, options.get("ready", False))
-
-    def _inflated(self, exchange: Exchange) -> Body:
-        encoding = exchange.head.headers.get(b"content-encoding")
-        if encoding is None or encoding.lower() == b"identity":
-            return exchange.body
-        return inflate(view_of(exchange.body), encoding.decode("latin-1").lower(), self._context.max_request_bytes)
 
 
 class MetricsRoute:
-    def __init__(self, source: metrics.Metrics) -> None:
+    def __init__(self, source: page.Metrics) -> None:
         self._source = source
 
     def handle(self, exchange: Exchange) -> None:
         if _path_of(exchange.head.target).rstrip("/") != "/metrics":
             raise InferError(Code.NOT_FOUND, "this port serves only /metrics")
-        if _allowed(exchange, b"GET"):
-            spawn(_answer_later(exchange, f"Content-Type: {metrics.CONTENT_TYPE}\r\n".encode(), self._source.render()))
+        if _allowed(exchange, [_GET]):
+            spawn(_answer_later(exchange, f"Content-Type: {page.CONTENT_TYPE}\r\n".encode(), self._source.render()))
 
 
 def _path_of(target: bytes) -> str:
@@ -108,30 +83,34 @@ def _path_of(target: bytes) -> str:
     return text.partition("?")[0] if text.startswith("/") else re.sub(r"^\w+://[^/]*|\?.*", "", text)
 
 
-def _allowed(exchange: Exchange, method: bytes) -> bool:
-    if exchange.head.method == method or (exchange.head.method, method) == (b"HEAD", b"GET"):
+def _allowed(exchange: Exchange, methods: Collection[bytes]) -> bool:
+    if exchange.head.method.replace(b"HEAD", _GET) in methods:
         return True
-    error = invalid(f"the method is {exchange.head.method.decode()}; this address expects {method.decode()}")
-    exchange.fail(error, HTTPStatus.METHOD_NOT_ALLOWED, b"Allow: %s\r\n" % method)
+    allowed = b", ".join(methods)
+    error = invalid(f"the method is {exchange.head.method.decode()}; this address expects {allowed.decode()}")
+    exchange.fail(error, HTTPStatus.METHOD_NOT_ALLOWED, b"Allow: %s\r\n" % allowed)
     return False
 
 
-def _yes_or_no(ask: Callable[..., bool]) -> Callable[..., None]:
+def _yes_or_no(ask: Callable[..., bool]) -> _Handler:
     return lambda exchange, *arguments: exchange.respond(HTTPStatus.OK if ask(*arguments) else HTTPStatus.BAD_REQUEST)
 
 
-def _as_json(describe: Callable[..., object]) -> Callable[..., None]:
-    return lambda exchange, *arguments: exchange.respond(HTTPStatus.OK, JSON_TYPE, [encode_json(describe(*arguments))])
+def _description(describe: Callable[..., object]) -> _Handler:
+    return _as_json(lambda _, *arguments: describe(*arguments))
 
 
-def _answer_inference(exchange: Exchange, model: str, request_id: str, wishes: Wishes, reply: Reply) -> None:
-    if reply.error is not None:
-        exchange.fail(reply.error)
-        return
-    try:
-        exchange.respond(200, *encode_response(model, request_id, wishes, reply))
-    except Exception as error:
-        exchange.fail(error)
+def _as_json(act: Callable[..., object]) -> _Handler:
+    async def render(exchange: Exchange, body: Buffer | Shared, *arguments: str) -> bytes:
+        exchange.body = body  # the connection has let go of it by now
+        result = act(exchange, *arguments)
+        result = await result if inspect.isawaitable(result) else result
+        return b"" if result is None else encode_json(result)
+
+    def handle(exchange: Exchange, *arguments: str) -> None:
+        spawn(_answer_later(exchange, JSON_TYPE, render(exchange, exchange.body, *arguments)))
+
+    return handle
 
 
 async def _answer_later(exchange: Exchange, headers: bytes, body: Awaitable[bytes]) -> None:

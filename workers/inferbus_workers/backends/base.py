@@ -12,6 +12,8 @@ from inferbus.arrays import Array
 from inferbus.errors import InferError, LoadError, quoted
 from inferbus.messages import Parameters
 
+DEFAULT_MAX_BATCH_VARIABLE = "INFERBUS_DEFAULT_MAX_BATCH_SIZE"  # the server sets it from --backend-config
+
 Arrays = dict[str, Array]
 Config = dict[str, Any]  # in Triton's JSON form
 

@@ -6,9 +6,7 @@ from typing import NamedTuple
 
 from inferbus.datatypes import to_config_type
 from inferbus.errors import LoadError, quoted
-from inferbus_workers.backends.base import Config, added_inputs, added_outputs
-
-DEFAULT_MAX_BATCH_VARIABLE = "INFERBUS_DEFAULT_MAX_BATCH_SIZE"  # the server sets it from --backend-config
+from inferbus_workers.backends.base import DEFAULT_MAX_BATCH_VARIABLE, Config, added_inputs, added_outputs
 
 
 class Declared(NamedTuple):

@@ -4,12 +4,12 @@ import logging
 from collections.abc import Mapping
 
 from inferbus.errors import quoted
-from inferbus.logs import add_stderr_handler
+from inferbus.logs import add_handler
 from inferbus_workers.backends.base import ModelSpec
 
 _log = logging.getLogger("inferbus.backend")
 _log.propagate = False  # runtimes put handlers of their own on the root
-add_stderr_handler(_log, verbose=False)
+add_handler(_log, logging.INFO)
 
 
 def warn_of_ignored(spec: ModelSpec, reasons: Mapping[str, str]) -> None:

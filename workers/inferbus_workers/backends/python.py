@@ -107,7 +107,7 @@ class PythonBackend:
         return request
 
     def _forward(self, stream: Stream, response: pb_utils.InferenceResponse | None, final: bool) -> None:
-        stream.send(response and self._contents(response), final)
+        stream.send(self._contents(response) if response else None, final)
 
     def _result(self, request: pb_utils.InferenceRequest, response: object) -> Arrays | InferError | Later:
         if request._release_flags == pb_utils.TRITONSERVER_REQUEST_RELEASE_RESCHEDULE:

@@ -38,7 +38,7 @@ class InstanceGroup:
         instances, limiter = _instances(source.config), facilities.rate_limiter
         with source.blamed():
             self._specs = _plan_processes(source, instances, facilities.cores)
-            self._needs = {name: limiter and limiter.need_of(group) for name, group in instances.items()}
+            self._needs = {name: limiter.need_of(group) if limiter else None for name, group in instances.items()}
         self.count = len(instances)
         self._source = source
         self._facilities = facilities

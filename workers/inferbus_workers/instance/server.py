@@ -55,7 +55,7 @@ class Call:
     def next(self) -> Response:
         answer = self._line.next_answer(self._number)
         arrays = {tensor.name: to_array(tensor) for tensor in answer.outputs}
-        return Response(arrays, answer.failure and answer.failure.as_error(), answer.final)
+        return Response(arrays, answer.failure.as_error() if answer.failure else None, answer.final)
 
     def cancel(self) -> None:
         self._abandon()

@@ -40,7 +40,8 @@ class ReplyOrder:
         self._places: deque[tuple[Delivery, deque[Reply]]] = deque()
 
     def admit(self, delivery: Delivery) -> Delivery:
-        self._places.append((delivery, replies := deque()))
+        replies = deque[Reply]()
+        self._places.append((delivery, replies))
         return Relay(delivery, partial(self._hold, replies))
 
     def _hold(self, replies: deque[Reply], reply: Reply) -> None:

@@ -13,7 +13,7 @@ from inferbus.messages import Parameters, SequenceId, sequence_of
 from inferbus.protos import Message
 from inferbus.tensors import Tensor, has_handles
 from inferbus_workers import samples
-from inferbus_workers.instance.frames import Failure, Results, Task, task_numbers
+from inferbus_workers.instance.frames import Failure, Respond, Results, Task, task_numbers
 from inferbus_workers.instance.group import InstanceGroup
 from inferbus_workers.instance.lane import Lane
 from inferbus_workers.scheduling.batcher import BatchPolicy
@@ -59,9 +59,8 @@ class SequenceScheduler(InstanceScheduler):
 
     @property
     def window(self) -> int:
-        return (
-            self._instances.count * self._policy.slots + 1
-        )  # in sequences, so a worker with free slots takes the next
+        """In sequences, so that a worker with free slots takes the next."""
+        return self._instances.count * self._policy.slots + 1
 
     @property
     def waiting(self) -> int:
@@ -168,7 +167,7 @@ class SequenceScheduler(InstanceScheduler):
             if due_ns is not None:
                 dues.append(due_ns)
             elif chosen and self._instances.reserve(lane):
-                self._start(lane, [seated and self._open[seated.id] for seated in chosen], now_ns)
+                self._start(lane, [self._open[seated.id] if seated else None for seated in chosen], now_ns)
         self._dispatch_at(min(dues, default=None))
 
     def _add_state(self, sequence: _Open) -> None:
@@ -223,6 +222,12 @@ class SequenceScheduler(InstanceScheduler):
         else:
             self._answer(list(done), list(done.values()), started_ns, outcome.compute)
         self._dispatch()
+
+    def _respond(self, job: Job, frame: Respond) -> None:
+        if self._inputs.initial_state and isinstance(frame.result, list):
+            sequence = self._open.get((job.task.parameters or {}).get("sequence_id"))
+            frame.result = _take_state(sequence.state if sequence else {}, frame.result, job.task.outputs)
+        super()._respond(job, frame)
 
     def _reschedule(self, sequence: _Open, job: Job) -> None:
         if job.delivery.cancelled or self._open.get(sequence.id) is not sequence:

@@ -1,0 +1,38 @@
+"""Makes a worker from its settings."""
+
+import os
+
+from inferbus.bus.base import Bus
+from inferbus.host import usable_cores
+from inferbus.memory.pool import Pool
+from inferbus.registry.base import Registry
+from inferbus_cli.compound_flags import LocalCache, RedisCache, read_backend_config, read_metrics_config, read_resources
+from inferbus_cli.settings import Models
+from inferbus_workers.backends.base import DEFAULT_MAX_BATCH_VARIABLE
+from inferbus_workers.cache.stores import LocalStore, RedisStore, Store
+from inferbus_workers.loader import LoadOptions
+from inferbus_workers.worker import Worker, WorkerOptions
+
+
+def new_worker(settings: Models, bus: Bus, registry: Registry, pool: Pool) -> Worker:
+    os.environ[DEFAULT_MAX_BATCH_VARIABLE] = str(read_backend_config(settings.backend_config).default_max_batch_size)
+    options = WorkerOptions(
+        settings.model_repository,
+        settings.cores or usable_cores(),
+        settings.model_control_mode,
+        settings.repository_poll_secs,
+        LoadOptions(settings.model_config_name, settings.model_load_thread_count, settings.model_load_retry_count),
+        completes_configs=not (settings.disable_auto_complete_config or settings.strict_model_config),
+        resource_limits=None if settings.rate_limit == "off" else read_resources(settings.rate_limit_resource),
+        cache=_store(settings.cache()),
+        summarises_latency=read_metrics_config(settings.metrics_config).summary_latencies,
+    )
+    return Worker(bus, registry, pool, options)
+
+
+def _store(cache: LocalCache | RedisCache | None) -> Store | None:
+    if isinstance(cache, RedisCache):
+        password = cache.password or os.environ.get("TRITONCACHE_REDIS_PASSWORD", "")
+        user = cache.user or os.environ.get("TRITONCACHE_REDIS_USERNAME", "")
+        return RedisStore(cache.host, cache.port, cache.db, user, password, cache.ttl)
+    return LocalStore(cache.size) if cache else None

@@ -1,0 +1,116 @@
+"""Reads the tritonserver flags that hold several settings, such as --cache-config=local,size=1048576."""
+
+from collections.abc import Iterable
+from typing import Annotated, Literal, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+
+from inferbus.errors import quoted
+
+M = TypeVar("M", bound=BaseModel)
+
+
+def _quantiles(text: str) -> list[str]:
+    return [pair.partition(":")[0] for pair in text.split(",")]  # Triton's error for each; ours is always 5%
+
+
+class MetricsConfig(BaseModel, extra="forbid"):
+    counter_latencies: bool = True
+    histogram_latencies: bool = False
+    summary_latencies: bool = False
+    summary_quantiles: Annotated[tuple[Annotated[float, Field(ge=0, le=1)], ...], BeforeValidator(_quantiles)] = (
+        0.5,
+        0.9,
+        0.95,
+        0.99,
+        0.999,
+    )
+
+
+class LocalCache(BaseModel, extra="forbid"):
+    size: int = Field(ge=0)
+
+
+class RedisCache(BaseModel, extra="ignore"):  # Triton's pool sizes and timeouts
+    host: str
+    port: int = Field(gt=0, le=65535)
+    db: int = Field(0, ge=0)
+    user: str = ""
+    password: str = ""
+    ttl: int = Field(24 * 3600, gt=0)
+
+
+class TraceConfig(BaseModel, extra="ignore"):  # and those of OpenTelemetry's exporter
+    level: list[Literal["OFF", "TIMESTAMPS", "TENSORS"]] = ["OFF"]
+    rate: int = Field(1000, ge=0)
+    count: int = Field(-1, ge=-1)
+    log_frequency: int = Field(0, ge=0)
+    file: str = ""
+    mode: Literal["triton", "opentelemetry"] = "triton"
+
+
+class BackendConfig(BaseModel, extra="ignore"):
+    default_max_batch_size: int = Field(4, ge=0)
+
+
+def read_metrics_config(entries: Iterable[str]) -> MetricsConfig:
+    return _validated(
+        "--metrics-config", MetricsConfig, {key: value for _, key, value in _split("--metrics-config", entries)}
+    )
+
+
+def read_backend_config(entries: Iterable[str]) -> BackendConfig:
+    return _validated(
+        "--backend-config", BackendConfig, {key: value for _, key, value in _split("--backend-config", entries)}
+    )
+
+
+def read_trace_config(entries: Iterable[str]) -> TraceConfig:
+    triples = _split("--trace-config", entries)
+    levels = [value.upper() for _, key, value in triples if key == "level"]
+    values: dict[str, object] = {key: value for _, key, value in triples}
+    return _validated("--trace-config", TraceConfig, values | ({"level": levels} if levels else {}))
+
+
+def read_cache_config(entries: Iterable[str]) -> LocalCache | RedisCache | None:
+    if not (triples := _split("--cache-config", entries)):
+        return None
+    values: dict[str, object] = {key: value for _, key, value in triples}
+    kinds = {kind for kind, _, _ in triples}
+    if kinds == {"local"}:
+        return _validated("--cache-config", LocalCache, values)
+    if kinds == {"redis"}:
+        return _validated("--cache-config", RedisCache, values)
+    raise ValueError(
+        f"--cache-config names the caches {quoted(sorted(kinds))}; expected local or redis, as in local,size=1048576"
+    )
+
+
+def read_resources(entries: Iterable[str]) -> dict[str, int]:
+    limits: dict[str, int] = {}
+    for entry in entries:
+        name, count, *device = [*entry.split(":"), ""] if ":" not in entry else entry.split(":")
+        if not (name and count.isascii() and count.isdigit() and len(device) <= 1):
+            raise ValueError(f"--rate-limit-resource is {quoted(entry)}; expected NAME:COUNT or NAME:COUNT:DEVICE")
+        limits[name] = max(limits.get(name, 0), int(count))
+    return limits
+
+
+def _split(flag: str, entries: Iterable[str]) -> list[tuple[str, str, str]]:
+    """Each entry is [SCOPE,]KEY=VALUE."""
+    triples = []
+    for entry in entries:
+        left, equals, value = entry.partition("=")
+        if not equals:
+            raise ValueError(f"{flag} is {quoted(entry)}; expected a setting, an equals sign and a value")
+        scope, _, key = left.rpartition(",")
+        triples.append((scope.strip().lower(), key.strip().lower().replace("-", "_"), value))
+    return triples
+
+
+def _validated(flag: str, kind: type[M], values: dict[str, object]) -> M:
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        problems = (f"{problem['loc'][0]}: {problem['msg'].lower()}" for problem in error.errors())
+        raise ValueError(f"{flag} has a problem with {'; '.join(problems)}") from None

@@ -1,0 +1,61 @@
+"""The flags of tritonserver that are no setting here. Each is accepted with a warning, or refused."""
+
+import argparse
+from collections.abc import Iterator
+
+from inferbus.errors import SetupError, quoted
+
+_ONE_LOOP = "a gateway serves every connection from one event loop"
+_NO_PINGS = "the gateway answers every ping, sends none, and keeps a connection until it is idle for an hour"
+_NO_GPU = "this release runs models on the CPU"
+_NO_LIBRARIES = "Triton's shared libraries are not loaded"
+_SWITCHED_OFF = "it belongs to a feature that is switched off"
+
+_NO_EFFECT = {
+    "id": "the server's name is always inferbus",
+    "metrics-interval-ms": "metrics are read when they are asked for",
+    "grpc-infer-response-compression-level": "gRPC responses are not compressed",
+    "host-policy": "pin a worker with taskset or numactl instead",
+    **dict.fromkeys(("http-thread-count", "grpc-infer-thread-count", "buffer-manager-thread-count"), _ONE_LOOP),
+    **dict.fromkeys(("grpc-infer-allocation-pool-size", "grpc-max-response-pool-size"), _ONE_LOOP),
+    **dict.fromkeys(
+        ("grpc-keepalive-time", "grpc-keepalive-timeout", "grpc-keepalive-permit-without-calls"), _NO_PINGS
+    ),
+    **dict.fromkeys(("grpc-http2-max-pings-without-data", "grpc-http2-max-ping-strikes"), _NO_PINGS),
+    **dict.fromkeys(("grpc-http2-min-recv-ping-interval-without-data",), _NO_PINGS),
+    **dict.fromkeys(("grpc-max-connection-age", "grpc-max-connection-age-grace"), _NO_PINGS),
+    **dict.fromkeys(("allow-gpu-metrics", "enable-peer-access", "min-supported-compute-capability"), _NO_GPU),
+    **dict.fromkeys(("pinned-memory-pool-byte-size", "cuda-memory-pool-byte-size"), _NO_GPU),
+    **dict.fromkeys(("cuda-virtual-address-size", "model-load-gpu-limit"), _NO_GPU),
+    **dict.fromkeys(("backend-directory", "repoagent-directory", "cache-directory"), _NO_LIBRARIES),
+    **dict.fromkeys(("grpc-server-cert", "grpc-server-key", "grpc-root-cert"), _SWITCHED_OFF),
+    **dict.fromkeys(("sagemaker-address", "sagemaker-port", "sagemaker-safe-port-range"), _SWITCHED_OFF),
+    **dict.fromkeys(("sagemaker-thread-count", "vertex-ai-port", "vertex-ai-thread-count"), _SWITCHED_OFF),
+    **dict.fromkeys(("vertex-ai-default-model",), _SWITCHED_OFF),
+}
+
+# Going on without these would change who gets in, or what is answered.
+_REFUSED = {
+    **dict.fromkeys(("grpc-use-ssl", "grpc-use-ssl-mutual"), "end TLS in a proxy before the gateway"),
+    **dict.fromkeys(
+        ("http-restricted-api", "grpc-restricted-protocol"), "restrict routes in a proxy before the gateway"
+    ),
+    **dict.fromkeys(("allow-sagemaker", "allow-vertex-ai"), "call the KServe v2 routes instead"),
+    "model-namespacing": "give each model a name that no other repository uses",
+}
+_OFF = ("false", "off", "0")
+
+
+def add_triton_flags(parser: argparse.ArgumentParser) -> None:
+    for name in (*_NO_EFFECT, *_REFUSED):
+        parser.add_argument(f"--{name}", dest=name, action="append", nargs="?", const="true", help=argparse.SUPPRESS)
+
+
+def warnings_for(flags: argparse.Namespace) -> Iterator[str]:
+    for name, way_forward in _REFUSED.items():
+        if any(value.lower() not in _OFF for value in getattr(flags, name) or ()):
+            raise SetupError(f"--{name} is not supported, and ignoring it would not be safe; {way_forward}")
+    yield from (f"--{name} has no effect: {why}" for name, why in _NO_EFFECT.items() if getattr(flags, name))
+    for entry in getattr(flags, "backend_config", None) or ():
+        if "default-max-batch-size=" not in entry:
+            yield f"--backend-config {quoted(entry.partition('=')[0])} has no effect: only default-max-batch-size has"

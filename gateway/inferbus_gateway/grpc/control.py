@@ -1,0 +1,50 @@
+"""The gRPC methods that change the server. Each gives its response's fields."""
+
+from inferbus.errors import invalid, quoted
+from inferbus.protos import Message
+from inferbus_gateway.grpc.codec import plain_parameters
+from inferbus_gateway.regions import no_cuda_regions
+from inferbus_gateway.service import Json, Service
+from inferbus_gateway.trust import Peer
+
+_LOG_VALUE_FIELDS = {bool: "bool_param", int: "uint32_param", str: "string_param"}
+
+
+class Control:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    async def load(self, asked: Message, peer: Peer) -> None:
+        files = plain_parameters(asked.parameters)
+        config = files.pop("config", "")
+        for key, value in [*files.items(), ("config", config)]:
+            if not isinstance(value, str if key == "config" else bytes):
+                raise invalid(f"parameter {quoted(key)} has the wrong type; config is a string, and a file is bytes")
+        await self._service.load(asked.model_name, config, files, peer)
+
+    async def unload(self, asked: Message, _: Peer) -> None:
+        await self._service.unload(asked.model_name, bool(plain_parameters(asked.parameters).get("unload_dependents")))
+
+    async def log_settings(self, asked: Message, _: Peer) -> Json:
+        given = {key: value for key, value in asked.settings.items() if value.WhichOneof("parameter_choice")}
+        settings = await self._service.settings.log(plain_parameters(given))
+        return {"settings": {key: {_LOG_VALUE_FIELDS[type(value)]: value} for key, value in settings.items()}}
+
+    async def trace_settings(self, asked: Message, _: Peer) -> Json:
+        changes = {key: list(setting.value) or None for key, setting in asked.settings.items()}
+        settings = await self._service.trace_settings(asked.model_name, changes)
+        return {"settings": {key: {"value": v if isinstance(v, list) else [v]} for key, v in settings.items()}}
+
+    def region_status(self, asked: Message, peer: Peer) -> Json:
+        return {"regions": {each["name"]: each for each in self._service.regions_for(peer).status(asked.name)}}
+
+    def register_region(self, asked: Message, peer: Peer) -> None:
+        self._service.regions_for(peer).register(asked.name, asked.key, asked.offset, asked.byte_size)
+
+    def unregister_region(self, asked: Message, peer: Peer) -> None:
+        self._service.regions_for(peer).unregister(asked.name)
+
+
+def refuse_cuda_region(asked: Message, _: Peer) -> None:
+    if asked.name:
+        raise no_cuda_regions(asked.name)

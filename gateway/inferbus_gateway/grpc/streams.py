@@ -1,0 +1,151 @@
+"""ModelStreamInfer: any number of requests and responses on one call."""
+
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+
+from inferbus.errors import Code, InferError, invalid
+from inferbus.messages import Reply, Request
+from inferbus.protos import service_pb2
+from inferbus.tensors import Buffer
+from inferbus_gateway.compression import too_large
+from inferbus_gateway.context import MAX_UNSENT_BYTES, Context, as_infer_error, forward_headers
+from inferbus_gateway.grpc.codec import decode_request, fill_response, parse_message
+from inferbus_gateway.grpc.frames import Headers
+from inferbus_gateway.grpc.protocol import PREFIX_BYTES, RESPONSE_HEADERS, BaseCall, framed, status_trailers
+from inferbus_gateway.grpc.transport import Stream
+from inferbus_gateway.service import Service, is_decoupled
+
+
+class _Turn:
+    """One request on the stream."""
+
+    __slots__ = ("cancel", "id", "model", "ordered", "wants_empty_final", "withheld")
+
+    def __init__(self) -> None:
+        self.model = self.id = ""
+        self.ordered, self.wants_empty_final = True, False
+        self.cancel: Callable[[], None] | None = None
+        self.withheld = b""
+
+
+class InferStream(BaseCall):
+    """As in Triton, ordinary models answer in the order of the requests, and decoupled ones as they please."""
+
+    def __init__(self, context: Context, service: Service, stream: Stream, headers: Headers) -> None:
+        super().__init__(context, stream, headers)
+        self._service = service
+        self._unread = bytearray()
+        self._open: set[_Turn] = set()
+        self._in_order: deque[_Turn] = deque()
+        self._withheld_bytes = 0
+        self._asking = True
+        self._ends_at_error = headers.get(b"triton_grpc_error", b"").lower() == b"true"
+        stream.connection.begin(stream, RESPONSE_HEADERS)
+
+    def data_received(self, data: bytes) -> None:
+        unread, connection, limit = self._unread, self._stream.connection, self._context.max_request_bytes
+        unread += data
+        connection.buffered_bytes += len(data)
+        while len(unread) >= PREFIX_BYTES:
+            end = PREFIX_BYTES + int.from_bytes(unread[1:PREFIX_BYTES])
+            if end - PREFIX_BYTES > limit:
+                self._end(too_large(f"{end - PREFIX_BYTES} bytes", limit))
+            elif len(unread) >= end:
+                message = unread[:end]
+                del unread[:end]
+                connection.buffered_bytes -= end
+                self._ask(memoryview(message))
+                continue
+            elif error := self._connection_overload():
+                self._end(error)
+            break
+
+    def request_ended(self) -> None:
+        self._asking = False
+        if self._unread:
+            self._end(invalid(f"the stream ends with {len(self._unread)} bytes that are not a whole message"))
+        elif not self._open:
+            self._end(None)
+
+    def closing(self) -> None:
+        if not self._open:
+            self._end(InferError(Code.UNAVAILABLE, "this server is closing the connection; open a new stream"))
+
+    def abandoned(self) -> None:
+        self._stream.connection.buffered_bytes -= len(self._unread)
+        self._unread.clear()
+        self._in_order.clear()
+        turns, self._open = self._open, set()
+        for turn in turns:
+            if turn.cancel is not None:
+                turn.cancel()
+
+    def _ask(self, framed_message: Buffer) -> None:
+        self._open.add(turn := _Turn())
+        try:
+            message = parse_message(service_pb2.ModelInferRequest, self._unframed(framed_message))
+            turn.model, turn.id = message.model_name, message.id
+            request, wishes = decode_request(message, self.timeout_s)
+            self._prepare(turn, request)
+            turn.cancel = self._service.infer(request, wishes, self, partial(self._receive, turn)).cancel
+        except Exception as error:
+            if turn.ordered:
+                self._in_order.append(turn)
+            self._receive(turn, Reply.failure(as_infer_error(error)))
+        else:
+            if turn.ordered:
+                self._in_order.append(turn)
+
+    def _prepare(self, turn: _Turn, request: Request) -> None:
+        request.streamed = is_decoupled(self._service.config_for(request))
+        turn.ordered = not request.streamed
+        turn.wants_empty_final = bool((request.parameters or {}).get("triton_enable_empty_final_response"))
+        if self._context.grpc_forwards:
+            forward_headers(self._context.grpc_forwards, self.headers, request)
+
+    def _receive(self, turn: _Turn, reply: Reply) -> None:
+        if turn not in self._open:
+            return
+        if reply.error is not None and self._ends_at_error:
+            self._end(reply.error)
+            return
+        connection, stream = self._stream.connection, self._stream
+        if stream.backlog_bytes + self._withheld_bytes > MAX_UNSENT_BYTES:
+            problem = (
+                f"over {MAX_UNSENT_BYTES} bytes of responses wait on this stream; read faster, or send less at once"
+            )
+            self._end(InferError(Code.RESOURCE_EXHAUSTED, problem))
+            return
+        if turn.ordered:
+            turn.withheld = _encode(turn, reply)
+            self._withheld_bytes += len(turn.withheld)
+            while self._in_order and (message := self._in_order[0].withheld):
+                self._in_order.popleft()
+                self._withheld_bytes -= len(message)
+                connection.push(stream, message)
+        elif not reply.bare or (reply.final and turn.wants_empty_final):
+            connection.push(stream, _encode(turn, reply))
+        if reply.final:
+            self._open.discard(turn)
+            if not (self._open or self._asking):
+                self._end(None)
+
+    def _end(self, error: InferError | None) -> None:
+        self.abandoned()
+        self._stream.connection.finish(self._stream, status_trailers(error))
+
+
+def _encode(turn: _Turn, reply: Reply) -> bytes:
+    message = service_pb2.ModelStreamInferResponse()
+    try:
+        if reply.error is not None:
+            raise reply.error
+        fill_response(message.infer_response, turn.model, turn.id, reply)
+    except Exception as error:
+        message.Clear()
+        message.error_message = as_infer_error(error).message or "the model failed, and gave no reason"
+        message.infer_response.id = turn.id
+        error.__traceback__ = None
+    message.infer_response.parameters["triton_final_response"].bool_param = reply.final
+    return framed(message.SerializeToString())

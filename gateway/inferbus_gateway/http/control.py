@@ -1,0 +1,90 @@
+"""The HTTP routes that describe or change the server. Each gives what to send as JSON, or None for no body."""
+
+import base64
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct, field
+
+from inferbus.errors import invalid, quoted
+from inferbus_gateway.http.codec import view_of
+from inferbus_gateway.http.connection import Exchange
+from inferbus_gateway.http.json_tensors import parse_object
+from inferbus_gateway.regions import no_cuda_regions
+from inferbus_gateway.service import Json, Service
+
+T = TypeVar("T")
+
+_Size = Annotated[int, Meta(ge=0)]
+
+
+class _Index(Struct):
+    ready: bool = False
+
+
+class _Load(Struct):
+    parameters: dict[str, str] = field(default_factory=dict)
+
+
+class _Unload(Struct):
+    parameters: dict[str, bool] = field(default_factory=dict)
+
+
+class _Registration(Struct):
+    key: str
+    byte_size: _Size
+    offset: _Size = 0
+
+
+class Control:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    def index(self, exchange: Exchange) -> list[Json]:
+        return self._service.repository_index(_read(exchange, _Index).ready)
+
+    async def load(self, exchange: Exchange, model: str) -> None:
+        parameters = _read(exchange, _Load).parameters
+        config = parameters.pop("config", "")
+        await self._service.load(
+            model, config, {key: _decoded(key, text) for key, text in parameters.items()}, exchange
+        )
+
+    async def unload(self, exchange: Exchange, model: str) -> None:
+        await self._service.unload(model, _read(exchange, _Unload).parameters.get("unload_dependents", False))
+
+    async def log_settings(self, exchange: Exchange) -> Json:
+        return await self._service.settings.log(_read(exchange, dict[str, Any]))
+
+    async def trace_settings(self, exchange: Exchange, model: str, _version: str) -> Json:
+        return await self._service.trace_settings(model, _read(exchange, dict[str, Any]))
+
+    def region_status(self, exchange: Exchange, kind: str, name: str) -> list[Json]:
+        if kind == "cuda" and name:
+            raise no_cuda_regions(name)
+        return [] if kind == "cuda" else self._service.regions_for(exchange).status(name)
+
+    def register_region(self, exchange: Exchange, kind: str, name: str) -> None:
+        if kind == "cuda":
+            raise no_cuda_regions(name)
+        asked = _read(exchange, _Registration)
+        self._service.regions_for(exchange).register(name, asked.key, asked.offset, asked.byte_size)
+
+    def unregister_region(self, exchange: Exchange, kind: str, name: str) -> None:
+        if kind != "cuda":
+            self._service.regions_for(exchange).unregister(name)
+
+
+def _read(exchange: Exchange, kind: type[T]) -> T:
+    body = view_of(exchange.inflated_body()) if exchange.head.method == b"POST" else b""
+    try:
+        return msgspec.convert(parse_object(body) if len(body) else {}, kind)
+    except msgspec.ValidationError as error:
+        raise invalid(f"the body does not fit this address: {error}") from None
+
+
+def _decoded(key: str, text: str) -> bytes:
+    try:
+        return base64.b64decode("".join(text.split()), validate=True)
+    except ValueError:
+        raise invalid(f"parameter {quoted(key)} is not base64; expected config, or a file's encoded bytes") from None

@@ -1,0 +1,117 @@
+"""Triton's generate endpoints: flat JSON in, and flat JSON or server-sent events out."""
+
+import math
+from http import HTTPStatus
+from typing import Any
+
+from msgspec import Raw
+
+from inferbus.datatypes import from_config_type
+from inferbus.errors import invalid, quoted
+from inferbus.messages import Reply, Request, checked_parameters
+from inferbus.tensors import Buffer, Tensor
+from inferbus_gateway.context import as_infer_error
+from inferbus_gateway.http.connection import JSON_TYPE, Exchange
+from inferbus_gateway.http.json_tensors import encode_json, flattened, parse_object, read_data, written_data
+
+_EVENT_HEADERS = (
+    b"Content-Type: text/event-stream; charset=utf-8\r\nCache-Control: no-cache\r\nX-Accel-Buffering: no\r\n"
+)
+
+
+def decode_prompt(request: Request, body: Buffer, config: dict[str, Any]) -> None:
+    """Keys that name inputs become tensors, and the others parameters."""
+    fields, inputs = parse_object(body), {entry["name"]: entry for entry in config["input"]}
+    if "parameters" not in inputs and isinstance(fields.get("parameters"), dict):
+        fields |= fields.pop("parameters")
+    if "id" not in inputs and isinstance(fields.get("id"), str):
+        request.id = fields.pop("id")
+    parameters = {}
+    for key, value in fields.items():
+        if value is None:
+            continue
+        if key in inputs:
+            dims = [-1, *inputs[key]["dims"]] if config["max_batch_size"] else inputs[key]["dims"]
+            request.inputs.append(_tensor(key, from_config_type(inputs[key]["data_type"]), dims, value))
+        elif isinstance(value, list | dict):
+            raise invalid(
+                f"{quoted(key)} is no input, and too complex for a parameter; the inputs are {quoted(list(inputs))}"
+            )
+        else:
+            parameters[key] = value
+    request.parameters = checked_parameters(parameters) or None
+
+
+class OneAnswer:
+    """A decoupled model may answer too, if it gives exactly one response."""
+
+    def __init__(self, exchange: Exchange, request: Request) -> None:
+        self._exchange = exchange
+        self._model, self._id = request.model, request.id
+        self._body = b""
+
+    def receive(self, reply: Reply) -> None:
+        try:
+            if reply.error is not None:
+                raise reply.error
+            if not reply.bare:
+                if self._body:
+                    raise invalid(f"model {quoted(self._model)} gave several responses; call generate_stream instead")
+                self._body = _encode(self._model, self._id, reply)
+            if reply.final and not self._body:
+                raise invalid(f"model {quoted(self._model)} gave no response; generate_stream allows that")
+        except Exception as error:
+            self._exchange.abandon()
+            self._exchange.fail(error)
+            return
+        if reply.final:
+            self._exchange.respond(HTTPStatus.OK, JSON_TYPE, [self._body])
+
+
+class Events:
+    """An error before the first event is a status; after it, an event."""
+
+    def __init__(self, exchange: Exchange, request: Request) -> None:
+        self._exchange = exchange
+        self._model, self._id = request.model, request.id
+        self._begun = False
+
+    def receive(self, reply: Reply) -> None:
+        exchange = self._exchange
+        try:
+            if reply.error is not None:
+                raise reply.error
+            event = b"" if reply.bare else _encode(self._model, self._id, reply)
+        except Exception as error:
+            if not self._begun:
+                exchange.abandon()
+                exchange.fail(error)
+                return
+            event = encode_json({"error": as_infer_error(error).message})
+        if not self._begun and (event or reply.final):
+            self._begun = True
+            exchange.begin_stream(_EVENT_HEADERS)
+        if event:
+            exchange.push(b"data: %s\n\n" % event)
+        if reply.final:
+            exchange.end_stream()
+
+
+def _tensor(name: str, datatype: str, dims: list[int], value: object) -> Tensor:
+    """The innermost variable dimension takes the values that the fixed ones leave, and any other is 1."""
+    values = flattened(value if isinstance(value, list) else [value])
+    shape, fixed = [abs(size) for size in dims], abs(math.prod(dims))
+    if -1 in dims and fixed:
+        shape[len(dims) - 1 - dims[::-1].index(-1)] = len(values) // fixed
+    if math.prod(shape) != len(values):
+        raise invalid(f"input {quoted(name)} has {len(values)} values, which do not fill its shape {dims}")
+    return Tensor(name, datatype, tuple(shape), read_data(name, datatype, tuple(shape), len(values), values))
+
+
+def _encode(model: str, request_id: str, reply: Reply) -> bytes:
+    fields: dict[str, object] = {"id": request_id} if request_id else {}
+    fields |= {"model_name": model, "model_version": str(reply.version)}
+    for tensor in reply.outputs:
+        data = written_data(tensor)
+        fields[tensor.name] = Raw(encode_json(data)[1:-1]) if math.prod(tensor.shape) == 1 else data
+    return encode_json(fields)

@@ -1,0 +1,130 @@
+"""Triton's system shared memory. Tensors are copied in and out, so no worker ever touches a client's memory."""
+
+import os
+import stat
+from collections.abc import Mapping
+from io import FileIO
+from typing import Any, NamedTuple
+
+from inferbus.errors import Code, InferError, invalid, quoted
+from inferbus.memory.pool import SHARE_FROM_BYTES, Pool
+from inferbus.memory.segments import Shared
+from inferbus.tensors import Tensor
+
+REGION = "shared_memory_region"
+MAX_REGIONS = 16384
+
+_FOLDER = "/dev/shm"
+
+
+class Part(NamedTuple):
+    region: str
+    offset: int
+    size: int
+
+
+class _Region(NamedTuple):
+    key: str
+    offset: int
+    size: int
+    file: FileIO  # not a mapping: a client that shrank its memory would end this process with SIGBUS
+
+
+class Place(NamedTuple):
+    """It keeps its file open, so a request outlives the unregistering of its region."""
+
+    file: FileIO
+    start: int
+    part: Part
+
+    def read(self, pool: Pool) -> memoryview | Shared:
+        size = self.part.size
+        data = pool.allocate(size) if size >= SHARE_FROM_BYTES else memoryview(bytearray(size))
+        view, done = data.view() if isinstance(data, Shared) else data, 0
+        while done < size:
+            if not (count := os.preadv(self.file.fileno(), [view[done:]], self.start + done)):
+                raise invalid(f"the memory of region {quoted(self.part.region)} has shrunk; register it again")
+            done += count
+        return data
+
+    def write(self, tensor: Tensor) -> None:
+        view, done = memoryview(tensor.view()), 0
+        if len(view) > self.part.size:
+            raise invalid(
+                f"output {quoted(tensor.name)} has {len(view)} bytes; its shared_memory_byte_size in region "
+                f"{quoted(self.part.region)} allows {self.part.size}"
+            )
+        try:
+            while done < len(view):
+                done += os.pwrite(self.file.fileno(), view[done:], self.start + done)
+        except OSError as error:
+            problem = f"cannot write output {quoted(tensor.name)} to region {quoted(self.part.region)}"
+            raise InferError(Code.INTERNAL, f"{problem}: {error.strerror}; check the size of {_FOLDER}") from None
+
+
+class Regions:
+    def __init__(self) -> None:
+        self._regions: dict[str, _Region] = {}
+
+    def register(self, name: str, key: str, offset: int, size: int) -> None:
+        if name in self._regions:
+            raise InferError(Code.ALREADY_EXISTS, f"region {quoted(name)} is already registered; unregister it first")
+        if not name or len(self._regions) >= MAX_REGIONS:
+            raise invalid(f"a region needs a name, and a gateway holds at most {MAX_REGIONS}")
+        file = _open(name, key)
+        if offset + size > (found := os.fstat(file.fileno()).st_size):
+            raise invalid(f"region {quoted(name)} would end at byte {offset + size}; {quoted(key)} has only {found}")
+        self._regions[name] = _Region(key, offset, size, file)
+
+    def unregister(self, name: str) -> None:
+        """No name means all."""
+        for each in [name] if name else list(self._regions):
+            self._regions.pop(each, None)
+
+    def status(self, name: str) -> list[dict[str, Any]]:
+        chosen = {name: self._find(name)} if name else self._regions
+        return [{"name": each, "key": r.key, "offset": r.offset, "byte_size": r.size} for each, r in chosen.items()]
+
+    def locate(self, tensor: str, part: Part) -> Place:
+        region = self._find(part.region)
+        if part.offset + part.size > region.size:
+            raise invalid(
+                f"tensor {quoted(tensor)} ends at byte {part.offset + part.size} of region {quoted(part.region)}, "
+                f"which has {region.size}"
+            )
+        return Place(region.file, region.offset + part.offset, part)
+
+    def _find(self, name: str) -> _Region:
+        if name not in self._regions:
+            raise InferError(Code.NOT_FOUND, f"no region {quoted(name)} is registered with this gateway; register it")
+        return self._regions[name]
+
+
+def read_part(tensor: str, parameters: Mapping[str, Any]) -> Part:
+    part = Part(
+        parameters[REGION], parameters.get("shared_memory_offset", 0), parameters.get("shared_memory_byte_size", -1)
+    )
+    if type(part.region) is not str or any(type(number) is not int or number < 0 for number in part[1:]):
+        raise invalid(
+            f"tensor {quoted(tensor)} has parameters {quoted(dict(parameters))}; expected a {REGION}, a "
+            "shared_memory_byte_size and perhaps a shared_memory_offset, of 0 or more"
+        )
+    return part
+
+
+def no_cuda_regions(name: str) -> InferError:
+    return InferError(Code.UNIMPLEMENTED, f"region {quoted(name)} is CUDA memory; use system shared memory instead")
+
+
+def _open(name: str, key: str) -> FileIO:
+    base = key.lstrip("/")
+    if "/" in base or "\0" in base:
+        raise invalid(f"region {quoted(name)} has the key {quoted(key)}; expected a name such as /input")
+    try:
+        file = FileIO(os.open(f"{_FOLDER}/{base}", os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK), "r+")
+    except OSError as error:
+        problem = f"cannot open shared memory {quoted(key)} for region {quoted(name)}: {error.strerror}"
+        raise invalid(f"{problem}; client and gateway must share {_FOLDER}") from None
+    if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+        raise invalid(f"the key {quoted(key)} of region {quoted(name)} is not shared memory")
+    return file

@@ -1,0 +1,28 @@
+"""Who may load overrides and use shared memory. The first runs code on every worker; the second reads this host."""
+
+import ipaddress
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from inferbus.errors import Code, InferError
+
+Network = ipaddress.IPv4Network | ipaddress.IPv6Network
+
+# A web page or a proxy on this host connects from loopback, but speaks for somebody else.
+_RELAYED = (b"origin", b"forwarded", b"x-forwarded-for", b"x-real-ip")
+
+
+class Peer(Protocol):
+    def require_trust(self, action: str) -> None: ...
+
+
+def require_trust(action: str, host: str, headers: Mapping[bytes, bytes], trusted: Sequence[Network]) -> None:
+    address = ipaddress.ip_address(host.partition("%")[0])
+    address = getattr(address, "ipv4_mapped", None) or address
+    relayed = any(header in headers for header in _RELAYED)
+    if not (any(address in network for network in trusted) or (address.is_loopback and not relayed)):
+        caller = f"a browser or proxy at {address}" if relayed else address
+        raise InferError(
+            Code.PERMISSION_DENIED,
+            f"{action} is open only to callers on the gateway's own host; to allow {caller}, name it in --trust-peers",
+        )
