@@ -29,7 +29,7 @@ def test_a_request_survives_the_wire(inputs, version, request_id, parameters):
 
 
 def test_version_1_reads_as_documented_and_ignores_later_fields():
-    message = msgpack.packb([1, "me", [[7, [["X", "UINT8", [2], b"ab", "later"]]]], "later"])
+    message = msgpack.packb([1, "me", [[7, [["X", "UINT8", [2], b"ab", "later"]]]], False, "later"])
     assert wire.read_request("m", *entries_of(message)) == (7, Request("m", [Tensor("X", "UINT8", (2,), b"ab")]))
 
 
