@@ -15,8 +15,8 @@ class Item:
     length: int = 0
 
 
-def filled(items, max_rows=8, preferred=(), delay=0):
-    batcher = Batcher(BatchPolicy(max_rows, frozenset(preferred), delay))
+def filled(items, max_rows=8, preferred=(), delay=0, max_waste=None):
+    batcher = Batcher(BatchPolicy(max_rows, frozenset(preferred), delay, max_waste))
     for item in items:
         batcher.add(item)
     return batcher
@@ -84,3 +84,38 @@ def test_every_request_leaves_once_in_a_legal_batch_led_by_the_oldest(actions, p
             assert not waiting or now < waiting[0].arrived_ns + delay
         assert len(batcher) == len(waiting)
     assert not waiting
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), st.sampled_from("ab"))), st.integers(0, 3))
+def test_a_batch_is_led_by_the_oldest_of_the_lowest_rank_and_filled_by_rank(requests, max_rows):
+    items = [Item(now, 1, shapes, rank) for now, (rank, shapes) in enumerate(requests)]
+    batcher, waiting = filled(items, max_rows), sorted(items, key=lambda item: item.rank)
+    while waiting:
+        batch = batcher.take(len(items))
+        assert batch == [item for item in waiting if item.shapes == waiting[0].shapes][: max(max_rows, 1)]
+        waiting = [item for item in waiting if item not in batch]
+
+
+def test_padding_joins_like_lengths_across_an_unlike_one():
+    first, long, near = (Item(now, length=length) for now, length in enumerate([10, 50, 11]))
+    batcher = filled([first, long, near], delay=5, max_waste=0.1)
+    assert [batcher.take(2), batcher.take(2), batcher.take(6)] == [[first, near], [], [long]]
+
+
+@given(
+    st.lists(st.lists(st.tuples(st.integers(1, 4), st.integers(0, 40)), max_size=6)),
+    st.sets(st.integers(1, 8)),
+    st.sampled_from([0, 0.1, 1]),
+)
+def test_padding_stays_within_its_cap_and_the_oldest_never_waits_for_company(arrivals, preferred, max_waste):
+    batcher, waiting = filled([], preferred=preferred, max_waste=max_waste), []
+    for now, requests in enumerate(arrivals + [[]] * sum(map(len, arrivals))):
+        for rows, length in requests:
+            waiting.append(Item(now, rows, length=length))
+            batcher.add(waiting[-1])
+        batch = batcher.take(now)
+        rows, longest = sum(item.rows for item in batch), max((item.length for item in batch), default=0)
+        assert batch[:1] == waiting[:1] and rows <= 8
+        assert rows * longest <= (1 + max_waste) * sum(item.rows * item.length for item in batch)
+        waiting = [item for item in waiting if item not in batch]
+    assert len(batcher) == len(waiting) == 0
