@@ -96,6 +96,13 @@ def test_a_batch_is_led_by_the_oldest_of_the_lowest_rank_and_filled_by_rank(requ
         waiting = [item for item in waiting if item not in batch]
 
 
+def test_an_urgent_arrival_does_not_make_an_older_request_wait_past_the_delay():
+    older, urgent = Item(0, rank=2), Item(4, rank=1)
+    batcher = filled([older, urgent], delay=5)
+    assert (batcher.take(4), batcher.due_ns()) == ([], 5)
+    assert batcher.take(5) == [urgent, older]
+
+
 def test_padding_joins_like_lengths_across_an_unlike_one():
     first, long, near = (Item(now, length=length) for now, length in enumerate([10, 50, 11]))
     batcher = filled([first, long, near], delay=5, max_waste=0.1)

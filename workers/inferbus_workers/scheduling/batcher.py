@@ -3,8 +3,9 @@
 import bisect
 import itertools
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
 
 
@@ -17,6 +18,8 @@ class Batchable(Protocol):
 
 
 MAX_CANDIDATES = 1024  # that are compared for padding
+
+_ARRIVAL: Callable[[Batchable], int] = attrgetter("arrived_ns")
 
 T = TypeVar("T", bound=Batchable)
 
@@ -94,7 +97,11 @@ class Batcher(Generic[T]):
         return batch
 
     def due_ns(self) -> int | None:
-        return self._first_group()[0].arrived_ns + self._policy.max_delay_ns if self._groups else None
+        return self._due_ns(self._first_group()) if self._groups else None
+
+    def _due_ns(self, group: Sequence[T]) -> int:
+        """By the oldest that a batch could hold, which ranks may have put behind a later arrival."""
+        return min(map(_ARRIVAL, itertools.islice(group, self._policy.max_rows))) + self._policy.max_delay_ns
 
     def _first_group(self) -> deque[T]:
         return min(self._groups.values(), key=lambda group: (group[0].rank, group[0].arrived_ns))
@@ -109,7 +116,7 @@ class Batcher(Generic[T]):
             fitting += 1
             if rows in policy.preferred_rows:
                 preferred = fitting
-        if policy.max_delay_ns and now_ns - group[0].arrived_ns >= policy.max_delay_ns:
+        if policy.max_delay_ns and now_ns >= self._due_ns(group):
             return fitting
         if preferred:
             return preferred
