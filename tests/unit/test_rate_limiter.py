@@ -54,3 +54,13 @@ def test_a_resource_without_a_limit_has_what_its_most_demanding_instance_needs()
 
 async def test_priority_2_gets_half_the_turns_of_priority_1():
     assert await turns_of([group(1, r=1), group(2, r=1)], {"r": 1}, 29) == [20, 10]
+
+
+async def test_small_needs_that_overlap_do_not_starve_a_large_one():
+    assert min(await turns_of([group(r=1), group(r=1), group(r=2)], {"r": 2}, 30)) >= 9
+
+
+@given(st.lists(st.tuples(st.integers(1, 3), st.dictionaries(st.sampled_from("rs"), st.integers(1, 3), min_size=1))))
+def test_no_limit_is_passed_and_every_instance_keeps_getting_turns(asked):
+    groups = [group(r=1), *(group(priority, **counts) for priority, counts in asked[:4])]
+    assert min(asyncio.run(turns_of(groups, {"r": 3, "s": 3}, 100))) >= 3

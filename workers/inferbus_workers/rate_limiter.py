@@ -39,7 +39,7 @@ class RateLimiter:
     def acquire(self, need: Need, retry: Callable[[], None]) -> bool:
         """If the answer is no, `retry` is called when it may have changed."""
         need.turns = max(need.turns, self._latest_turn)  # idling earns no right to crowd the others out
-        if self._waking or not self._used + need.resources <= self._limits:
+        if self._waking or not self._used + need.resources <= self._limits or self._would_overtake(need):
             self._waiting[need] = retry
             return False
         self._used += need.resources
@@ -51,6 +51,11 @@ class RateLimiter:
         if self._waiting and not self._waking:
             self._waking = True  # so that the instance that has just run waits its turn too
             asyncio.get_running_loop().call_soon(self._wake)
+
+    def _would_overtake(self, need: Need) -> bool:
+        """Small needs that overlap would otherwise never leave enough free for a large one."""
+        rivals = (other for other in self._waiting if other is not need and other.resources & need.resources)
+        return any(rival.turns <= need.turns for rival in rivals)
 
     def _wake(self) -> None:
         waiting, self._waiting, self._waking = self._waiting, {}, False
