@@ -13,7 +13,8 @@ from inferbus.errors import SetupError, quoted
 
 S = TypeVar("S", bound=BaseModel)
 
-_ALIASES = {"model_repository": ["--model-store"], "max_request_bytes": ["--http-max-input-size"]}  # tritonserver's
+# tritonserver's, which also takes any unambiguous start of a flag.
+_ALIASES = {"model_repository": ["--model-store", "--model-repo"], "max_request_bytes": ["--http-max-input-size"]}
 
 
 def add_flags(parser: argparse.ArgumentParser, kind: type[BaseModel]) -> None:

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, Field, IPvAnyNetwork, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, IPvAnyNetwork, model_validator
 
 from inferbus_cli import compound_flags
 from inferbus_cli.compound_flags import LocalCache, RedisCache, TraceConfig
@@ -17,6 +17,12 @@ def _checked_pattern(text: str) -> str:
         raise ValueError(f"not a regular expression: {error}") from None
 
 
+def _switch_as_number(value: object) -> object:
+    return {"true": 1, "on": 1, "false": 0, "off": 0}.get(str(value).lower(), value)
+
+
+AnyCase = BeforeValidator(lambda value: str(value).lower())
+Level = Annotated[int, BeforeValidator(_switch_as_number)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 Pattern = Annotated[str, AfterValidator(_checked_pattern)]
 
@@ -29,7 +35,7 @@ class Common(BaseModel, protected_namespaces=()):
     tensor_memory_bytes: int = Field(
         0, ge=0, description="shared memory that one process may fill with large tensors; 0 is half the machine's"
     )
-    log_verbose: int = Field(0, ge=0, description="1 or more also shows models' verbose messages")
+    log_verbose: Level = Field(0, ge=0, description="1 or more also shows models' verbose messages")
     log_info: bool = Field(True, description="log information")
     log_warning: bool = Field(True, description="log warnings")
     log_error: bool = Field(True, description="log errors")
@@ -90,7 +96,7 @@ class Front(Common):
 
 class Models(Common):
     model_repository: list[Path] = Field(min_length=1, description="a folder of models; may be repeated")
-    model_control_mode: Literal["none", "poll", "explicit"] = Field(
+    model_control_mode: Annotated[Literal["none", "poll", "explicit"], AnyCase] = Field(
         "none",
         description="none loads every model, poll also follows changes, and explicit loads only what is asked for",
     )
@@ -108,7 +114,9 @@ class Models(Common):
         [], description="the response cache: local,size=BYTES, or redis,host=HOST and redis,port=PORT; may be repeated"
     )
     response_cache_byte_size: int = Field(0, ge=0, description="the same as --cache-config local,size=")
-    rate_limit: Literal["off", "execution_count"] = Field("off", description="execution_count limits resources")
+    rate_limit: Annotated[Literal["off", "execution_count"], AnyCase] = Field(
+        "off", description="execution_count limits resources"
+    )
     rate_limit_resource: list[str] = Field([], description="how much there is of a resource, as NAME:COUNT")
 
     @model_validator(mode="after")

@@ -86,3 +86,17 @@ def test_a_flag_without_meaning_here_is_warned_of_by_name():
 def test_a_flag_that_would_change_who_gets_in_or_what_is_answered_is_refused(flag):
     with pytest.raises(SetupError, match=f"{flag.partition('=')[0]} is not supported"):
         list(warnings_for(parsed(flag)))
+
+
+@pytest.mark.parametrize(
+    ("loose", "exact"),
+    [
+        ("--log-verbose=true", "--log-verbose=1"),
+        ("--log-verbose=False", "--log-verbose=0"),
+        ("--model-control-mode=EXPLICIT", "--model-control-mode=explicit"),
+        ("--rate-limit=Execution_Count", "--rate-limit=execution_count"),
+        ("--model-repo=n", "--model-repository=n"),
+    ],
+)
+def test_tritons_looser_spellings_mean_the_same(loose, exact):
+    assert settings(loose) == settings(exact)
