@@ -49,6 +49,7 @@ class Reply(Struct):
     error: InferError | None = None
     final: bool = True
     bare: bool = False  # no response of the model's: it only ends a stream, or says that a worker holds the request
+    parameters: Parameters | None = None
 
     @classmethod
     def failure(cls, error: InferError) -> "Reply":

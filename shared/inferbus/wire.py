@@ -75,6 +75,7 @@ class ReplyEntry(Numbered, array_like=True):
     index: int = 0  # how many replies to this request came before
     final: bool = True
     bare: bool = False
+    parameters: Annotated[Parameters, Meta(max_length=MAX_PARAMETERS)] | None = None
 
 
 class ChunkRequest(Struct, array_like=True):
@@ -157,7 +158,17 @@ def pack_reply(
     failure = None if reply.error is None else Failure(reply.error.code, reply.error.message)
     return pack(
         ReplyEntry(
-            number, failure, outputs, reply.version, loan, inputs_free, reply.compute, index, reply.final, reply.bare
+            number,
+            failure,
+            outputs,
+            reply.version,
+            loan,
+            inputs_free,
+            reply.compute,
+            index,
+            reply.final,
+            reply.bare,
+            reply.parameters,
         )
     )
 
@@ -170,4 +181,4 @@ def read_reply(raw: Raw) -> tuple[ReplyEntry, Reply]:
     failure = (
         None if entry.error is None else InferError(_CODES.get(entry.error.code, Code.UNKNOWN), entry.error.message)
     )
-    return entry, Reply(entry.outputs, entry.version, entry.compute, failure, entry.final, entry.bare)
+    return entry, Reply(entry.outputs, entry.version, entry.compute, failure, entry.final, entry.bare, entry.parameters)

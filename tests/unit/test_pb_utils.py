@@ -72,3 +72,16 @@ def test_completing_a_config_fills_gaps_and_refuses_to_contradict_it():
     with pytest.raises(ValueError, match=r"dims \[2\] in config.pbtxt, but \[3\]"):
         config.add_input(whole | {"dims": [3]})
     assert config.as_dict()["input"] == [whole]
+
+
+def test_a_responses_parameters_are_read_as_json_as_they_were_when_it_was_made():
+    response = pb_utils.InferenceResponse(parameters=(given := {"a": True, "b": -1, "c": np.str_("é")}))
+    given.clear()
+    assert json.loads(response.parameters()) == {"a": True, "b": -1, "c": "é"}
+    assert pb_utils.InferenceResponse().parameters() == "{}"
+
+
+@pytest.mark.parametrize("parameters", [[], {1: 1}, {"a": None}, {"a": [1]}, {"a": 2**64}, {"a": "\ud800"}], ids=ascii)
+def test_response_parameters_that_could_not_be_sent_are_refused_where_they_are_made(parameters):
+    with pytest.raises(pb_utils.TritonModelException, match="parameter"):
+        pb_utils.InferenceResponse(parameters=parameters)

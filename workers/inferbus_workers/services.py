@@ -67,7 +67,8 @@ class Services:
 def _pass_reply(lane: Lane, call: int, streamed: bool, reply: Reply) -> None:
     if reply.final:
         lane.at_end.pop(call, None)
-    answer = Answer(call, reply.outputs, Failure.of(reply.error) if reply.error else None, reply.final)
+    failure = Failure.of(reply.error) if reply.error else None
+    answer = Answer(call, reply.outputs, failure, reply.final, parameters=reply.parameters)
     if streamed:  # by value, since descriptors that the model is slow to take would fill their socket
         lane.send(answer)
     else:

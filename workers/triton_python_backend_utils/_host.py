@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 from inferbus import logs
 from inferbus.arrays import Array
 from inferbus.errors import InferError
-from inferbus.messages import Request
+from inferbus.messages import Parameters, Request
 from triton_python_backend_utils._errors import TritonModelException
 
 
@@ -15,6 +15,7 @@ class Response(NamedTuple):
     outputs: dict[str, Array]
     error: InferError | None
     final: bool
+    parameters: Parameters | None
 
 
 class Call(Protocol):

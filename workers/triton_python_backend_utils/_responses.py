@@ -1,8 +1,11 @@
 """Responses: those that a model gives, and those that it gets from other models."""
 
+import json
 from collections.abc import Callable, Iterable
 from typing import Self
 
+from inferbus.errors import InferError
+from inferbus.messages import Parameters, checked_parameters
 from triton_python_backend_utils._errors import TritonError, TritonModelException
 from triton_python_backend_utils._host import Call
 from triton_python_backend_utils._tensor import Tensor
@@ -11,14 +14,20 @@ TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
 
 
 class InferenceResponse:
-    __slots__ = ("_error", "_tensors")
+    __slots__ = ("_error", "_parameters", "_tensors")
 
-    def __init__(self, output_tensors: Iterable[Tensor] | None = None, error: TritonError | None = None) -> None:
+    def __init__(
+        self,
+        output_tensors: Iterable[Tensor] | None = None,
+        error: TritonError | None = None,
+        parameters: Parameters | None = None,
+    ) -> None:
         self._tensors = list(output_tensors or ())
         for tensor in self._tensors:
             if not isinstance(tensor, Tensor):
                 raise TritonModelException(f"output_tensors holds a {type(tensor).__name__}; expected Tensor objects")
         self._error = error if error is None or isinstance(error, TritonError) else TritonError(error)
+        self._parameters = None if parameters is None else _sendable(parameters)
 
     def output_tensors(self) -> list[Tensor]:
         return list(self._tensors)
@@ -28,6 +37,9 @@ class InferenceResponse:
 
     def error(self) -> TritonError | None:
         return self._error
+
+    def parameters(self) -> str:
+        return json.dumps(self._parameters or {})
 
 
 Forward = Callable[[InferenceResponse | None, bool], None]
@@ -69,11 +81,11 @@ class ResponseIterator:
     def __next__(self) -> InferenceResponse:
         if self._call is None:
             raise StopIteration
-        outputs, error, final = self._call.next()
+        outputs, error, final, parameters = self._call.next()
         if final:
             self._call = None
         tensors = [Tensor(name, array) for name, array in outputs.items()]
-        return InferenceResponse(tensors, TritonError(error.message, error.code) if error else None)
+        return InferenceResponse(tensors, TritonError(error.message, error.code) if error else None, parameters)
 
     def cancel(self) -> None:
         call, self._call = self._call, None
@@ -83,3 +95,12 @@ class ResponseIterator:
 
 def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) -> Tensor | None:
     return next((tensor for tensor in inference_response._tensors if tensor._name == name), None)
+
+
+def _sendable(parameters: Parameters) -> Parameters:
+    """A copy in plain types: msgpack takes neither NumPy's strings nor half of a surrogate pair."""
+    try:
+        plain: Parameters = json.loads(json.dumps(checked_parameters(parameters), ensure_ascii=False).encode())
+    except (InferError, UnicodeEncodeError) as error:
+        raise TritonModelException(f"cannot send the response's parameters: {error}") from None
+    return plain

@@ -6,7 +6,7 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from inferbus.errors import Code, InferError, invalid, quoted
-from inferbus.messages import MAX_TENSORS, Reply, Request, checked_parameters
+from inferbus.messages import MAX_TENSORS, Parameters, Reply, Request, checked_parameters
 from inferbus.protos import Message
 from inferbus.tensors import Buffer, Shape, Tensor, check_declaration, join_strings
 from inferbus_gateway.numbers import pack_numbers
@@ -16,6 +16,7 @@ from inferbus_gateway.wishes import Wishes
 
 MAX_RESPONSE_BYTES = 2**31 - 2**20  # protobuf ends at 2 GiB
 
+_PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
 _CONTENTS_FIELDS = {
     "BOOL": "bool_contents",
     **dict.fromkeys(("INT8", "INT16", "INT32"), "int_contents"),
@@ -67,6 +68,8 @@ def decode_request(message: Message, timeout_s: float) -> tuple[Request, Wishes]
 
 def fill_response(message: Message, model: str, request_id: str, reply: Reply) -> None:
     message.model_name, message.model_version, message.id = model, str(reply.version), request_id
+    if reply.parameters:
+        _fill_parameters(message.parameters, reply.parameters)
     size = 0
     for tensor in reply.outputs:
         size += len(tensor.data)
@@ -74,6 +77,12 @@ def fill_response(message: Message, model: str, request_id: str, reply: Reply) -
             raise InferError(Code.RESOURCE_EXHAUSTED, "the outputs exceed the 2 GiB that gRPC can carry; use HTTP")
         message.outputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)
         message.raw_output_contents.append(bytes(tensor.view()))
+
+
+def _fill_parameters(target: Message, parameters: Parameters) -> None:
+    for key, value in parameters.items():
+        unsigned = isinstance(value, int) and value >= 2**63
+        setattr(target[key], "uint64_param" if unsigned else _PARAMETER_FIELDS[type(value)], value)
 
 
 def _unmatched_contents(name: str, inputs: int, raw: int) -> InferError:

@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 from inferbus.datatypes import DATATYPES, from_config_type
 from inferbus.errors import invalid, quoted
 from inferbus.memory.segments import Shared
-from inferbus.messages import MAX_TENSORS, Reply, Request, checked_parameters
+from inferbus.messages import MAX_TENSORS, Parameters, Reply, Request, checked_parameters
 from inferbus.tensors import Buffer, Tensor, check_declaration, join_strings
 from inferbus_gateway.http.connection import JSON_TYPE
 from inferbus_gateway.http.json_tensors import MAX_JSON_BYTES, encode_json, parse_leniently, read_data, written_data
@@ -57,6 +57,7 @@ class _Response(Struct, omit_defaults=True):
     model_version: str
     outputs: list[_Result]
     id: str = ""
+    parameters: Parameters | None = None
 
 
 _decode = msgspec.json.Decoder(_Request).decode
@@ -111,7 +112,7 @@ def encode_response(model: str, request_id: str, wishes: Wishes, reply: Reply) -
             binary.append(tensor.view())
         else:
             results.append(_Result(tensor.name, tensor.datatype, tensor.shape, written_data(tensor)))
-    text = encode_json(_Response(model, str(reply.version), results, request_id))
+    text = encode_json(_Response(model, str(reply.version), results, request_id, reply.parameters))
     return (_BINARY_HEADERS % len(text), [text, *binary]) if binary else (JSON_TYPE, [text])
 
 

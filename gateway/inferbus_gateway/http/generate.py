@@ -109,7 +109,9 @@ def _tensor(name: str, datatype: str, dims: list[int], value: object) -> Tensor:
 
 
 def _encode(model: str, request_id: str, reply: Reply) -> bytes:
-    fields: dict[str, object] = {"id": request_id} if request_id else {}
+    fields: dict[str, object] = dict(reply.parameters or {})
+    if request_id:
+        fields["id"] = request_id
     fields |= {"model_name": model, "model_version": str(reply.version)}
     for tensor in reply.outputs:
         data = written_data(tensor)

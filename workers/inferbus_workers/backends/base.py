@@ -51,6 +51,14 @@ class ModelSpec:
         return text.lower() in ("true", "on", "1")
 
 
+class WithParameters(Arrays):
+    """The arrays of a response that also has parameters."""
+
+    def __init__(self, arrays: Arrays, parameters: Parameters) -> None:
+        super().__init__(arrays)
+        self.parameters = parameters
+
+
 class Later(enum.Enum):
     """In place of a result."""
 

@@ -16,7 +16,16 @@ import triton_python_backend_utils as pb_utils
 from inferbus import tasks
 from inferbus.errors import Code, InferError, LoadError, quoted
 from inferbus.messages import PROTOCOL_PARAMETERS
-from inferbus_workers.backends.base import Arrays, Config, Item, Later, ModelSpec, Stream, describe_exception
+from inferbus_workers.backends.base import (
+    Arrays,
+    Config,
+    Item,
+    Later,
+    ModelSpec,
+    Stream,
+    WithParameters,
+    describe_exception,
+)
 from triton_python_backend_utils import _host
 
 
@@ -130,7 +139,7 @@ class PythonBackend:
         arrays = {}
         for tensor in response._tensors:
             arrays[tensor._name] = tensor._array
-        return arrays
+        return WithParameters(arrays, response._parameters) if response._parameters else arrays
 
     def _misbehaved(self, what: str) -> InferError:
         return InferError(Code.INTERNAL, f"{self._spec.file}: execute {what}")

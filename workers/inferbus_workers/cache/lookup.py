@@ -6,15 +6,22 @@ import hashlib
 from collections.abc import Iterable
 from pathlib import Path
 
+from msgspec import Struct
+
 from inferbus import wire
 from inferbus.bus.base import Bus
 from inferbus.errors import InferError
-from inferbus.messages import PROTOCOL_PARAMETERS, Request
+from inferbus.messages import PROTOCOL_PARAMETERS, Parameters, Request
 from inferbus.tensors import Tensor
 from inferbus_workers.cache.stores import Store
 
 _KEY_PREFIX = b"inferbus:v1:cache:"
 _THREAD_FROM_BYTES = 2**20
+
+
+class Entry(Struct, array_like=True):
+    outputs: list[Tensor]
+    parameters: Parameters | None = None
 
 
 class ResponseCache:
@@ -36,17 +43,17 @@ class ResponseCache:
                 await asyncio.to_thread(digest.update, tensor.view())
         return _KEY_PREFIX + digest.hexdigest().encode()
 
-    async def find(self, key: bytes) -> list[Tensor] | None:
+    async def find(self, key: bytes) -> Entry | None:
         with contextlib.suppress(wire.MalformedError):
             if stored := await self._store.get(key):
-                outputs = wire.unpack(stored, list[Tensor])
-                return outputs if all(type(tensor.data) is bytes for tensor in outputs) else None
+                entry = wire.unpack(stored, Entry)
+                return entry if all(type(tensor.data) is bytes for tensor in entry.outputs) else None
         return None
 
-    async def keep(self, key: bytes, outputs: list[Tensor]) -> None:
+    async def keep(self, key: bytes, outputs: list[Tensor], parameters: Parameters | None) -> None:
         if sum(len(tensor.data) for tensor in outputs) <= self._store.max_entry_bytes:
             with contextlib.suppress(InferError):
-                await self._store.put(key, wire.pack(await self._bus.fetch(outputs)))
+                await self._store.put(key, wire.pack(Entry(await self._bus.fetch(outputs), parameters)))
 
 
 def digest_of(folder: Path, files: Iterable[Path]) -> bytes:

@@ -12,7 +12,16 @@ from inferbus.memory.pool import Pool
 from inferbus.memory.segments import Segment
 from inferbus.messages import Compute
 from inferbus.tensors import Tensor
-from inferbus_workers.backends.base import Arrays, Backend, Config, Item, Later, ModelSpec, describe_exception
+from inferbus_workers.backends.base import (
+    Arrays,
+    Backend,
+    Config,
+    Item,
+    Later,
+    ModelSpec,
+    WithParameters,
+    describe_exception,
+)
 from inferbus_workers.instance.frames import Failure, Respond, Results, Task, resolve_references, to_tensors
 from inferbus_workers.instance.line import Line
 from inferbus_workers.instance.padded import PaddedBackend
@@ -56,6 +65,8 @@ class Executor:
             for (index, item), answer in zip(items.items(), answers, strict=True):
                 if not isinstance(answer, Later):
                     done.results[index] = self.encode(item.outputs, answer, outputs)
+                if type(answer) is WithParameters:
+                    done.parameters = (done.parameters or {}) | {tasks[index].number: answer.parameters}
                 if isinstance(item.stream, _Stream):
                     item.stream.after_execute(answer)
                 if answer is Later.RESCHEDULED:
@@ -108,7 +119,8 @@ class _Stream:
         if final:
             self.closed = True
             self._executor.line.streams.discard(self._number)
-        self._executor.line.send(Respond(self._number, result, final), lent)
+        parameters = answer.parameters if type(answer) is WithParameters else None
+        self._executor.line.send(Respond(self._number, result, final, parameters), lent)
 
     def after_execute(self, answer: Arrays | InferError | Later) -> None:
         if answer is Later.RESCHEDULED:

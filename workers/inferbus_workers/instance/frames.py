@@ -84,6 +84,7 @@ class Answer(_Frame):
     failure: Failure | None = None
     final: bool = True
     value: float = 0
+    parameters: Parameters | None = None
 
 
 class Stop(_Frame):
@@ -101,6 +102,7 @@ class Results(_Frame):
     failure: Failure | None = None  # of the batch as a whole
     retained: tuple[int, ...] = ()  # the inputs' descriptors that the model still uses
     rescheduled: tuple[int, ...] = ()  # the tasks that are to run again, by their index
+    parameters: dict[int, Parameters] | None = None  # of the responses that have any, by their task's number
 
 
 class Respond(_Frame):
@@ -109,6 +111,7 @@ class Respond(_Frame):
     number: int
     result: list[Tensor] | Failure | None
     final: bool
+    parameters: Parameters | None = None
 
 
 class Infer(_Frame):

@@ -6,7 +6,7 @@ import numpy as np
 
 from inferbus.arrays import Array
 from inferbus.errors import InferError
-from inferbus_workers.backends.base import Arrays, Backend, Item, Later
+from inferbus_workers.backends.base import Arrays, Backend, Item, Later, WithParameters
 from inferbus_workers.padding import Padding
 
 
@@ -23,9 +23,7 @@ class PaddedBackend:
             if length < longest:
                 item.inputs |= {name: self._pad(name, item.inputs[name], longest) for name in self._padding.fills}
         return [
-            {name: self._trim(name, array, longest, length) for name, array in answer.items()}
-            if isinstance(answer, dict)
-            else answer
+            self._trimmed(answer, longest, length) if isinstance(answer, dict) else answer
             for answer, length in zip(self._backend.execute(batch), lengths, strict=True)
         ]
 
@@ -36,6 +34,10 @@ class PaddedBackend:
         )
         padded[tuple(map(slice, array.shape))] = array
         return padded
+
+    def _trimmed(self, answer: Arrays, padded_length: int, length: int) -> Arrays:
+        arrays = {name: self._trim(name, array, padded_length, length) for name, array in answer.items()}
+        return WithParameters(arrays, answer.parameters) if type(answer) is WithParameters else arrays
 
     def _trim(self, name: str, array: Array, padded_length: int, length: int) -> Array:
         axis = self._padding.output_axes.get(name)

@@ -55,7 +55,7 @@ class Call:
     def next(self) -> Response:
         answer = self._line.next_answer(self._number)
         arrays = {tensor.name: to_array(tensor) for tensor in answer.outputs}
-        return Response(arrays, answer.failure.as_error() if answer.failure else None, answer.final)
+        return Response(arrays, answer.failure.as_error() if answer.failure else None, answer.final, answer.parameters)
 
     def cancel(self) -> None:
         self._abandon()

@@ -140,7 +140,7 @@ class DynamicScheduler(InstanceScheduler):
             self._dispatch()
         else:
             self._dispatch()  # first, so that the instance works while the replies are encoded
-            self._answer(batch, outcome.results, started_ns, outcome.compute)
+            self._answer(batch, outcome.results, started_ns, outcome)
 
     def _rerun_or_fail(self, batch: Sequence[Job], error: InferError, crashed: bool) -> None:
         """One request may have broken the batch, so each gets a run of its own."""

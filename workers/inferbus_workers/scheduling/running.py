@@ -139,8 +139,9 @@ class InstanceScheduler(ServedVersion):
             job.lane.send(Cancel(job.task.number))
 
     def _answer(
-        self, batch: Sequence[Job], results: Sequence[list[Tensor] | Failure], started_ns: int, compute: Compute
+        self, batch: Sequence[Job], results: Sequence[list[Tensor] | Failure], started_ns: int, outcome: Results
     ) -> None:
+        compute, parameters = outcome.compute, outcome.parameters
         requests = rows = arrived_ns = 0
         for job, result in zip(batch, results, strict=True):
             try:
@@ -153,7 +154,10 @@ class InstanceScheduler(ServedVersion):
                 self._fail(job, error, "BACKEND")
             else:
                 requests, rows, arrived_ns = requests + 1, rows + job.rows, arrived_ns + job.arrived_ns
-                job.delivery.respond(Reply(result, self.number, compute))
+                reply = Reply(result, self.number, compute)
+                if parameters:
+                    reply.parameters = parameters.get(job.task.number)
+                job.delivery.respond(reply)
                 if self.statistics.summarises:
                     self.statistics.observe(job.arrived_ns, started_ns, compute)
         if requests:
@@ -183,7 +187,7 @@ class InstanceScheduler(ServedVersion):
             if isinstance(result, Failure):
                 raise result.as_error()
             self.signature.finish(result or [])
-            reply.outputs = result or []
+            reply.outputs, reply.parameters = result or [], frame.parameters
         except InferError as error:
             reply.error = job.error = error.with_traceback(None)
         if result is not None:

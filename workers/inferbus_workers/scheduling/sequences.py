@@ -220,7 +220,7 @@ class SequenceScheduler(InstanceScheduler):
             for job in batch:
                 self._fail_in_model(job, outcome.failure.as_error())
         else:
-            self._answer(list(done), list(done.values()), started_ns, outcome.compute)
+            self._answer(list(done), list(done.values()), started_ns, outcome)
         self._dispatch()
 
     def _respond(self, job: Job, frame: Respond) -> None:

@@ -115,15 +115,15 @@ class ServedVersion(abc.ABC):
     async def _try_cache(self, cache: ResponseCache, delivery: Delivery, accepted: Accepted, arrived_ns: int) -> None:
         try:
             key = await cache.key_of(self.identity, delivery.request, accepted.outputs)
-            outputs = await cache.find(key)
+            found = await cache.find(key)
         except InferError as error:
             self.fail(delivery, error, arrived_ns)
             return
         finally:
             self._preparing -= 1
-        self.statistics.looked_up(counters.CACHE_MISS if outputs is None else counters.CACHE_HIT, arrived_ns)
-        if outputs is not None:
-            delivery.respond(Reply(outputs, self.number))
+        self.statistics.looked_up(counters.CACHE_MISS if found is None else counters.CACHE_HIT, arrived_ns)
+        if found is not None:
+            delivery.respond(Reply(found.outputs, self.number, parameters=found.parameters))
         elif delivery.cancelled:
             self.fail(delivery, CANCELLED, arrived_ns)
         else:
@@ -132,5 +132,5 @@ class ServedVersion(abc.ABC):
 
 def _keep_and_respond(cache: ResponseCache, key: bytes, delivery: Delivery, reply: Reply) -> None:
     if reply.error is None:
-        spawn(cache.keep(key, list(reply.outputs)))
+        spawn(cache.keep(key, list(reply.outputs), reply.parameters))
     delivery.respond(reply)
