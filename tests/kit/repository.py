@@ -23,6 +23,7 @@ def step(model, inputs, outputs, version=-1):
 
 X_TO_Y = tensor("input", "X") + tensor("output", "Y")
 BATCHED = f"max_batch_size: 8\n{X_TO_Y}"
+DECOUPLED = "model_transaction_policy { decoupled: true }\n"
 
 
 def add_model(repository, name, config=None, files=None, versions=(1,)):
@@ -40,8 +41,9 @@ def add_model(repository, name, config=None, files=None, versions=(1,)):
 
 
 def add_python(repository, name, source="puppet", config=BATCHED, versions=(1,)):
-    """`source` names a file in kit/models."""
-    return add_model(repository, name, f'backend: "python"\n{config}', {"model.py": MODELS / f"{source}.py"}, versions)
+    """`source` names a file in kit/models. It may import the puppet."""
+    files = {"model.py": MODELS / f"{source}.py", "puppet.py": MODELS / "puppet.py"}
+    return add_model(repository, name, f'backend: "python"\n{config}', files, versions)
 
 
 def add_ensemble(repository, name, *steps, config=BATCHED):

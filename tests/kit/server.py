@@ -1,5 +1,6 @@
 import http.client
 import json
+import queue
 import time
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import tritonclient.http
 from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import np_to_triton_dtype
 
-from kit.processes import INFERBUS, PATIENCE_S, Process
+from kit.processes import INFERBUS, PATIENCE_S, Process, eventually
 
 CLIENTS = {"http": tritonclient.http, "json": tritonclient.http, "grpc": tritonclient.grpc}
 
@@ -62,6 +63,9 @@ class Server(Process):
         with self.client(protocol) as client:
             return arrays_of(client.infer(model, as_inputs(inputs, protocol), **options))
 
+    def stream(self, **headers):
+        return Stream(self.client("grpc"), headers)
+
     def send(self, method, path, body=None, headers=None, address=None):
         connection = http.client.HTTPConnection(address or self.http, timeout=PATIENCE_S)
         try:
@@ -87,6 +91,46 @@ class Server(Process):
         named = [sample for sample in samples if sample.name in (name, f"{name}_total")]
         values = [sample.value for sample in named if labels.items() <= sample.labels.items()]
         return sum(values) if values else None
+
+    def wait_for_pending(self, model, count):
+        eventually(lambda: self.metric("nv_inference_pending_request_count", model=model) == count)
+
+
+class Stream:
+    """A gRPC stream of the stock client. A response is read as its Y, or as the error that it is."""
+
+    def __init__(self, client, headers):
+        self._client, self._responses = client, queue.Queue()
+        client.start_stream(lambda result, error: self._responses.put(error or result), headers=headers)
+
+    def send(self, model, x, **options):
+        self._client.async_stream_infer(model, as_inputs({"X": x}, "grpc"), **options)
+
+    def next_result(self):
+        return self._responses.get(timeout=PATIENCE_S)
+
+    def next(self):
+        result = self.next_result()
+        return result if isinstance(result, Exception) else result.as_numpy("Y")
+
+    def take(self, count):
+        """The next values of Y, which must have one element."""
+        return [y.item() if isinstance(y, np.ndarray) else y for y in (self.next() for _ in range(count))]
+
+    def finish(self):
+        """Close the sending side, and give all that has not been read."""
+        self._client.stop_stream()
+        return self.take(self._responses.qsize())
+
+    def cancel(self):
+        self._client.stop_stream(cancel_requests=True)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.cancel()
+        self._client.close()
 
 
 def serving(command, repository, *flags, **variables):

@@ -16,6 +16,7 @@ class TritonPythonModel:
         self.factor = float(parameters.get("factor", {}).get("string_value", 1))
         self.offset = int(args["model_version"]) - 1
         self.kept = None
+        self.runs = 0
 
     def execute(self, requests):
         return [self.answer(request, json.loads(request.parameters()), len(requests)) for request in requests]
@@ -25,6 +26,7 @@ class TritonPythonModel:
         if "gate" in orders:
             wait_at(Path(orders["gate"]), request)
         y = x * self.factor + self.offset
+        self.runs += 1
         match orders.get("do"):
             case "raise":
                 raise ValueError("told to raise")
@@ -37,6 +39,14 @@ class TritonPythonModel:
                 y = y.astype(np.int8)
             case "count batch":
                 y = np.full_like(x, batch_size)
+            case "count runs":
+                y = np.full_like(x, self.runs)
+            case "name process":
+                y = np.full_like(x, os.getpid())
+            case "sum":
+                y = np.full_like(x, x.sum())
+            case "return parameters":
+                return pb_utils.InferenceResponse([pb_utils.Tensor("Y", y)], parameters=orders)
             case "scribble":
                 x[...] = -1
             case "keep":
