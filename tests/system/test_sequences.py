@@ -103,6 +103,16 @@ def test_implicit_state_may_grow_large(server):
     assert np.array_equal(server.infer("state", {"X": floats([1])}, sequence_id=1, sequence_end=True)["Y"], large * 102)
 
 
+def test_a_decoupled_request_waits_for_the_state_of_the_one_before(server, stream, gate):
+    stream.send("streamed_state", floats([1]), sequence_id=1, sequence_start=True, parameters=gate.parameters)
+    stream.send("streamed_state", floats([2]), sequence_id=1, sequence_end=True)
+    gate.wait_until("entered")
+    stream.send("streamed_state", floats([50]), sequence_id=2, sequence_start=True, sequence_end=True)
+    assert stream.take(1) == [150]
+    gate.open()
+    assert stream.finish() == [101, 103]
+
+
 def test_iterative_requests_need_no_id_and_each_runs_to_its_own_end(server, threads):
     def run(x):
         with server.stream() as stream:

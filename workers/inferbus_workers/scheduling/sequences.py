@@ -29,6 +29,7 @@ class _Open(Sequence[Job]):
     id: SequenceId
     give_up_claim: Callable[[], None] = lambda: None
     takes_more: bool = True  # no END has come
+    awaits_state: bool = False  # from the responses of a decoupled request, whose batch has ended
     state: State = field(default_factory=dict)
     expiry: asyncio.TimerHandle | None = None
 
@@ -180,6 +181,8 @@ class SequenceScheduler(InstanceScheduler):
     def _start(self, lane: Lane, places: list[_Open | None], now_ns: int) -> None:
         running = {index: (each, each.waiting.popleft()) for index, each in enumerate(places) if each is not None}
         self._waiting -= len(running)
+        for sequence, job in running.values():
+            sequence.running = job
         sequence, job = next(iter(running.values()))
         template = [*job.task.inputs, *sequence.state.values()]
         tasks = [self._task(*running[i]) if i in running else self._filler(template) for i in range(len(places))]
@@ -213,7 +216,9 @@ class SequenceScheduler(InstanceScheduler):
                 self._reschedule(sequence, job)
             else:
                 done[job] = result
-                self._move_on(sequence, job)
+                sequence.awaits_state = self.decoupled and bool(sequence.state) and not job.ended
+                if not sequence.awaits_state:
+                    self._move_on(sequence, job)
         if self.decoupled:
             self._executed_streams(batch, outcome)
         elif outcome.failure is not None:  # no rerun: the model's state may have changed
@@ -224,10 +229,15 @@ class SequenceScheduler(InstanceScheduler):
         self._dispatch()
 
     def _respond(self, job: Job, frame: Respond) -> None:
+        sequence = self._open.get((job.task.parameters or {}).get("sequence_id"))
+        if sequence is not None and sequence.running is not job:
+            sequence = None
         if self._inputs.initial_state and isinstance(frame.result, list):
-            sequence = self._open.get((job.task.parameters or {}).get("sequence_id"))
             frame.result = _take_state(sequence.state if sequence else {}, frame.result, job.task.outputs)
         super()._respond(job, frame)
+        if frame.final and sequence is not None and sequence.awaits_state:
+            self._move_on(sequence, job)
+            self._dispatch_at(0)
 
     def _reschedule(self, sequence: _Open, job: Job) -> None:
         if job.delivery.cancelled or self._open.get(sequence.id) is not sequence:
@@ -235,10 +245,12 @@ class SequenceScheduler(InstanceScheduler):
             self._fail(job, CANCELLED)
             return
         job.task.parameters = (job.task.parameters or {}) | {"sequence_start": False}
+        sequence.running = None
         sequence.waiting.appendleft(job)
         self._waiting += 1
 
     def _move_on(self, sequence: _Open, job: Job) -> None:
+        sequence.running, sequence.awaits_state = None, False
         if sequence.waiting or self._open.get(sequence.id) is not sequence:
             return
         if self._iterative or _flag(job, "sequence_end"):

@@ -15,6 +15,12 @@ class Sequence(Generic[T]):
     id: Hashable
     waiting: deque[T] = field(default_factory=deque)
     instance: Hashable | None = None
+    running: T | None = None  # the next request waits for it
+
+    @property
+    def can_run(self) -> bool:
+        """A request has no shapes while its inputs are on their way."""
+        return bool(self.waiting) and self.running is None and self.waiting[0].shapes is not None
 
 
 @dataclass(frozen=True)
@@ -59,8 +65,7 @@ class Slots(Generic[T]):
     def next_batch(self, instance: Hashable, now_ns: int) -> tuple[list[Sequence[T] | None], int | None]:
         """Give whose first waiting requests should run, or else when to ask again. None is an empty place."""
         seats = self._seated.get(instance, {})
-        # A request has no shapes while its inputs are on their way.
-        ready = {slot: each for slot, each in seats.items() if each.waiting and each.waiting[0].shapes is not None}
+        ready = {slot: each for slot, each in seats.items() if each.can_run}
         if not ready:
             return [], None
         oldest_first = sorted(ready.values(), key=lambda sequence: sequence.waiting[0].arrived_ns)
