@@ -144,3 +144,10 @@ def test_a_trimmed_answer_keeps_its_parameters(server, threads):
         return server.post("/v2/models/padded/generate", {"X": x.tolist(), "do": "return parameters"}).json["do"]
 
     assert list(threads.map(call, UNLIKE)) == ["return parameters"] * 3
+
+
+def test_padding_also_trims_what_a_decoupled_model_sends(server):
+    with server.stream() as stream:
+        for x in UNLIKE:
+            stream.send("padded_stream", x, parameters={"count": 1})
+        assert sorted(stream.next().tolist() for _ in UNLIKE) == [x.tolist() for x in UNLIKE]

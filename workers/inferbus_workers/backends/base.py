@@ -67,7 +67,8 @@ class Later(enum.Enum):
 
 
 class Stream(Protocol):
-    closed: bool
+    @property
+    def closed(self) -> bool: ...
 
     def send(self, answer: Arrays | InferError | None, final: bool) -> None:
         """May be called from any thread."""

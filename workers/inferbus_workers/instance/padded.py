@@ -1,12 +1,14 @@
 """Pads a batch's inputs to its longest, and trims each request's outputs to its own length again."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
+import msgspec
 import numpy as np
 
 from inferbus.arrays import Array
 from inferbus.errors import InferError
-from inferbus_workers.backends.base import Arrays, Backend, Item, Later, WithParameters
+from inferbus_workers.backends.base import Arrays, Backend, Item, Later, Stream, WithParameters
 from inferbus_workers.padding import Padding
 
 
@@ -19,13 +21,18 @@ class PaddedBackend:
         name, axis = next(iter(self._padding.input_axes.items()))
         lengths = [item.inputs[name].shape[axis] for item in batch]
         longest = max(lengths)
-        for item, length in zip(batch, lengths, strict=True):
-            if length < longest:
-                item.inputs |= {name: self._pad(name, item.inputs[name], longest) for name in self._padding.fills}
+        padded = [self._padded(item, longest, length) for item, length in zip(batch, lengths, strict=True)]
         return [
             self._trimmed(answer, longest, length) if isinstance(answer, dict) else answer
-            for answer, length in zip(self._backend.execute(batch), lengths, strict=True)
+            for answer, length in zip(self._backend.execute(padded), lengths, strict=True)
         ]
+
+    def _padded(self, item: Item, padded_length: int, length: int) -> Item:
+        if length == padded_length:
+            return item
+        inputs = item.inputs | {name: self._pad(name, item.inputs[name], padded_length) for name in self._padding.fills}
+        trim = partial(self._trimmed, padded_length=padded_length, length=length)
+        return msgspec.structs.replace(item, inputs=inputs, stream=item.stream and _TrimmedStream(item.stream, trim))
 
     def _pad(self, name: str, array: Array, length: int) -> Array:
         axis = self._padding.input_axes[name]
@@ -44,3 +51,16 @@ class PaddedBackend:
         if axis is None or array.shape[axis : axis + 1] != (padded_length,):
             return array
         return array[(*[slice(None)] * axis, slice(length))]
+
+
+class _TrimmedStream:
+    def __init__(self, stream: Stream, trim: Callable[[Arrays], Arrays]) -> None:
+        self._stream = stream
+        self._trim = trim
+
+    @property
+    def closed(self) -> bool:
+        return self._stream.closed
+
+    def send(self, answer: Arrays | InferError | None, final: bool) -> None:
+        self._stream.send(self._trim(answer) if isinstance(answer, dict) else answer, final)
