@@ -169,7 +169,7 @@ def test_each_response_of_a_stream_has_its_own_parameters(server, stream):
     assert [each["index"] for each in events(server.post(GENERATE_STREAM, {"X": 1, "numbered": True}).body)] == [0, 1]
 
 
-@pytest.mark.parametrize("model", ["streamer"])
+@pytest.mark.parametrize("model", ["streamer", "twice"])
 def test_a_first_response_is_timed_while_its_stream_goes_on(server, stream, gate, model):
     def timed():
         return server.metric("nv_inference_first_response_histogram_ms_count", model=model)

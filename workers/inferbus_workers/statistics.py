@@ -77,6 +77,7 @@ class Statistics:
             bound_ms = next(bound for bound in counters.FIRST_RESPONSE_BOUNDS_MS if since_arrival_ns <= bound * 1e6)
             self._counts[counters.first_response(bound_ms)] += 1
             self._counts[counters.FIRST_RESPONSE_NS] += since_arrival_ns
+            self.on_change()
 
     def take(self) -> dict[str, int]:
         """What has been counted since the last call."""

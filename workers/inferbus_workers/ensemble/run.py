@@ -27,7 +27,18 @@ class Wiring(NamedTuple):
 class Run:
     """Owns the request: its calls, its replies and its end."""
 
-    __slots__ = ("_arrived_ns", "_give_up_claim", "accepted", "calls", "compute", "delivery", "over", "plan", "wiring")
+    __slots__ = (
+        "_arrived_ns",
+        "_give_up_claim",
+        "_responded",
+        "accepted",
+        "calls",
+        "compute",
+        "delivery",
+        "over",
+        "plan",
+        "wiring",
+    )
 
     def __init__(self, wiring: Wiring, delivery: Delivery, accepted: Accepted, arrived_ns: int) -> None:
         self.wiring = wiring
@@ -36,7 +47,7 @@ class Run:
         self.plan = wiring.plan(accepted.outputs)
         self.calls: dict[Step, Call] = {}
         self.compute = NO_COMPUTE
-        self.over = False
+        self.over = self._responded = False
         self._arrived_ns = arrived_ns
         # Its later requests must come to this worker too, or they could overtake it.
         in_sequence = wiring.ensemble.keeps_state and sequence_of(delivery.request) is not None
@@ -72,6 +83,9 @@ class Run:
         for name in self.accepted.outputs if tensors else ():
             if tensors and name in tensors:
                 outputs.append(ensemble.signature.adapt(name, tensors[name], True))
+        if ensemble.decoupled and outputs and not self._responded:
+            self._responded = True
+            ensemble.statistics.responded(0, time.monotonic_ns() - self._arrived_ns)
         if final:
             self._end()
             ensemble.statistics.succeeded(1, self.accepted.rows, time.monotonic_ns() - self._arrived_ns, 0, compute)
