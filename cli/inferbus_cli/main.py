@@ -52,6 +52,9 @@ def _parser() -> argparse.ArgumentParser:
     infer.add_argument("--model-version", default="", metavar="N", help="the version (default: the highest)")
     infer.add_argument("--output", action="append", metavar="NAME", help="an output to give; may be repeated")
     infer.add_argument("--classes", type=int, metavar="N", help="give only each output's N highest scores, labelled")
+    check = add_command("check", "Find the mistakes in a model repository, a model or a config, without serving it.")
+    check.add_argument("path", help="a model repository, one model's folder, or a .pbtxt file")
+    check.add_argument("--json", action="store_true", help="print the findings as JSON")
     demo = add_command("demo", "Serve a pretrained text model, and send it a sentence.")
     demo.add_argument("sentence", nargs="?", default="The kitten dozed on a sunny windowsill.")
     return parser
@@ -60,6 +63,8 @@ def _parser() -> argparse.ArgumentParser:
 def _run(flags: argparse.Namespace) -> None:
     if flags.command == "infer":
         importlib.import_module("inferbus_cli.infer").run(flags)
+    elif flags.command == "check":
+        importlib.import_module("inferbus_cli.check").run(flags)
     elif flags.command == "demo":
         importlib.import_module("inferbus_cli.demo.run").run(flags.sentence)
     else:

@@ -8,10 +8,11 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from inferbus.config.problems import ConfigError, Problem, describe, raise_any
 from inferbus.config.rules import fill_defaults, is_ensemble
-from inferbus.config.text import read_config, read_labels
+from inferbus.config.text import examine_config, parse_config, read_labels, read_text
 from inferbus.errors import LoadError, SetupError, quoted
-from inferbus.protos import Message, model_config_pb2
+from inferbus.protos import Message
 from inferbus_workers.backends.catalog import fill_backend
 from inferbus_workers.files import find_file
 
@@ -29,10 +30,23 @@ class ModelSource:
     version: int
     config_path: Path  # which need not exist
     config: Message
+    config_text: str = ""  # as it was read; empty where no file gave the config
 
     def blamed(self) -> AbstractContextManager[None]:
-        """Name the configuration file in the errors of a block."""
-        return _blaming(self.config_path)
+        """Name the configuration file in the errors of a block, and the line where a rule points to one."""
+        return _blaming(self.config_path, self.config_text)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a model's folder keeps its versions and configuration files."""
+
+    versions: list[int]
+    governing: Path | None  # has the version policy, and serves the versions that lack a file of their own
+    own: dict[int, Path]
+
+    def config_of(self, version: int) -> Path | None:
+        return self.own.get(version, self.governing)
 
 
 def find_models(repositories: Sequence[Path]) -> dict[str, Path]:
@@ -52,36 +66,45 @@ def find_models(repositories: Sequence[Path]) -> dict[str, Path]:
     return models
 
 
-def read_model(name: str, folder: Path, override: Message | None = None, config_name: str = "") -> list[ModelSource]:
-    """Give the versions that the version policy picks, lowest first."""
+def layout_of(folder: Path, config_name: str = "") -> Layout:
     try:
         on_disk = sorted(int(entry.name) for entry in _subfolders(folder) if _VERSION.fullmatch(entry.name))
     except OSError as error:
         raise LoadError(f"{folder}: {error.strerror}") from None
     shared = (config_name and find_file(folder / "configs", f"{config_name}.pbtxt")) or find_file(folder, CONFIG_FILE)
     own = {number: path for number in on_disk if (path := find_file(folder / str(number), CONFIG_FILE))}
-    newest = shared or (own[max(own)] if own else None)
+    return Layout(on_disk, shared or (own[max(own)] if own else None), own)
 
-    def read(path: Path | None) -> Message:
+
+def read_model(name: str, folder: Path, override: Message | None = None, config_name: str = "") -> list[ModelSource]:
+    """Give the versions that the version policy picks, lowest first."""
+    layout = layout_of(folder, config_name)
+
+    def read(path: Path | None) -> tuple[str, Message]:
         if override is not None:
-            return copy.deepcopy(override)
-        return read_config(path) if path else model_config_pb2.ModelConfig()
+            return "", copy.deepcopy(override)
+        text = read_text(path) if path else ""
+        return text, parse_config(text, str(path))
 
-    governing = read(newest)
-    with _blaming(newest or folder):
-        versions = _pick_versions(governing, on_disk or ([1] if is_ensemble(governing) else []))
+    text, governing = read(layout.governing)
+    with _blaming(layout.governing or folder, text):
+        versions = pick_versions(governing, layout.versions)
     sources = []
     for number in versions:
-        path = own.get(number, newest)
-        config = read(path)
-        with _blaming(path or folder):
-            if config.name not in ("", name):
-                raise LoadError(f"name is {quoted(config.name)}; expected the folder's name, {quoted(name)}")
+        path = layout.config_of(number)
+        text, config = read(path)
+        with _blaming(path or folder, text):
+            raise_any(name_problems(config, name))
             config.name = name
             fill_backend(config, folder / str(number))
             fill_defaults(config)
-        sources.append(ModelSource(folder, number, path or folder / CONFIG_FILE, config))
+        sources.append(ModelSource(folder, number, path or folder / CONFIG_FILE, config, text))
     return sources
+
+
+def name_problems(config: Message, name: str) -> Iterator[Problem]:
+    if config.name not in ("", name):
+        yield Problem(f"name is {quoted(config.name)}", f"write the folder's name, {quoted(name)}", ("name",))
 
 
 def files_of(folder: Path, version: int | None = None) -> list[Path]:
@@ -121,9 +144,10 @@ def labels_of(source: ModelSource, config: Message) -> dict[str, list[str]]:
     }
 
 
-def _pick_versions(config: Message, on_disk: list[int]) -> list[int]:
+def pick_versions(config: Message, on_disk: list[int]) -> list[int]:
+    on_disk = on_disk or ([1] if is_ensemble(config) else [])
     if not on_disk:
-        raise LoadError("the model has no version folder; put its file in a folder named 1")
+        raise ConfigError([Problem("the model has no version folder", "put its file in a folder named 1")])
     policy = config.version_policy
     match policy.WhichOneof("policy_choice"):
         case "all":
@@ -135,14 +159,17 @@ def _pick_versions(config: Message, on_disk: list[int]) -> list[int]:
         case _:
             picked = on_disk[-1:]
     if not picked:
-        raise LoadError(f"version_policy picks none of the versions on disk, {on_disk}")
+        message = f"version_policy picks none of the versions on disk, {on_disk}"
+        raise ConfigError([Problem(message, "change it, or add the version's folder", ("version_policy",))])
     return picked
 
 
 @contextmanager
-def _blaming(path: Path) -> Iterator[None]:
+def _blaming(path: Path, text: str) -> Iterator[None]:
     try:
         yield
+    except ConfigError as error:
+        raise LoadError(describe(path, map(examine_config(text).locate, error.problems))) from None
     except LoadError as error:
         raise LoadError(f"{path}: {error}") from None
 

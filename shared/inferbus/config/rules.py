@@ -1,13 +1,25 @@
 """Triton's defaults for a model's configuration, and its rules for a valid one."""
 
-import itertools
-import math
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator
 
-from inferbus.datatypes import from_config_type
-from inferbus.errors import LoadError, quoted
+from inferbus.config.problems import Problem, raise_any
+from inferbus.config.scheduling import dynamic_batching_problems, sequence_batching_problems
+from inferbus.config.tensors import client_shape, datatype_of, ragged_batch_problems, shapes_agree, tensor_problems
+from inferbus.config.warmup import warmup_problems
+from inferbus.errors import quoted
 from inferbus.protos import Message, model_config_pb2
+
+__all__ = [
+    "MAX_INSTANCES",
+    "check_config",
+    "check_instances",
+    "client_shape",
+    "config_problems",
+    "datatype_of",
+    "fill_defaults",
+    "is_ensemble",
+    "shapes_agree",
+]
 
 MAX_INSTANCES = 1024
 
@@ -18,19 +30,6 @@ _DEFAULT_IDLE_US = 1_000_000
 
 def is_ensemble(config: Message) -> bool:
     return bool(config.platform == "ensemble" or config.HasField("ensemble_scheduling"))
-
-
-def datatype_of(tensor: Message) -> str:
-    return from_config_type(model_config_pb2.DataType.Name(tensor.data_type))
-
-
-def client_shape(config: Message, tensor: Message) -> list[int]:
-    """A tensor's shape as callers see it: with the batch dimension, and before any reshape."""
-    return [-1, *tensor.dims] if config.max_batch_size else list(tensor.dims)
-
-
-def shapes_agree(left: Sequence[int], right: Sequence[int]) -> bool:
-    return len(left) == len(right) and all(a == b or -1 in (a, b) for a, b in zip(left, right, strict=True))
 
 
 def fill_defaults(config: Message) -> None:
@@ -62,50 +61,61 @@ def fill_defaults(config: Message) -> None:
 
 def check_config(config: Message) -> None:
     """Check a configuration that is complete."""
-    if config.max_batch_size < 0:
-        raise LoadError(f"max_batch_size is {config.max_batch_size}; expected 0 or more")
-    for side, tensors in (("input", config.input), ("output", config.output)):
-        for name, count in Counter(tensor.name for tensor in tensors).items():
-            if count > 1:
-                raise LoadError(f"{side} {quoted(name)} is declared {count} times; expected once")
-        for tensor in tensors:
-            _check_tensor(f"{side} {quoted(tensor.name)}", tensor, batches=config.max_batch_size > 0)
-    if config.max_batch_size:
-        for size in config.dynamic_batching.preferred_batch_size:
-            if not 0 < size <= config.max_batch_size:
-                raise LoadError(f"preferred_batch_size {size} is outside 1 to max_batch_size, {config.max_batch_size}")
-    check_instances(config)
+    raise_any(config_problems(config))
 
 
 def check_instances(config: Message) -> None:
+    raise_any(_instance_problems(config))
+
+
+def config_problems(config: Message) -> Iterator[Problem]:
+    if config.max_batch_size < 0:
+        yield Problem(f"max_batch_size is {config.max_batch_size}", "write 0 or more", ("max_batch_size",))
+    yield from tensor_problems(config)
+    yield from ragged_batch_problems(config)
+    yield from dynamic_batching_problems(config)
+    yield from sequence_batching_problems(config)
+    yield from warmup_problems(config)
+    yield from _cache_problems(config)
+    yield from _instance_problems(config)
+
+
+def _cache_problems(config: Message) -> Iterator[Problem]:
+    if not config.response_cache.enable:
+        return
+    fix, at = "remove response_cache", ("response_cache",)
+    if config.model_transaction_policy.decoupled:
+        yield Problem("response_cache cannot hold the responses of a decoupled model", fix, at)
+    if config.HasField("sequence_batching"):
+        yield Problem("response_cache cannot be used with sequence_batching, whose answers depend on state", fix, at)
+
+
+def _instance_problems(config: Message) -> Iterator[Problem]:
+    groups = ("instance_group",)
     if is_ensemble(config) and config.instance_group:
-        raise LoadError("an ensemble cannot have an instance_group; set it on the models of its steps")
+        yield Problem("an ensemble cannot have an instance_group", "set it on the models of its steps", groups)
     if (count := sum(group.count for group in config.instance_group)) > MAX_INSTANCES:
-        raise LoadError(f"instance_group asks for {count} instances; the limit is {MAX_INSTANCES}")
-    for group in config.instance_group:
+        yield Problem(f"instance_group asks for {count} instances", f"ask for {MAX_INSTANCES} at most", groups)
+    for index, group in enumerate(config.instance_group):
+        what, at = f"instance group {quoted(group.name)}", (*groups, index)
         if group.kind not in _KIND.Kind.values():
-            raise LoadError(f"instance group {quoted(group.name)} has kind {group.kind}; expected one such as KIND_CPU")
+            yield Problem(f"{what} has kind {group.kind}", "write one such as KIND_CPU", (*at, "kind"))
         if group.gpus and group.kind != _KIND.KIND_GPU:
-            raise LoadError(f"instance group {quoted(group.name)} lists gpus, which only KIND_GPU may")
+            yield Problem(f"{what} lists gpus, which only KIND_GPU may", "remove gpus", (*at, "gpus"))
+    yield from _resource_problems(config)
 
 
-def _check_tensor(what: str, tensor: Message, batches: bool) -> None:
-    if not tensor.name:
-        raise LoadError(f"{what} has no name")
-    if not tensor.data_type or tensor.data_type not in model_config_pb2.DataType.values():
-        raise LoadError(f"{what} has no data_type; expected one such as TYPE_FP32")
-    dims = list(tensor.dims)
-    if not dims and not (batches and tensor.HasField("reshape")):
-        raise LoadError(f"{what} has no dims; for a scalar, write dims: [1] and reshape {{ shape: [] }}")
-    reshaped = list(tensor.reshape.shape) if tensor.HasField("reshape") else dims
-    for sizes in (dims, reshaped):
-        if any(size < 1 and size != -1 for size in sizes):
-            raise LoadError(f"{what} has dims {sizes}; expected sizes of 1 or more, or -1 for any size")
-    if _runs(dims) != _runs(reshaped):
-        raise LoadError(f"{what} has dims {dims}, which do not hold the same elements as its reshape, {reshaped}")
-
-
-def _runs(sizes: list[int]) -> list[int]:
-    """The number of elements before, between and after the variable dimensions."""
-    cuts = [-1, *(index for index, size in enumerate(sizes) if size == -1), len(sizes)]
-    return [math.prod(sizes[start + 1 : end]) for start, end in itertools.pairwise(cuts)]
+def _resource_problems(config: Message) -> Iterator[Problem]:
+    is_global: dict[str, bool] = {}
+    for index, group in enumerate(config.instance_group):
+        named = set()
+        for place, resource in enumerate(group.rate_limiter.resources):
+            what = f"rate_limiter resource {quoted(resource.name)}"
+            at = ("instance_group", index, "rate_limiter", "resources", place)
+            if not resource.name:
+                yield Problem("a rate_limiter resource has no name", 'add name: "..."', at)
+            elif resource.name in named:
+                yield Problem(f"{what} is listed twice in one group", "list it once, with the whole count", at)
+            elif is_global.setdefault(resource.name, getattr(resource, "global")) != getattr(resource, "global"):
+                yield Problem(f"{what} is global in one group only", "give it the same `global` everywhere", at)
+            named.add(resource.name)

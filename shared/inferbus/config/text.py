@@ -1,20 +1,40 @@
 """Reads config.pbtxt and label files as people and their editors save them."""
 
 import codecs
+import dataclasses
+import functools
 import re
 from pathlib import Path
 
 from google.protobuf import text_format
 
-from inferbus.errors import LoadError
+from inferbus.config.mistakes import MAX_MISTAKES, PLACEHOLDER, Salvage, placeholders_in_strings
+from inferbus.config.problems import FieldPath, Problem, describe
+from inferbus.config.syntax import COMMENT, STRING, Outline, read_outline
+from inferbus.errors import MAX_MESSAGE_CHARS, LoadError
 from inferbus.protos import Message, model_config_pb2
 
 MAX_FILE_BYTES = 64 * 2**20
 
-_COMMENT = r"#[^\n]*+"
-_STRING = r""""(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+'"""
 # Strings and comments are matched first, so that nothing inside them is taken for the last two.
-_UNTIDY = re.compile(rf"(?P<kept>{_STRING}|{_COMMENT})|,(?=(?:\s|{_COMMENT})*+\])|[\xa0\u200b\ufeff]")
+_UNTIDY = re.compile(rf"(?P<kept>{STRING}|{COMMENT})|,(?=(?:\s|{COMMENT})*+\])|[\xa0\u200b\ufeff]")
+
+
+@dataclasses.dataclass
+class Reading:
+    """As much of a config as can be made out, and the mistakes in its text."""
+
+    text: str
+    config: Message
+    problems: list[Problem] = dataclasses.field(default_factory=list)
+    unread: list[FieldPath] = dataclasses.field(default_factory=list)  # fields whose values are lost; () is any
+
+    @functools.cached_property
+    def outline(self) -> Outline:
+        return read_outline(_tidy(self.text))
+
+    def locate(self, problem: Problem) -> Problem:
+        return problem if problem.line else dataclasses.replace(problem, line=self.outline.line_of(problem.at))
 
 
 def read_text(path: Path) -> str:
@@ -33,17 +53,26 @@ def read_config(path: Path) -> Message:
 
 
 def parse_config(text: str, source: str) -> Message:
-    config = model_config_pb2.ModelConfig()
-    tidy = _UNTIDY.sub(lambda match: match["kept"] or " ", text)
-    try:
-        text_format.Parse(tidy, config)
-    except text_format.ParseError as error:
-        line, column = error.GetLine(), error.GetColumn()
-        cause = re.sub(r"^(\d+(:\d+)? : )+", "", str(error))
-        raise LoadError(f"{source}:{line}:{column}: {cause}" if line else f"{source}: {cause}") from None
-    except (ValueError, RecursionError) as error:
-        raise LoadError(f"{source}: {error}") from None
-    return config
+    reading = examine_config(text)
+    if reading.problems:
+        raise LoadError(describe(source, reading.problems))
+    return reading.config
+
+
+def examine_config(text: str, free_text_too: bool = False) -> Reading:
+    """With `free_text_too`, a placeholder in the strings of `parameters` is also a problem."""
+    reading = Reading(text, model_config_pb2.ModelConfig())
+    # Protobuf's parser decides what is valid. Ours only explains, and so cannot refuse a good file.
+    if refusal := _parse(_tidy(text), reading.config):
+        salvage = Salvage(reading.outline)
+        reading.config, reading.problems, reading.unread = salvage.config, salvage.problems, salvage.unread
+    if PLACEHOLDER.search(text):
+        reading.problems += placeholders_in_strings(reading.outline.entries, free_text_too)
+    if refusal and not reading.problems:
+        reading.problems, reading.unread = [refusal], [()]
+    reading.problems.sort(key=lambda problem: (problem.line or 0, problem.column or 0))
+    del reading.problems[MAX_MISTAKES:]
+    return reading
 
 
 def read_labels(path: Path) -> list[str]:
@@ -58,3 +87,19 @@ def _decode(raw: bytes) -> str:
         return raw.decode("utf-8-sig")
     except UnicodeDecodeError:
         return raw.decode("cp1252", "replace")
+
+
+def _tidy(text: str) -> str:
+    return _UNTIDY.sub(lambda match: match["kept"] or " ", text)
+
+
+def _parse(text: str, config: Message) -> Problem | None:
+    fix = "correct it to protobuf's text format"
+    try:
+        text_format.Parse(text, config)
+    except text_format.ParseError as error:
+        cause = re.sub(r"^(\d+(:\d+)? : )+", "", str(error))
+        return Problem(cause[:MAX_MESSAGE_CHARS], fix, line=error.GetLine(), column=error.GetColumn())
+    except (ValueError, RecursionError) as error:
+        return Problem(str(error), fix)
+    return None

@@ -1,0 +1,31 @@
+"""`inferbus check`: prints what is wrong with a model repository, a model or a config."""
+
+import argparse
+import dataclasses
+import json
+import sys
+from pathlib import Path
+
+from inferbus.errors import sendable
+from inferbus_workers.checking.findings import Finding
+from inferbus_workers.checking.paths import check_path
+
+
+def run(flags: argparse.Namespace) -> None:
+    findings = check_path(Path(flags.path))
+    errors = sum(finding.severity == "error" for finding in findings)
+    warnings = len(findings) - errors
+    if flags.json:
+        rows = [dataclasses.asdict(finding) for finding in findings]
+        print(json.dumps({"errors": errors, "warnings": warnings, "findings": rows}, indent=2))
+    else:
+        for finding in findings:
+            print(sendable(_as_text(finding)))
+        print(f"{errors} error{'s' * (errors != 1)}, {warnings} warning{'s' * (warnings != 1)}")
+    if errors:
+        sys.exit(1)
+
+
+def _as_text(finding: Finding) -> str:
+    where = f"{finding.file}:{finding.line}" if finding.line else finding.file
+    return f"{where}: {finding.severity}: {finding.message}\n    fix: {finding.fix}"

@@ -1,0 +1,1 @@
+"""Checks models without serving them, by the rules that a server applies when it loads them."""

@@ -1,0 +1,103 @@
+"""Holds a config's tensors against those of a loaded model file. This runs in the child process."""
+
+import copy
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from inferbus.config.problems import Problem, choose_among
+from inferbus.datatypes import from_config_type, to_config_type
+from inferbus.errors import LoadError
+from inferbus_workers.backends import completion
+from inferbus_workers.backends.base import Backend, Config, ModelSpec
+from inferbus_workers.backends.completion import Declared
+
+Tensors = dict[str, dict[str, Declared]]  # by side, then by name
+
+_SIDES = ("input", "output")
+
+
+def mismatches(backend: Backend, config: Config, spec: ModelSpec) -> Iterator[Problem]:
+    """A backend stops at the first tensor that it refuses, so each is then put to it alone."""
+    refusal = _refusal(backend.start, config, spec)
+    bare = config | {"input": [], "output": []}
+    if refusal:
+        declared = _declared(backend, config)
+        judges_alone = not _refusal(backend.start, bare, spec)
+        found = list(_one_by_one(backend.start, config, declared, spec)) if judges_alone else []
+        yield from found or [Problem.from_error(refusal, ("input",), "make the config's tensors match the model's")]
+    elif declared := _bound_by_position(backend, config):
+        inputs, outputs = (list(declared[side].values()) for side in _SIDES)
+        judge = partial(completion.check, inputs=inputs, outputs=outputs, file=spec.file)
+        yield from _one_by_one(judge, config, declared, spec)
+
+
+def _one_by_one(
+    judge: Callable[[Config], None], config: Config, declared: Tensors, spec: ModelSpec
+) -> Iterator[Problem]:
+    for side in _SIDES:
+        for index, tensor in enumerate(config[side]):
+            if refusal := _refusal(judge, config | {"input": [], "output": [], side: [tensor]}, spec):
+                found = declared.get(side, {}).get(tensor["name"])
+                if found is None:
+                    field, fix = "name", choose_among(tensor["name"], declared.get(side, ()))
+                else:
+                    field = "dims" if tensor["data_type"] == to_config_type(found.datatype) else "data_type"
+                    fix = _edit(tensor, found, config["max_batch_size"] > 0)
+                yield Problem(refusal, fix, (side, index, field))
+
+
+def _edit(tensor: Config, found: Declared, batches: bool) -> str:
+    data_type = f"data_type: {to_config_type(found.datatype)}"
+    if not found.shape:
+        return f"write {data_type}"
+    if tensor.get("allow_ragged_batch") and found.shape != [-1]:
+        return "remove allow_ragged_batch, since a ragged batch has one dimension"
+    if batches and found.shape[0] != -1:
+        return f"write max_batch_size: 0, and {data_type} dims: {found.shape}; or export with a dynamic batch axis"
+    dims = found.shape[batches:]
+    if "reshape" in tensor or not dims:
+        return f"write {data_type} dims: {dims or [1]} reshape {{ shape: {dims} }}"
+    return f"write {data_type} dims: {dims}"
+
+
+def _refusal(judge: Callable[[Config], None], config: Config, spec: ModelSpec) -> str:
+    try:
+        judge(copy.deepcopy(config))
+    except LoadError as error:
+        return re.sub(f"^{re.escape(spec.file)}", lambda _: f"{spec.version}/{Path(spec.file).name}", str(error))
+    return ""
+
+
+def _declared(backend: Backend, config: Config) -> Tensors:
+    """What the file says of its tensors, which a backend tells by completing a config that has none."""
+    blank = copy.deepcopy(config) | {"input": [], "output": [], "max_batch_size": 0, "batch_input": []}
+    blank.pop("sequence_batching", None)
+    try:
+        filled = backend.complete_config(blank)
+    except LoadError:  # the format does not record them
+        return {}
+    batch = [-1] if filled["max_batch_size"] else []
+    return {
+        side: {
+            t["name"]: Declared(
+                t["name"],
+                from_config_type(t["data_type"]),
+                batch + (t["reshape"]["shape"] if "reshape" in t else t["dims"]) or None,
+            )
+            for t in filled[side]
+        }
+        for side in _SIDES
+    }
+
+
+def _bound_by_position(backend: Backend, config: Config) -> Tensors:
+    """An exported .pt2 starts on its tensors' names alone, and would refuse a wrong type or shape at each request."""
+    program: Any = getattr(backend, "_program", None)
+    if not hasattr(program, "_inputs") or not (declared := _declared(backend, config)):
+        return {}
+    places = {"input": {name: place for place, name in enumerate(program._inputs)}, "output": program._outputs}
+    ordered = {side: list(declared[side].values()) for side in _SIDES}
+    return {side: {name: ordered[side][at]._replace(name=name) for name, at in places[side].items()} for side in _SIDES}

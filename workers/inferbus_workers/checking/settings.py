@@ -1,0 +1,93 @@
+"""What can be said of a config by itself, beyond Triton's rules: what we refuse or ignore, and what will not batch."""
+
+from collections.abc import Iterator
+
+from inferbus.config.as_json import config_to_json
+from inferbus.config.problems import FieldPath, Problem
+from inferbus.config.rules import is_ensemble
+from inferbus.errors import LoadError, quoted
+from inferbus.protos import Message, model_config_pb2
+from inferbus_workers.padding import PAD, read_padding
+from inferbus_workers.support import ignored_fields, refuse_unsupported
+
+
+def unsupported(config: Message) -> Iterator[Problem]:
+    """A server stops at its first refusal. Asking about each part in turn finds the others, and their lines."""
+    if not (first := _refusal(config)):
+        return
+    places = {refusal: at for at, part in reversed(list(_parts(config))) if (refusal := _refusal(part))}
+    for refusal, at in ({first: ()} | places).items():
+        yield Problem.from_error(refusal, at, "remove it")
+
+
+def padding_problems(config: Message) -> Iterator[Problem]:
+    try:
+        read_padding(config_to_json(config))
+    except LoadError as error:
+        keys = sorted(key for key in config.parameters if key.startswith(PAD))
+        blamed = next((key for key in reversed(keys) if str(error).startswith(f"{key} ")), keys[0])
+        yield Problem.from_error(error, ("parameters", blamed), "correct the config, or remove the parameter")
+
+
+def without_effect(config: Message) -> Iterator[Problem]:
+    for field in ignored_fields(config):
+        yield Problem(f"{field} has no effect in this release", "remove it", tuple(field.split(".")))
+    if config.dynamic_batching.priority_queue_policy and not config.dynamic_batching.priority_levels:
+        at = ("dynamic_batching", "priority_queue_policy")
+        yield Problem("priority_queue_policy has no effect without priority_levels", "add priority_levels", at)
+    for index, sample in enumerate(config.model_warmup):
+        if not sample.batch_size:
+            message = f"model_warmup {quoted(sample.name)} has no batch_size, so it warms nothing"
+            yield Problem(message, "add batch_size: 1", ("model_warmup", index))
+
+
+def batching_obstacles(config: Message) -> Iterator[Problem]:
+    size, dynamic = config.max_batch_size, config.HasField("dynamic_batching")
+    if is_ensemble(config):
+        return
+    if size > 1 and not dynamic and not config.HasField("sequence_batching"):
+        message = f"max_batch_size is {size}, but without dynamic_batching each request runs alone"
+        yield Problem(message, "add dynamic_batching { }", ("max_batch_size",))
+    if dynamic and size in (0, 1):
+        fix = "raise max_batch_size" + ("" if size else ", and take the batch dimension out of each dims")
+        yield Problem(f"dynamic_batching never joins requests, as max_batch_size is {size}", fix, ("dynamic_batching",))
+    if size > 1 and config.sequence_batching.oldest.max_candidate_sequences == 1:
+        at = ("sequence_batching", "oldest", "max_candidate_sequences")
+        yield Problem("with one candidate sequence, each request runs alone", f"raise it to {size} or more", at)
+    if dynamic and size > 1:
+        yield from _unequal_shapes(config)
+
+
+def _unequal_shapes(config: Message) -> Iterator[Problem]:
+    try:
+        padding = read_padding(config_to_json(config))
+    except LoadError:  # `padding_problems` reports it
+        return
+    for index, tensor in enumerate(config.input):
+        padded = bool(padding and tensor.name in padding.fills)
+        if list(tensor.dims).count(-1) > padded and not tensor.allow_ragged_batch:
+            message = f"input {quoted(tensor.name)} has dims {list(tensor.dims)}, so only equal shapes share a batch"
+            fix = "set allow_ragged_batch: true if the model takes that, or fix the sizes"
+            if not padded and tensor.data_type != model_config_pb2.TYPE_STRING:
+                fix = f"name it in the {PAD} parameter, {fix}"
+            yield Problem(message, fix, ("input", index, "dims"))
+
+
+def _refusal(config: Message) -> str:
+    try:
+        refuse_unsupported(config)
+    except LoadError as error:
+        return str(error)
+    return ""
+
+
+def _parts(config: Message) -> Iterator[tuple[FieldPath, Message]]:
+    """Configs that each keep one field, or one item of a repeated field, and the backend that gives it meaning."""
+    for field, value in config.ListFields():
+        pieces: dict[FieldPath, object] = {(field.name,): value}
+        if field.message_type and field.message_type.GetOptions().map_entry:
+            pieces = {(field.name, key): {key: value[key]} for key in sorted(value)}
+        elif field.is_repeated:
+            pieces = {(field.name, index): [item] for index, item in enumerate(value)}
+        for at, piece in pieces.items():
+            yield at, type(config)(**{"backend": config.backend, field.name: piece})
