@@ -157,6 +157,15 @@ def test_one_ensemble_is_checked_with_its_steps_and_without_the_other_models(rep
     )
 
 
+def test_decoupled_steps_must_follow_one_another_even_inside_another_ensemble(repository):
+    add_python(repository, "stream", config=X_TO_Y + "model_transaction_policy { decoupled: true }")
+    add_ensemble(repository, "inner", step("stream", {"X": "X"}, {"Y": "Y"}), config=X_TO_Y)
+    for name, source in (("in_line", "a"), ("abreast", "X")):
+        steps = step("stream", {"X": "X"}, {"Y": "a"}), step("inner", {"X": source}, {"Y": "Y"})
+        add_ensemble(repository, name, *steps, config=X_TO_Y)
+    assert_findings(repository, "error", "abreast/config.pbtxt:6: step 'stream' and step 'inner' are decoupled")
+
+
 def test_what_this_server_lacks_is_an_error_in_a_repository_and_a_warning_in_a_file(repository):
     config = f'backend: "abacus"\nruntime: "x"\n{X_TO_Y}' + parameter("inferbus.colour", "red")
     folder = add_model(repository, "m", config)

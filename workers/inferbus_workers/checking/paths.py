@@ -106,7 +106,10 @@ class _Repository:
             if is_ensemble(config) and file.tensors_are_known:
                 steps = written_steps(config)
                 found = {step: self._find_step(file, step) for step in steps if step.model}
-                _check_wiring(file, config, steps, {step: each for step, each in found.items() if each is not None})
+                parts = {step: each for step, each in found.items() if each is not None}
+                _check_wiring(file, config, steps, parts)
+                if any(part.model_transaction_policy.decoupled for part in parts.values()):
+                    config.model_transaction_policy.decoupled = True  # as an ensemble around this one will see it
             yield version, config if is_complete else None
 
     def _open(self, folder: Path, path: Path | None) -> ConfigFile:

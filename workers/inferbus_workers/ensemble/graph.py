@@ -1,5 +1,6 @@
 """An ensemble's wiring: whether it makes sense, and which steps can run. No I/O."""
 
+import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -115,6 +116,7 @@ def wiring_problems(config: Message, steps: Sequence[Step], step_configs: Mappin
             yield from _step_problems(step, step_configs[step], config.max_batch_size)
     yield from _flow_problems(config, steps)
     yield from _type_problems(config, step_configs)
+    yield from _stream_problems(steps, step_configs)
 
 
 def _stray_conditions(config: Message) -> Iterator[Problem]:
@@ -174,6 +176,25 @@ def _flow_problems(config: Message, steps: Sequence[Step]) -> Iterator[Problem]:
     if waiting := [step for step in steps if step in stuck]:
         message = f"these wait for each other's outputs: {', '.join(map(str, waiting))}"
         yield Problem(message, "have one of them read an earlier tensor", waiting[0].at)
+
+
+def _stream_problems(steps: Sequence[Step], step_configs: Mapping[Step, Message]) -> Iterator[Problem]:
+    """Nothing says which response of one stream goes with which of another, so each must follow the last."""
+    producers = {name: step for step in steps for name in step.outputs.values()}
+
+    def before(step: Step) -> set[Step]:
+        found, unexplored = set[Step](), [step]
+        while unexplored:
+            sources = {producers[name] for name in unexplored.pop().reads if name in producers}
+            unexplored += sources - found
+            found |= sources
+        return found
+
+    streaming = {step: before(step) for step, model in step_configs.items() if model.model_transaction_policy.decoupled}
+    for one, other in itertools.combinations(streaming, 2):
+        if one not in streaming[other] and other not in streaming[one]:
+            message = f"{one} and {other} are decoupled and side by side"
+            yield Problem(message, "call them from a Python model", other.at)
 
 
 def _type_problems(config: Message, step_configs: Mapping[Step, Message]) -> Iterator[Problem]:

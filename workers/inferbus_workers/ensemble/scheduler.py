@@ -69,9 +69,7 @@ class EnsembleScheduler(ServedVersion):
         graph = Graph(self.config, {step: part.config for step, part in parts.items()})
         plan = lru_cache(256)(graph.plan)
         outputs = tuple(output.name for output in self.config.output)
-        streaming = [step for step, part in parts.items() if part.decoupled]
-        _check_streams_are_in_line(streaming, graph)
-        self.decoupled = self._always_decoupled or bool(streaming)
+        self.decoupled = self._always_decoupled or any(part.decoupled for part in parts.values())
         if self.decoupled or self.config.HasField("model_transaction_policy"):
             self.config.model_transaction_policy.decoupled = self.decoupled
         self.keeps_state = any(part.keeps_state for part in parts.values())
@@ -82,18 +80,3 @@ class EnsembleScheduler(ServedVersion):
             if own in part.labels and name in outputs
         } | self._own_labels
         return Wiring(self, self._caller, parts, plan)
-
-
-def _check_streams_are_in_line(streaming: list[Step], graph: Graph) -> None:
-    def before(step: Step) -> set[Step]:
-        found, unexplored = set[Step](), [step]
-        while unexplored:
-            sources = {graph.producers[name] for name in unexplored.pop().reads if name in graph.producers}
-            unexplored += sources - found
-            found |= sources
-        return found
-
-    for index, one in enumerate(streaming):
-        for other in streaming[:index]:
-            if one not in before(other) and other not in before(one):
-                raise LoadError(f"{other} and {one} are decoupled and side by side; call them from a Python model")
