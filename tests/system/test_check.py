@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 import warnings
@@ -14,6 +15,18 @@ from kit.repository import BATCHED, X_TO_Y, add_ensemble, add_model, add_python,
 DYNAMIC = "dynamic_batching { }\n"
 FIXED = "max_batch_size: 8\n" + tensor("input", "X", dims=[2]) + tensor("output", "Y", dims=[2])
 EXECUTE = "class TritonPythonModel:\n    def execute(self, requests): ...\n"
+FUSSY = """
+from inferbus_workers.backends.api import LoadError
+
+class Fussy:
+    def __init__(self, spec):
+        self.refusals = [LoadError("'Y' in config.pbtxt is unknown; write Z")]
+
+    def start(self, config):
+        raise self.refusals.pop()
+
+    complete_config = execute = stop = lambda self, given: given
+"""
 
 
 def onnx_sum():
@@ -59,6 +72,28 @@ def test_a_sound_repository_passes_and_the_command_imports_no_runtime(repository
     result = subprocess.run(command, capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (0, "0 errors, 0 warnings\n")
     assert "inferbus_workers" in result.stderr and "onnxruntime" not in result.stderr
+
+
+def test_every_tensor_that_differs_from_an_openvino_model_is_reported_and_its_types_are_free(repository):
+    config = 'backend: "openvino" default_model_filename: "model.onnx"\n' + tensor("input", "left", "INT32", [-1, 2])
+    add_model(repository, "sum", config + tensor("input", "right", dims=[-1, 5]) + tensor("output", "totl"), onnx_sum())
+    assert_findings(repository, "error", ":3: 1/model.onnx: input 'right' has shape [-1, 2]", "write 'total'")
+
+
+def test_a_parameter_that_a_backend_refuses_gets_its_line(repository):
+    add_model(repository, "sum", "\n" + parameter("intra_op_thread_count", "many"), onnx_sum())
+    assert_findings(repository, "error", "config.pbtxt:2: parameter intra_op_thread_count")
+
+
+def test_a_plug_in_is_started_only_once(repository, tmp_path, monkeypatch):
+    (info := tmp_path / "site/fussy-1.0.dist-info").mkdir(parents=True)
+    (info / "entry_points.txt").write_text("[inferbus.backends]\nfussy = fussy:Fussy\n")
+    (info / "METADATA").write_text("Name: fussy\nVersion: 1.0\n")
+    (info.parent / "fussy.py").write_text(FUSSY)
+    monkeypatch.syspath_prepend(info.parent)
+    monkeypatch.setenv("PYTHONPATH", str(info.parent), prepend=os.pathsep)
+    add_model(repository, "m", f'backend: "fussy"\n{X_TO_Y}')
+    assert_findings(repository, "error", ":3: 'Y' in config.pbtxt is unknown; write Z")
 
 
 def test_an_exported_program_is_compared_by_the_names_of_its_arguments(repository):

@@ -44,14 +44,18 @@ class OpenVinoBackend:
         self._full_batch: int = config["max_batch_size"]
         self._model.fit_shapes(config)
         self._model.fit_types(config)
-        inputs, outputs = ([self._as_served(tensor) for tensor in side] for side in self._model.describe())
-        completion.check(config, inputs, outputs, self._file)
+        self.check_tensors(config)
         try:
             self._compiled = self._core.compile_model(self._model.graph, "CPU", self._properties)
         except RuntimeError as error:
             raise LoadError(f"{self._file}: OpenVINO cannot compile it for the CPU: {cause_of(error)}") from None
         del self._model.graph  # the compiled model has the weights that it needs
         self._joiner = Joiner(config)
+
+    def check_tensors(self, config: Config) -> None:
+        """`inferbus check` asks this about each tensor in turn, since `start` can succeed only once."""
+        inputs, outputs = ([self._as_served(tensor) for tensor in side] for side in self._model.describe())
+        completion.check(config, inputs, outputs, self._file)
 
     def execute(self, batch: Sequence[Item]) -> list[Arrays]:
         return self._joiner.execute(batch, self._run)

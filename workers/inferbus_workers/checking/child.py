@@ -16,7 +16,7 @@ from inferbus.errors import LoadError, quoted, sendable
 from inferbus.host import die_with_parent
 from inferbus_workers.backends.base import ModelSpec, describe_exception
 from inferbus_workers.backends.catalog import create_backend
-from inferbus_workers.checking.comparison import mismatches
+from inferbus_workers.checking.comparison import mismatches, place_in_config, shortened
 from inferbus_workers.checking.probe import Verdict
 from inferbus_workers.checking.python_source import CLASS, NO_EXECUTE
 
@@ -44,6 +44,8 @@ def _examine(spec: ModelSpec) -> Verdict:
         missing = Problem(message, "install it wherever the model is served", line=_failure(error, spec).line)
         return Verdict(missing_package=missing)
     except Exception as error:
+        if isinstance(error, LoadError) and (at := place_in_config(str(error), spec.config)):
+            return Verdict(mismatches=[Problem.from_error(shortened(error, spec), at, "correct it, or remove it")])
         return Verdict(failure=_failure(error, spec))
 
 

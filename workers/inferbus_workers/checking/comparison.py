@@ -7,12 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from inferbus.config.problems import Problem, choose_among
+from inferbus.config.problems import FieldPath, Problem, choose_among
 from inferbus.datatypes import from_config_type, to_config_type
-from inferbus.errors import LoadError
+from inferbus.errors import LoadError, quoted
 from inferbus_workers.backends import completion
 from inferbus_workers.backends.base import Backend, Config, ModelSpec
+from inferbus_workers.backends.catalog import BACKENDS
 from inferbus_workers.backends.completion import Declared
+from inferbus_workers.repository import CONFIG_FILE
 
 Tensors = dict[str, dict[str, Declared]]  # by side, then by name
 
@@ -22,16 +24,37 @@ _SIDES = ("input", "output")
 def mismatches(backend: Backend, config: Config, spec: ModelSpec) -> Iterator[Problem]:
     """A backend stops at the first tensor that it refuses, so each is then put to it alone."""
     refusal = _refusal(backend.start, config, spec)
-    bare = config | {"input": [], "output": []}
     if refusal:
-        declared = _declared(backend, config)
-        judges_alone = not _refusal(backend.start, bare, spec)
-        found = list(_one_by_one(backend.start, config, declared, spec)) if judges_alone else []
-        yield from found or [Problem.from_error(refusal, ("input",), "make the config's tensors match the model's")]
+        judge = getattr(backend, "check_tensors", backend.start)
+        is_built_in = BACKENDS[config["backend"]].factory  # a plug-in may count on being started once
+        judges_alone = is_built_in and not _refusal(judge, config | {"input": [], "output": []}, spec)
+        found = list(_one_by_one(judge, config, _declared(backend, config), spec)) if judges_alone else []
+        at = place_in_config(refusal, config) or ("input",)
+        yield from found or [Problem.from_error(refusal, at, "make the config's tensors match the model's")]
     elif declared := _bound_by_position(backend, config):
         inputs, outputs = (list(declared[side].values()) for side in _SIDES)
         judge = partial(completion.check, inputs=inputs, outputs=outputs, file=spec.file)
         yield from _one_by_one(judge, config, declared, spec)
+
+
+def place_in_config(refusal: str, config: Config) -> FieldPath:
+    """The parameter or tensor that a backend's error is about, if it names one."""
+    cause = refusal.partition("; ")[0]
+    for key in config["parameters"]:
+        if re.search(rf"(^|parameter |: ){re.escape(key)} (is|in) ", cause):
+            return ("parameters", key)
+    named = [
+        (cause.index(quoted(tensor["name"])), (side, index, "name"))
+        for side in _SIDES
+        for index, tensor in enumerate(config[side])
+        if quoted(tensor["name"]) in cause
+    ]
+    return min(named)[1] if named and CONFIG_FILE in refusal else ()
+
+
+def shortened(error: LoadError, spec: ModelSpec) -> str:
+    """With the model's file named from the model's folder."""
+    return re.sub(f"^{re.escape(spec.file)}", lambda _: f"{spec.version}/{Path(spec.file).name}", str(error))
 
 
 def _one_by_one(
@@ -67,7 +90,7 @@ def _refusal(judge: Callable[[Config], None], config: Config, spec: ModelSpec) -
     try:
         judge(copy.deepcopy(config))
     except LoadError as error:
-        return re.sub(f"^{re.escape(spec.file)}", lambda _: f"{spec.version}/{Path(spec.file).name}", str(error))
+        return shortened(error, spec)
     return ""
 
 

@@ -45,11 +45,12 @@ def check_version(file: ConfigFile, name: str, folder: Path, version: int) -> tu
     file.report("error", data_file_problems(config, folder))
     file.report("warning", missing_labels(config, folder))
     verdict = _read_file(file, config, folder, version) if has_backend and not is_ensemble(config) else Verdict()
+    if file.tensors_are_known:
+        file.report("error", verdict.mismatches)
     if verdict.completed is not None and file.tensors_are_known:
         config = config_from_json(verdict.completed)
         # A tensor that the file lacks could not be completed from it, and one report of that is enough.
         refused = {problem.at[:2] for problem in verdict.mismatches}
-        file.report("error", verdict.mismatches)
         _apply_rules(file, config, is_complete=True, reported=frozenset(refused))
         return config, True
     _apply_rules(file, config, is_complete=is_ensemble(config))
