@@ -165,7 +165,7 @@ def test_the_files_that_a_config_names_must_be_there(repository):
     (folder / "warmup").mkdir()
     (folder / "warmup/x").write_bytes(bytes(7))
     assert_findings(
-        folder, "error", ":3: cannot read the labels", "7 bytes, but FP32 [2] takes 8", "state/s is missing"
+        folder, "error", ":3: cannot read the labels", "7 bytes; FP32 of shape [2] needs 8", "state/s is missing"
     )
 
 

@@ -1,15 +1,14 @@
 """The files that a config names beside the model's own: labels, warmup inputs and initial states."""
 
-import math
 from collections.abc import Iterator
 from pathlib import Path
 
 from inferbus.config.problems import FieldPath, Problem
 from inferbus.config.tensors import datatype_of, has_type
 from inferbus.config.text import read_labels
-from inferbus.datatypes import DATATYPES
 from inferbus.errors import LoadError, quoted
 from inferbus.protos import Message
+from inferbus_workers import samples
 from inferbus_workers.files import find_file
 
 
@@ -49,8 +48,9 @@ def _raw_file_problems(folder: Path, name: str, tensor: Message, at: FieldPath) 
     path = find_file(folder, name)
     if path is None or not path.is_file():
         yield Problem(f"{folder / name} is missing", f"put it in the model's {folder.name} folder", at)
-    elif has_type(tensor):
-        needed = math.prod(tensor.dims) * DATATYPES[datatype_of(tensor)].item_bytes
-        if (size := path.stat().st_size) < needed:
-            message = f"{path} has {size} bytes, but {datatype_of(tensor)} {list(tensor.dims)} takes {needed}"
-            yield Problem(message, "write the tensor's raw bytes to it, as numpy's tofile does", at)
+    elif has_type(tensor) and min(tensor.dims, default=1) > 0:  # other dims have their own report
+        try:
+            samples.from_file(name, datatype_of(tensor), tuple(tensor.dims), folder, name)
+        except LoadError as error:
+            fix = "write the tensor's raw bytes to it, with a 4-byte length before each string"
+            yield Problem(str(error), fix, at)
