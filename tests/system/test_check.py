@@ -214,6 +214,8 @@ def test_what_this_server_lacks_is_an_error_in_a_repository_and_a_warning_in_a_f
     ("config", "severity", "expected"),
     [
         (BATCHED, "warning", [":1: max_batch_size is 8, but without dynamic_batching"]),
+        ("", "warning", ["sets nothing"]),
+        (f"\x1b[32m{X_TO_Y}", "error", ["a terminal's colour code"]),
         (X_TO_Y + DYNAMIC, "warning", [":3: dynamic_batching never joins requests"]),
         (BATCHED + DYNAMIC, "warning", [":2: input 'X' has dims [-1], so only equal shapes"]),
         (BATCHED + DYNAMIC + parameter("inferbus.pad", "X"), "warning", []),

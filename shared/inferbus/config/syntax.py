@@ -21,6 +21,7 @@ _TOKEN = re.compile(
     |(?P<directive>\{{%[^\n]{{0,500}}?(?:%\}}|$))
     |(?P<foreign_comment>//[^\n]*+|/\*(?s:.*?)(?:\*/|\Z))
     |(?P<decoration>```[^\n]*+|\.\.\.|\u2026)
+    |(?P<colour>\x1b\[[0-9;]*+m)
     |(?P<curly_string>[\u201c\u201d\u2018\u2019][^\u201c\u201d\u2018\u2019"\n]*+[\u201c\u201d\u2018\u2019"]?)
     |(?P<open_string>["'][^\n]*+)
     |(?P<word>[\w+.-][\w+./-]*+)
@@ -32,6 +33,7 @@ _SCALARS = ("string", "word", "placeholder")
 _SKIPPED = {
     "foreign_comment": "begin each line of a comment with #",
     "decoration": "remove it, since it belongs to the page that this was copied from",
+    "colour": "remove it, since it is a terminal's colour code",
     "directive": "render the template first",
 }
 

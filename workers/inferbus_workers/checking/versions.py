@@ -24,6 +24,9 @@ from inferbus_workers.repository import name_problems
 def check_alone(file: ConfigFile) -> Message:
     """The file may be meant for another server or machine, so what this one lacks is only a warning."""
     config = copy.deepcopy(file.config)
+    if not config.ListFields() and file.tensors_are_known:
+        message = "sets nothing, so everything must come from the model's file"
+        file.report("warning", [Problem(message, "if that is not meant, save it again")])
     if config.backend or config.platform or is_ensemble(config):
         _choose_backend(file, config, file.path.parent, "error" if is_ensemble(config) else "warning")
     fill_defaults(config)
