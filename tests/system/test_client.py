@@ -91,7 +91,7 @@ async def test_a_producer_needs_only_nats_and_msgpack_and_garbage_harms_nobody(s
     data = floats(1, 2).tobytes()
     for message in (b"\xc1 garbage", msgpack.packb([1, "me", [[7, [["X", "FP32", [1, 2], data]]]]])):
         await link.jetstream().publish("inferbus.v1.infer.echo", message)
-    _, _, (reply,) = msgpack.unpackb((await inbox.next_msg(processes.PATIENCE_S)).data)
+    _, _, (reply,), *_ = msgpack.unpackb((await inbox.next_msg(processes.PATIENCE_S)).data)
     await link.close()
     assert reply[:4] == [7, None, [["Y", "FP32", [1, 2], data]], 1]
 

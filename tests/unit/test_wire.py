@@ -37,7 +37,7 @@ def test_version_1_writes_as_documented():
     reply = Reply([Tensor("Y", "UINT8", (2,), b"ab")], 3)
     failure = Reply.failure(InferError(Code.NOT_FOUND, "why"))
     entries = [wire.pack_reply(number, each, each.outputs, None, True) for number, each in enumerate([reply, failure])]
-    version, sender, (answered, failed) = msgpack.unpackb(wire.pack_envelope("me", entries))
+    version, sender, (answered, failed), *_ = msgpack.unpackb(wire.pack_envelope("me", entries))
     assert (version, sender) == (1, "me")
     assert answered[:7] == [0, None, [["Y", "UINT8", [2], b"ab"]], 3, None, True, [0, 0, 0]]
     assert failed[:3] == [1, [5, "why"], []]
