@@ -6,7 +6,6 @@ import dataclasses
 import os
 import socket
 import subprocess
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +14,8 @@ from inferbus.host import describe_exit
 from inferbus.processes import wait_for_exit
 from inferbus.tasks import spawn
 from inferbus_workers.backends.base import ModelSpec
+from inferbus_workers.environments.choice import interpreter_for
+from inferbus_workers.environments.interpreter import Interpreter
 from inferbus_workers.instance.frames import Stop
 from inferbus_workers.instance.lane import Lane
 
@@ -39,6 +40,7 @@ class InstanceProcess:
 
     async def open(self) -> dict[str, Any]:
         """Start the process and read the model's files. Gives the config as the backend completes it."""
+        interpreter = await interpreter_for(self.spec, _environment(self.spec))
         loop = asyncio.get_running_loop()
         lines = [(socket.socketpair(), socket.socketpair(type=socket.SOCK_SEQPACKET)) for _ in range(self.spec.lanes)]
         theirs = [pair[1] for line in lines for pair in line]
@@ -47,7 +49,7 @@ class InstanceProcess:
                 fds.setblocking(False)
                 self.lanes.append(lane := self._new_lane(fds, self._kill_soon))
                 await loop.create_unix_connection(lambda lane=lane: lane, sock=frames)  # type: ignore[misc]
-            self._launch([end.fileno() for end in theirs])
+            self._launch(interpreter, [end.fileno() for end in theirs])
         finally:
             for end in theirs:
                 end.close()
@@ -66,15 +68,15 @@ class InstanceProcess:
         self._kill()
         await asyncio.wait([self._watcher])
 
-    def _launch(self, fds: list[int]) -> None:
+    def _launch(self, interpreter: Interpreter, fds: list[int]) -> None:
         # -P keeps the working directory off the import path. The model's name is there for `ps`.
-        command = [sys.executable, "-P", "-m", "inferbus_workers.instance.main", self.spec.instance_name]
+        command = interpreter.command("-P", "-m", "inferbus_workers.instance.main", self.spec.instance_name)
         try:
             self._child = subprocess.Popen(
                 [*command, str(os.getpid()), *map(str, fds)],
                 stdin=subprocess.DEVNULL,
                 pass_fds=fds,
-                env=_environment(self.spec),
+                env=interpreter.variables,
             )
         except (OSError, ValueError) as error:
             raise LoadError(f"cannot start a process: {error}") from None
