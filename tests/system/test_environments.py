@@ -4,6 +4,7 @@ import io
 import json
 import os
 import shutil
+import signal
 import sys
 import tarfile
 import venv
@@ -35,6 +36,21 @@ class TritonPythonModel:
         facts |= {"prefix": sys.prefix, "numpy_file": np.__file__, "variables": dict(os.environ)}
         return [pb_utils.InferenceResponse([pb_utils.Tensor("Y", np.array([json.dumps(facts)], object))])]
 """
+CALLER = """
+import triton_python_backend_utils as pb_utils
+import tiny
+
+class TritonPythonModel:
+    @staticmethod
+    def auto_complete_config(config):
+        config.add_input({"name": "X", "data_type": "TYPE_FP32", "dims": [-1]})
+        config.add_output({"name": tiny.OUTPUT, "data_type": "TYPE_STRING", "dims": [-1]})
+        return config
+
+    def execute(self, requests):
+        call = pb_utils.InferenceRequest(model_name="plain", inputs=requests[0].inputs(), requested_output_names=["Y"])
+        return [pb_utils.InferenceResponse([pb_utils.Tensor(tiny.OUTPUT, call.exec().output_tensors()[0].as_numpy())])]
+"""
 # A build that starts a program, and goes on only once the gate is open.
 HELD_BACKEND = """
 import os, shutil, subprocess
@@ -44,6 +60,7 @@ def build_wheel(wheel_directory, config_settings=None, metadata_directory=None):
         subprocess.run(["tail", "-f", "/dev/null", "pyproject.toml"])
     return os.path.basename(shutil.copy({wheel!r}, wheel_directory))
 """
+REQUEST = {"inputs": [{"name": "X", "datatype": "FP32", "shape": [1], "data": [1]}]}
 BUILDING = "building an environment"
 
 
@@ -102,6 +119,16 @@ def reasons(repository, **variables):
         return {row["name"]: row.get("reason", "") for row in server.post("/v2/repository/index").json}
 
 
+def end_during_build(server, ending):
+    try:
+        eventually(lambda: server.descendants("tail"))
+        children = server.descendants()
+        server.child.send_signal(ending)
+        eventually(lambda: server.child.poll() is not None and not any(map(is_running, children)))
+    finally:
+        server.stop()
+
+
 def test_models_get_their_own_versions_of_a_package_and_each_is_built_once(repository, tmp_path):
     for version in ("1.0", "2.0"):
         make_wheel(tmp_path / "wheels", version)
@@ -146,11 +173,13 @@ def test_requirements_that_are_met_need_no_index_and_no_cache(repository, cache)
 def test_requirements_that_cannot_be_installed_say_why_and_are_not_cached(repository, tmp_path, cache):
     add_reporter(repository, "absent", "tiny==9")
     add_reporter(repository, "circular", "-r requirements.txt")
+    add_reporter(repository, "unmarked", "tiny==1.0".encode("utf-16-le"))
     add_reporter(repository, "harmful", str(make_wheel(tmp_path, "0.1", "msgspec", "raise ImportError('too old')")))
     found = reasons(repository)
     assert "absent/1/requirements.txt" in found["absent"]
     assert "No matching distribution found for tiny==9" in found["absent"]
     assert "includes itself" in found["circular"]
+    assert "save it as UTF-8" in found["unmarked"]
     assert "msgspec>=" in found["harmful"] and "ImportError: too old" in found["harmful"]
     assert not list(cache.glob("venv-*/"))
 
@@ -160,20 +189,13 @@ def test_a_cache_that_cannot_be_written_names_its_variable(repository, tmp_path)
     assert "set INFERBUS_CACHE_DIR" in reasons(repository, INFERBUS_CACHE_DIR=str(wheel))["model"]
 
 
-@pytest.mark.parametrize("ending", ["terminate", "kill"])
-def test_a_build_ends_with_its_server_and_the_next_one_starts_afresh(repository, tmp_path, ending):
+def test_a_build_ends_with_its_server_and_the_next_one_starts_afresh(repository, tmp_path):
     (project := add_reporter(repository, "model", "./project") / "1" / "project").mkdir()
     (project / "pyproject.toml").write_text('[build-system]\nrequires=[]\nbuild-backend="held"\nbackend-path=["."]')
     gate, wheel = tmp_path / "gate", make_wheel(tmp_path, "1.0")
     (project / "held.py").write_text(HELD_BACKEND.format(gate=str(gate), wheel=str(wheel)))
-    server = serving("serve", repository)
-    try:
-        eventually(lambda: server.descendants("tail"))
-        children = server.descendants()
-        getattr(server.child, ending)()
-        eventually(lambda: server.child.poll() is not None and not any(map(is_running, children)))
-    finally:
-        server.stop()
+    for ending in (signal.SIGTERM, signal.SIGKILL):
+        end_during_build(serving("serve", repository), ending)
     gate.touch()
     with serving("serve", repository) as server:
         assert facts(server, "model")["tiny"] == "1.0"
@@ -207,6 +229,18 @@ def test_a_folder_keeps_its_own_numpy_and_is_not_written_to(repository, tmp_path
     assert (found["tiny"], found["helper"], found["psutil"]) == ("own", "shared", None)
     assert Path(found["numpy_file"]).is_relative_to(environment)
     assert set(environment.rglob("*")) == before
+
+
+def test_an_environment_serves_config_completion_calls_to_other_models_and_restarts(repository, tmp_path):
+    make_venv(tmp_path / "env", tiny="OUTPUT = 'OWN'")
+    add_model(repository, "caller", parameter("EXECUTION_ENV_PATH", tmp_path / "env"), {"model.py": CALLER})
+    add_reporter(repository, "plain")
+    with serving("serve", repository) as server:
+        (first,) = server.descendants(str(tmp_path / "env/bin/python"))
+        first.kill()
+        server.wait_for_log("starting another")
+        eventually(lambda: server.post("/v2/models/caller/infer", REQUEST).status == 200)
+        assert json.loads(server.infer("caller", {"X": floats(1)})["OWN"][0])["prefix"] == sys.prefix
 
 
 def test_an_environment_that_cannot_run_a_model_names_cause_and_fix(repository, tmp_path):

@@ -1,21 +1,26 @@
 """Decides which interpreter runs a model."""
 
+import logging
 import sys
 from pathlib import Path
 
-from inferbus.errors import LoadError
+from inferbus.errors import LoadError, quoted
 from inferbus_workers.backends.base import ModelSpec
 from inferbus_workers.environments import layered, provided
 from inferbus_workers.environments.interpreter import Interpreter, Variables
 from inferbus_workers.files import find_file
 
+log = logging.getLogger(__name__)
+
 
 async def interpreter_for(spec: ModelSpec, variables: Variables) -> Interpreter:
     """Unpack or build whatever the model needs first. Raises `LoadError`."""
     server, folder = Interpreter(sys.executable, variables), Path(spec.folder)
-    if spec.config["backend"] != "python":
-        return server
     named = spec.parameter("EXECUTION_ENV_PATH")
+    if spec.config["backend"] != "python":
+        if named:
+            log.warning("model %s: EXECUTION_ENV_PATH has no effect, except on a Python model", quoted(spec.name))
+        return server
     listed = find_file(folder / str(spec.version), "requirements.txt") or find_file(folder, "requirements.txt")
     try:
         if named:
