@@ -74,7 +74,7 @@ def _add_requirement(text: str, base: Path, found: Requirements) -> None:
 def _lines(path: Path) -> Iterator[str]:
     uncommented = "\n".join(re.sub(r"(^|\s)#.*", "", line) for line in read_text(path).splitlines())
     if "\0" in uncommented:  # as in UTF-16 with no byte order mark
-        raise LoadError(f"{path} has NUL characters; remove them, and save it as UTF-8")
+        raise LoadError(f"there are NUL characters in {path.name}; remove them, and save it as UTF-8")
     for line in uncommented.replace("\\\n", "").splitlines():
         if line := line.strip():
             yield re.sub(r"\$\{([A-Z0-9_]+)\}", lambda match: os.environ.get(match[1], match[0]), line)
