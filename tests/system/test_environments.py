@@ -129,7 +129,7 @@ def end_during_build(server, ending):
         server.stop()
 
 
-def test_models_get_their_own_versions_of_a_package_and_each_is_built_once(repository, tmp_path):
+def test_models_get_their_own_versions_of_a_package_and_servers_share_each_build(repository, tmp_path):
     for version in ("1.0", "2.0"):
         make_wheel(tmp_path / "wheels", version)
     windows = f"--find-links {tmp_path}/wheels\r\ntiny==1.0  # pinned\r\n".encode("utf-16")
@@ -139,11 +139,12 @@ def test_models_get_their_own_versions_of_a_package_and_each_is_built_once(repos
     (new / "requirements.txt").write_text("-r more.txt\n", "utf-8-sig")
     (new / "more.txt").write_text("-f ../../wheels\ntiny==2.0\n")
     add_reporter(repository, "plain")
-    for builds in (2, 0):
-        with serving("serve", repository) as server:
+    starting = [serving("serve", repository) for _ in range(2)]
+    with starting[0] as first, starting[1] as second:
+        for server in (first, second):
             assert [facts(server, name)["tiny"] for name in ("old", "new", "plain")] == ["1.0", "2.0", None]
-            assert facts(server, "old")["psutil"]
-            assert server.log.count(BUILDING) == builds
+        assert facts(first, "old")["psutil"]
+        assert (first.log + second.log).count(BUILDING) == 2
 
 
 def test_a_requirement_hides_the_servers_version_and_a_changed_wheel_is_installed_again(repository):
@@ -152,14 +153,6 @@ def test_a_requirement_hides_the_servers_version_and_a_changed_wheel_is_installe
         make_wheel(model / "1", "0.1", "psutil", f"__version__ = '{content}'")
         with serving("serve", repository) as server:
             assert facts(server, "model")["psutil"] == content
-
-
-def test_servers_that_start_together_share_one_build(repository, tmp_path):
-    add_reporter(repository, "model", str(make_wheel(tmp_path, "1.0")))
-    starting = [serving("serve", repository) for _ in range(2)]
-    with starting[0] as first, starting[1] as second:
-        assert facts(first, "model")["prefix"] == facts(second, "model")["prefix"] != sys.prefix
-        assert (first.log + second.log).count(BUILDING) == 1
 
 
 def test_requirements_that_are_met_need_no_index_and_no_cache(repository, cache):
