@@ -42,6 +42,12 @@ def is_running(process):
     return False
 
 
+def _runs_with(process, words):
+    with contextlib.suppress(psutil.NoSuchProcess):  # it may end between the two questions
+        return is_running(process) and set(words) <= set(process.cmdline())
+    return False
+
+
 def inferbus(*arguments, **variables):
     """Run a command to its end."""
     command = [*INFERBUS, *map(str, arguments)]
@@ -75,7 +81,7 @@ class Process:
 
     def descendants(self, *words):
         children = psutil.Process(self.child.pid).children(recursive=True)
-        return [child for child in children if is_running(child) and set(words) <= set(child.cmdline())]
+        return [child for child in children if _runs_with(child, words)]
 
     def stop(self):
         self.child.terminate()
