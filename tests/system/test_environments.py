@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kit.processes import eventually, is_running
+from kit.processes import eventually, inferbus, is_running
 from kit.repository import add_model, parameter, tensor
 from kit.server import floats, serving
 
@@ -234,6 +234,14 @@ def test_an_environment_serves_config_completion_calls_to_other_models_and_resta
         server.wait_for_log("starting another")
         eventually(lambda: server.post("/v2/models/caller/infer", REQUEST).status == 200)
         assert json.loads(server.infer("caller", {"X": floats(1)})["OWN"][0])["prefix"] == sys.prefix
+
+
+def test_check_imports_a_model_in_its_environment_and_reports_one_that_is_missing(repository, tmp_path):
+    make_venv(tmp_path / "env", tiny="OUTPUT = 'OWN'")
+    add_model(repository, "caller", parameter("EXECUTION_ENV_PATH", tmp_path / "env"), {"model.py": CALLER})
+    add_reporter(repository, "lost", environment="absent.tar.gz")
+    (finding,) = json.loads(inferbus("check", "--json", repository).stdout)["findings"]
+    assert finding["severity"] == "error" and "lost/absent.tar.gz does not exist" in finding["message"]
 
 
 def test_an_environment_that_cannot_run_a_model_names_cause_and_fix(repository, tmp_path):

@@ -1,5 +1,6 @@
 """Has a child process read a model's file, so that no runtime and no model's code runs in this one."""
 
+import asyncio
 import dataclasses
 import os
 import subprocess
@@ -9,9 +10,15 @@ from pathlib import Path
 
 import msgspec
 
+from inferbus.config.as_json import config_from_json, config_to_json
 from inferbus.config.problems import Problem
+from inferbus.config.rules import fill_defaults
+from inferbus.errors import LoadError
 from inferbus.host import describe_exit
-from inferbus_workers.backends.base import Config, ModelSpec
+from inferbus_workers.backends.base import ModelSpec
+from inferbus_workers.checking.verdict import Verdict
+from inferbus_workers.environments.choice import interpreter_for
+from inferbus_workers.environments.interpreter import Interpreter
 
 PATIENCE_S = 300
 
@@ -19,27 +26,32 @@ _NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 _SECRETS = ("INFERBUS_NATS", "INFERBUS_REDIS")
 
 
-@dataclasses.dataclass
-class Verdict:
-    completed: Config | None = None  # None where the file could not be read
-    mismatches: list[Problem] = dataclasses.field(default_factory=list)  # their place is in the config
-    failure: Problem | None = None  # its place is in the model's file
-    missing_package: Problem | None = None
-
-
 def probe(spec: ModelSpec) -> Verdict:
     variables = _NO_TELEMETRY | {name: value for name, value in os.environ.items() if name not in _SECRETS}
+    if spec.config["backend"] != "python":
+        return _ask("child", Interpreter(sys.executable, variables), spec)
+    try:
+        verdict = _ask("python_child", asyncio.run(interpreter_for(spec, variables)), spec)
+        if verdict.completed is None:
+            return verdict
+        fill_defaults(config := config_from_json(verdict.completed))
+    except LoadError as error:
+        return Verdict(failure=Problem.from_error(error, (), "correct it"))
+    return dataclasses.replace(verdict, completed=config_to_json(config))
+
+
+def _ask(module: str, interpreter: Interpreter, spec: ModelSpec) -> Verdict:
     # A file, because models print, and may leave processes behind that would hold a pipe open.
     with tempfile.TemporaryDirectory(prefix="inferbus-check-") as scratch:
         answer = Path(scratch, "verdict.json")
-        command = [sys.executable, "-P", "-m", f"{__package__}.child", str(os.getpid()), str(answer)]
+        command = interpreter.command("-P", "-m", f"{__package__}.{module}", str(os.getpid()), answer)
         try:
             child = subprocess.run(
                 command,
                 input=msgspec.json.encode(spec),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
-                env=variables,
+                env=interpreter.variables,
                 timeout=PATIENCE_S,
             )
         except subprocess.TimeoutExpired:

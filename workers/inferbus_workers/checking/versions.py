@@ -16,8 +16,9 @@ from inferbus_workers.backends.catalog import BACKENDS, fill_backend, model_file
 from inferbus_workers.checking import settings
 from inferbus_workers.checking.data_files import data_file_problems, missing_labels
 from inferbus_workers.checking.findings import ConfigFile, Severity
-from inferbus_workers.checking.probe import Verdict, probe
+from inferbus_workers.checking.probe import probe
 from inferbus_workers.checking.python_source import source_problems
+from inferbus_workers.checking.verdict import Verdict
 from inferbus_workers.repository import name_problems
 
 
@@ -104,7 +105,8 @@ def _read_file(file: ConfigFile, config: Message, folder: Path, version: int) ->
         message = f"was not read, since the {config.backend} backend needs the {quoted(info.extra)} extra"
         file.report("warning", [Problem(message, f"run: {install_command(info.extra)}")], path)
         return Verdict()
-    if path.suffix == ".py" and (problems := list(source_problems(path))):
+    has_own_python = config.backend == "python" and "EXECUTION_ENV_PATH" in config.parameters  # with its own syntax
+    if path.suffix == ".py" and not has_own_python and (problems := list(source_problems(path))):
         file.report("error", problems, path)
         return Verdict()
     verdict = probe(_spec(config, folder, version, path))
