@@ -64,6 +64,19 @@ def test_sequences_beyond_one_workers_slots_go_to_the_other(gateways):
     assert [advance(gateways[1], "tally", key, 1, end=True, do="name process") for key in keys] == processes
 
 
+def test_a_new_sequence_does_not_wait_on_a_full_worker_while_the_other_has_room(gateways):
+    def start(key):
+        return advance(gateways[0], "tally", key, 1, start=True, do="name process")
+
+    processes = [start(key) for key in range(1, 5)]
+    for key in (1, 1, 1, 2, 2, 2):
+        advance(gateways[0], "tally", key, 1, end=True)
+        assert start(key) == processes[key - 1]
+    with pytest.raises(InferenceServerException, match="is not open"):  # at once, though no slot is free
+        advance(gateways[0], "tally", 5, 1)
+    assert [advance(gateways[0], "tally", key, 1, end=True) for key in range(1, 5)] == [2] * 4
+
+
 def test_workers_share_a_cache_in_redis(gateways, threads):
     def process(x):
         return gateways[1].infer("cached", {"X": floats([x])}, parameters={"do": "name process"})["Y"].item()

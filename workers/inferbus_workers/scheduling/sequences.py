@@ -61,7 +61,7 @@ class SequenceScheduler(InstanceScheduler):
     @property
     def window(self) -> int:
         """In sequences, so that a worker with free slots takes the next."""
-        return self._instances.count * self._policy.slots + 1
+        return self._instances.count * self._policy.slots
 
     @property
     def waiting(self) -> int:

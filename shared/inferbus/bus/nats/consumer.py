@@ -26,6 +26,7 @@ MAX_DELIVERIES = 2
 TICK_S = 1
 SWEEP_S = 0.005
 SWEEP_MESSAGES = 256
+SPARE_SWEEP_S = 0.05
 
 
 class PullConsumer:
@@ -213,14 +214,21 @@ class PullConsumer:
         if count := self._window.top_up(self.holdings.in_window):
             self._last_pull_at = time.monotonic()
             self._link.post(self._pull_subject, jetstream.pull_request(count), self._inbox)
-        elif self._sweeps and not self._window.asked and self._next_sweep is None:
-            self._next_sweep = asyncio.get_running_loop().call_later(SWEEP_S, self._sweep)
+        elif (self._sweeps or self._takes_a_spare) and not self._window.asked and self._next_sweep is None:
+            delay_s = SWEEP_S if self._sweeps else SPARE_SWEEP_S
+            self._next_sweep = asyncio.get_running_loop().call_later(delay_s, self._sweep)
+
+    @property
+    def _takes_a_spare(self) -> bool:
+        """Sequences may fill every window for long, and a request of one that has ended must still be refused."""
+        return bool(self._claims) and self.holdings.in_window == self._window.size
 
     def _sweep(self) -> None:
         """Workers with room have standing pulls, so what is still in the queue is wanted by none of them."""
         self._next_sweep = None
-        if not self._draining and self.holdings.unanswered < MAX_QUEUED:
-            self._link.post(self._pull_subject, jetstream.sweep_request(SWEEP_MESSAGES), self._sweep_inbox)
+        count = SWEEP_MESSAGES if self._sweeps else int(self._takes_a_spare)
+        if count and not self._draining and self.holdings.unanswered < MAX_QUEUED:
+            self._link.post(self._pull_subject, jetstream.sweep_request(count), self._sweep_inbox)
         self._want_more()
 
     def _start_over(self) -> None:

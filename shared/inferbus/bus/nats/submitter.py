@@ -135,7 +135,9 @@ class Submitter:
     def _publish_alike(self, queue: Queue, tickets: list[Ticket], resent: bool) -> None:
         entries = [ticket.entry for ticket in tickets]
         now = time.monotonic()
-        for group in wire.in_groups(entries, queue.group_size.at(now), min(GROUP_BYTES, self._link.max_message_bytes)):
+        # Sequences that started in one message would all wait for one worker's slots.
+        size = 1 if tickets and tickets[0].sequence else queue.group_size.at(now)
+        for group in wire.in_groups(entries, size, min(GROUP_BYTES, self._link.max_message_bytes)):
             message = Message(queue, [ticket.number for ticket in tickets[group]], now, self._link.connected)
             for ticket in tickets[group]:
                 ticket.message = message
