@@ -1,6 +1,7 @@
 """The contract of `Bus`, held against both implementations."""
 
 import asyncio
+import time
 from typing import NamedTuple
 
 import pytest
@@ -111,6 +112,17 @@ async def test_what_exceeds_a_window_stays_in_the_queue_for_another_worker(ends)
     await ends.worker.consume("m", 2, echo)
     await asyncio.gather(*calls[2:])
     assert slow.qsize() == 2
+
+
+async def test_a_delivery_tells_how_long_it_was_in_the_queue(ends):
+    deliveries, _ = await ends.consume(window=1)
+    began_ns, calls = time.monotonic_ns(), [ends.call(), ends.call()]
+    await until(lambda: ends.worker.backlog("m"), 1)
+    await asyncio.sleep(0.2)
+    echo(await deliveries.get())
+    echo(second := await deliveries.get())
+    await asyncio.gather(*calls)
+    assert 0.19e9 < second.queued_ns < time.monotonic_ns() - began_ns
 
 
 async def test_a_workers_own_requests_go_to_the_queue_once_its_window_is_full(ends):

@@ -1,5 +1,7 @@
 """Health, metadata, the index, statistics and metrics."""
 
+import time
+
 import pytest
 
 from kit.processes import eventually
@@ -14,6 +16,7 @@ def server(command, tmp_path_factory):
     repository = tmp_path_factory.mktemp(command) / "models"
     for name in ("echo", "counted", ODD_NAME):
         add_python(repository, name, config=BATCHED + "dynamic_batching {}")
+    add_python(repository, "queued")
     add_model(repository, "broken", BATCHED, {"model.py": "\nimport no_such_module\n"})
     with serving(command, repository, "--exit-on-error=false") as running:
         yield running
@@ -67,3 +70,17 @@ def test_pending_counts_what_waits_and_not_what_runs(server, threads, gate):
     eventually(lambda: server.metric("nv_inference_pending_request_count", model="echo") == 3)
     gate.open()
     eventually(lambda: server.metric("nv_inference_pending_request_count", model="echo") == 0)
+
+
+def test_queue_time_covers_the_wait_before_a_worker_takes_the_request(server, threads, gate):
+    threads.submit(server.infer, "queued", {"X": floats([1])}, parameters=gate.parameters)
+    gate.wait_until("entered")
+    for _ in range(12):  # far more than a worker holds of a model that does not batch
+        threads.submit(server.infer, "queued", {"X": floats([1])})
+    eventually(lambda: server.metric("nv_inference_pending_request_count", model="queued") == 12)
+    time.sleep(0.5)
+    gate.open()
+    eventually(lambda: server.statistics("queued")["inference_stats"]["success"]["count"] == 13)
+    times = server.statistics("queued")["inference_stats"]
+    assert times["success"]["ns"] > times["queue"]["ns"] > 12 * 0.5e9
+    assert server.metric("nv_inference_queue_duration_us", model="queued") == times["queue"]["ns"] // 1000

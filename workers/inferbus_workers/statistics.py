@@ -51,11 +51,11 @@ class Statistics:
         self._counts[counters.FAIL_NS] += total_ns
         self.on_change()
 
-    def observe(self, arrived_ns: int, started_ns: int, compute: Compute) -> None:
+    def observe(self, sent_ns: int, started_ns: int, compute: Compute) -> None:
         """Count one request's times for the latency summaries."""
         times = (
-            time.monotonic_ns() - arrived_ns,
-            started_ns - arrived_ns,
+            time.monotonic_ns() - sent_ns,
+            started_ns - sent_ns,
             compute.input_ns,
             compute.infer_ns,
             compute.output_ns,
@@ -63,13 +63,13 @@ class Statistics:
         for measure, ns in zip(counters.SUMMARIES, times, strict=True):
             self._counts[counters.in_bucket(measure, ns)] += 1
 
-    def looked_up(self, outcome: str, arrived_ns: int) -> None:
+    def looked_up(self, outcome: str, arrived_ns: int, queued_ns: int) -> None:
         """A hit is a success, but no inference."""
         spent_ns = time.monotonic_ns() - arrived_ns
         self._counts[outcome] += 1
         self._counts[counters.phase_ns(outcome)] += spent_ns
         if outcome == counters.CACHE_HIT:
-            self.succeeded(1, 0, spent_ns, 0, Compute())
+            self.succeeded(1, 0, queued_ns + spent_ns, queued_ns, Compute())
         self.on_change()
 
     def responded(self, index: int, since_arrival_ns: int) -> None:

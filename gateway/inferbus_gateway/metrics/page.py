@@ -42,8 +42,11 @@ _COUNTS: _Counters = {
     "nv_inference_exec_count": ("Batches executed", statistics.executions),
 }
 _DURATIONS: _Counters = {
-    "nv_inference_request_duration_us": ("Time that requests spent in workers", _microseconds(counters.SUCCESS_NS)),
-    "nv_inference_queue_duration_us": ("Time that requests waited in workers", _microseconds(counters.QUEUE_NS)),
+    "nv_inference_request_duration_us": (
+        "Time that requests spent in queues and workers",
+        _microseconds(counters.SUCCESS_NS),
+    ),
+    "nv_inference_queue_duration_us": ("Time that requests waited to run", _microseconds(counters.QUEUE_NS)),
     **{
         f"nv_inference_{phase}_duration_us": (f"Time spent in {phase}", _microseconds(counters.phase_ns(phase)))
         for phase in counters.PHASES

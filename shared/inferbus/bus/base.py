@@ -16,12 +16,13 @@ OnReply = Callable[[Reply], None]
 class Delivery:
     """A request in a worker's hands. It is held until `respond` is given a final reply, exactly once."""
 
-    __slots__ = ("cancelled", "on_cancel", "request")
+    __slots__ = ("cancelled", "on_cancel", "queued_ns", "request")
 
     # Subclasses set these themselves, which saves a call on every request.
     request: Request
     cancelled: bool
     on_cancel: Callable[[], object] | None
+    queued_ns: int  # its wait for a worker. Only for statistics, since it may come from two hosts' clocks
 
     def respond(self, reply: Reply) -> None:
         raise NotImplementedError

@@ -13,7 +13,7 @@ class LocalDelivery(Delivery):
     __slots__ = ("_holdings", "_in_window", "_on_reply", "_submitting")
 
     def __init__(self, request: Request, on_reply: OnReply) -> None:
-        self.request, self.cancelled, self.on_cancel = request, False, None
+        self.request, self.cancelled, self.on_cancel, self.queued_ns = request, False, None, 0
         self._on_reply: OnReply | None = on_reply
         self._holdings: Holdings | None = None
         self._submitting = self._in_window = False

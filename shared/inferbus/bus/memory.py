@@ -1,6 +1,7 @@
 """The bus of `inferbus serve`: requests and replies pass by reference."""
 
 import asyncio
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -41,7 +42,7 @@ class MemoryBus:
         elif sequence_of(request) is not None:  # it may be what the requests in the window wait for
             consumer.take(entry)
         else:
-            queue.waiting[entry] = None
+            queue.waiting[entry] = time.monotonic_ns()
             entry.on_cancel = partial(queue.waiting.pop, entry)
             queue.wake()
         return entry
@@ -64,7 +65,7 @@ class MemoryBus:
 
 class _Queue:
     def __init__(self) -> None:
-        self.waiting: OrderedDict[LocalDelivery, None] = OrderedDict()
+        self.waiting: OrderedDict[LocalDelivery, int] = OrderedDict()  # since when
         self.consumers: list[_Consumer] = []
         self._awake = False
 
@@ -77,7 +78,9 @@ class _Queue:
         self._awake = False
         for consumer in self.consumers:
             while self.waiting and consumer.holdings.in_window < consumer.window:
-                consumer.take(self.waiting.popitem(last=False)[0])
+                entry, since_ns = self.waiting.popitem(last=False)
+                entry.queued_ns = time.monotonic_ns() - since_ns
+                consumer.take(entry)
         while self.waiting and not self.consumers:
             entry, _ = self.waiting.popitem(last=False)
             entry.respond(Reply.failure(no_worker(entry.request.model)))

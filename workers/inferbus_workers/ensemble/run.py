@@ -74,10 +74,12 @@ class Run:
                 outputs.append(ensemble.signature.adapt(name, tensors[name], True))
         if final:
             self._end()
-            ensemble.statistics.succeeded(1, self.accepted.rows, time.monotonic_ns() - self._arrived_ns, 0, compute)
+            queued_ns = self.delivery.queued_ns
+            sent_ns = self._arrived_ns - queued_ns
+            ensemble.statistics.succeeded(1, self.accepted.rows, time.monotonic_ns() - sent_ns, queued_ns, compute)
             ensemble.statistics.executed(self.accepted.rows, compute)
             if ensemble.statistics.summarises:
-                ensemble.statistics.observe(self._arrived_ns, self._arrived_ns, compute)
+                ensemble.statistics.observe(sent_ns, self._arrived_ns, compute)
         if final or outputs:
             self.delivery.respond(Reply(outputs, ensemble.number, compute, None, final, tensors is None))
 

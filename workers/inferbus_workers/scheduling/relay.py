@@ -13,6 +13,7 @@ class Relay(Delivery):
 
     def __init__(self, original: Delivery, on_reply: Callable[[Reply], None]) -> None:
         self.request, self.cancelled, self.on_cancel = original.request, original.cancelled, None
+        self.queued_ns = original.queued_ns
         self._original = original
         self._on_reply = on_reply
         original.on_cancel = self.mark_cancelled

@@ -30,6 +30,7 @@ class Job(Struct, eq=False):
     rows: int
     shapes: Hashable
     arrived_ns: int
+    sent_ns: int  # when it joined the model's queue, which is where statistics count from
     rank: int = 0  # the lowest runs first
     length: int = 0  # along the padded dimension
     crashes: int = 0
@@ -73,7 +74,7 @@ class InstanceScheduler(ServedVersion):
             self.fail(delivery, queue_full(request.model), arrived_ns, "REJECTED")
             return
         task = Task(next(task_numbers), request.inputs, accepted.outputs, accepted.rows, request.id, request.parameters)
-        self._admit(Job(delivery, task, accepted.rows, accepted.shapes, arrived_ns))
+        self._admit(Job(delivery, task, accepted.rows, accepted.shapes, arrived_ns, arrived_ns - delivery.queued_ns))
 
     async def stop(self, error: InferError | None = None) -> None:
         self._stopped_with = error
@@ -141,7 +142,7 @@ class InstanceScheduler(ServedVersion):
     def _answer(
         self, batch: Sequence[Job], results: Sequence[list[Tensor] | Failure], started_ns: int, compute: Compute
     ) -> None:
-        requests = rows = arrived_ns = 0
+        requests = rows = sent_ns = 0
         for job, result in zip(batch, results, strict=True):
             try:
                 if job.delivery.cancelled:
@@ -152,12 +153,12 @@ class InstanceScheduler(ServedVersion):
             except InferError as error:
                 self._fail(job, error, "BACKEND")
             else:
-                requests, rows, arrived_ns = requests + 1, rows + job.rows, arrived_ns + job.arrived_ns
+                requests, rows, sent_ns = requests + 1, rows + job.rows, sent_ns + job.sent_ns
                 job.delivery.respond(Reply(result, self.number, compute))
                 if self.statistics.summarises:
-                    self.statistics.observe(job.arrived_ns, started_ns, compute)
+                    self.statistics.observe(job.sent_ns, started_ns, compute)
         if requests:
-            total_ns, queue_ns = time.monotonic_ns() * requests - arrived_ns, started_ns * requests - arrived_ns
+            total_ns, queue_ns = time.monotonic_ns() * requests - sent_ns, started_ns * requests - sent_ns
             self.statistics.succeeded(requests, rows, total_ns, queue_ns, compute)
             self.statistics.executed(sum(job.rows for job in batch), compute)
 
@@ -187,7 +188,7 @@ class InstanceScheduler(ServedVersion):
         except InferError as error:
             reply.error = job.error = error.with_traceback(None)
         if result is not None:
-            self.statistics.responded(job.responses, time.monotonic_ns() - job.arrived_ns)
+            self.statistics.responded(job.responses, time.monotonic_ns() - job.sent_ns)
             job.responses += 1
         if frame.final:
             self._streaming -= 1
@@ -200,10 +201,10 @@ class InstanceScheduler(ServedVersion):
             job.delivery.respond(reply)
 
     def _count_stream(self, job: Job) -> None:
-        total_ns, compute = time.monotonic_ns() - job.arrived_ns, job.compute or NO_COMPUTE
+        total_ns, compute = time.monotonic_ns() - job.sent_ns, job.compute or NO_COMPUTE
         if error := CANCELLED if job.delivery.cancelled else job.error:
             self.statistics.failed(error, total_ns, "BACKEND")
             return
-        self.statistics.succeeded(1, job.rows, total_ns, job.started_ns - job.arrived_ns, compute)
+        self.statistics.succeeded(1, job.rows, total_ns, job.started_ns - job.sent_ns, compute)
         if self.statistics.summarises:
-            self.statistics.observe(job.arrived_ns, job.started_ns, compute)
+            self.statistics.observe(job.sent_ns, job.started_ns, compute)

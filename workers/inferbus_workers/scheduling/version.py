@@ -94,7 +94,7 @@ class ServedVersion(abc.ABC):
         """Free what the version holds. Waiting requests get `error`; without one, they are left for another worker."""
 
     def fail(self, delivery: Delivery, error: InferError, arrived_ns: int, reason: str = "OTHER") -> None:
-        self.statistics.failed(error, time.monotonic_ns() - arrived_ns, reason)
+        self.statistics.failed(error, time.monotonic_ns() - arrived_ns + delivery.queued_ns, reason)
         delivery.respond(Reply.failure(error))
 
     def _check_once_and_streamed(self, delivery: Delivery) -> None:
@@ -121,7 +121,8 @@ class ServedVersion(abc.ABC):
             return
         finally:
             self._preparing -= 1
-        self.statistics.looked_up(counters.CACHE_MISS if outputs is None else counters.CACHE_HIT, arrived_ns)
+        outcome = counters.CACHE_MISS if outputs is None else counters.CACHE_HIT
+        self.statistics.looked_up(outcome, arrived_ns, delivery.queued_ns)
         if outputs is not None:
             delivery.respond(Reply(outputs, self.number))
         elif delivery.cancelled:

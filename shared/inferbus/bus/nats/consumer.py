@@ -153,7 +153,10 @@ class PullConsumer:
     def _unpack(self, message: Msg, held: Held) -> None:
         envelope = wire.unpack(message.data, wire.Envelope)
         sender = held.sender = envelope.sender
-        deliveries = jetstream.delivery_count(held.ack_subject) if held.ack_subject else 1
+        deliveries = 1
+        if held.ack_subject:
+            deliveries, stored_ns = jetstream.read_ack_subject(held.ack_subject)
+            held.queued_ns = max(0, time.time_ns() - stored_ns)
         held.repeated = envelope.resent or deliveries > 1
         refusal = self._refusal(envelope.version, deliveries)
         if refusal is not None:

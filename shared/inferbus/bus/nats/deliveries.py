@@ -23,13 +23,14 @@ class Holder(Protocol):
 class Held:
     """A message with requests that are not all answered."""
 
-    __slots__ = ("ack_subject", "deliveries", "generation", "repeated", "sender", "verdict")
+    __slots__ = ("ack_subject", "deliveries", "generation", "queued_ns", "repeated", "sender", "verdict")
 
     def __init__(self, ack_subject: str, generation: int) -> None:
         self.ack_subject = ack_subject  # none if it came by way of no queue
         self.generation = generation
         self.sender = ""
         self.repeated = False
+        self.queued_ns = 0
         self.deliveries: dict[int, NatsDelivery] = {}
         self.verdict = jetstream.ACK
 
@@ -38,7 +39,7 @@ class NatsDelivery(Delivery):
     __slots__ = ("_held", "_holder", "_in_window", "_lease", "_number", "_replies")
 
     def __init__(self, request: Request, holder: Holder, held: Held, number: int) -> None:
-        self.request, self.cancelled, self.on_cancel = request, False, None
+        self.request, self.cancelled, self.on_cancel, self.queued_ns = request, False, None, held.queued_ns
         self._holder = holder
         self._held = held
         self._number = number

@@ -83,9 +83,11 @@ def read_pub_ack(message: bytes) -> PubAck:
     return PubAck(ack.get("seq", 0), error.get("err_code", 0), error.get("description", ""))
 
 
-def delivery_count(ack_subject: str) -> int:
+def read_ack_subject(ack_subject: str) -> tuple[int, int]:
+    """How often a message has been delivered, and when it was stored, in nanoseconds on NATS's wall clock."""
     tokens = ack_subject.split(".")
-    return int(tokens[4] if len(tokens) == 9 else tokens[6])  # the longer form adds a domain and an account
+    first = 4 if len(tokens) == 9 else 6  # the longer form adds a domain and an account
+    return int(tokens[first]), int(tokens[first + 3])
 
 
 async def _ask(link: Link, operation: str, body: object = None) -> Any:
