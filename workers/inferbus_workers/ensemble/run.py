@@ -88,10 +88,12 @@ class Run:
             ensemble.statistics.responded(0, time.monotonic_ns() - self._arrived_ns)
         if final:
             self._end()
-            ensemble.statistics.succeeded(1, self.accepted.rows, time.monotonic_ns() - self._arrived_ns, 0, compute)
+            queued_ns = self.delivery.queued_ns
+            sent_ns = self._arrived_ns - queued_ns
+            ensemble.statistics.succeeded(1, self.accepted.rows, time.monotonic_ns() - sent_ns, queued_ns, compute)
             ensemble.statistics.executed(self.accepted.rows, compute)
             if ensemble.statistics.summarises:
-                ensemble.statistics.observe(self._arrived_ns, self._arrived_ns, compute)
+                ensemble.statistics.observe(sent_ns, self._arrived_ns, compute)
         if final or outputs:
             self.delivery.respond(Reply(outputs, ensemble.number, compute, None, final, tensors is None))
 
