@@ -56,7 +56,15 @@ class Front(Common):
     allow_grpc: bool = Field(True, description="serve gRPC")
     allow_metrics: bool = Field(True, description="serve metrics")
     strict_readiness: bool = Field(True, description="be ready only while every model that was asked for is")
-    max_request_bytes: int = Field(2**30, gt=0, description="the largest request, after inflating")
+    max_request_bytes: int = Field(2**30, gt=0, description="the largest request")
+    max_inflated_bytes: int = Field(2**28, gt=0, description="the largest compressed request, once inflated")
+    max_tensors: int = Field(4096, ge=1, le=4096, description="the most inputs, or outputs, that a request may name")
+    max_nesting: int = Field(32, ge=1, le=32, description="the most dimensions of an input, or depth of its JSON lists")
+    max_queued_requests: int = Field(65536, ge=1, le=65536, description="the most unanswered requests for one model")
+    max_queued_bytes: int = Field(
+        0, ge=0, description="the most bytes of unanswered inputs for one model; 0 is a quarter of the tensor memory"
+    )
+    client_timeout_secs: float = Field(60, gt=0, description="how long a client may stall while it sends or reads")
     request_timeout_secs: float = Field(
         300, gt=0, le=7 * 24 * 3600, description="how long a request may take, unless it has a gRPC deadline"
     )
@@ -98,6 +106,9 @@ class Models(Common):
     load_model: list[str] = Field([], description="a model to load in explicit mode, or * for all; may be repeated")
     exit_on_error: bool = Field(True, description="stop if a model cannot load")
     cores: int = Field(0, ge=0, description="CPU cores for each worker's models; 0 is its share of those available")
+    hang_timeout_secs: float = Field(
+        600, ge=0, description="replace an instance that is this long in one batch; 0 never"
+    )
     model_config_name: str = Field("", description="prefer each model's configs/NAME.pbtxt to its config.pbtxt")
     model_load_thread_count: int = Field(4, ge=1, description="how many models may load at once")
     model_load_retry_count: int = Field(0, ge=0, description="how often to try again a model that cannot load")

@@ -22,7 +22,7 @@ def inflate(data: Buffer, encoding: str, limit_bytes: int) -> memoryview:
             inflated += piece
             data = inflater.unconsumed_tail
             if len(inflated) > limit_bytes:
-                raise too_large(f"more than {limit_bytes} bytes once inflated", limit_bytes)
+                raise too_large(f"more than {limit_bytes} bytes once inflated", limit_bytes, "--max-inflated-bytes")
     except zlib.error as error:
         raise invalid(f"the request is marked as {encoding}, but is not: {error}") from None
     if not inflater.eof or inflater.unused_data:
@@ -44,7 +44,5 @@ def deflate(parts: Iterable[Buffer], encoding: str) -> list[Buffer]:
     return [*map(deflater.compress, parts), deflater.flush()]
 
 
-def too_large(size: str, limit_bytes: int) -> InferError:
-    return InferError(
-        Code.RESOURCE_EXHAUSTED, f"the request has {size}; the limit, --max-request-bytes, is {limit_bytes}"
-    )
+def too_large(size: str, limit_bytes: int, flag: str = "--max-request-bytes") -> InferError:
+    return InferError(Code.RESOURCE_EXHAUSTED, f"the request has {size}; the limit, {flag}, is {limit_bytes}")

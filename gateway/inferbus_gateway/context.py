@@ -14,12 +14,29 @@ from inferbus_gateway.trust import Network
 
 log = logging.getLogger(__name__)
 
-STALL_S = 60  # the longest silence within a request, or while a reply is unread
 IDLE_S = 3600
+HOLD_AT_BYTES = 2**20  # of one stream's unsent responses, where its model is told to wait
 MAX_UNSENT_BYTES = 2**30  # of one stream's responses
+
+_HEAVY_BYTES = 2**20
+_MARGIN_BYTES = 2**28
+
+
+@dataclass(frozen=True)
+class Limits:
+    request_bytes: int
+    inflated_bytes: int
+    tensors: int
+    nesting: int  # of a tensor's dimensions, and so of its lists in JSON
+    timeout_s: float
+    stall_s: float  # the longest silence within a request, or while a reply is unread
 
 
 class Connection(Protocol):
+    @property
+    def buffered_bytes(self) -> int:
+        """Of requests that are not yet whole, outside the pool."""
+
     def close(self) -> None:
         """Finish writing, then close."""
 
@@ -53,14 +70,23 @@ class Backlog:
 @dataclass
 class Context:
     pool: Pool
-    max_request_bytes: int
-    timeout_s: float
+    limits: Limits
     trusted_peers: Sequence[Network] = ()
     http_forwards: re.Pattern[str] | None = None  # the headers that become parameters
     grpc_forwards: re.Pattern[str] | None = None
     connections: set[Connection] = field(default_factory=set)
     to_parse: Backlog = field(default_factory=Backlog)
     to_write: Backlog = field(default_factory=Backlog)
+    _heavy: set[Connection] = field(default_factory=set)
+
+    def check_room(self, connection: Connection) -> None:
+        """Call as a connection's unfinished requests grow."""
+        if connection.buffered_bytes > _HEAVY_BYTES:
+            self._heavy = {each for each in self._heavy if each.buffered_bytes > _HEAVY_BYTES} | {connection}
+            if sum(each.buffered_bytes for each in self._heavy) > (
+                limit := 2 * self.limits.request_bytes + _MARGIN_BYTES
+            ):
+                raise InferError(Code.UNAVAILABLE, f"over {limit} bytes of requests are on their way here; retry later")
 
 
 def peer_host(transport: asyncio.BaseTransport) -> str:

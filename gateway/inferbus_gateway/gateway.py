@@ -87,6 +87,6 @@ class Gateway:
 
     async def _drop_stalled_peers(self) -> None:
         while True:
-            await asyncio.sleep(CHECK_EVERY_S)
+            await asyncio.sleep(min(CHECK_EVERY_S, self._context.limits.stall_s / 4))
             for connection in list(self._context.connections):
                 connection.check_progress()

@@ -9,15 +9,15 @@ from inferbus.bus.base import Bus
 from inferbus.caller import Call, Caller
 from inferbus.datatypes import from_config_type
 from inferbus.errors import Code, InferError, invalid, quoted
-from inferbus.memory.pool import Pool
 from inferbus.messages import Reply, Request
 from inferbus.registry import orders
 from inferbus.registry.base import Registry
 from inferbus.registry.records import ModelRecord, State, VersionRecord
 from inferbus.tensors import Tensor, check_size
 from inferbus_gateway import statistics
+from inferbus_gateway.admission import Admission
 from inferbus_gateway.classification import classify
-from inferbus_gateway.context import as_infer_error
+from inferbus_gateway.context import Context, as_infer_error
 from inferbus_gateway.live_settings import LiveSettings
 from inferbus_gateway.regions import Place, Regions
 from inferbus_gateway.trust import Peer
@@ -44,10 +44,19 @@ Json = dict[str, Any]
 
 class Service:
     def __init__(
-        self, bus: Bus, registry: Registry, pool: Pool, settings: LiveSettings, min_workers: int, strict_readiness: bool
+        self,
+        bus: Bus,
+        registry: Registry,
+        context: Context,
+        admission: Admission,
+        settings: LiveSettings,
+        min_workers: int,
+        strict_readiness: bool,
     ) -> None:
         self.settings = settings
-        self._pool = pool
+        self._pool = context.pool
+        self._limits = context.limits
+        self._admission = admission
         self._regions = Regions()
         self.bus = bus
         self.registry = registry
@@ -131,7 +140,12 @@ class Service:
         if wishes.classes or wishes.sources or wishes.targets:
             targets = self._use_regions(request, wishes, peer) if wishes.sources or wishes.targets else {}
             on_done = partial(_finish_reply, model, wishes.classes, targets, on_done)
-        return self._caller.call(request, on_done)
+        leave = self._admission.enter(request.model, self._checked_size(request))
+        try:
+            return self._caller.call(request, on_done, leave)
+        except BaseException:
+            leave(True)
+            raise
 
     async def load(self, name: str, config: str, files: Mapping[str, bytes], peer: Peer) -> None:
         if config or files:
@@ -159,6 +173,18 @@ class Service:
 
     def config_for(self, request: Request) -> Json:
         return self._find_version(request.model, request.version)[1].config
+
+    def _checked_size(self, request: Request) -> int:
+        size, limits = 0, self._limits
+        if (count := max(len(request.inputs), len(request.outputs))) > limits.tensors:
+            raise invalid(f"the request names {count} inputs or outputs; the limit, --max-tensors, is {limits.tensors}")
+        for tensor in request.inputs:
+            if len(tensor.shape) > limits.nesting:
+                raise invalid(
+                    f"input {quoted(tensor.name)} has over {limits.nesting} dimensions, the limit of --max-nesting"
+                )
+            size += len(tensor.data)
+        return size
 
     def _use_regions(self, request: Request, wishes: Wishes, peer: Peer) -> dict[str, Place]:
         """Read the inputs that are in regions, and give the places of the outputs."""

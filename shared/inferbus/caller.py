@@ -6,9 +6,12 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+import msgspec
+
+from inferbus import flow
 from inferbus.bus.base import Bus
 from inferbus.errors import Code, InferError, quoted
-from inferbus.messages import Reply, Request
+from inferbus.messages import Reply, Request, sequence_of
 from inferbus.tasks import spawn
 from inferbus.tensors import has_handles
 
@@ -19,6 +22,8 @@ FINE_TICK_S = 0.01
 COARSE_TICK_S = 1.0
 COARSE_FROM_S = 30
 
+OnEnd = Callable[[bool], None]  # told whether the model answered, or the caller gave up
+
 
 class Caller:
     def __init__(self, bus: Bus, fetch_outputs: bool = True) -> None:
@@ -27,9 +32,9 @@ class Caller:
         self.fetch_outputs = fetch_outputs
         self._by_deadline: dict[float, set[Call]] = {}
 
-    def call(self, request: Request, on_done: Callable[[Reply], None]) -> "Call":
+    def call(self, request: Request, on_done: Callable[[Reply], None], on_end: OnEnd | None = None) -> "Call":
         """Unless the call is cancelled, `on_done` gets replies until a final one, and never from within this."""
-        return Call(self, request, on_done)
+        return Call(self, request, on_done, on_end)
 
     def calls_due_in(self, timeout_s: float) -> "set[Call]":
         tick_s = COARSE_TICK_S if timeout_s >= COARSE_FROM_S else FINE_TICK_S
@@ -58,37 +63,73 @@ class Caller:
 
 
 class Call:
-    __slots__ = ("_caller", "_fetching", "_model", "_on_done", "_peers", "_ticket", "_timeout_s", "_unfetched")
+    __slots__ = (
+        "_caller",
+        "_fetching",
+        "_granted",
+        "_held",
+        "_inputs",
+        "_on_done",
+        "_on_end",
+        "_peers",
+        "_received",
+        "_request",
+        "_ticket",
+        "_unfetched",
+    )
 
-    def __init__(self, caller: Caller, request: Request, on_done: Callable[[Reply], None]) -> None:
+    def __init__(
+        self, caller: Caller, request: Request, on_done: Callable[[Reply], None], on_end: OnEnd | None
+    ) -> None:
         self._caller = caller
-        self._model = request.model
-        self._timeout_s = request.timeout_s
+        self._request = request
+        self._inputs = request.inputs  # a worker in this process may reshape the request's
         self._on_done: Callable[[Reply], None] | None = on_done
+        self._on_end = on_end
         self._peers = caller.calls_due_in(request.timeout_s)
         self._unfetched: deque[Reply] | None = None
         self._fetching: asyncio.Task[None] | None = None
+        self._received = self._granted = 0
+        self._held = False
         self._ticket = caller.bus.submit(request, self._receive)
         self._peers.add(self)
 
     def cancel(self) -> None:
         if self._on_done is not None:
-            self._on_done = None
             self._peers.remove(self)
+            self._end(answered=bool(self._received))
             self._withdraw()
+
+    def hold(self, held: bool) -> None:
+        """While a stream is held, its model gets no credit but that of `grant`, and soon waits."""
+        self._held = held
+        if not held:
+            self.grant(self._received)
+
+    def grant(self, taken: int) -> None:
+        """`taken` is the cost of all the responses that the reader has done with."""
+        if taken - self._granted >= flow.GRANT_EVERY and self._on_done is not None:
+            self._granted = taken
+            self._ticket.grant(taken)
 
     def abort(self, error: InferError) -> None:
         self._withdraw()
         self._pass_on(Reply.failure(error))
 
     def expire(self) -> None:
-        problem = f"model {quoted(self._model)} did not answer within {self._timeout_s:g} s"
+        problem = f"model {quoted(self._request.model)} did not answer within {self._request.timeout_s:g} s"
         self.abort(InferError(Code.DEADLINE_EXCEEDED, f"{problem}; allow more time, or add workers"))
+
+    def _end(self, answered: bool) -> None:
+        self._on_done = None
+        if self._on_end is not None:
+            self._on_end(answered)
 
     def _withdraw(self) -> None:
         self._ticket.cancel()
         if self._fetching is not None:
             self._fetching.cancel()
+        self._unfetched = self._fetching = None
 
     def _receive(self, reply: Reply) -> None:
         if self._unfetched is not None:
@@ -102,16 +143,36 @@ class Call:
     def _pass_on(self, reply: Reply) -> None:
         if (on_done := self._on_done) is None:
             return
+        if (error := reply.error) is not None and error.code is Code.ABORTED:
+            if self._send_again():
+                return
+            if self._caller.fetch_outputs:  # an ensemble leaves it to its own caller
+                reply.error = InferError(Code.UNAVAILABLE, error.message)
         self._peers.remove(self)
         if reply.final:
-            self._on_done = None
+            self._end(answered=error is None or error.code is not Code.DEADLINE_EXCEEDED)
         else:
-            self._peers = self._caller.calls_due_in(self._timeout_s)
+            self._received += flow.cost_of(reply.outputs)
+            self._peers = self._caller.calls_due_in(self._request.timeout_s)
             self._peers.add(self)
         try:
             on_done(reply)
         except Exception:  # the replies that travel with this one must still arrive
             log.exception("handling a reply failed")
+        if not (reply.final or self._held):
+            self.grant(self._received)
+
+    def _send_again(self) -> bool:
+        """Once, and only with inputs that are at hand: a handle may be the very thing that was lost."""
+        request = self._request
+        if request.repeated or request.streamed or sequence_of(request) is not None or has_handles(self._inputs):
+            return False
+        self._request = msgspec.structs.replace(request, inputs=self._inputs, repeated=True)
+        try:
+            self._ticket = self._caller.bus.submit(self._request, self._receive)
+        except InferError:
+            return False
+        return True
 
     async def _fetch_in_order(self, replies: deque[Reply]) -> None:
         while replies:

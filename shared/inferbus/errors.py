@@ -21,6 +21,7 @@ class Code(enum.IntEnum):
     ALREADY_EXISTS = 6
     PERMISSION_DENIED = 7
     RESOURCE_EXHAUSTED = 8
+    ABORTED = 10  # lost on its way, and worth sending again; callers see UNAVAILABLE
     UNIMPLEMENTED = 12
     INTERNAL = 13
     UNAVAILABLE = 14

@@ -29,6 +29,7 @@ class Request(Struct):
     parameters: Parameters | None = None
     timeout_s: float = DEFAULT_TIMEOUT_S  # until the reply, or in a stream until the next
     streamed: bool = False  # the caller takes any number of replies
+    repeated: bool = False  # a worker may have begun it before
 
 
 class Compute(Struct, array_like=True, frozen=True):

@@ -50,6 +50,10 @@ class Numbered(Struct, array_like=True):
     number: int
 
 
+class Credit(Numbered, array_like=True):
+    taken: int
+
+
 class RequestEntry(Numbered, array_like=True):
     inputs: Annotated[list[Tensor], Meta(max_length=MAX_TENSORS)]
     version: int | None = None

@@ -18,7 +18,7 @@ values = st.recursive(scalars, lambda inner: st.lists(inner, max_size=3) | st.di
 
 def decoded(datatype, shape, data, **more):
     body = json.dumps({"inputs": [{"name": "X", "datatype": datatype, "shape": shape, "data": data, **more}]})
-    decode_request(request := Request("m", []), body.encode(), None, None)
+    decode_request(request := Request("m", []), body.encode(), None, None, 32)
     return request.inputs[0]
 
 

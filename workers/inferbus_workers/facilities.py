@@ -17,6 +17,7 @@ class Facilities:
     services: Services
     cores: int
     completes_configs: bool
+    hang_timeout_s: float
     rate_limiter: RateLimiter | None
     cache: Store | None
     on_state_change: Callable[[], None]

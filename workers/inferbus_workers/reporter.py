@@ -63,6 +63,8 @@ class Reporter:
             try:
                 if changed or not await self._registry.renew(self._id):
                     await self._registry.announce(self._record())
+                    if not changed:  # the registry has lost what it was told
+                        self._note_metrics()
                 reported = False
             except InferError as error:
                 if not reported:

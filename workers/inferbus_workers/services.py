@@ -32,6 +32,7 @@ class Services:
             if isinstance(frame, frames.Infer):
                 self._infer(lane, frame)
             elif isinstance(frame, frames.Abandon):
+                lane.grants.pop(frame.call, None)
                 lane.at_end.pop(frame.call, lambda: None)()
             elif isinstance(frame, frames.Control):
                 tasks.spawn(self._control(lane, frame))
@@ -48,7 +49,11 @@ class Services:
         if not self._is_local(frame.request.model):  # the catalog may trail a model that has only just loaded
             self._registry.catalog.serving(frame.request.model)
         on_reply = partial(_pass_reply, lane, frame.call, frame.request.streamed)
-        lane.at_end[frame.call] = self._caller.call(frame.request, on_reply).cancel
+        call = self._caller.call(frame.request, on_reply)
+        lane.at_end[frame.call] = call.cancel
+        if frame.request.streamed:
+            call.hold(True)
+            lane.grants[frame.call] = call.grant
 
     async def _control(self, lane: Lane, frame: frames.Control) -> None:
         answer = Answer(frame.call)
@@ -67,6 +72,7 @@ class Services:
 def _pass_reply(lane: Lane, call: int, streamed: bool, reply: Reply) -> None:
     if reply.final:
         lane.at_end.pop(call, None)
+        lane.grants.pop(call, None)
     answer = Answer(call, reply.outputs, Failure.of(reply.error) if reply.error else None, reply.final)
     if streamed:  # by value, since descriptors that the model is slow to take would fill their socket
         lane.send(answer)

@@ -6,6 +6,7 @@ from inferbus.errors import LoadError, quoted
 from inferbus.protos import Message, model_config_pb2
 from inferbus_workers.ensemble.graph import RUN_IF
 from inferbus_workers.padding import PAD
+from inferbus_workers.safety import AT_MOST_ONCE, HANG_TIMEOUT, hang_timeout_s, runs_at_most_once
 
 _IGNORED = (
     "model_operations",
@@ -19,7 +20,7 @@ _IGNORED = (
     "optimization.eager_batching",
 )
 _IGNORED_IN_GROUPS = ("secondary_devices", "profile", "host_policy")
-_OWN_PARAMETERS = (PAD, RUN_IF)
+_OWN_PARAMETERS = (PAD, RUN_IF, AT_MOST_ONCE, HANG_TIMEOUT)
 
 
 def refuse_unsupported(config: Message) -> None:
@@ -36,6 +37,8 @@ def refuse_unsupported(config: Message) -> None:
     for key in config.parameters:
         if key.startswith("inferbus.") and not key.startswith(_OWN_PARAMETERS):
             raise LoadError(f"parameter {quoted(key)} is not known; ours begin with {' or '.join(_OWN_PARAMETERS)}")
+    runs_at_most_once(config)
+    hang_timeout_s(config, 0)
 
 
 def ignored_fields(config: Message) -> Iterator[str]:

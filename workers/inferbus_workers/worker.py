@@ -37,6 +37,7 @@ class WorkerOptions:
     poll_s: float = 15
     loading: LoadOptions = field(default_factory=LoadOptions)
     completes_configs: bool = True
+    hang_timeout_s: float = 0
     resource_limits: Mapping[str, int] | None = None  # none turns the rate limiter off
     cache: Store | None = None
     summarises_latency: bool = False
@@ -54,6 +55,7 @@ class Worker:
             Services(bus, registry, metrics, lambda name: name in self._models and self._models[name].serving),
             options.cores,
             options.completes_configs,
+            options.hang_timeout_s,
             None if options.resource_limits is None else RateLimiter(options.resource_limits),
             options.cache,
             self._reporter.note_state_change,

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import re
+import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
@@ -12,7 +13,8 @@ from inferbus.registry.base import Registry
 from inferbus_cli.compound_flags import TraceConfig, read_metrics_config
 from inferbus_cli.lifecycle import settle_heap
 from inferbus_cli.settings import Front
-from inferbus_gateway.context import Context
+from inferbus_gateway.admission import Admission
+from inferbus_gateway.context import Context, Limits
 from inferbus_gateway.gateway import Address, Gateway
 from inferbus_gateway.live_settings import NO_TRACES, LiveSettings
 from inferbus_gateway.metrics.page import MetricsOptions
@@ -29,18 +31,14 @@ _SHOWN_AS = {"http": "HTTP     http://{}", "grpc": "gRPC     {}", "metrics": "me
 async def listening(
     settings: Front, bus: Bus, registry: Registry, pool: Pool, min_workers: int
 ) -> AsyncIterator[Gateway]:
-    live_settings = LiveSettings(registry, _trace_flags(settings.tracing()))
-    service = Service(bus, registry, pool, live_settings, min_workers, settings.strict_readiness)
     forwards = (settings.http_header_forward_pattern, settings.grpc_header_forward_pattern)
     http_forwards, grpc_forwards = (re.compile(pattern, re.IGNORECASE) if pattern else None for pattern in forwards)
-    context = Context(
-        pool,
-        settings.max_request_bytes,
-        settings.request_timeout_secs,
-        settings.trust_peers,
-        http_forwards,
-        grpc_forwards,
+    context = Context(pool, _limits(settings), settings.trust_peers, http_forwards, grpc_forwards)
+    admission = Admission(
+        settings.max_queued_requests, settings.max_queued_bytes or pool.limit_bytes // 4, time.monotonic
     )
+    live_settings = LiveSettings(registry, _trace_flags(settings.tracing()))
+    service = Service(bus, registry, context, admission, live_settings, min_workers, settings.strict_readiness)
     shares_ports = ["http"] * settings.reuse_http_port + ["grpc"] * settings.reuse_grpc_port
     gateway = Gateway(service, context, _metrics_options(settings), shares_ports)
     metrics_host = settings.metrics_address or settings.http_address
@@ -71,6 +69,17 @@ async def announce_when_started(gateway: Gateway) -> None:
         *(_SHOWN_AS[name].format(address) for name, address in gateway.addresses.items()),
     ]
     print("\n".join(["", *lines, ""]), flush=True)
+
+
+def _limits(settings: Front) -> Limits:
+    return Limits(
+        request_bytes=settings.max_request_bytes,
+        inflated_bytes=min(settings.max_inflated_bytes, settings.max_request_bytes),
+        tensors=settings.max_tensors,
+        nesting=settings.max_nesting,
+        timeout_s=settings.request_timeout_secs,
+        stall_s=settings.client_timeout_secs,
+    )
 
 
 def _trace_flags(config: TraceConfig) -> dict[str, object]:

@@ -11,7 +11,7 @@ from inferbus.tensors import Buffer
 from inferbus_gateway.compression import inflate, too_large
 from inferbus_gateway.context import Context, as_infer_error
 from inferbus_gateway.grpc.frames import Headers, encode_headers
-from inferbus_gateway.grpc.transport import Stream
+from inferbus_gateway.grpc.transport import MAX_FRAME_BYTES, Stream
 from inferbus_gateway.trust import require_trust
 
 MAX_STATUS_CHARS = 6000  # clients refuse metadata past 8 kB
@@ -37,22 +37,24 @@ class BaseCall:
     @property
     def timeout_s(self) -> float:
         header = self.headers.get(b"grpc-timeout")
-        return self._context.timeout_s if header is None else _parse_timeout(header)
+        return self._context.limits.timeout_s if header is None else _parse_timeout(header)
 
     def require_trust(self, action: str) -> None:
         require_trust(action, self._stream.connection.peer_host, self.headers, self._context.trusted_peers)
 
-    def _connection_overload(self) -> InferError | None:
-        if self._stream.connection.buffered_bytes <= (limit := 2 * self._context.max_request_bytes):
-            return None
-        return InferError(Code.UNAVAILABLE, f"this connection has over {limit} bytes on their way; retry")
+    def _overload(self) -> InferError | None:
+        try:
+            self._context.check_room(self._stream.connection)
+        except InferError as error:
+            return error.with_traceback(None)
+        return None
 
     def _unframed(self, body: Buffer) -> Buffer:
         message = memoryview(body)[PREFIX_BYTES:]
         if not body[0]:
             return message
         encoding = self.headers.get(b"grpc-encoding", b"identity").decode("latin-1")
-        return inflate(message, encoding, self._context.max_request_bytes)
+        return inflate(message, encoding, self._context.limits.inflated_bytes)
 
 
 class GrpcCall(BaseCall):
@@ -78,7 +80,7 @@ class GrpcCall(BaseCall):
         self._stream.connection.answer(self._stream, block, b"", b"")
 
     def data_received(self, data: bytes) -> None:
-        connection, limit = self._stream.connection, self._context.max_request_bytes
+        connection, limit = self._stream.connection, self._context.limits.request_bytes
         self._parts.append(data)
         self._buffered += len(data)
         connection.buffered_bytes += len(data)
@@ -87,7 +89,7 @@ class GrpcCall(BaseCall):
             self.request_ended()
         elif size > limit:
             self.fail(too_large(f"{size} bytes", limit))
-        elif connection.buffered_bytes > limit and (error := self._connection_overload()):
+        elif connection.buffered_bytes > MAX_FRAME_BYTES and (error := self._overload()):
             self.fail(error)
 
     def request_ended(self) -> None:
@@ -101,6 +103,9 @@ class GrpcCall(BaseCall):
             self._method(self, self._unframed(body))
         except Exception as error:
             self.fail(error)
+
+    def drained(self) -> None:
+        """It has only the one response."""
 
     def closing(self) -> None:
         """Its answer is on the way."""

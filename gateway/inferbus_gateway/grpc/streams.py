@@ -1,15 +1,15 @@
 """ModelStreamInfer: any number of requests and responses on one call."""
 
 from collections import deque
-from collections.abc import Callable
 from functools import partial
 
+from inferbus.caller import Call
 from inferbus.errors import Code, InferError, invalid
 from inferbus.messages import Reply, Request
 from inferbus.protos import service_pb2
 from inferbus.tensors import Buffer
 from inferbus_gateway.compression import too_large
-from inferbus_gateway.context import MAX_UNSENT_BYTES, Context, as_infer_error, forward_headers
+from inferbus_gateway.context import HOLD_AT_BYTES, MAX_UNSENT_BYTES, Context, as_infer_error, forward_headers
 from inferbus_gateway.grpc.codec import decode_request, fill_response, parse_message
 from inferbus_gateway.grpc.frames import Headers
 from inferbus_gateway.grpc.protocol import PREFIX_BYTES, RESPONSE_HEADERS, BaseCall, framed, status_trailers
@@ -20,12 +20,12 @@ from inferbus_gateway.service import Service, is_decoupled
 class _Turn:
     """One request on the stream."""
 
-    __slots__ = ("cancel", "id", "model", "ordered", "wants_empty_final", "withheld")
+    __slots__ = ("call", "id", "model", "ordered", "wants_empty_final", "withheld")
 
     def __init__(self) -> None:
         self.model = self.id = ""
         self.ordered, self.wants_empty_final = True, False
-        self.cancel: Callable[[], None] | None = None
+        self.call: Call | None = None
         self.withheld = b""
 
 
@@ -38,13 +38,14 @@ class InferStream(BaseCall):
         self._unread = bytearray()
         self._open: set[_Turn] = set()
         self._in_order: deque[_Turn] = deque()
+        self._held: set[Call] = set()
         self._withheld_bytes = 0
         self._asking = True
         self._ends_at_error = headers.get(b"triton_grpc_error", b"").lower() == b"true"
         stream.connection.begin(stream, RESPONSE_HEADERS)
 
     def data_received(self, data: bytes) -> None:
-        unread, connection, limit = self._unread, self._stream.connection, self._context.max_request_bytes
+        unread, connection, limit = self._unread, self._stream.connection, self._context.limits.request_bytes
         unread += data
         connection.buffered_bytes += len(data)
         while len(unread) >= PREFIX_BYTES:
@@ -57,7 +58,7 @@ class InferStream(BaseCall):
                 connection.buffered_bytes -= end
                 self._ask(memoryview(message))
                 continue
-            elif error := self._connection_overload():
+            elif error := self._overload():
                 self._end(error)
             break
 
@@ -67,6 +68,10 @@ class InferStream(BaseCall):
             self._end(invalid(f"the stream ends with {len(self._unread)} bytes that are not a whole message"))
         elif not self._open:
             self._end(None)
+
+    def drained(self) -> None:
+        while self._held:
+            self._held.pop().hold(False)
 
     def closing(self) -> None:
         if not self._open:
@@ -78,8 +83,8 @@ class InferStream(BaseCall):
         self._in_order.clear()
         turns, self._open = self._open, set()
         for turn in turns:
-            if turn.cancel is not None:
-                turn.cancel()
+            if turn.call is not None:
+                turn.call.cancel()
 
     def _ask(self, framed_message: Buffer) -> None:
         self._open.add(turn := _Turn())
@@ -88,7 +93,7 @@ class InferStream(BaseCall):
             turn.model, turn.id = message.model_name, message.id
             request, wishes = decode_request(message, self.timeout_s)
             self._prepare(turn, request)
-            turn.cancel = self._service.infer(request, wishes, self, partial(self._receive, turn)).cancel
+            turn.call = self._service.infer(request, wishes, self, partial(self._receive, turn))
         except Exception as error:
             if turn.ordered:
                 self._in_order.append(turn)
@@ -126,6 +131,9 @@ class InferStream(BaseCall):
                 connection.push(stream, message)
         elif not reply.bare or (reply.final and turn.wants_empty_final):
             connection.push(stream, _encode(turn, reply))
+            if turn.call is not None and stream.backlog_bytes + len(stream.unsent) > HOLD_AT_BYTES:
+                self._held.add(turn.call)
+                turn.call.hold(True)
         if reply.final:
             self._open.discard(turn)
             if not (self._open or self._asking):

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Protocol, cast
 
-from inferbus_gateway.context import IDLE_S, STALL_S, Context, peer_host
+from inferbus_gateway.context import IDLE_S, Context, peer_host
 from inferbus_gateway.grpc import frames as h2
 from inferbus_gateway.grpc.frames import Headers, ProtocolError, Reason, Setting
 
@@ -31,6 +31,9 @@ class Receiver(Protocol):
     def data_received(self, data: bytes) -> None: ...
 
     def request_ended(self) -> None: ...
+
+    def drained(self) -> None:
+        """Every message pushed so far has been sent."""
 
     def closing(self) -> None:
         """The connection will close once its streams have ended."""
@@ -109,10 +112,11 @@ class Http2Connection(asyncio.Protocol):
         self._close_if_done()
 
     def check_progress(self) -> None:
-        waits_for_peer = self._blocked or self._write_paused or self.buffered_bytes or not self._greeted
+        unfinished = self.buffered_bytes or self._partial or self._continuing or not self._greeted
+        waits_for_peer = self._blocked or self._write_paused or unfinished
         if self._streams and not waits_for_peer:
             self._active_at = time.monotonic()
-        elif time.monotonic() - self._active_at > (STALL_S if waits_for_peer else IDLE_S):
+        elif time.monotonic() - self._active_at > (self._context.limits.stall_s if waits_for_peer else IDLE_S):
             self._transport.abort() if waits_for_peer else self.close()
 
     def pause_writing(self) -> None:
@@ -302,6 +306,8 @@ class Http2Connection(asyncio.Protocol):
             self._window -= size
         if stream.trailers:
             self._end_stream(stream, stream.trailers)
+        elif stream.receiver is not None:
+            stream.receiver.drained()
 
     def _end_stream(self, stream: Stream, block: bytes) -> None:
         self._send_headers(stream.id, block, h2.END_HEADERS | h2.END_STREAM)

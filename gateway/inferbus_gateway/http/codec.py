@@ -63,7 +63,7 @@ _decode = msgspec.json.Decoder(_Request).decode
 
 
 def decode_request(
-    request: Request, body: Body, json_length: bytes | None, config_of: Callable[[Request], Any]
+    request: Request, body: Body, json_length: bytes | None, config_of: Callable[[Request], Any], nesting: int
 ) -> Wishes:
     """Fill in a request from its body. The model's config is needed only for a body with no JSON."""
     offset = size = len(body)
@@ -88,7 +88,9 @@ def decode_request(
             request.inputs.append(Tensor(name, datatype, shape, _part(body, offset, length)))
             offset += length
         else:
-            request.inputs.append(Tensor(name, datatype, shape, read_data(name, datatype, shape, count, entry.data)))
+            request.inputs.append(
+                Tensor(name, datatype, shape, read_data(name, datatype, shape, count, entry.data, nesting))
+            )
     if offset != size:
         raise invalid(f"the body has {size - offset} bytes after its last input; check each binary_data_size")
     request.id = fields.id or ""

@@ -11,7 +11,7 @@ from inferbus.memory.pool import SHARE_FROM_BYTES
 from inferbus.memory.segments import Shared
 from inferbus.tensors import Buffer
 from inferbus_gateway.compression import inflate, too_large
-from inferbus_gateway.context import IDLE_S, MAX_UNSENT_BYTES, STALL_S, Context, as_infer_error, peer_host
+from inferbus_gateway.context import IDLE_S, MAX_UNSENT_BYTES, Context, as_infer_error, peer_host
 from inferbus_gateway.http.framing import ChunkedBody, Head, take_head
 from inferbus_gateway.http.json_tensors import encode_json
 from inferbus_gateway.trust import require_trust
@@ -30,6 +30,7 @@ STATUS_OF = {
     Code.ALREADY_EXISTS: HTTPStatus.BAD_REQUEST,
     Code.PERMISSION_DENIED: HTTPStatus.FORBIDDEN,
     Code.RESOURCE_EXHAUSTED: HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
+    Code.ABORTED: HTTPStatus.SERVICE_UNAVAILABLE,
     Code.UNIMPLEMENTED: HTTPStatus.NOT_IMPLEMENTED,
     Code.INTERNAL: HTTPStatus.INTERNAL_SERVER_ERROR,
     Code.UNAVAILABLE: HTTPStatus.SERVICE_UNAVAILABLE,
@@ -46,13 +47,14 @@ _scratch = memoryview(bytearray(64 * 1024))  # every connection empties it befor
 class Exchange:
     """One request, and the means to answer it once."""
 
-    __slots__ = ("_connection", "body", "head", "on_abandon")
+    __slots__ = ("_connection", "body", "head", "on_abandon", "on_pressure")
 
     def __init__(self, connection: "HttpConnection", head: Head, body: Buffer | Shared) -> None:
         self._connection = connection
         self.head = head
         self.body = body
         self.on_abandon: Callable[[], object] | None = None
+        self.on_pressure: Callable[[bool], None] | None = None  # told when the client falls behind, and catches up
 
     def respond(self, status: int, headers: bytes = b"", body: Sequence[Buffer] = ()) -> None:
         self.on_abandon = None
@@ -71,7 +73,7 @@ class Exchange:
         self._connection.push(self, b"%x\r\n%s\r\n" % (len(data), data) if self.head.knows_chunks else data)
 
     def end_stream(self) -> None:
-        self.on_abandon = None
+        self.on_abandon = self.on_pressure = None
         self._connection.end_stream(self)
 
     def abandon(self) -> None:
@@ -84,7 +86,7 @@ class Exchange:
         if encoding == "identity":
             return body
         data = body.view() if isinstance(body, Shared) else body
-        return inflate(data, encoding, self._connection.context.max_request_bytes)
+        return inflate(data, encoding, self._connection.context.limits.inflated_bytes)
 
     def require_trust(self, action: str) -> None:
         require_trust(action, self._connection.peer_host, self.head.headers, self._connection.context.trusted_peers)
@@ -100,6 +102,7 @@ class HttpConnection(asyncio.BufferedProtocol):
         self._head: Head | None = None  # of the request whose body is being read
         self._large: Shared | None = None
         self._unfilled: memoryview | None = None  # the rest of `_large`
+        self._charge: Callable[[int], None] = lambda _: None
         self._chunked: ChunkedBody | None = None
         self._exchange: Exchange | None = None
         self._response: Sequence[Buffer] = ()  # to `_exchange`, until it is written
@@ -107,6 +110,12 @@ class HttpConnection(asyncio.BufferedProtocol):
         self._reads = 0
         self._progress = (0, 0)
         self._progressed_at = time.monotonic()
+        self._arriving: tuple[int, float] | None = None  # which request was seen unfinished, and since when
+        self._requests = 0
+
+    @property
+    def buffered_bytes(self) -> int:
+        return len(self._chunked.body) if self._chunked else 0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -124,17 +133,29 @@ class HttpConnection(asyncio.BufferedProtocol):
         self._transport.close()
 
     def check_progress(self) -> None:
-        unwritten = self._transport.get_write_buffer_size()
+        unwritten, now, limits = self._transport.get_write_buffer_size(), time.monotonic(), self.context.limits
         if (self._reads, unwritten) != self._progress or (self._exchange is not None and not unwritten):
-            self._progress, self._progressed_at = (self._reads, unwritten), time.monotonic()
-        if time.monotonic() - self._progressed_at > (STALL_S if self._head or self._unread or unwritten else IDLE_S):
-            self._transport.abort()
+            self._progress, self._progressed_at = (self._reads, unwritten), now
+        if unwritten or self._exchange is not None or not (self._head or self._unread):
+            self._arriving = None
+            if now - self._progressed_at > (limits.stall_s if unwritten else IDLE_S):
+                self._transport.abort()
+            return
+        if self._arriving is None or self._arriving[0] != self._requests:
+            self._arriving = self._requests, now
+        # A trickle is progress too, so the request as a whole has a limit.
+        allowed_s = max(limits.timeout_s, limits.stall_s) if self._head else limits.stall_s
+        if now - self._progressed_at > limits.stall_s or now - self._arriving[1] > allowed_s:
+            problem = f"the request is arriving too slowly; the limit, --client-timeout-secs, is {limits.stall_s:g} s"
+            self._refuse(InferError(Code.DEADLINE_EXCEEDED, problem), HTTPStatus.REQUEST_TIMEOUT)
 
     def pause_writing(self) -> None:
         self._write_paused = True
+        self._tell_of_pressure()
 
     def resume_writing(self) -> None:
         self._write_paused = False
+        self._tell_of_pressure()
         self.context.to_parse.add(self._catch_up)
 
     def get_buffer(self, sizehint: int) -> memoryview:
@@ -144,6 +165,10 @@ class HttpConnection(asyncio.BufferedProtocol):
         self._reads += 1
         if self._unfilled:
             self._unfilled = self._unfilled[nbytes:]
+            try:
+                self._charge(nbytes)
+            except InferError as error:
+                self._refuse(error)
         elif not self._refused:
             self._unread += _scratch[:nbytes]
         if self._exchange is None and not self._write_paused:
@@ -180,6 +205,10 @@ class HttpConnection(asyncio.BufferedProtocol):
             self._response = (b"0\r\n\r\n",)
             self._write_response()
 
+    def _tell_of_pressure(self) -> None:
+        if self._exchange is not None and self._exchange.on_pressure is not None:
+            self._exchange.on_pressure(self._write_paused)
+
     def _write_response(self) -> None:
         exchange, response = self._exchange, self._response
         self._exchange, self._response = None, ()
@@ -204,7 +233,7 @@ class HttpConnection(asyncio.BufferedProtocol):
             if head is None:
                 if not unread or (head := take_head(unread)) is None:
                     return
-                if head.chunked or len(unread) < head.length or head.length > self.context.max_request_bytes:
+                if head.chunked or len(unread) < head.length or head.length > self.context.limits.request_bytes:
                     self._prepare_for_body(head)
             body = self._take_body(head)
         except InferError as error:
@@ -213,6 +242,7 @@ class HttpConnection(asyncio.BufferedProtocol):
         if body is None:
             return
         self._head = None
+        self._requests += 1
         exchange = self._exchange = Exchange(self, head, body)
         try:
             self._handle(exchange)
@@ -222,15 +252,17 @@ class HttpConnection(asyncio.BufferedProtocol):
 
     def _prepare_for_body(self, head: Head) -> None:
         self._head = head
-        if head.length > self.context.max_request_bytes:
-            raise too_large(f"{head.length} bytes", self.context.max_request_bytes)
+        if head.length > self.context.limits.request_bytes:
+            raise too_large(f"{head.length} bytes", self.context.limits.request_bytes)
         if head.chunked:
             self._chunked = ChunkedBody()
         elif head.length >= SHARE_FROM_BYTES:
             json_length = head.headers.get(JSON_LENGTH, b"")
             padding = -int(json_length[-18:]) % _ALIGNMENT if json_length.isdigit() else 0  # aligns the first tensor
-            self._large = self.context.pool.allocate(padding + head.length).part(padding, head.length)
+            whole, self._charge = self.context.pool.allocate_unfilled(padding + head.length)
+            self._large = whole.part(padding, head.length)
             view, begun = self._large.view(), self._unread[: head.length]
+            self._charge(len(begun))
             view[: len(begun)] = begun
             del self._unread[: len(begun)]
             self._unfilled = view[len(begun) :]
@@ -244,8 +276,9 @@ class HttpConnection(asyncio.BufferedProtocol):
                 body, self._large, self._unfilled = self._large, None, None
         elif self._chunked is not None:
             whole, size = self._chunked.take(self._unread), len(self._chunked.body)
-            if size > self.context.max_request_bytes:
-                raise too_large(f"at least {size} bytes", self.context.max_request_bytes)
+            if size > self.context.limits.request_bytes:
+                raise too_large(f"at least {size} bytes", self.context.limits.request_bytes)
+            self.context.check_room(self)
             if whole:
                 body, self._chunked = memoryview(self._chunked.body), None
         elif len(self._unread) >= head.length:
@@ -253,12 +286,12 @@ class HttpConnection(asyncio.BufferedProtocol):
             del self._unread[: head.length]
         return body
 
-    def _refuse(self, error: InferError) -> None:
+    def _refuse(self, error: InferError, status: int | None = None) -> None:
         """Answer a request that cannot be read. Nothing after it can be either."""
         self._refused = True
         self._forget_input()
-        status, headers, body = _describe_error(error)
-        start = _RESPONSE_HEAD % (_STATUS_LINES[status], headers, b"Connection: close\r\n", len(body))
+        usual_status, headers, body = _describe_error(error)
+        start = _RESPONSE_HEAD % (_STATUS_LINES[status or usual_status], headers, b"Connection: close\r\n", len(body))
         self._transport.write(start + body)
         # Closing on unread bytes would reset the connection, and the client might never see why.
         self._transport.write_eof()

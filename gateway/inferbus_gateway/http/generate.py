@@ -19,7 +19,7 @@ _EVENT_HEADERS = (
 )
 
 
-def decode_prompt(request: Request, body: Buffer, config: dict[str, Any]) -> None:
+def decode_prompt(request: Request, body: Buffer, config: dict[str, Any], nesting: int) -> None:
     """Keys that name inputs become tensors, and the others parameters."""
     fields, inputs = parse_object(body), {entry["name"]: entry for entry in config["input"]}
     if "parameters" not in inputs and isinstance(fields.get("parameters"), dict):
@@ -32,7 +32,7 @@ def decode_prompt(request: Request, body: Buffer, config: dict[str, Any]) -> Non
             continue
         if key in inputs:
             dims = [-1, *inputs[key]["dims"]] if config["max_batch_size"] else inputs[key]["dims"]
-            request.inputs.append(_tensor(key, from_config_type(inputs[key]["data_type"]), dims, value))
+            request.inputs.append(_tensor(key, from_config_type(inputs[key]["data_type"]), dims, value, nesting))
         elif isinstance(value, list | dict):
             raise invalid(
                 f"{quoted(key)} is no input, and too complex for a parameter; the inputs are {quoted(list(inputs))}"
@@ -97,15 +97,15 @@ class Events:
             exchange.end_stream()
 
 
-def _tensor(name: str, datatype: str, dims: list[int], value: object) -> Tensor:
+def _tensor(name: str, datatype: str, dims: list[int], value: object, nesting: int) -> Tensor:
     """The innermost variable dimension takes the values that the fixed ones leave, and any other is 1."""
-    values = flattened(value if isinstance(value, list) else [value])
+    values = flattened(name, value if isinstance(value, list) else [value], nesting)
     shape, fixed = [abs(size) for size in dims], abs(math.prod(dims))
     if -1 in dims and fixed:
         shape[len(dims) - 1 - dims[::-1].index(-1)] = len(values) // fixed
     if math.prod(shape) != len(values):
         raise invalid(f"input {quoted(name)} has {len(values)} values, which do not fill its shape {dims}")
-    return Tensor(name, datatype, tuple(shape), read_data(name, datatype, tuple(shape), len(values), values))
+    return Tensor(name, datatype, tuple(shape), read_data(name, datatype, tuple(shape), len(values), values, nesting))
 
 
 def _encode(model: str, request_id: str, reply: Reply) -> bytes:

@@ -25,22 +25,23 @@ class Inference:
 
     def infer(self, exchange: Exchange, model: str, version: str) -> None:
         service, context, headers = self._service, self._context, exchange.head.headers
-        request = Request(model, [], parse_version(version) if version else None, timeout_s=context.timeout_s)
+        request = Request(model, [], parse_version(version) if version else None, timeout_s=context.limits.timeout_s)
         body = exchange.inflated_body() if b"content-encoding" in headers else exchange.body
-        wishes = decode_request(request, body, headers.get(JSON_LENGTH), service.config_for)
+        wishes = decode_request(request, body, headers.get(JSON_LENGTH), service.config_for, context.limits.nesting)
         if context.http_forwards:
             forward_headers(context.http_forwards, headers, request)
         answer = partial(_answer, exchange, model, request.id, wishes)
         exchange.on_abandon = service.infer(request, wishes, exchange, answer).cancel
 
     def generate(self, form: type[OneAnswer | Events], exchange: Exchange, model: str, version: str) -> None:
-        request = Request(model, [], parse_version(version), timeout_s=self._context.timeout_s)
+        request = Request(model, [], parse_version(version), timeout_s=self._context.limits.timeout_s)
         config = self._service.config_for(request)
         request.streamed = is_decoupled(config)
-        decode_prompt(request, view_of(exchange.inflated_body()), config)
+        decode_prompt(request, view_of(exchange.inflated_body()), config, self._context.limits.nesting)
         if self._context.http_forwards:
             forward_headers(self._context.http_forwards, exchange.head.headers, request)
-        exchange.on_abandon = self._service.infer(request, Wishes(), exchange, form(exchange, request).receive).cancel
+        call = self._service.infer(request, Wishes(), exchange, form(exchange, request).receive)
+        exchange.on_abandon, exchange.on_pressure = call.cancel, call.hold
 
 
 def _answer(exchange: Exchange, model: str, request_id: str, wishes: Wishes, reply: Reply) -> None:

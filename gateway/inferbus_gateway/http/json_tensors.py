@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from inferbus.errors import invalid, quoted
-from inferbus.tensors import MAX_RANK, Buffer, Shape, Tensor, join_strings, split_strings
+from inferbus.tensors import Buffer, Shape, Tensor, join_strings, split_strings
 from inferbus_gateway.numbers import pack_numbers, unpack_numbers
 
 MAX_JSON_BYTES = 256 * 2**20  # parsed, JSON takes ten times its size
@@ -33,18 +33,20 @@ def parse_object(text: Buffer) -> dict[str, Any]:
     return value
 
 
-def flattened(data: list[Any]) -> list[Any]:
+def flattened(name: str, data: list[Any], nesting: int) -> list[Any]:
     depth = 1
-    while data and type(data[0]) is list and depth < MAX_RANK and all(type(row) is list for row in data):
+    while data and type(data[0]) is list and all(type(row) is list for row in data):
+        if depth == nesting:
+            raise invalid(f"input {quoted(name)} has lists nested over {nesting} deep, the limit of --max-nesting")
         data, depth = list(itertools.chain.from_iterable(data)), depth + 1
     return data
 
 
-def read_data(name: str, datatype: str, shape: Shape, count: int, data: object) -> bytes:
+def read_data(name: str, datatype: str, shape: Shape, count: int, data: object, nesting: int) -> bytes:
     if type(data) is not list:
         raise invalid(f"input {quoted(name)} has data {quoted(data)}; expected a list, or a binary_data_size parameter")
     if data and type(data[0]) is list:
-        data = flattened(data)
+        data = flattened(name, data, nesting)
     if len(data) != count:
         raise invalid(f"input {quoted(name)} has {len(data)} values; its shape {list(shape)} expects {count}")
     if datatype != "BYTES":

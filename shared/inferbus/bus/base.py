@@ -16,12 +16,13 @@ OnReply = Callable[[Reply], None]
 class Delivery:
     """A request in a worker's hands. It is held until `respond` is given a final reply, exactly once."""
 
-    __slots__ = ("cancelled", "on_cancel", "request")
+    __slots__ = ("cancelled", "on_cancel", "on_credit", "request")
 
     # Subclasses set these themselves, which saves a call on every request.
     request: Request
     cancelled: bool
     on_cancel: Callable[[], object] | None
+    on_credit: Callable[[int], object] | None  # see inferbus.flow
 
     def respond(self, reply: Reply) -> None:
         raise NotImplementedError
@@ -34,9 +35,16 @@ class Delivery:
     def leave_window(self) -> None:
         """Make room for another request, though this one is not yet answered."""
 
-    def claim_sequence(self) -> Callable[[], None]:
-        """Have the later requests of its sequence come to this worker, until the result is called."""
+    def claim_sequence(self, on_lost: Callable[[], None]) -> Callable[[], None]:
+        """Have the later requests of its sequence come to this worker, until the result is called.
+
+        After `on_lost`, some of them may have gone elsewhere.
+        """
         return lambda: None
+
+    def pass_credit(self, taken: int) -> None:
+        if self.on_credit is not None:
+            self.on_credit(taken)
 
     def mark_cancelled(self) -> None:
         self.cancelled = True
@@ -71,6 +79,9 @@ class Holdings:
 class Ticket(Protocol):
     def cancel(self) -> None:
         """Drop the request if it still waits, and tell its worker if not. Harmless after the reply."""
+
+    def grant(self, taken: int) -> None:
+        """Give a stream's worker credit."""
 
 
 class Consumer(Protocol):

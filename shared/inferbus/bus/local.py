@@ -13,10 +13,17 @@ class LocalDelivery(Delivery):
     __slots__ = ("_holdings", "_in_window", "_on_reply", "_submitting")
 
     def __init__(self, request: Request, on_reply: OnReply) -> None:
-        self.request, self.cancelled, self.on_cancel = request, False, None
+        self.request, self.cancelled, self.on_cancel, self.on_credit = request, False, None, None
         self._on_reply: OnReply | None = on_reply
         self._holdings: Holdings | None = None
         self._submitting = self._in_window = False
+
+    @property
+    def repeated(self) -> bool:
+        return self.request.repeated
+
+    def grant(self, taken: int) -> None:
+        asyncio.get_running_loop().call_soon(self.pass_credit, taken)  # not from within its own reply
 
     def hand_to(self, on_delivery: Callable[[Delivery], None], holdings: Holdings) -> None:
         holdings.unanswered += 1
@@ -41,7 +48,7 @@ class LocalDelivery(Delivery):
             return
         on_reply = self._on_reply
         if reply.final:
-            self._on_reply = self.on_cancel = None
+            self._on_reply = self.on_cancel = self.on_credit = None
             holdings, self._holdings = self._holdings, None
             if holdings is not None:
                 holdings.release(1, self._in_window)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from inferbus.memory.segments import Handle, Segment, Shared
 
-PATIENCE_S = 5
+PATIENCE_S = 1.5  # then the bytes are asked for over NATS
 
 _PLACE = struct.Struct("<QQ")  # offset and length
 _CREDENTIALS = struct.Struct("iII")  # pid, uid and gid

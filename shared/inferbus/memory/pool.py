@@ -3,6 +3,7 @@
 import mmap
 import os
 import threading
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -30,22 +31,37 @@ class Pool:
         self._lock = threading.RLock()  # the garbage collector may end a lease while it is held
 
     def allocate(self, length: int) -> Shared:
-        capacity = max(1 << (length - 1).bit_length(), mmap.PAGESIZE)
+        shared, charge = self.allocate_unfilled(length)
+        charge(length)
+        return shared
+
+    def allocate_unfilled(self, length: int) -> tuple[Shared, Callable[[int], None]]:
+        """Also give what to tell of each piece as it is filled. A client that only announces a size takes no room."""
+        capacity, charged = max(1 << (length - 1).bit_length(), mmap.PAGESIZE), [0]
         with self._lock:
-            if self.leased_bytes + length > self.limit_bytes:
-                raise InferError(
-                    Code.UNAVAILABLE,
-                    f"no room for a tensor of {length} bytes: {self.leased_bytes} of {self.limit_bytes} bytes of "
-                    "tensor memory are in use; retry later, or raise --tensor-memory-bytes",
-                )
+            self._check_room(length)
             block = self._take_idle(capacity) or _create_block(capacity)
-            self.leased_bytes += length
-        return Shared(Segment(block.fd, block.mapping, partial(self._put_back, block, length)), 0, length)
+        segment = Segment(block.fd, block.mapping, partial(self._put_back, block, charged))
+        return Shared(segment, 0, length), partial(self._charge, charged)
 
     def share(self, data: bytes | memoryview) -> Shared:
         shared = self.allocate(len(data))
         shared.view()[:] = data
         return shared
+
+    def _charge(self, charged: list[int], length: int) -> None:
+        with self._lock:
+            self._check_room(length)
+            self.leased_bytes += length
+            charged[0] += length
+
+    def _check_room(self, length: int) -> None:
+        if self.leased_bytes + length > self.limit_bytes:
+            raise InferError(
+                Code.UNAVAILABLE,
+                f"no room for a tensor of {length} bytes: {self.leased_bytes} of {self.limit_bytes} bytes of "
+                "tensor memory are in use; retry later, or raise --tensor-memory-bytes",
+            )
 
     def _take_idle(self, capacity: int) -> _Block | None:
         for block in self._idle[::-1]:
@@ -55,9 +71,9 @@ class Pool:
                 return block
         return None
 
-    def _put_back(self, block: _Block, length: int, reusable: bool) -> None:
+    def _put_back(self, block: _Block, charged: list[int], reusable: bool) -> None:
         with self._lock:
-            self.leased_bytes -= length
+            self.leased_bytes -= charged[0]
             if not reusable or len(block.mapping) > MAX_IDLE_BYTES:
                 os.close(block.fd)
                 return

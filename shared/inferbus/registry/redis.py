@@ -148,11 +148,14 @@ class RedisRegistry:
     async def _read_catalog(self) -> None:
         epoch, orders_revision, roll = await self._run(scripts.ROLL, _ms(REMEMBER_S))
         orders = self.catalog.orders
+        if self._epoch and epoch != self._epoch:
+            self._doubt_until = time.monotonic() + self._lease_s
+            if orders:
+                orders_revision = (revision_text := secrets.token_hex(8)).encode()
+                await self._run(scripts.RESTORE_ORDERS, json.dumps(orders), revision_text, scripts.CHANGES)
         if orders_revision != self._orders_revision:
             stored = await self._ask(self._redis.hgetall(scripts.ORDERS_KEY))
             orders = {key.decode(): text.decode() for key, text in stored.items()}
-        if self._epoch and epoch != self._epoch:
-            self._doubt_until = time.monotonic() + self._lease_s
         self._epoch = epoch
         records, live = {}, {worker for worker, _, is_live in roll if is_live}
         for worker, revision, _ in roll:

@@ -104,6 +104,13 @@ redis.call('SET', orders_revision, ARGV[3])
 redis.call('PUBLISH', ARGV[4], '')
 """
 
+# ARGV: a JSON map of orders, revision, channel. What has been put since the wipe stands.
+RESTORE_ORDERS = f"""{_PRELUDE}
+for key, text in pairs(cjson.decode(ARGV[1])) do redis.call('HSETNX', orders, key, text) end
+redis.call('SET', orders_revision, ARGV[2])
+redis.call('PUBLISH', ARGV[3], '')
+"""
+
 # KEYS: the role. ARGV: holder, time in ms
 CLAIM = """
 local holder = redis.call('GET', KEYS[1])

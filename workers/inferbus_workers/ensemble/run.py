@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
+from inferbus import flow
 from inferbus.bus.base import MAX_QUEUED, Delivery
 from inferbus.caller import Call, Caller
 from inferbus.errors import Code, InferError, invalid, quoted
@@ -27,7 +28,20 @@ class Wiring(NamedTuple):
 class Run:
     """Owns the request: its calls, its replies and its end."""
 
-    __slots__ = ("_arrived_ns", "_give_up_claim", "accepted", "calls", "compute", "delivery", "over", "plan", "wiring")
+    __slots__ = (
+        "_arrived_ns",
+        "_credit",
+        "_give_up_claim",
+        "_sent",
+        "accepted",
+        "blocked",
+        "calls",
+        "compute",
+        "delivery",
+        "over",
+        "plan",
+        "wiring",
+    )
 
     def __init__(self, wiring: Wiring, delivery: Delivery, accepted: Accepted, arrived_ns: int) -> None:
         self.wiring = wiring
@@ -37,14 +51,22 @@ class Run:
         self.calls: dict[Step, Call] = {}
         self.compute = NO_COMPUTE
         self.over = False
+        self.blocked: _Stream | None = None  # until the caller has read more
+        self._sent = self._credit = 0
         self._arrived_ns = arrived_ns
         # Its later requests must come to this worker too, or they could overtake it.
         in_sequence = wiring.ensemble.keeps_state and sequence_of(delivery.request) is not None
-        self._give_up_claim = delivery.claim_sequence() if in_sequence else None
+        self._give_up_claim = delivery.claim_sequence(lambda: None) if in_sequence else None
 
     def start(self) -> None:
         self.delivery.on_cancel = partial(self.fail, CANCELLED)
+        if self.delivery.request.streamed:
+            self.delivery.on_credit = self._take_credit
         _Pass(self).start([step for step, count in self.plan.waits_for.items() if not count])
+
+    @property
+    def is_ahead(self) -> bool:
+        return self._sent - self._credit > flow.WINDOW
 
     def call(self, step: Step, tensors: Mapping[str, Tensor], on_reply: Callable[[Reply], None]) -> None:
         original, part, inputs = self.delivery.request, self.wiring.parts[step], []
@@ -63,7 +85,9 @@ class Run:
             part.decoupled,
         )
         try:
-            self.calls[step] = self.wiring.caller.call(request, on_reply)
+            call = self.calls[step] = self.wiring.caller.call(request, on_reply)
+            if part.decoupled:
+                call.hold(True)
         except InferError as error:
             self.fail_in(step, error)
 
@@ -78,6 +102,8 @@ class Run:
             ensemble.statistics.executed(self.accepted.rows, compute)
             if ensemble.statistics.summarises:
                 ensemble.statistics.observe(self._arrived_ns, self._arrived_ns, compute)
+        elif outputs:
+            self._sent += flow.cost_of(outputs)
         if final or outputs:
             self.delivery.respond(Reply(outputs, ensemble.number, compute, None, final, tensors is None))
 
@@ -92,8 +118,13 @@ class Run:
             self.calls.clear()
             self.wiring.ensemble.fail(self.delivery, error, self._arrived_ns)
 
+    def _take_credit(self, taken: int) -> None:
+        self._credit, blocked, self.blocked = taken, self.blocked, None
+        if blocked is not None:
+            blocked.pump()
+
     def _end(self) -> None:
-        self.over = True
+        self.over, self.blocked = True, None
         if self._give_up_claim is not None:
             self._give_up_claim()
 
@@ -192,6 +223,7 @@ class _Stream:
         self._origin = origin
         self._replies: deque[Reply] = deque()
         self._branch_runs = self._pumping = False
+        self._taken = 0
 
     def receive(self, reply: Reply) -> None:
         if reply.error is None and len(self._replies) >= MAX_QUEUED:
@@ -200,17 +232,20 @@ class _Stream:
         self._replies.append(reply)
         if reply.final and not (reply.bare or reply.error):
             self._replies.append(Reply([], bare=True))
-        self._pump()
+        self.pump()
 
     def branch_ended(self) -> None:
         self._branch_runs = False
-        self._pump()
+        self.pump()
 
-    def _pump(self) -> None:
+    def pump(self) -> None:
         if self._pumping:  # a branch with no steps left ends at once
             return
         self._pumping = True
         while self._replies and not (self._branch_runs or self._run.over):
+            if self._run.is_ahead:
+                self._run.blocked = self
+                break
             reply = self._replies.popleft()
             if reply.error is not None:
                 self._run.fail_in(self.step, reply.error)
@@ -219,5 +254,7 @@ class _Stream:
                 self._origin.end(None)
             else:
                 self._branch_runs = True
+                self._taken += flow.cost_of(reply.outputs)
+                self._run.calls[self.step].grant(self._taken)
                 self._origin.go_on_from(self, reply)
         self._pumping = False

@@ -31,7 +31,7 @@ class EnsembleScheduler(ServedVersion):
         self.steps = steps_of(config)
         self.broken = ""  # why, since a step was unloaded or changed
         self._own_labels = labels
-        self._always_decoupled = self.decoupled
+        self._always_decoupled, self._always_once = self.decoupled, self.runs_once
         self._caller = Caller(bus, fetch_outputs=False)
         self._find = find
         self._wiring = self._wire()
@@ -72,6 +72,7 @@ class EnsembleScheduler(ServedVersion):
         self.decoupled = self._always_decoupled or any(part.decoupled for part in parts.values())
         if self.decoupled or self.config.HasField("model_transaction_policy"):
             self.config.model_transaction_policy.decoupled = self.decoupled
+        self.runs_once = self._always_once or any(part.runs_once for part in parts.values())
         self.keeps_state = any(part.keeps_state for part in parts.values())
         self.labels = {
             name: part.labels[own]

@@ -1,21 +1,21 @@
 """Runs one batch in an instance process: from frames to arrays, through the backend, and back."""
 
-import contextlib
 import time
 import weakref
 from collections.abc import Sequence
 from functools import partial
 
 from inferbus.arrays import to_array
-from inferbus.errors import Code, InferError, quoted
+from inferbus.errors import Code, InferError
 from inferbus.memory.pool import Pool
 from inferbus.memory.segments import Segment
 from inferbus.messages import Compute
 from inferbus.tensors import Tensor
 from inferbus_workers.backends.base import Arrays, Backend, Config, Item, Later, ModelSpec, describe_exception
-from inferbus_workers.instance.frames import Failure, Respond, Results, Task, resolve_references, to_tensors
+from inferbus_workers.instance.frames import Failure, Results, Task, resolve_references, to_tensors
 from inferbus_workers.instance.line import Line
 from inferbus_workers.instance.padded import PaddedBackend
+from inferbus_workers.instance.stream import ResponseStream
 from inferbus_workers.padding import read_padding
 
 
@@ -27,6 +27,7 @@ class Executor:
         padding = read_padding(config)
         self._execute = PaddedBackend(backend, padding).execute if padding else backend.execute
         self._decoupled = config.get("model_transaction_policy", {}).get("decoupled", False)
+        self._paced = "sequence_batching" not in config  # there one waiting stream would hold up every slot
 
     def run(self, tasks: list[Task], fds: list[int]) -> None:
         watched = _map_inputs(tasks, fds) if fds else ()
@@ -56,7 +57,7 @@ class Executor:
             for (index, item), answer in zip(items.items(), answers, strict=True):
                 if not isinstance(answer, Later):
                     done.results[index] = self.encode(item.outputs, answer, outputs)
-                if isinstance(item.stream, _Stream):
+                if isinstance(item.stream, ResponseStream):
                     item.stream.after_execute(answer)
                 if answer is Later.RESCHEDULED:
                     done.rescheduled += (index,)
@@ -68,7 +69,10 @@ class Executor:
     def _decode(self, tasks: list[Task], done: Results) -> dict[int, Item]:
         items, is_cancelled = {}, self.line.is_cancelled
         for index, task in enumerate(tasks):
-            arrays, stream = {}, _Stream(self, task) if self._decoupled else None
+            arrays, stream = (
+                {},
+                ResponseStream(self.spec.name, self.line, self.encode, task, self._paced) if self._decoupled else None,
+            )
             try:
                 for tensor in task.inputs:
                     arrays[tensor.name] = to_array(tensor)
@@ -88,41 +92,6 @@ class Executor:
             if item.stream is not None and not item.stream.closed:
                 item.stream.send(error, final=True)
         return Results([], failure=Failure.of(error))
-
-
-class _Stream:
-    """The responses to one request of a decoupled model."""
-
-    def __init__(self, executor: Executor, task: Task) -> None:
-        self.closed = False
-        self._executor = executor
-        self._number = task.number
-        self._outputs = task.outputs
-        self._answered = self._comes_again = False
-        executor.line.streams.add(task.number)
-
-    def send(self, answer: Arrays | InferError | None, final: bool) -> None:
-        lent: list[Segment] = []
-        result = None if answer is None else self._executor.encode(self._outputs, answer, lent)
-        self._answered = True
-        if final:
-            self.closed = True
-            self._executor.line.streams.discard(self._number)
-        self._executor.line.send(Respond(self._number, result, final), lent)
-
-    def after_execute(self, answer: Arrays | InferError | Later) -> None:
-        if answer is Later.RESCHEDULED:
-            self._comes_again = True
-            self._executor.line.streams.discard(self._number)
-        elif not isinstance(answer, Later):  # a backend that has only one response to give
-            self.send(answer, final=True)
-
-    def __del__(self) -> None:
-        """Nothing can answer any more, so the caller must not be left waiting."""
-        if not (self.closed or self._comes_again):
-            problem = f"model {quoted(self._executor.spec.name)} dropped the request without sending a response"
-            with contextlib.suppress(OSError):
-                self.send(None if self._answered else InferError(Code.INTERNAL, problem), final=True)
 
 
 def _map_inputs(tasks: list[Task], fds: list[int]) -> Sequence[weakref.ref[Segment]]:

@@ -67,6 +67,23 @@ class Cancel(_Frame):
     number: int
 
 
+class Credit(_Frame):
+    """For a task's responses, or from an instance for those of a call that it has made. See inferbus.flow."""
+
+    number: int
+    taken: int
+
+
+class Crowded(_Frame):
+    """Other requests wait for the batch that is running."""
+
+
+class Stalled(_Frame):
+    """The model waits for a slow reader, or has stopped waiting. It has not hung."""
+
+    waits: bool
+
+
 class Release(_Frame):
     lease: int  # descriptors from an instance are numbered as they come
     reusable: bool
@@ -145,7 +162,22 @@ class UpdateMetric(_Frame):
 
 
 Question = Infer | Abandon | Control | OpenMetric | ReadMetric | UpdateMetric
-Frame = Load | Execute | Cancel | Release | Configure | Answer | Stop | Loaded | Results | Respond | Question
+Frame = (
+    Load
+    | Execute
+    | Cancel
+    | Credit
+    | Crowded
+    | Stalled
+    | Release
+    | Configure
+    | Answer
+    | Stop
+    | Loaded
+    | Results
+    | Respond
+    | Question
+)
 
 task_numbers = itertools.count()
 _decode = msgspec.msgpack.Decoder(Frame).decode

@@ -22,11 +22,13 @@ from inferbus_workers.instance.warmup import Sample, read_samples, warm_up
 from inferbus_workers.padding import read_padding
 from inferbus_workers.rate_limiter import Need
 from inferbus_workers.repository import ModelSource
+from inferbus_workers.safety import HANG_TIMEOUT, hang_timeout_s
 
 log = logging.getLogger(__name__)
 
 FIRST_BACK_OFF_S = 0.1
 MAX_BACK_OFF_S = 30.0
+HANG_CHECK_S = 0.5
 
 
 class InstanceGroup:
@@ -39,7 +41,11 @@ class InstanceGroup:
         with source.blamed():
             self._specs = _plan_processes(source, instances, facilities.cores)
             self._needs = {name: limiter.need_of(group) if limiter else None for name, group in instances.items()}
+            self._hang_timeout_s = hang_timeout_s(source.config, facilities.hang_timeout_s)
         self.count = len(instances)
+        self.shares_process = self._specs[0].lanes > 1
+        self._hang_check: asyncio.TimerHandle | None = None
+        self._back_off_s = 0.0
         self._source = source
         self._facilities = facilities
         self._samples: list[Sample] = []
@@ -86,6 +92,8 @@ class InstanceGroup:
         if need and limiter and not limiter.acquire(need, self.on_idle):
             return False
         self.idle.remove(lane)
+        if self._hang_check is None and self._hang_timeout_s:
+            self._hang_check = asyncio.get_running_loop().call_later(HANG_CHECK_S, self._end_hung_processes)
         return True
 
     def give_back(self, lane: Lane, alive: bool) -> None:
@@ -100,6 +108,16 @@ class InstanceGroup:
         for process in self._processes:
             for lane in process.lanes[:1]:
                 lane.send(frame)
+
+    def _end_hung_processes(self) -> None:
+        for process in self._serving:
+            if any(lane.silent_s() > self._hang_timeout_s for lane in process.lanes):
+                limits = f"--hang-timeout-secs, or the parameter {HANG_TIMEOUT}"
+                process.kill(
+                    f"was ended as hung, after {self._hang_timeout_s:g} s in one batch (the limit is {limits})"
+                )
+        later = asyncio.get_running_loop().call_later
+        self._hang_check = later(HANG_CHECK_S, self._end_hung_processes) if len(self.idle) < len(self.lanes) else None
 
     def _adopt(self, config: Message) -> None:
         fill_defaults(config)
@@ -139,6 +157,9 @@ class InstanceGroup:
         if (since := self._serving.pop(process, None)) is None:
             return
         log.error("%s; starting another", reason)
+        # One that a request killed comes back at once, or bad requests could keep a model down for everyone.
+        by_itself = all(lane in self.idle for lane in process.lanes) and time.monotonic() - since < MAX_BACK_OFF_S
+        self._back_off_s = min(max(2 * self._back_off_s, FIRST_BACK_OFF_S), MAX_BACK_OFF_S) if by_itself else 0
         self.idle[:] = [lane for lane in self.idle if lane not in process.lanes]
         for lane in process.lanes:
             self.on_lost(lane, reason)
@@ -149,7 +170,7 @@ class InstanceGroup:
 
     async def _restart(self, spec: ModelSpec, lived_s: float) -> None:
         back_off_s = FIRST_BACK_OFF_S
-        await asyncio.sleep(max(0, back_off_s - lived_s))
+        await asyncio.sleep(max(back_off_s, self._back_off_s) - lived_s)
         while True:
             try:
                 await self._start_process(spec)

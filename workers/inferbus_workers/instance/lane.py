@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import socket
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, cast
@@ -35,6 +36,10 @@ class Lane(asyncio.Protocol):
     ) -> None:
         self.streams: dict[int, Callable[[Respond], None]] = {}  # by task, until each has had its final response
         self.at_end: dict[object, Callable[[], None]] = {}  # undoes what the instance has asked for
+        self.grants: dict[int, Callable[[int], None]] = {}  # for the streams that the instance reads
+        self._active_at = 0.0
+        self._stalls = 0
+        self._told_crowded = False
         self._pool = pool
         self._on_question = on_question
         self._leases = itertools.count()
@@ -54,13 +59,22 @@ class Lane(asyncio.Protocol):
         return json.loads(await self._answer)
 
     def execute(self, tasks: list[Task], on_done: OnDone) -> None:
-        self._on_done = on_done
+        self._on_done, self._active_at, self._told_crowded = on_done, time.monotonic(), False
         try:
             sent = [task if fit_inline(task.inputs, SHARE_FROM_BYTES) else self._shared(task) for task in tasks]
             self.send(frames.Execute(sent), self._inputs)
         except Exception as error:  # whatever it is, the batch must not wait for an answer that cannot come
             known = error if isinstance(error, InferError) else InferError(Code.INTERNAL, f"cannot send: {error!r}")
             self._loop.call_soon(self._finish, Results([], failure=Failure.of(known)), False)
+
+    def silent_s(self) -> float:
+        """How long the running batch has gone without a sign of progress."""
+        return time.monotonic() - self._active_at if self._on_done and not self._stalls else 0
+
+    def say_crowded(self) -> None:
+        if self._on_done is not None and not self._told_crowded:
+            self._told_crowded = True
+            self.send(frames.Crowded())
 
     def give(self, answer: frames.Answer) -> None:
         """Send an answer whose memory the model may keep for ever."""
@@ -122,9 +136,14 @@ class Lane(asyncio.Protocol):
                 _resolve(result, segments)
             self._finish(frame, crashed=False)
         elif isinstance(frame, Respond):
+            self._active_at = time.monotonic()
             _resolve(frame.result, segments)
             if respond := self.streams.pop(frame.number, None) if frame.final else self.streams.get(frame.number):
                 respond(frame)
+        elif isinstance(frame, frames.Stalled):
+            self._stalls, self._active_at = self._stalls + (1 if frame.waits else -1), time.monotonic()
+        elif isinstance(frame, frames.Credit):
+            self.grants.get(frame.number, lambda _: None)(frame.taken)
         elif isinstance(frame, frames.Question):
             _resolve(frame.request.inputs if isinstance(frame, frames.Infer) else None, segments)
             self._on_question(self, frame)

@@ -4,8 +4,11 @@ Any of a model's threads may wait on it. Whichever comes first reads for all, so
 """
 
 import itertools
+import math
+import select
 import socket
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
@@ -20,17 +23,20 @@ _READ_BYTES = 256 * 1024
 
 class Line:
     def __init__(self, frames_fd: int, fds_fd: int) -> None:
-        self.streams: set[int] = set()  # the tasks that outlive their batch
+        self.credits: dict[int, int] = {}  # of each task that may outlive its batch
+        self.crowded = False
         self._frames = socket.socket(fileno=frames_fd)
         self._fds = socket.socket(fileno=fds_fd)
         self._frames.set_inheritable(False)
         self._fds.set_inheritable(False)
+        self._readable = select.poll()
+        self._readable.register(self._frames, select.POLLIN)
         self._scratch = memoryview(bytearray(_READ_BYTES))
         self._buffer = bytearray()
         self._orders: deque[tuple[Frame, list[int]]] = deque()
         self._answers: dict[int, deque[Answer]] = {}
         self._calls = itertools.count()
-        self._cancelled: set[int] = set()
+        self.cancelled: set[int] = set()
         self._lent: dict[int, Segment] = {}  # outputs that the worker has yet to release
         self._next_lease = 0
         self._turn = threading.Condition(threading.Lock())
@@ -38,7 +44,7 @@ class Line:
         self._sending = threading.RLock()  # the garbage collector may end a stream while it is held
 
     def next_order(self) -> tuple[Frame, list[int]]:
-        self._wait_until(self._orders.__len__)
+        self.wait_until(self._orders.__len__)
         return self._orders.popleft() if self._orders else (frames.Stop(), [])
 
     def open_call(self) -> int:
@@ -48,7 +54,7 @@ class Line:
 
     def next_answer(self, call: int) -> Answer:
         answers = self._answers[call]
-        self._wait_until(answers.__len__)
+        self.wait_until(answers.__len__)
         answer = (
             answers.popleft() if answers else Answer(call, failure=Failure(Code.UNAVAILABLE, "the worker has gone"))
         )
@@ -67,7 +73,7 @@ class Line:
                     self._digest(self._frames.recv_into(self._scratch, 0, socket.MSG_DONTWAIT))
             except BlockingIOError:
                 pass
-        return number in self._cancelled
+        return number in self.cancelled
 
     def send(self, frame: Frame, segments: Sequence[Segment] = ()) -> None:
         with self._sending:
@@ -76,28 +82,40 @@ class Line:
                 self._next_lease += 1
             self._frames.sendall(frames.pack_frame(frame, segments, self._fds))
 
-    def _wait_until(self, arrived: Callable[[], object]) -> None:
+    def wait_until(self, arrived: Callable[[], object], timeout_s: float | None = None) -> bool:
+        """Say whether it came in time."""
+        give_up_at = None if timeout_s is None else time.monotonic() + timeout_s
         with self._turn:
             while not (arrived() or self._closed):
+                if give_up_at is not None and (timeout_s := give_up_at - time.monotonic()) <= 0:
+                    return False
                 if self._reading:
-                    self._turn.wait()
+                    self._turn.wait(timeout_s)
                     continue
                 self._reading = True
                 self._turn.release()
                 try:
-                    count = self._frames.recv_into(self._scratch)
+                    readable = timeout_s is None or self._readable.poll(math.ceil(timeout_s * 1000))
+                    count = self._frames.recv_into(self._scratch) if readable else 0
                 finally:
                     self._turn.acquire()
                     self._reading = False
                     self._turn.notify_all()
-                self._digest(count)
+                if readable:
+                    self._digest(count)
+        return True
 
     def _digest(self, count: int) -> None:
         self._closed = not count
         self._buffer += self._scratch[:count]
         for frame, fds in frames.split_frames(self._buffer, self._fds):
             if isinstance(frame, frames.Cancel):
-                self._cancelled.add(frame.number)
+                self.cancelled.add(frame.number)
+            elif isinstance(frame, frames.Credit):
+                if frame.number in self.credits:
+                    self.credits[frame.number] = frame.taken
+            elif isinstance(frame, frames.Crowded):
+                self.crowded = True
             elif isinstance(frame, frames.Release):
                 self._lent.pop(frame.lease).reusable = frame.reusable
             elif isinstance(frame, Answer):
@@ -106,6 +124,7 @@ class Line:
             elif isinstance(frame, frames.Configure):
                 logs.apply(frame.settings)
             else:
-                if self._cancelled:
-                    self._cancelled &= self.streams
+                if self.cancelled:
+                    self.cancelled &= set(self.credits)
+                self.crowded = isinstance(frame, frames.Execute) and len(frame.tasks) > 1
                 self._orders.append((frame, fds))

@@ -34,6 +34,7 @@ class InstanceProcess:
         self.lanes: list[Lane] = []
         self._new_lane = new_lane
         self._on_exit = on_exit
+        self._killed_for = ""
         self._child: subprocess.Popen[bytes] | None = None
         self._watcher: asyncio.Task[None] | None = None
 
@@ -66,6 +67,10 @@ class InstanceProcess:
         self._kill()
         await asyncio.wait([self._watcher])
 
+    def kill(self, why: str) -> None:
+        self._killed_for = why
+        self._kill()
+
     def _launch(self, fds: list[int]) -> None:
         # -P keeps the working directory off the import path. The model's name is there for `ps`.
         command = [sys.executable, "-P", "-m", "inferbus_workers.instance.main", self.spec.instance_name]
@@ -82,6 +87,7 @@ class InstanceProcess:
 
     async def _watch(self, child: "subprocess.Popen[bytes]") -> None:
         ending = describe_exit(await wait_for_exit(child))
+        ending = self._killed_for or ending
         reason = f"the process of model {quoted(self.spec.name)} {ending}; see the server's log"
         self._on_exit(self, reason)
         for lane in self.lanes:

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable
 
+from inferbus import flow
 from inferbus.arrays import to_array
 from inferbus.memory.pool import Pool
 from inferbus.memory.segments import Segment
@@ -49,11 +50,16 @@ class Call:
     def __init__(self, line: Line, number: int) -> None:
         self._line = line
         self._number = number
+        self._taken = self._granted = 0
         self._abandon = weakref.finalize(self, line.abandon_call, number)  # a stream that nobody reads is stopped
         self._abandon.atexit = False
 
     def next(self) -> Response:
         answer = self._line.next_answer(self._number)
+        self._taken += flow.cost_of(answer.outputs)
+        if not answer.final and self._taken - self._granted >= flow.GRANT_EVERY:
+            self._granted = self._taken
+            self._line.send(frames.Credit(self._number, self._taken))
         arrays = {tensor.name: to_array(tensor) for tensor in answer.outputs}
         return Response(arrays, answer.failure.as_error() if answer.failure else None, answer.final)
 

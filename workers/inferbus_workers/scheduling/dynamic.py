@@ -34,6 +34,7 @@ class DynamicScheduler(InstanceScheduler):
         self._batcher = Batcher[Job](self._policy)
         self._rules = QueueRules(self.config.name, batching) if QueueRules.apply_to(batching) else None
         self._gathering_until_ns: int | None = None
+        self._suspect_runs = False
         self.sweeps = self._rules is not None
 
     @property
@@ -123,12 +124,19 @@ class DynamicScheduler(InstanceScheduler):
                 if self._batcher:
                     self._dispatch_at(self._batcher.due_ns())
                 return
+            # In a shared process a second crash names its cause only if nothing else runs.
+            if self._running and self._instances.shares_process and (self._suspect_runs or batch[0].crashes):
+                return
             if self._instances.reserve(lane):
+                self._suspect_runs = bool(batch[0].crashes)
                 self._batcher.pop(batch)
                 if self._rules is not None:
                     for job in batch:
                         self._leave_place(job)
                 self._run(lane, batch, [job.task for job in batch], partial(self._finished, lane, batch, now_ns))
+        if self.decoupled and self._batcher:
+            for lane in self._instances.lanes:
+                lane.say_crowded()
 
     def _finished(self, lane: Lane, batch: Sequence[Job], started_ns: int, outcome: Results, crashed: bool) -> None:
         self._came_back(lane, batch, crashed)
@@ -148,7 +156,7 @@ class DynamicScheduler(InstanceScheduler):
             job.crashes += crashed
             if job.delivery.cancelled:
                 self._fail(job, CANCELLED)
-            elif job.crashes < MAX_CRASHES if crashed else len(batch) > 1:
+            elif not self.runs_once and (job.crashes < MAX_CRASHES if crashed else len(batch) > 1):
                 self._batcher.add_alone_and_first(job)
             else:
                 self._fail_in_model(job, error)

@@ -12,10 +12,10 @@ class Relay(Delivery):
     __slots__ = ("_on_reply", "_original")
 
     def __init__(self, original: Delivery, on_reply: Callable[[Reply], None]) -> None:
-        self.request, self.cancelled, self.on_cancel = original.request, original.cancelled, None
+        self.request, self.cancelled, self.on_cancel, self.on_credit = original.request, original.cancelled, None, None
         self._original = original
         self._on_reply = on_reply
-        original.on_cancel = self.mark_cancelled
+        original.on_cancel, original.on_credit = self.mark_cancelled, self.pass_credit
 
     @property
     def repeated(self) -> bool:
@@ -24,12 +24,12 @@ class Relay(Delivery):
     def leave_window(self) -> None:
         self._original.leave_window()
 
-    def claim_sequence(self) -> Callable[[], None]:
-        return self._original.claim_sequence()
+    def claim_sequence(self, on_lost: Callable[[], None]) -> Callable[[], None]:
+        return self._original.claim_sequence(on_lost)
 
     def respond(self, reply: Reply) -> None:
         if reply.final:
-            self.on_cancel = None
+            self.on_cancel = self.on_credit = None
         self._on_reply(reply)
 
 

@@ -14,7 +14,7 @@ from inferbus.errors import Code, InferError, quoted
 from inferbus.messages import NO_COMPUTE, Compute, Reply
 from inferbus.tasks import spawn
 from inferbus.tensors import Tensor
-from inferbus_workers.instance.frames import Cancel, Failure, Frame, Respond, Results, Task, task_numbers
+from inferbus_workers.instance.frames import Cancel, Credit, Failure, Frame, Respond, Results, Task, task_numbers
 from inferbus_workers.instance.group import InstanceGroup
 from inferbus_workers.instance.lane import Lane
 from inferbus_workers.scheduling.version import CANCELLED, ServedVersion
@@ -22,6 +22,8 @@ from inferbus_workers.signature import Accepted
 from inferbus_workers.statistics import Statistics
 
 log = logging.getLogger(__name__)
+
+SLOW_FETCH_S = 0.5
 
 
 class Job(Struct, eq=False):
@@ -105,11 +107,13 @@ class InstanceScheduler(ServedVersion):
 
     def _fetch_inputs(self, job: Job, then: Callable[[InferError | None], None]) -> None:
         async def fetch() -> None:
-            failure = None
+            # Inputs whose owner is slow, or gone, must not keep other requests out.
+            failure, timer = None, self._loop.call_later(SLOW_FETCH_S, job.delivery.leave_window)
             try:
                 job.task.inputs = await self._bus.fetch(job.task.inputs)
             except InferError as error:
-                failure = error
+                failure = error.with_traceback(None)
+            timer.cancel()
             self._preparing -= 1
             then(failure)
 
@@ -125,7 +129,11 @@ class InstanceScheduler(ServedVersion):
                 job.started_ns = time.monotonic_ns()
                 self._streaming += 1
                 lane.streams[job.task.number] = partial(self._respond, job)
+                job.delivery.on_credit = partial(self._pass_credit, lane, job.task.number)
         lane.execute(tasks, done)
+
+    def _pass_credit(self, lane: Lane, number: int, taken: int) -> None:
+        lane.send(Credit(number, taken))
 
     def _came_back(self, lane: Lane, batch: Sequence[Job], crashed: bool) -> None:
         self._running -= 1

@@ -117,7 +117,7 @@ class SequenceScheduler(InstanceScheduler):
         if sequence is None:
             sequence = self._open[sequence_id] = _Open(sequence_id)
             if asked_id is not None:
-                sequence.give_up_claim = job.delivery.claim_sequence()
+                sequence.give_up_claim = job.delivery.claim_sequence(partial(self._lose_link, sequence))
             self._slots.add(sequence)
         return sequence
 
@@ -138,6 +138,10 @@ class SequenceScheduler(InstanceScheduler):
     def _lose_instance(self, lane: Lane, reason: str) -> None:
         for seated in self._slots.on(lane):
             self._close(self._open[seated.id], InferError(Code.UNAVAILABLE, f"{reason}; start the sequence again"))
+
+    def _lose_link(self, sequence: _Open) -> None:
+        problem = f"the worker that had sequence {quoted(sequence.id)} was cut off from NATS"
+        self._close(sequence, InferError(Code.UNAVAILABLE, f"{problem}; start the sequence again"))
 
     def _fail_waiting(self, error: InferError) -> None:
         for sequence in list(self._open.values()):

@@ -12,6 +12,7 @@ from inferbus.protos import Message
 from inferbus.tasks import spawn
 from inferbus_workers.cache.lookup import ResponseCache
 from inferbus_workers.instance.frames import Frame
+from inferbus_workers.safety import runs_at_most_once
 from inferbus_workers.scheduling.relay import Relay, ReplyOrder
 from inferbus_workers.signature import Accepted, Signature
 from inferbus_workers.statistics import Statistics
@@ -30,6 +31,7 @@ class ServedVersion(abc.ABC):
         self.statistics = statistics
         self.signature = Signature(config)
         self.decoupled: bool = config.model_transaction_policy.decoupled
+        self.runs_once = runs_at_most_once(config)
         self.cache: ResponseCache | None = None
         self.digest = b""  # of its files, where a cache may need it
         self.load_s = 0.0
@@ -71,7 +73,7 @@ class ServedVersion(abc.ABC):
     def submit(self, delivery: Delivery) -> None:
         arrived_ns, request = time.monotonic_ns(), delivery.request
         try:
-            if self.decoupled or self.keeps_state:
+            if self.decoupled or self.keeps_state or self.runs_once:
                 self._check_once_and_streamed(delivery)
             accepted = self.signature.accept(request)
         except InferError as error:

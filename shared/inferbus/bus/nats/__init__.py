@@ -8,6 +8,7 @@ from inferbus.bus.nats.borrower import Borrower
 from inferbus.bus.nats.consumer import PullConsumer
 from inferbus.bus.nats.lender import Lender
 from inferbus.bus.nats.link import Link
+from inferbus.bus.nats.presence import Presence
 from inferbus.bus.nats.replier import Replier
 from inferbus.bus.nats.submitter import Submitter
 from inferbus.memory.pool import Pool
@@ -22,6 +23,7 @@ class NatsBus:
         self._borrower = Borrower(self._link, self._lender, pool)
         self._submitter = Submitter(self._link, self._lender)
         self._replier = Replier(self._link, self._lender, self._submitter)
+        self._presence = Presence(self._link)
         self._consumers: dict[str, PullConsumer] = {}
 
     @property
@@ -37,6 +39,7 @@ class NatsBus:
         """Connect in the background, however long NATS takes to appear."""
         await self._lender.start()
         await self._submitter.start()
+        await self._presence.start()
         self._link.start()
 
     def submit(self, request: Request, on_reply: OnReply) -> Ticket:
@@ -45,7 +48,7 @@ class NatsBus:
         return self._submitter.submit(request, on_reply)
 
     async def consume(self, model: str, window: int, on_delivery: Callable[[Delivery], None]) -> Consumer:
-        consumer = PullConsumer(self._link, self._replier, model, window, on_delivery)
+        consumer = PullConsumer(self._link, self._replier, self._presence, model, window, on_delivery)
         self._consumers[model] = consumer
         await consumer.start()
         return consumer

@@ -1,6 +1,7 @@
 """Turns handles into data: by mapping the owner's memory on this host, and in chunks over NATS from any other."""
 
 import asyncio
+import weakref
 from collections.abc import Iterator, Sequence
 
 from inferbus import wire
@@ -15,9 +16,17 @@ from inferbus.tensors import Tensor
 
 CHUNK_BYTES = 512 * 1024
 CHUNKS_PER_TENSOR = 4
-CHUNKS_IN_FLIGHT = 16  # in all: NATS drops a client that falls 64 MB behind
+CHUNKS_IN_FLIGHT = 8  # from each owner: NATS drops a client that falls 64 MB behind
 CHUNK_TIMEOUT_S = 5
-CHUNK_PATIENCE_S = 10  # lets either end reconnect
+CHUNK_PATIENCE_S = 2  # lets either end reconnect
+
+
+class _Owner:
+    """Lives while any of its tensors is being copied. One that is silent must hold up no other."""
+
+    def __init__(self) -> None:
+        self.slots = asyncio.Semaphore(CHUNKS_IN_FLIGHT)
+        self.lost = False
 
 
 class Borrower:
@@ -25,7 +34,7 @@ class Borrower:
         self._link = link
         self._lender = lender
         self._pool = pool
-        self._chunk_slots = asyncio.Semaphore(CHUNKS_IN_FLIGHT)
+        self._owners = weakref.WeakValueDictionary[str, _Owner]()
 
     async def fetch(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         fetched = []
@@ -41,7 +50,7 @@ class Borrower:
             data = await handover.receive(handle) or await self._copy(handle)
         if data is None or data.length != handle.length:
             raise InferError(
-                Code.UNAVAILABLE, f"tensor {quoted(name)} was lost with the process that held it; retry the request"
+                Code.ABORTED, f"tensor {quoted(name)} was lost with the process that held it; retry the request"
             )
         return data
 
@@ -68,13 +77,15 @@ class Borrower:
             subjects.tensor_reads(handle.owner),
             wire.pack(wire.ChunkRequest(handle.key, offset, length)),
         )
-        loop = asyncio.get_running_loop()
+        loop, owner = asyncio.get_running_loop(), self._owners.setdefault(handle.owner, _Owner())
         give_up_at = loop.time() + CHUNK_PATIENCE_S
         while True:
             try:
-                async with self._chunk_slots:
-                    return await self._link.request(subject, question, CHUNK_TIMEOUT_S)
+                async with owner.slots:
+                    return b"" if owner.lost else await self._link.request(subject, question, CHUNK_TIMEOUT_S)
             except LINK_ERRORS:
                 if loop.time() >= give_up_at:
+                    owner.lost = True
+                    self._owners.pop(handle.owner, None)  # later copies try it afresh
                     return b""
                 await asyncio.sleep(RETRY_S)

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 import time
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Callable
 
 from nats.aio.msg import Msg
@@ -16,6 +16,7 @@ from inferbus.bus.nats import jetstream, subjects
 from inferbus.bus.nats.deliveries import Held, NatsDelivery
 from inferbus.bus.nats.link import RETRY_S, Link
 from inferbus.bus.nats.pacing import PullWindow
+from inferbus.bus.nats.presence import Presence
 from inferbus.bus.nats.replier import Replier
 from inferbus.errors import Code, InferError, invalid, quoted
 from inferbus.messages import Reply, Request, sequence_of
@@ -30,10 +31,17 @@ SWEEP_MESSAGES = 256
 
 class PullConsumer:
     def __init__(
-        self, link: Link, replier: Replier, model: str, window: int, on_delivery: Callable[[Delivery], None]
+        self,
+        link: Link,
+        replier: Replier,
+        presence: Presence,
+        model: str,
+        window: int,
+        on_delivery: Callable[[Delivery], None],
     ) -> None:
         self._link = link
         self.replier = replier
+        self._presence = presence
         self._model = model
         self._on_delivery = on_delivery
         self._window = PullWindow(window)
@@ -43,14 +51,15 @@ class PullConsumer:
         self._sweeps = False
         self._next_sweep: asyncio.TimerHandle | None = None
         self.holdings = Holdings(self._want_more)
-        self._claims = Counter[str]()
+        self._claims: dict[str, list[Callable[[], None]]] = {}  # what to call if each is lost
         self._held: set[Held] = set()
+        self._streams: dict[tuple[str, int], NatsDelivery] = {}
         self._cancelled: OrderedDict[tuple[str, int], None] = OrderedDict()  # by sender and number
         self._pulling = False  # the queue is known to exist
         self._draining = False
         self._last_pull_at = 0.0
         self._ready, self._look_again = asyncio.Event(), asyncio.Event()
-        self._keeper: asyncio.Task[None] | None = None
+        self._keepers: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
         """Returns once the queue exists, however long NATS is away."""
@@ -58,8 +67,12 @@ class PullConsumer:
         await self._link.subscribe(self._sweep_inbox, self._receive_swept)
         await self._link.subscribe(subjects.cancellations(self._model), self._receive_cancellation)
         await self._link.subscribe(subjects.roll_call(self._model), self._answer_roll_call)
+        await self._link.subscribe(subjects.credits(self._model), self._receive_credit)
+        self._link.holds_work = True
         self._link.on_connect.append(self._start_over)
-        self._keeper = tasks.spawn(self._keep_pulling())
+        self._link.on_disconnect.append(self._lose_sequences)
+        self._presence.on_gone.append(self._drop_work_of)
+        self._keepers = [tasks.spawn(self._keep_pulling()), tasks.spawn(self._keep_showing_progress())]
         await self._ready.wait()
 
     def resize(self, window: int, sweeps: bool) -> None:
@@ -74,14 +87,16 @@ class PullConsumer:
         await self.close()
 
     async def close(self) -> None:
-        keeper, self._keeper = self._keeper, None
-        if keeper is None:
+        keepers, self._keepers = self._keepers, []
+        if not keepers:
             return
         self._draining = True
         self._link.on_connect.remove(self._start_over)
-        await tasks.end_loops(keeper)
+        self._link.on_disconnect.remove(self._lose_sequences)
+        self._presence.on_gone.remove(self._drop_work_of)
+        await tasks.end_loops(*keepers)
         await self._link.flush()
-        broadcasts = subjects.cancellations(self._model), subjects.roll_call(self._model)
+        broadcasts = subjects.cancellations(self._model), subjects.credits(self._model), subjects.roll_call(self._model)
         for subject in (self._inbox, self._sweep_inbox, *broadcasts):
             await self._link.unsubscribe(subject)
 
@@ -94,17 +109,17 @@ class PullConsumer:
         delivery.hand_to(self._on_delivery, self.holdings)
         return delivery
 
-    def claim(self, subject: str) -> Callable[[], None]:
+    def claim(self, subject: str, on_lost: Callable[[], None]) -> Callable[[], None]:
         """A sequence takes room in the window, and keeps a draining worker waiting, as a request does."""
 
         def release() -> None:
-            self._claims[subject] -= 1
+            self._claims[subject].remove(on_lost)
             if not self._claims[subject]:
                 del self._claims[subject]
                 self._link.listen(subject, None)
             self.holdings.release(1, 1)
 
-        self._claims[subject] += 1
+        self._claims.setdefault(subject, []).append(on_lost)
         self._link.listen(subject, self._receive_direct)
         self.holdings.unanswered += 1
         self.holdings.in_window += 1
@@ -112,6 +127,8 @@ class PullConsumer:
 
     def release(self, held: Held) -> None:
         self._held.remove(held)
+        for key in held.streams:
+            self._streams.pop(key, None)
         # If the link has broken since, a reply may be lost: leave the message to be delivered again.
         if held.ack_subject and held.generation == self._link.generation:
             self.replier.acknowledge(held.ack_subject, held.verdict)
@@ -131,6 +148,8 @@ class PullConsumer:
         self._receive(message, "")
 
     def _receive(self, message: Msg, ack_subject: str) -> int:
+        if not self._link.is_in_touch():  # by now another worker has it, or its caller has been told
+            return 0
         held = Held(ack_subject, self._link.generation)
         self._held.add(held)
         try:
@@ -141,6 +160,8 @@ class PullConsumer:
         deliveries = list(held.deliveries.values())
         if not deliveries:
             self.release(held)
+        elif held.sender in self._presence.absent:
+            self._presence.probe(held.sender)
         self.holdings.unanswered += len(deliveries)
         self.holdings.in_window += len(deliveries)
         for delivery in deliveries:
@@ -164,7 +185,10 @@ class PullConsumer:
             if isinstance(request, InferError):
                 self.replier.send(sender, number, Reply.failure(request), 0, inputs_free=False)
             elif not (self._cancelled and (sender, number) in self._cancelled):
-                held.deliveries[number] = NatsDelivery(request, self, held, number)
+                delivery = held.deliveries[number] = NatsDelivery(request, self, held, number)
+                if request.streamed and not held.repeated:
+                    self._streams[sender, number] = delivery
+                    held.streams += ((sender, number),)
 
     def _refusal(self, version: int, deliveries: int) -> InferError | None:
         if version != wire.VERSION:
@@ -200,6 +224,26 @@ class PullConsumer:
                 if delivery := held.deliveries.get(number):
                     delivery.mark_cancelled()
 
+    def _receive_credit(self, message: Msg) -> None:
+        try:
+            envelope = wire.unpack(message.data, wire.Envelope)
+            credits = [wire.unpack(entry, wire.Credit) for entry in envelope.entries]
+        except wire.MalformedError:
+            return
+        for credit in credits:
+            if delivery := self._streams.get((envelope.sender, credit.number)):
+                delivery.pass_credit(credit.taken)
+
+    def _drop_work_of(self, sender: str) -> None:
+        error = InferError(Code.ABORTED, "the request was dropped, because its caller seemed to have gone; retry")
+        for delivery in [each for held in self._held if held.sender == sender for each in held.deliveries.values()]:
+            delivery.drop(error)
+
+    def _lose_sequences(self) -> None:
+        """While this worker is away, another may be given a sequence of the same id."""
+        for on_lost in [each for claims in self._claims.values() for each in claims]:
+            on_lost()
+
     def _answer_roll_call(self, message: Msg) -> None:
         if subjects.is_private(message.reply):
             self._link.post(message.reply, b"")
@@ -227,17 +271,26 @@ class PullConsumer:
         self._pulling = False
         self._look_again.set()
 
+    def _show_progress(self) -> None:
+        """To NATS, and to the callers of whatever has been here since the last tick."""
+        for held in self._held:
+            held.ticks += 1
+            if held.ack_subject and held.generation == self._link.generation:
+                self._link.post(held.ack_subject, jetstream.IN_PROGRESS)
+        slow = [held for held in self._held if held.ticks > 1]
+        for sender in {held.sender for held in slow}:
+            self._presence.probe(sender)
+        for delivery in [each for held in slow for each in held.deliveries.values()]:
+            delivery.tick(TICK_S)
+
+    async def _keep_showing_progress(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_S)
+            self._show_progress()
+
     async def _keep_pulling(self) -> None:
         reported = ""
         while True:
-            direct: list[NatsDelivery] = []
-            for held in self._held:
-                if not held.ack_subject:
-                    direct += held.deliveries.values()
-                elif held.generation == self._link.generation:
-                    self._link.post(held.ack_subject, jetstream.IN_PROGRESS)
-            for delivery in direct:
-                delivery.say_held()
             # nats-server 2.9 meets a pull on a lost consumer with silence.
             if self._window.asked and time.monotonic() - self._last_pull_at > jetstream.PULL_EXPIRES_S + TICK_S:
                 self._pulling = False

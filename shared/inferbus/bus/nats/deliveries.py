@@ -6,16 +6,19 @@ from typing import Protocol
 from inferbus.bus.base import Delivery, Holdings
 from inferbus.bus.nats import jetstream, subjects
 from inferbus.bus.nats.replier import Replier
+from inferbus.errors import Code, InferError, quoted
 from inferbus.memory.segments import Lease
 from inferbus.messages import Reply, Request, sequence_of
 from inferbus.tensors import attach_lease, has_handles
+
+DEADLINE_MARGIN_S = 1
 
 
 class Holder(Protocol):
     replier: Replier
     holdings: Holdings
 
-    def claim(self, subject: str) -> Callable[[], None]: ...
+    def claim(self, subject: str, on_lost: Callable[[], None]) -> Callable[[], None]: ...
 
     def release(self, held: "Held") -> None: ...
 
@@ -23,26 +26,28 @@ class Holder(Protocol):
 class Held:
     """A message with requests that are not all answered."""
 
-    __slots__ = ("ack_subject", "deliveries", "generation", "repeated", "sender", "verdict")
+    __slots__ = ("ack_subject", "deliveries", "generation", "repeated", "sender", "streams", "ticks", "verdict")
 
     def __init__(self, ack_subject: str, generation: int) -> None:
         self.ack_subject = ack_subject  # none if it came by way of no queue
         self.generation = generation
         self.sender = ""
         self.repeated = False
+        self.ticks = 0
+        self.streams: tuple[tuple[str, int], ...] = ()  # the keys under which credit finds them
         self.deliveries: dict[int, NatsDelivery] = {}
         self.verdict = jetstream.ACK
 
 
 class NatsDelivery(Delivery):
-    __slots__ = ("_held", "_holder", "_in_window", "_lease", "_number", "_replies")
+    __slots__ = ("_held", "_holder", "_in_window", "_lease", "_number", "_quiet_s", "_replies")
 
     def __init__(self, request: Request, holder: Holder, held: Held, number: int) -> None:
-        self.request, self.cancelled, self.on_cancel = request, False, None
+        self.request, self.cancelled, self.on_cancel, self.on_credit = request, False, None, None
         self._holder = holder
         self._held = held
         self._number = number
-        self._replies = 0
+        self._replies = self._quiet_s = 0
         self._in_window = True
         self._lease = Lease() if has_handles(request.inputs) else None
         if self._lease is not None:
@@ -57,20 +62,33 @@ class NatsDelivery(Delivery):
             self._in_window = False
             self._holder.holdings.release(answered=0, from_window=1)
 
-    def claim_sequence(self) -> Callable[[], None]:
-        return self._holder.claim(subjects.sequence(self.request.model, sequence_of(self.request)))
+    def claim_sequence(self, on_lost: Callable[[], None]) -> Callable[[], None]:
+        return self._holder.claim(subjects.sequence(self.request.model, sequence_of(self.request)), on_lost)
 
     def say_held(self) -> None:
-        if self._number in self._held.deliveries:
+        if self._number in self._held.deliveries and not self.cancelled:
             note = Reply([], final=False, bare=True)
             self._holder.replier.send(self._held.sender, self._number, note, 0, False, self._replies)
 
+    def tick(self, tick_s: int) -> None:
+        """The caller times its deadline. This one is for a caller whose cancellation never came."""
+        self._quiet_s += tick_s
+        if self._quiet_s > self.request.timeout_s + DEADLINE_MARGIN_S:
+            problem = f"model {quoted(self.request.model)} did not answer within {self.request.timeout_s:g} s"
+            self.drop(InferError(Code.DEADLINE_EXCEEDED, f"{problem}; allow more time, or add workers"))
+        self.say_held()
+
+    def drop(self, error: InferError) -> None:
+        if self._number in self._held.deliveries and not self.cancelled:
+            self._holder.replier.send(self._held.sender, self._number, Reply.failure(error), 0, False, self._replies)
+            self.mark_cancelled()
+
     def respond(self, reply: Reply) -> None:
         held, holder, index = self._held, self._holder, self._replies
-        self._replies += 1
+        self._replies, self._quiet_s = index + 1, 0
         if reply.final:
             del held.deliveries[self._number]
-            self.on_cancel = None
+            self.on_cancel = self.on_credit = None
         if not self.cancelled:
             inputs_free = self._lease is None or self._lease.reusable
             holder.replier.send(held.sender, self._number, reply, self.request.timeout_s, inputs_free, index)

@@ -1,21 +1,25 @@
 """The few JetStream calls that the bus makes. They work from nats-server 2.9 on."""
 
+import base64
 import json
 from typing import Any, NamedTuple
 
 from inferbus.bus.base import MAX_QUEUED
 from inferbus.bus.nats import subjects
-from inferbus.bus.nats.link import LINK_ERRORS, Link
+from inferbus.bus.nats.link import LINK_ERRORS, OUT_OF_TOUCH_S, Link
 
-ACK_WAIT_S = 4
-PULL_EXPIRES_S = 10
+ACK_WAIT_S = OUT_OF_TOUCH_S
+PULL_EXPIRES_S = 3  # sooner, or a frozen worker's pull would take its own requests again
 API_TIMEOUT_S = 2
 
 ACK, IN_PROGRESS, TERMINATE = b"", b"+WPI", b"+TERM"
-STREAM_FULL = 10077
+STREAM_FULL, LEADERLESS = 10077, 10008
+HEAD_BYTES = 48  # enough of a message to tell it from any other
 
 _CONSUMER = "workers"
 _NS_PER_S = 10**9
+_REPLICAS = 3
+_NO_CONSUMER, _NO_MESSAGE, _NO_STREAM = 10014, 10037, 10059
 
 
 class JetStreamError(Exception):
@@ -46,9 +50,11 @@ async def ensure_queue(link: Link, model: str) -> None:
         "max_waiting": MAX_QUEUED,
     }
     # An operator may have tuned what exists, so it is left as it is.
-    if "error" in await _ask(link, f"STREAM.INFO.{stream}"):
-        _check(await _ask(link, f"STREAM.CREATE.{stream}", stream_config))
-    if "error" in await _ask(link, f"CONSUMER.INFO.{stream}.{_CONSUMER}"):
+    if await _is_missing(link, f"STREAM.INFO.{stream}"):
+        create = f"STREAM.CREATE.{stream}"
+        if "error" in await _ask(link, create, stream_config | {"num_replicas": _REPLICAS}):  # not so many servers
+            _check(await _ask(link, create, stream_config))
+    if await _is_missing(link, f"CONSUMER.INFO.{stream}.{_CONSUMER}"):
         create = f"CONSUMER.DURABLE.CREATE.{stream}.{_CONSUMER}"
         _check(await _ask(link, create, {"stream_name": stream, "config": consumer_config}))
 
@@ -58,6 +64,17 @@ async def backlog(link: Link, model: str) -> int:
         return int((await _ask(link, f"CONSUMER.INFO.{subjects.stream(model)}.{_CONSUMER}")).get("num_pending", 0))
     except JetStreamError:
         return 0
+
+
+async def has_lost(link: Link, model: str, pub_ack: bytes, head: bytes) -> bool:
+    """Whether a message is known to be no longer in its queue. One made anew gives out the same numbers again."""
+    try:
+        found = await _ask(link, f"STREAM.MSG.GET.{subjects.stream(model)}", {"seq": read_pub_ack(pub_ack).sequence})
+    except JetStreamError:
+        return False
+    if "error" in found:
+        return found["error"].get("err_code") in (_NO_MESSAGE, _NO_STREAM)
+    return not base64.b64decode(found["message"].get("data", "")[: 2 * HEAD_BYTES]).startswith(head)
 
 
 def pull_subject(model: str) -> str:
@@ -86,6 +103,14 @@ def read_pub_ack(message: bytes) -> PubAck:
 def delivery_count(ack_subject: str) -> int:
     tokens = ack_subject.split(".")
     return int(tokens[4] if len(tokens) == 9 else tokens[6])  # the longer form adds a domain and an account
+
+
+async def _is_missing(link: Link, operation: str) -> bool:
+    response = await _ask(link, operation)
+    if response.get("error", {}).get("err_code") in (_NO_STREAM, _NO_CONSUMER):
+        return True
+    _check(response)
+    return False
 
 
 async def _ask(link: Link, operation: str, body: object = None) -> Any:

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import random
 import secrets
+import time
 from collections.abc import Callable
 
 import nats.errors
@@ -22,7 +23,8 @@ log = logging.getLogger(__name__)
 
 RETRY_S = 0.2
 CONNECT_TIMEOUT_S = 5
-PING_INTERVAL_S = 5
+ECHO_EVERY_S = 1
+OUT_OF_TOUCH_S = 5  # also how long NATS waits before it gives a silent worker's requests to another
 HEADROOM_BYTES = 1024  # the server counts an envelope and headers against its limit too
 
 Handler = Callable[[Msg], None]
@@ -38,10 +40,16 @@ class Link:
         self.max_message_bytes = 2**20 - HEADROOM_BYTES
         self.max_inline_bytes = SHARE_FROM_BYTES  # of all the tensors in one request or reply
         self.on_connect: list[Callable[[], None]] = []
+        self.on_disconnect: list[Callable[[], None]] = []
+        self.holds_work = False  # so it must notice its own pauses too
         self._urls = [url.strip() for url in urls.split(",")]
+        random.shuffle(self._urls)
+        self._echo = subjects.private(self.id, "echo")
+        self._echoed_at = 0.0  # when the last echo to return was sent
+        self._unechoed = 0
         self._nats: Client | None = None
         self._opened: Client | None = None
-        self._handlers: dict[str, Handler] = {}
+        self._handlers: dict[str, Handler] = {self._echo: self._receive_echo}
         self._subscriptions: dict[str, Subscription] = {}
         self._changed: set[str] = set()
         self._outbox: list[tuple[str, bytes, str]] = []
@@ -54,6 +62,13 @@ class Link:
     @property
     def connected(self) -> bool:
         return self._nats is not None
+
+    def is_in_touch(self) -> bool:
+        """If not, whatever arrives may be stale, and the connection is about to be replaced."""
+        if self.holds_work and time.monotonic() - self._echoed_at > OUT_OF_TOUCH_S:
+            self._unechoed = OUT_OF_TOUCH_S // ECHO_EVERY_S
+            self._trouble.set()
+        return self._unechoed < OUT_OF_TOUCH_S // ECHO_EVERY_S
 
     async def connect(self) -> None:
         self._opened = await self._open()
@@ -149,7 +164,8 @@ class Link:
 
     async def _open(self) -> Client:
         problems = []
-        for url in random.sample(self._urls, len(self._urls)):
+        for url in list(self._urls):
+            self._urls.append(self._urls.pop(0))  # if this server fails, the others are tried first
             client = Client()
             try:
                 # nats-py's own reconnection gives up after some server errors, and replays stale acks.
@@ -159,7 +175,6 @@ class Link:
                     max_reconnect_attempts=1,
                     reconnect_time_wait=0,
                     connect_timeout=CONNECT_TIMEOUT_S,
-                    ping_interval=PING_INTERVAL_S,
                     inbox_prefix=subjects.private(self.id, "request"),
                     error_cb=self._note_error,
                     closed_cb=self._note_closed,
@@ -179,19 +194,24 @@ class Link:
                     await self._subscribe(client, subject, handler)
                 self._nats = client
             self.generation += 1
+            self._echoed_at, self._unechoed = time.monotonic(), 0
             self.max_message_bytes = client.max_payload - HEADROOM_BYTES
             self.max_inline_bytes = min(SHARE_FROM_BYTES, self.max_message_bytes // 2)
             writer = tasks.spawn(self._write(client))
             for callback in list(self.on_connect):
                 callback()
-            while client.is_connected and not writer.done():
-                await tasks.wait_for(self._trouble, 1)
+            while client.is_connected and not writer.done() and self.is_in_touch():
+                if not await tasks.wait_for(self._trouble, ECHO_EVERY_S) and self.is_in_touch():
+                    self._unechoed += 1
+                    self.post(self._echo, repr(time.monotonic()).encode())
                 self._trouble.clear()
         finally:
             self._nats = None
             self.generation += 1
             self._outbox.clear()
             self._subscriptions.clear()
+            for callback in list(self.on_disconnect):
+                callback()
             if writer is not None:
                 writer.cancel()
             await _close(client)
@@ -213,6 +233,10 @@ class Link:
                 del outbox
         self._trouble.set()
 
+    def _receive_echo(self, message: Msg) -> None:
+        if self.is_in_touch():
+            self._echoed_at, self._unechoed = float(message.data), 0
+
     async def _note_error(self, error: Exception) -> None:
         if self._nats is not None:
             log.warning("NATS: %r", error)
@@ -232,3 +256,5 @@ async def _close(client: Client) -> None:
     with contextlib.suppress(Exception):  # a broken connection fails to close in many ways
         async with asyncio.timeout(1):
             await client.close()
+    with contextlib.suppress(AttributeError):  # with a peer that reads nothing, the socket would stay open
+        client._transport._io_writer.transport.abort()  # type: ignore[union-attr]

@@ -15,8 +15,6 @@ from inferbus.bus.nats import subjects
 from inferbus.bus.nats.link import Link
 from inferbus.bus.nats.tickets import Ticket
 
-SILENCE_S = 8  # an owner speaks every second of each request that it holds
-
 
 class SequenceSender:
     def __init__(self, link: Link, to_queue: Callable[[Ticket], None]) -> None:

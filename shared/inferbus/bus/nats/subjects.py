@@ -25,6 +25,10 @@ def cancellations(model: str) -> str:
     return f"{_PREFIX}.cancel.{model_token(model)}"
 
 
+def credits(model: str) -> str:
+    return f"{_PREFIX}.credit.{model_token(model)}"
+
+
 def roll_call(model: str) -> str:
     return f"{_PREFIX}.serving.{model_token(model)}"
 

@@ -7,17 +7,17 @@ import logging
 import time
 from functools import partial
 
-import nats.errors
 from nats.aio.msg import Msg
 
 from inferbus import tasks, wire
-from inferbus.bus.base import MAX_QUEUED, OnReply, no_worker, queue_full, unknown_model
+from inferbus.bus.base import MAX_QUEUED, OnReply, queue_full, unknown_model
 from inferbus.bus.nats import jetstream, subjects
 from inferbus.bus.nats.lender import Lender
-from inferbus.bus.nats.link import LINK_ERRORS, Link
+from inferbus.bus.nats.link import Link
 from inferbus.bus.nats.pacing import GROUP_BYTES
-from inferbus.bus.nats.sequences import SILENCE_S, SequenceSender
+from inferbus.bus.nats.sequences import SequenceSender
 from inferbus.bus.nats.tickets import Message, Queue, Ticket
+from inferbus.bus.nats.watcher import TICK_S, WORKER_GRACE_S, Watcher
 from inferbus.errors import Code, InferError, invalid, quoted
 from inferbus.memory.segments import Lease
 from inferbus.messages import Reply, Request, sequence_of
@@ -25,9 +25,8 @@ from inferbus.tensors import attach_lease, fit_inline
 
 log = logging.getLogger(__name__)
 
-WORKER_GRACE_S = 8  # how long requests wait for a model whose last worker has gone
 RESEND_S = 0.25
-PUB_ACK_WAIT_S = 10
+PUB_ACK_WAIT_S = 4
 
 
 class Submitter:
@@ -74,7 +73,7 @@ class Submitter:
                 loan.end(reusable=True)
             raise invalid(f"the request for model {quoted(request.model)} cannot be sent: {error}") from None
         ticket = self._tickets[number] = queue.tickets[number] = Ticket(
-            self.withdraw, queue, number, entry, loan, on_reply
+            self, queue, number, entry, loan, on_reply, None, request.repeated
         )
         if request.parameters and (sequence_id := sequence_of(request)) is not None:
             ticket.sequence = subjects.sequence(request.model, sequence_id)
@@ -98,7 +97,7 @@ class Submitter:
         else:
             if ticket.sequence:
                 self._sequences.let_next_go(ticket)
-                ticket.heard_at = ticket.heard_at and time.monotonic()
+            ticket.heard_at = time.monotonic()
             if not reply.bare:
                 ticket.replies += 1
                 on_reply(reply)
@@ -112,6 +111,10 @@ class Submitter:
         ticket.queue.withdrawn.append(wire.pack(wire.Numbered(ticket.number)))
         if message is not None:
             self._delete_if_unwanted(message)
+
+    def grant(self, ticket: Ticket, taken: int) -> None:
+        credit = wire.pack_envelope(self._link.id, [wire.pack(wire.Credit(ticket.number, taken))])
+        self._link.post(subjects.credits(ticket.queue.model), credit)
 
     def _broadcast_withdrawn(self, queue: Queue) -> None:
         entries, queue.withdrawn = queue.withdrawn, []
@@ -136,12 +139,16 @@ class Submitter:
         entries = [ticket.entry for ticket in tickets]
         now = time.monotonic()
         for group in wire.in_groups(entries, queue.group_size.at(now), min(GROUP_BYTES, self._link.max_message_bytes)):
-            message = Message(queue, [ticket.number for ticket in tickets[group]], now, self._link.connected)
+            envelope, numbers = (
+                wire.pack_envelope(self._link.id, entries[group], resent),
+                [ticket.number for ticket in tickets[group]],
+            )
+            message = Message(queue, numbers, envelope[: jetstream.HEAD_BYTES], now, self._link.connected)
             for ticket in tickets[group]:
                 ticket.message = message
             confirmation = f"{self._confirmations}.{next(self._numbers)}"
             self._unconfirmed[confirmation] = message
-            self._link.post(queue.subject, wire.pack_envelope(self._link.id, entries[group], resent), confirmation)
+            self._link.post(queue.subject, envelope, confirmation)
 
     def _receive_pub_ack(self, ack: Msg) -> None:
         message = self._unconfirmed.pop(ack.subject, None)
@@ -161,6 +168,8 @@ class Submitter:
             self._delete_if_unwanted(message)
         elif (refusal := jetstream.read_pub_ack(ack.data)).error_code == jetstream.STREAM_FULL:
             self._refuse(message, queue_full(queue.model))
+        elif refusal.error_code == jetstream.LEADERLESS:
+            self._loop.call_later(RESEND_S, self._resend, message)
         else:
             reason = f"NATS did not queue the request for model {quoted(queue.model)}: {refusal.description}"
             self._refuse(message, InferError(Code.UNAVAILABLE, reason))
@@ -209,7 +218,7 @@ class Submitter:
         return [ticket for ticket in tickets if ticket is not None and ticket.message is message]
 
     def _delete_if_unwanted(self, message: Message) -> None:
-        if message.pub_ack and not any(number in self._tickets for number in message.numbers):
+        if message.pub_ack and not (message.vanished or any(number in self._tickets for number in message.numbers)):
             jetstream.delete_message(self._link, message.queue.model, jetstream.read_pub_ack(message.pub_ack).sequence)
 
     def _resend(self, message: Message) -> None:
@@ -229,35 +238,17 @@ class Submitter:
         self._sequences.resume()
 
     async def _watch(self) -> None:
-        while True:
-            await asyncio.sleep(1)
-            overdue = time.monotonic() - PUB_ACK_WAIT_S
-            for subject in [subject for subject, message in self._unconfirmed.items() if message.sent_at < overdue]:
-                self._resend(self._unconfirmed.pop(subject))
-            self._abandon_silent()
-            self._queues = {model: queue for model, queue in self._queues.items() if queue.tickets or queue.existed}
-            await asyncio.gather(*map(self._check_workers, [q for q in self._queues.values() if q.tickets]))
-            for queue in self._queues.values():
-                if not queue.tickets:
-                    queue.unserved_since = None
-
-    def _abandon_silent(self) -> None:
-        """No queue stands behind a request that went straight to a worker."""
-        silent_since = time.monotonic() - SILENCE_S
-        for ticket in [each for each in self._tickets.values() if each.heard_at and each.heard_at < silent_since]:
-            problem = f"the worker that had this sequence of model {quoted(ticket.queue.model)} was lost"
-            self._abandon(ticket, InferError(Code.UNAVAILABLE, f"{problem}; start the sequence again"))
-
-    async def _check_workers(self, queue: Queue) -> None:
+        watcher, asking = Watcher(self._link, self._abandon, self._resend), dict[Queue, asyncio.Task[None]]()
         try:
-            await self._link.request(subjects.roll_call(queue.model), b"", 1)
-        except nats.errors.NoRespondersError:
-            queue.unserved_since = queue.unserved_since or time.monotonic()
-            if time.monotonic() - queue.unserved_since >= WORKER_GRACE_S:
-                error = no_worker(queue.model) if queue.existed else unknown_model(queue.model)
-                for ticket in list(queue.tickets.values()):
-                    self._abandon(ticket, error)
-            return
-        except LINK_ERRORS:
-            pass  # a busy worker or a lost link says nothing of who serves the model
-        queue.unserved_since = None
+            while True:
+                await asyncio.sleep(TICK_S)
+                overdue = time.monotonic() - PUB_ACK_WAIT_S
+                for subject in [subject for subject, message in self._unconfirmed.items() if message.sent_at < overdue]:
+                    self._resend(self._unconfirmed.pop(subject))
+                self._queues = {model: queue for model, queue in self._queues.items() if queue.tickets or queue.existed}
+                watcher.look(queues := list(self._queues.values()))
+                asking = {queue: task for queue, task in asking.items() if not task.done()}
+                asking |= {q: tasks.spawn(watcher.ask_after(q)) for q in queues if q.tickets and q not in asking}
+        finally:
+            for task in asking.values():
+                task.cancel()

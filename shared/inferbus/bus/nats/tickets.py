@@ -1,6 +1,6 @@
 """What a caller remembers of the requests that it has sent."""
 
-from collections.abc import Callable
+from typing import Protocol
 
 from msgspec import Struct
 
@@ -25,18 +25,26 @@ class Queue:
 
 
 class Message:
-    __slots__ = ("maybe_stored", "numbers", "pub_ack", "queue", "sent_at")
+    __slots__ = ("head", "maybe_stored", "numbers", "pub_ack", "queue", "sent_at", "vanished")
 
-    def __init__(self, queue: Queue, numbers: list[int], sent_at: float, maybe_stored: bool) -> None:
+    def __init__(self, queue: Queue, numbers: list[int], head: bytes, sent_at: float, maybe_stored: bool) -> None:
         self.queue = queue
         self.numbers = numbers
+        self.head = head
+        self.vanished = False
         self.sent_at = sent_at
         self.maybe_stored = maybe_stored
-        self.pub_ack = b""  # parsed only to cancel
+        self.pub_ack = b""  # parsed only when it is needed
+
+
+class Office(Protocol):
+    def withdraw(self, ticket: "Ticket") -> None: ...
+
+    def grant(self, ticket: "Ticket", taken: int) -> None: ...
 
 
 class Ticket(Struct, eq=False):
-    withdraw: "Callable[[Ticket], None]"
+    office: "Office"
     queue: Queue
     number: int
     entry: bytes
@@ -46,7 +54,10 @@ class Ticket(Struct, eq=False):
     resent: bool = False  # a worker may have it already
     replies: int = 0
     sequence: str = ""  # the subject of its sequence's owner
-    heard_at: float | None = None  # from that owner, once the request has gone to it
+    heard_at: float | None = None  # from the worker that holds it
 
     def cancel(self) -> None:
-        self.withdraw(self)
+        self.office.withdraw(self)
+
+    def grant(self, taken: int) -> None:
+        self.office.grant(self, taken)
