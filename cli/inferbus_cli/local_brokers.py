@@ -44,14 +44,18 @@ class LocalBroker:
 
 def prepare_brokers(settings: UpSettings, folder: Path) -> tuple[LocalBroker, LocalBroker]:
     """Write their configuration into a folder that only this user can read."""
+    nats, redis = require_programs("\nOr use `inferbus serve`, which needs neither server.")
+    return _nats(nats, settings.nats_port, folder), _redis(redis, settings.redis_port, folder)
+
+
+def require_programs(alternative: str = "") -> tuple[str, str]:
+    """The paths of nats-server and redis-server."""
     found = {name: find_program(name) for name in _PROGRAMS}
     if missing := [name for name, path in found.items() if not path]:
         raise SetupError(
-            f"cannot find {' or '.join(missing)}. {install_advice(missing, _distributions())}\n"
-            "Or use `inferbus serve`, which needs neither server."
+            f"cannot find {' or '.join(missing)}. {install_advice(missing, _distributions())}{alternative}"
         )
-    nats = _nats(found["nats-server"], settings.nats_port, folder)
-    return nats, _redis(found["redis-server"], settings.redis_port, folder)
+    return found["nats-server"], found["redis-server"]
 
 
 def with_ports_chosen(settings: UpSettings) -> UpSettings:

@@ -10,7 +10,7 @@ from inferbus import __version__
 from inferbus.errors import InferError, SetupError
 from inferbus_cli.flags import add_flags, read_settings
 from inferbus_cli.lifecycle import CANNOT_START, CRASHED, run_until_signalled, start_logging
-from inferbus_cli.settings import Common, GatewaySettings, ServeSettings, UpSettings, WorkerSettings
+from inferbus_cli.settings import ChaosSettings, Common, GatewaySettings, ServeSettings, UpSettings, WorkerSettings
 from inferbus_cli.triton_flags import add_triton_flags, warnings_for
 
 _SERVERS: dict[str, tuple[type[Common], str]] = {
@@ -56,6 +56,8 @@ def _parser() -> argparse.ArgumentParser:
     check = add_command("check", "Find the mistakes in a model repository, a model or a config, without serving it.")
     check.add_argument("path", help="a model repository, one model's folder, or a .pbtxt file")
     check.add_argument("--json", action="store_true", help="print the findings as JSON")
+    add_flags(chaos := add_command("chaos", ChaosSettings.__doc__), ChaosSettings)
+    chaos.add_argument("--json", action="store_true", help="print the ledger as JSON")
     demo = add_command("demo", "Serve a pretrained text model, and send it a sentence.")
     demo.add_argument("sentence", nargs="?", default="The kitten dozed on a sunny windowsill.")
     return parser
@@ -66,6 +68,8 @@ def _run(flags: argparse.Namespace) -> None:
         importlib.import_module("inferbus_cli.infer").run(flags)
     elif flags.command == "check":
         importlib.import_module("inferbus_cli.check").run(flags)
+    elif flags.command == "chaos":
+        importlib.import_module("inferbus_cli.chaos").run(read_settings(ChaosSettings, flags), flags.json)
     elif flags.command == "demo":
         importlib.import_module("inferbus_cli.demo.run").run(flags.sentence)
     else:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import re
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from inferbus.bus.base import Bus
@@ -13,6 +13,7 @@ from inferbus.registry.base import Registry
 from inferbus_cli.compound_flags import TraceConfig, read_metrics_config
 from inferbus_cli.lifecycle import settle_heap
 from inferbus_cli.settings import Front
+from inferbus_cli.tables import as_table
 from inferbus_gateway.admission import Admission
 from inferbus_gateway.context import Context, Limits
 from inferbus_gateway.gateway import Address, Gateway
@@ -63,7 +64,7 @@ async def announce_when_started(gateway: Gateway) -> None:
         for row in service.repository_index(only_ready=False)
     ]
     lines = [
-        *_table([("model", "version", "status"), *rows[:MAX_TABLE_ROWS]]),
+        *as_table([("model", "version", "status"), *rows[:MAX_TABLE_ROWS]]),
         *([f"... and {len(rows) - MAX_TABLE_ROWS} more"] if len(rows) > MAX_TABLE_ROWS else []),
         "",
         *(_SHOWN_AS[name].format(address) for name, address in gateway.addresses.items()),
@@ -101,8 +102,3 @@ def _status(row: dict[str, str]) -> str:
 
 def _printable(text: str) -> str:
     return text if text.isprintable() else repr(text)
-
-
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -1,0 +1,8 @@
+"""Rows of text, in columns."""
+
+from collections.abc import Sequence
+
+
+def as_table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -1,0 +1,1 @@
+"""Tools that put a server under load."""

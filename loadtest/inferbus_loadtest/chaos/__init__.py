@@ -1,0 +1,1 @@
+"""`inferbus chaos`: a cluster of its own, numbered requests, and faults."""
