@@ -5,7 +5,8 @@ import ctypes
 import math
 import os
 import signal
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -35,6 +36,11 @@ def die_with_parent(parent_pid: int) -> None:
         os._exit(1)
 
 
+def tethered(command: Sequence[str]) -> list[str]:
+    """The command, made to die with this process. For where threads, such as gRPC's, make `preexec_fn` unsafe."""
+    return [sys.executable, "-I", "-S", __file__, str(os.getpid()), *command]
+
+
 def describe_exit(returncode: int) -> str:
     if returncode >= 0:
         return f"exited with status {returncode}"
@@ -52,3 +58,8 @@ def _words(path: Path) -> list[str]:
     with contextlib.suppress(OSError):
         return path.read_text().split()
     return []
+
+
+if __name__ == "__main__":
+    die_with_parent(int(sys.argv[1]))
+    os.execvp(sys.argv[2], sys.argv[2:])

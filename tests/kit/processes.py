@@ -5,11 +5,10 @@ import socket
 import subprocess
 import sys
 import time
-from functools import partial
 
 import psutil
 
-from inferbus.host import die_with_parent
+from inferbus.host import tethered
 from inferbus_cli.local_brokers import find_program
 
 INFERBUS = [sys.executable, "-m", "inferbus_cli"]
@@ -59,11 +58,10 @@ class Process:
         self._log_path = log_path
         with log_path.open("wb") as log:
             self.child = subprocess.Popen(
-                list(map(str, command)),
+                tethered(list(map(str, command))),
                 stdout=log,
                 stderr=log,
                 env=os.environ | variables,
-                preexec_fn=partial(die_with_parent, os.getpid()),
             )
 
     @property

@@ -37,7 +37,7 @@ class Cable:
 
     async def _pump(self, source: asyncio.StreamReader, target: asyncio.StreamWriter) -> None:
         with contextlib.closing(target):
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, RuntimeError):  # the second is uvloop's for a closed socket
                 while data := await source.read(2**20):
                     await self._whole.wait()
                     target.write(data)

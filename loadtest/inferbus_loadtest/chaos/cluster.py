@@ -10,14 +10,13 @@ import socket
 import subprocess
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
 import psutil
 from redis.asyncio import Redis
 
 from inferbus.errors import SetupError
-from inferbus.host import die_with_parent
+from inferbus.host import tethered
 from inferbus_loadtest.chaos.cable import LOOPBACK, Cable
 from inferbus_loadtest.chaos.models import write_repository
 
@@ -48,13 +47,12 @@ class Member:
         with self.log_file.open("ab") as log:
             self._log_start = log.tell()
             self.child = subprocess.Popen(
-                self.command,
+                tethered(self.command),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 env=inherited | self.variables,
                 start_new_session=True,
-                preexec_fn=partial(die_with_parent, os.getpid()),
             )
 
     @property
