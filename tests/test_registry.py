@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+from redis import Redis
 
 from inferbus.errors import Code, InferError
 from inferbus.registry.memory import MemoryRegistry
@@ -84,3 +85,18 @@ async def test_an_absent_redis_is_named_without_its_password():
         await registry.counts()
     assert caught.value.code is Code.UNAVAILABLE and "hunter2" not in caught.value.message
     await registry.close()
+
+
+async def test_orders_outlive_a_wipe_of_redis(redis):
+    survivor, newcomer = RedisRegistry(redis.url), RedisRegistry(redis.url)
+    survivor.follow()
+    await survivor.announce(worker("a"))
+    await survivor.put_order("model:m", "load")
+    with Redis.from_url(redis.url) as raw:
+        raw.flushall()
+    newcomer.follow()
+    while not newcomer.catalog.orders:
+        await asyncio.sleep(0.01)
+    assert newcomer.catalog.orders == survivor.catalog.orders == {"model:m": "load"}
+    for registry in (survivor, newcomer):
+        await registry.close()

@@ -56,7 +56,8 @@ class PullConsumer:
         self._held: set[Held] = set()
         self._streams: dict[tuple[str, int], NatsDelivery] = {}
         self._cancelled: OrderedDict[tuple[str, int], None] = OrderedDict()  # by sender and number
-        self._pulling = False  # the queue is known to exist
+        self._pulling = False
+        self._in_doubt = False  # of whether the queue exists
         self._draining = False
         self._last_pull_at = 0.0
         self._ready, self._look_again = asyncio.Event(), asyncio.Event()
@@ -136,6 +137,7 @@ class PullConsumer:
 
     def _receive_pulled(self, message: Msg) -> None:
         if message.reply:
+            self._in_doubt = False
             self._window.received(self._receive(message, message.reply))
             self._want_more()
         else:
@@ -305,16 +307,18 @@ class PullConsumer:
             # nats-server 2.9 meets a pull on a lost consumer with silence.
             if self._window.asked and time.monotonic() - self._last_pull_at > jetstream.PULL_EXPIRES_S + TICK_S:
                 self._pulling = False
-            if not self._pulling and self._link.connected:
+            if (self._in_doubt or not self._pulling) and self._link.connected:
                 try:
                     await jetstream.ensure_queue(self._link, self._model)
                 except jetstream.JetStreamError as error:
                     if str(error) != reported:
                         log.warning("cannot make the queue of model %s: %s", quoted(self._model), error)
-                    reported = str(error)
+                    reported, self._in_doubt = str(error), True
                 else:
+                    self._in_doubt = False
+                    self._ready.set()
+                if self._ready.is_set():  # a cluster's queues may work while it can answer no questions about them
                     self._pulling, self._window.asked = True, 0
                     self._top_up()
-                    self._ready.set()
             await tasks.wait_for(self._look_again, TICK_S if self._pulling else RETRY_S)
             self._look_again.clear()

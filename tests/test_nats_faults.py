@@ -1,0 +1,97 @@
+"""What only the NATS bus can lose: callers, replies, queues and tensors."""
+
+import asyncio
+
+import nats as nats_py
+import pytest
+
+from inferbus import wire
+from inferbus.bus.nats import NatsBus, subjects
+from inferbus.caller import Caller
+from inferbus.errors import Code
+from inferbus.memory.pool import Pool
+from inferbus.memory.segments import Handle, Lease
+from inferbus.messages import Reply, Request
+from inferbus.tensors import Tensor
+
+ANSWER = Reply([Tensor("Y", "UINT8", (1,), b"y")], 1)
+
+
+@pytest.fixture
+async def connect(nats):
+    buses = []
+
+    async def connected():
+        buses.append(bus := NatsBus(nats.url, Pool()))
+        await bus.connect()
+        return bus
+
+    yield connected
+    for bus in buses:
+        await bus.close()
+
+
+@pytest.fixture
+async def deliveries(connect):
+    await (await connect()).consume("m", 1, (queue := asyncio.Queue()).put_nowait)
+    return queue
+
+
+@pytest.fixture
+async def raw(nats):
+    yield (link := await nats_py.connect(nats.url))
+    await link.close()
+
+
+def ask(bus, **fields):
+    return asyncio.ensure_future(Caller(bus).wait_for(Request("m", [], **fields)))
+
+
+async def cancellation_of(delivery):
+    delivery.on_cancel = (heard := asyncio.Event()).set
+    await heard.wait()
+    return delivery.cancelled
+
+
+async def publish(raw, number, timeout_s):
+    entry = wire.pack_request(number, Request("m", [], timeout_s=timeout_s), [])
+    await raw.jetstream().publish(subjects.requests("m"), wire.pack_envelope("raw", [entry]))
+
+
+async def test_the_work_of_a_caller_that_has_gone_is_dropped(deliveries, raw):
+    await publish(raw, 1, timeout_s=3600)
+    assert await cancellation_of(await deliveries.get())
+
+
+async def test_a_worker_times_the_deadline_of_a_caller_that_does_not(deliveries, raw):
+    inbox = await raw.subscribe(subjects.inbox("raw"))
+    await publish(raw, 1, timeout_s=0.1)
+    assert await cancellation_of(await deliveries.get())
+    async for message in inbox.messages:
+        if replies := [r for _, r in map(wire.read_reply, wire.unpack(message.data, wire.Envelope).entries) if r.final]:
+            break
+    assert replies[0].error.code is Code.DEADLINE_EXCEEDED
+
+
+async def test_a_request_that_vanishes_from_its_queue_is_sent_again(connect, deliveries, raw):
+    bus = await connect()
+    first = ask(bus)
+    blocking = await deliveries.get()
+    second = ask(bus)
+    while not await bus.backlog("m"):
+        await asyncio.sleep(0.01)
+    await raw.jetstream().purge_stream(subjects.stream("m"))
+    blocking.respond(ANSWER)
+    (again := await deliveries.get()).respond(ANSWER)
+    assert (await first, await second, again.repeated) == (ANSWER, ANSWER, True)
+
+
+@pytest.mark.parametrize("losses", [1, 2])
+async def test_a_request_whose_output_is_lost_with_its_owner_runs_once_more(connect, deliveries, losses):
+    call, lost = ask(await connect()), Reply([Tensor("Y", "UINT8", (9,), Handle("gone", b"key", 9))], 1)
+    lost.outputs[0].data.lease = Lease()
+    (await deliveries.get()).respond(lost)
+    (again := await deliveries.get()).respond(lost if losses == 2 else ANSWER)
+    reply = await call
+    assert again.repeated
+    assert reply == ANSWER if losses == 1 else reply.error.code is Code.UNAVAILABLE

@@ -1,0 +1,77 @@
+from collections import deque
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from inferbus.errors import InferError
+from inferbus_gateway.admission import Admission
+
+STEP_S = 0.001
+
+
+class Simulation:
+    """A model that answers one request at a time, in order, and callers who leave when their patience ends."""
+
+    def __init__(self, service_s):
+        self.now, self.service_s = 0.0, service_s
+        self.admission = Admission(65536, 2**30, lambda: self.now)
+        self.waiting, self.running, self.free_at = deque(), None, 0.0
+
+    def run(self, seconds, rate, patience_s):
+        """Give how many a second were answered, and how many refused."""
+        began, sent, answered, refused = self.now, 0, 0, 0
+        while self.now < began + seconds:
+            self.now += STEP_S
+            while sent < (self.now - began) * rate:
+                sent += 1
+                try:
+                    self.waiting.append((self.now + patience_s, self.admission.enter("m", 1)))
+                except InferError:
+                    refused += 1
+            while self.waiting and self.waiting[0][0] <= self.now:
+                self.waiting.popleft()[1](False)
+            if self.now >= self.free_at:
+                if self.running:
+                    in_time = self.now < self.running[0]
+                    answered += in_time
+                    self.running[1](in_time)
+                self.running = self.waiting.popleft() if self.waiting else None
+                self.free_at = self.now + (self.service_s - STEP_S / 2 if self.running else 0)
+        return answered / seconds, refused / seconds
+
+
+@pytest.mark.parametrize(("service_s", "patience_s"), [(0.01, 0.2), (0.02, 1), (0.02, 10), (0.5, 5)])
+def test_at_ten_times_capacity_impatient_callers_still_get_the_models_capacity(service_s, patience_s):
+    simulation = Simulation(service_s)
+    simulation.run(10 + 3 * patience_s, 10 / service_s, patience_s)
+    answered, _ = simulation.run(20, 10 / service_s, patience_s)
+    assert answered >= 0.9 / service_s
+
+
+def test_shedding_ends_with_the_overload():
+    simulation = Simulation(0.02)
+    assert simulation.run(10, 500, 1)[1] > 0
+    simulation.run(5, 25, 1)
+    assert simulation.run(1, 500, 300)[1] == 0
+
+
+def test_patient_callers_and_one_burst_of_impatient_ones_are_never_shed():
+    simulation = Simulation(0.02)
+    assert [simulation.run(*phase)[1] for phase in ((0.2, 500, 0.5), (1, 1, 0.5), (10, 500, 300))] == [0, 0, 0]
+
+
+@given(st.lists(st.tuples(st.sampled_from("ab"), st.integers(0, 150)) | st.integers(0, 9)))
+def test_each_model_stays_within_its_limits_and_is_refused_only_at_them(steps):
+    admission, held = Admission(4, 100, lambda: 0.0), []
+    for step in steps:
+        if isinstance(step, int):
+            if held:
+                held.pop(step % len(held))[2](True)
+            continue
+        sizes = [size for model, size, _ in held if model == step[0]]
+        if not sizes or (len(sizes) < 4 and sum(sizes) + step[1] <= 100):
+            held.append((*step, admission.enter(*step)))
+        else:
+            with pytest.raises(InferError, match="--max-queued"):
+                admission.enter(*step)
