@@ -95,3 +95,12 @@ async def test_a_request_whose_output_is_lost_with_its_owner_runs_once_more(conn
     reply = await call
     assert again.repeated
     assert reply == ANSWER if losses == 1 else reply.error.code is Code.UNAVAILABLE
+
+
+async def test_a_worker_whose_queue_is_deleted_makes_it_again(connect, deliveries, raw):
+    bus = await connect()
+    for _ in range(2):
+        call = ask(bus)
+        (await deliveries.get()).respond(ANSWER)
+        assert await call == ANSWER
+        await raw.jetstream().delete_stream(subjects.stream("m"))

@@ -16,9 +16,3 @@ def test_a_pull_asks_only_for_the_room_that_is_left():
     for _ in range(4):
         window.received(1)
     assert [window.top_up(held=4), window.top_up(held=1)] == [0, 3]
-
-
-def test_an_expired_pull_is_made_again():
-    window = PullWindow(4)
-    window.expired(window.top_up(held=0))
-    assert window.top_up(held=0) == 4

@@ -81,8 +81,8 @@ def pull_subject(model: str) -> str:
     return f"$JS.API.CONSUMER.MSG.NEXT.{subjects.stream(model)}.{_CONSUMER}"
 
 
-def pull_request(count: int) -> bytes:
-    return b'{"batch":%d,"expires":%d}' % (count, PULL_EXPIRES_S * _NS_PER_S)
+def pull_request(count: int, for_s: float) -> bytes:
+    return b'{"batch":%d,"expires":%d}' % (count, for_s * _NS_PER_S)
 
 
 def sweep_request(count: int) -> bytes:

@@ -39,9 +39,6 @@ class PullWindow:
         self.asked = max(0, self.asked - 1)
         self._per_message += (max(requests, 1) - self._per_message) / 8
 
-    def expired(self, messages: int) -> None:
-        self.asked = max(0, self.asked - messages)
-
     def top_up(self, held: int) -> int:
         """How many more messages to pull now. Waiting until half are gone saves a pull for each one."""
         missing = math.ceil((self.size - held) / self._per_message) - self.asked
