@@ -9,7 +9,9 @@ from inferbus.errors import Code, InferError
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 
 # A web page or a proxy on this host connects from loopback, but speaks for somebody else.
-_RELAYED = (b"origin", b"forwarded", b"x-forwarded-for", b"x-real-ip")
+# A service mesh's sidecar does too, and may add no more than X-Forwarded-Proto.
+_RELAYED = (b"origin", b"forwarded", b"via", b"x-real-ip")
+_RELAYED_PREFIX = b"x-forwarded-"
 
 
 class Peer(Protocol):
@@ -19,7 +21,7 @@ class Peer(Protocol):
 def require_trust(action: str, host: str, headers: Mapping[bytes, bytes], trusted: Sequence[Network]) -> None:
     address = ipaddress.ip_address(host.partition("%")[0])
     address = getattr(address, "ipv4_mapped", None) or address
-    relayed = any(header in headers for header in _RELAYED)
+    relayed = any(header in _RELAYED or header.startswith(_RELAYED_PREFIX) for header in headers)
     if not (any(address in network for network in trusted) or (address.is_loopback and not relayed)):
         caller = f"a browser or proxy at {address}" if relayed else address
         raise InferError(

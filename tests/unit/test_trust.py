@@ -20,7 +20,9 @@ def test_by_default_only_loopback_is_trusted():
     assert not any(map(is_trusted, ["192.0.2.1", "::ffff:192.0.2.1", "2001:db8::1", "fe80::1%eth0", "0.0.0.0"]))
 
 
-@pytest.mark.parametrize("header", [b"origin", b"forwarded", b"x-forwarded-for", b"x-real-ip"])
+@pytest.mark.parametrize(
+    "header", [b"origin", b"forwarded", b"via", b"x-forwarded-for", b"x-forwarded-proto", b"x-real-ip"]
+)
 def test_a_browser_or_proxy_on_loopback_is_trusted_only_by_name(header):
     assert (is_trusted("127.0.0.1", header), is_trusted("127.0.0.1", header, ["127.0.0.1/32"])) == (False, True)
 
