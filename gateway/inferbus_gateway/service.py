@@ -175,7 +175,8 @@ class Service:
         return self._find_version(request.model, request.version)[1].config
 
     def _checked_size(self, request: Request) -> int:
-        size, limits = 0, self._limits
+        """Text counts too, since it waits in memory beside the tensors."""
+        size, limits = len(request.id) + sum(map(len, request.outputs)), self._limits
         if (count := max(len(request.inputs), len(request.outputs))) > limits.tensors:
             raise invalid(f"the request names {count} inputs or outputs; the limit, --max-tensors, is {limits.tensors}")
         for tensor in request.inputs:
@@ -183,7 +184,10 @@ class Service:
                 raise invalid(
                     f"input {quoted(tensor.name)} has over {limits.nesting} dimensions, the limit of --max-nesting"
                 )
-            size += len(tensor.data)
+            size += len(tensor.name) + len(tensor.data)
+        if request.parameters:
+            for key, value in request.parameters.items():
+                size += len(key) + (len(value) if type(value) is str else 0)
         return size
 
     def _use_regions(self, request: Request, wishes: Wishes, peer: Peer) -> dict[str, Place]:

@@ -81,6 +81,18 @@ def test_a_queue_is_bounded_in_bytes_but_takes_any_one_request(server, threads, 
     assert held.result()["Y"].sum() == 300_000
 
 
+@pytest.mark.parametrize("field", ["id", "parameters", "outputs"])
+def test_text_counts_towards_a_queues_bytes(server, threads, gate, field):
+    held = threads.submit(server.post, INFER("echo"), json_request(1, parameters=gate.parameters))
+    gate.wait_until("entered")
+    text = "x" * 1_000_001
+    value = {"id": text, "parameters": {"prompt": text}, "outputs": [{"name": text}]}[field]
+    refused = threads.submit(server.post, INFER("echo"), json_request(1, **{field: value}))
+    assert "--max-queued-bytes" in refused.result(10).json["error"]
+    gate.open()
+    assert held.result().status == 200
+
+
 @pytest.mark.parametrize(
     ("body", "headers", "flag"),
     [

@@ -85,3 +85,12 @@ def test_any_bytes_are_a_head_an_error_or_not_yet_either(data):
     with contextlib.suppress(InferError):
         head = take_head(bytearray(b"GET /" + data + b" HTTP/1.1\r\n\r\n"))
         assert head.method == b"GET"
+
+
+def test_a_small_tensor_does_not_keep_the_inflated_body_that_it_came_in():
+    entry = {"name": "X", "datatype": "UINT8", "shape": [1], "parameters": {"binary_data_size": 1}}
+    text = json.dumps({"inputs": [entry]}).encode().ljust(100_000)
+    body = bytearray(text + b"\7")
+    decode_request(request := Request("m", []), memoryview(body), b"%d" % len(text), None, 32)
+    body.clear()  # raises while any view of it lives
+    assert request.inputs[0].data == b"\7"

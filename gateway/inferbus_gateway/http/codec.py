@@ -140,7 +140,8 @@ def _name_at(problem: str, document: Any) -> str:
 
 
 def _part(body: Body, start: int, length: int) -> Body:
-    return body.part(start, length) if isinstance(body, Shared) else body[start : start + length]
+    """A view of an inflated or chunked body would keep all of it, where no limit counts it."""
+    return body.part(start, length) if isinstance(body, Shared) else bytes(body[start : start + length])
 
 
 def _checked_json_length(header: bytes, body_length: int) -> int:
