@@ -5,6 +5,7 @@ import json
 import socket
 
 import numpy as np
+import psutil
 import pytest
 from tritonclient.utils import InferenceServerException
 
@@ -51,6 +52,20 @@ def test_ordinary_answers_keep_the_order_of_their_requests_and_decoupled_ones_ov
     gate.open()
     first, second, error = stream.take(3)
     assert (first, second, "absent" in error.message()) == (2, 4, True)
+
+
+def test_answers_that_wait_for_their_turn_do_not_keep_their_inputs(repository, gate):
+    add_python(repository, "slow")
+    add_python(repository, "quick")
+    with serving("serve", repository) as server, server.stream() as stream:
+        memory, large = psutil.Process(server.child.pid).memory_info, np.zeros((1, 2**20), np.float32)
+        stream.send("slow", floats([1]), parameters=gate.parameters)
+        before = memory().rss
+        for count in range(1, 51):
+            stream.send("quick", large, parameters={"do": "refuse"})
+            eventually(lambda count=count: server.statistics("quick")["inference_stats"]["fail"]["count"] == count)
+        assert memory().rss - before < 25 * large.nbytes
+        gate.open()
 
 
 def test_closing_the_sending_side_still_delivers_many_streams_each_in_order(stream):

@@ -136,6 +136,9 @@ class InferStream(BaseCall):
                 turn.call.hold(True)
         if reply.final:
             self._open.discard(turn)
+            if turn.call is not None:  # its inputs no longer count towards any limit, so they must go
+                self._held.discard(turn.call)
+                turn.call = None
             if not (self._open or self._asking):
                 self._end(None)
 
