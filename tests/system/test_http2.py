@@ -1,5 +1,6 @@
 """The gRPC port, against two independent HTTP/2 implementations: grpc's own, and h2."""
 
+import contextlib
 import socket
 
 import grpc
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from kit.processes import PATIENCE_S
+from kit.processes import PATIENCE_S, eventually
 from kit.repository import BATCHED, add_python
 from kit.server import floats, serving
 
@@ -98,6 +99,28 @@ def test_a_peer_with_a_tiny_window_and_padded_frames_is_served(connection):
                 trailers = dict(event.headers)
     assert trailers == {b"grpc-status": b"0"}
     assert values_in(service_pb2.ModelInferResponse.FromString(body[5:])) == list(range(300))
+
+
+def test_a_peer_that_pings_but_takes_no_answer_is_dropped(repository):
+    add_python(repository, "echo")
+    peer, message = h2.connection.H2Connection(), request_of(1).SerializeToString()
+    peer.initiate_connection()
+    peer.update_settings({h2.settings.SettingCodes.INITIAL_WINDOW_SIZE: 0})
+    path = "/inference.GRPCInferenceService/ModelInfer"
+    peer.send_headers(1, [(":method", "POST"), (":scheme", "http"), (":path", path), (":authority", "test")])
+    peer.send_data(1, b"\0" + len(message).to_bytes(4) + message, end_stream=True)
+
+    def is_dropped():
+        peer.ping(bytes(8))
+        with contextlib.suppress(ConnectionError):
+            connection.sendall(peer.data_to_send())
+            return not connection.recv(65536)
+        return True
+
+    with serving("serve", repository, "--client-timeout-secs=1") as server:
+        host, port = server.grpc.split(":")
+        with socket.create_connection((host, int(port)), PATIENCE_S) as connection:
+            eventually(is_dropped, 10)
 
 
 def test_plain_http_is_told_that_it_has_the_wrong_port(server):

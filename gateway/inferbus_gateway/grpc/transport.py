@@ -89,8 +89,8 @@ class Http2Connection(asyncio.Protocol):
         self._table_update = b""
         self._out: list[bytes | memoryview] = []
         self._out_bytes = 0
-        self._write_paused = self._closing = False
-        self._active_at = time.monotonic()
+        self._write_paused = self._closing = self._took_data = False
+        self._active_at = self._reading_at = time.monotonic()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -112,11 +112,16 @@ class Http2Connection(asyncio.Protocol):
         self._close_if_done()
 
     def check_progress(self) -> None:
+        now, stall_s = time.monotonic(), self._context.limits.stall_s
+        if self._took_data or not self._blocked:
+            self._took_data, self._reading_at = False, now
         unfinished = self.buffered_bytes or self._partial or self._continuing or not self._greeted
         waits_for_peer = self._blocked or self._write_paused or unfinished
-        if self._streams and not waits_for_peer:
-            self._active_at = time.monotonic()
-        elif time.monotonic() - self._active_at > (self._context.limits.stall_s if waits_for_peer else IDLE_S):
+        if now - self._reading_at > stall_s:  # pings and new requests do not excuse a peer that takes no answer
+            self._transport.abort()
+        elif self._streams and not waits_for_peer:
+            self._active_at = now
+        elif now - self._active_at > (stall_s if waits_for_peer else IDLE_S):
             self._transport.abort() if waits_for_peer else self.close()
 
     def pause_writing(self) -> None:
@@ -304,6 +309,7 @@ class Http2Connection(asyncio.Protocol):
             stream.unsent = stream.unsent[size:]
             stream.window -= size
             self._window -= size
+            self._took_data = True
         if stream.trailers:
             self._end_stream(stream, stream.trailers)
         elif stream.receiver is not None:
