@@ -38,7 +38,7 @@ class Connection(Protocol):
         """Of requests that are not yet whole, outside the pool."""
 
     def close(self) -> None:
-        """Finish writing, then close."""
+        """Finish answering, then close."""
 
     def check_progress(self) -> None:
         """Called every few seconds, to drop a peer that has stalled."""

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import socket
+import time
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import NamedTuple
@@ -60,6 +61,7 @@ class Gateway:
         self._checker = tasks.spawn(self._drop_stalled_peers())
 
     async def stop(self, drain_s: float) -> None:
+        give_up_at = time.monotonic() + drain_s
         await self.service.drain(drain_s)
         self._context.to_write.run()
         for server in self._servers:
@@ -68,7 +70,8 @@ class Gateway:
             connection.close()
         if self._metrics is not None:
             await self._metrics.resign()
-        await tasks.poll_until(lambda: not self._context.connections, CLOSE_PATIENCE_S)
+        patience_s = max(give_up_at - time.monotonic(), CLOSE_PATIENCE_S)
+        await tasks.poll_until(lambda: not self._context.connections, patience_s)
         if self._checker is not None:
             await tasks.end_loops(self._checker)
 

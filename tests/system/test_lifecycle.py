@@ -2,6 +2,7 @@
 
 import socket
 
+import numpy as np
 import pytest
 
 from kit.processes import eventually, free_port, inferbus, is_listening, is_running
@@ -56,6 +57,19 @@ def test_sigterm_drops_readiness_finishes_what_was_accepted_and_leaves_nothing(c
         gate.open()
         assert (call.result()["Y"].item(), server.child.wait()) == (1, 0)
     assert not any(map(is_running, children)) and not server.cluster_file.exists()
+
+
+def test_sigterm_waits_for_an_answer_that_is_still_being_compressed(repository, threads, gate):
+    add_python(repository, "echo")
+    sent = np.random.default_rng(0).random((1, 4_000_000), np.float32)
+    with serving("serve", repository) as server:
+        options = {"parameters": gate.parameters, "response_compression_algorithm": "gzip"}
+        call = threads.submit(server.infer, "echo", {"X": sent}, **options)
+        gate.wait_until("entered")
+        server.child.terminate()
+        eventually(lambda: server.get("/v2/health/ready").status != 200)
+        gate.open()
+        assert np.array_equal(call.result()["Y"], sent) and server.child.wait() == 0
 
 
 def test_sigkill_leaves_no_process(command, repository):

@@ -106,7 +106,7 @@ class HttpConnection(asyncio.BufferedProtocol):
         self._chunked: ChunkedBody | None = None
         self._exchange: Exchange | None = None
         self._response: Sequence[Buffer] = ()  # to `_exchange`, until it is written
-        self._refused = self._write_paused = self._read_paused = False
+        self._refused = self._closing = self._write_paused = self._read_paused = False
         self._reads = 0
         self._progress = (0, 0)
         self._progressed_at = time.monotonic()
@@ -130,7 +130,9 @@ class HttpConnection(asyncio.BufferedProtocol):
             exchange.abandon()
 
     def close(self) -> None:
-        self._transport.close()
+        self._closing = True
+        if self._exchange is None:
+            self._transport.close()
 
     def check_progress(self) -> None:
         unwritten, now, limits = self._transport.get_write_buffer_size(), time.monotonic(), self.context.limits
@@ -215,7 +217,7 @@ class HttpConnection(asyncio.BufferedProtocol):
         if exchange is None or self._transport.is_closing():
             return
         self._transport.writelines(response)
-        if not exchange.head.keep_alive:
+        if self._closing or not exchange.head.keep_alive:
             self._transport.close()
         elif self._unread:
             self.context.to_parse.add(self._catch_up)
