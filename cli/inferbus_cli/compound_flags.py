@@ -102,7 +102,8 @@ def _split(flag: str, entries: Iterable[str]) -> list[tuple[str, str, str]]:
     for entry in entries:
         left, equals, value = entry.partition("=")
         if not equals:
-            raise ValueError(f"{flag} is {quoted(entry)}; expected a setting, an equals sign and a value")
+            # The entry is not shown, since it may be a password that has lost its equals sign.
+            raise ValueError(f"{flag} has an entry with no equals sign; expected KEY=VALUE")
         scope, _, key = left.rpartition(",")
         triples.append((scope.strip().lower(), key.strip().lower().replace("-", "_"), value))
     return triples

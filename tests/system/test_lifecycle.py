@@ -1,5 +1,6 @@
 """Starting, and stopping."""
 
+import json
 import socket
 
 import numpy as np
@@ -79,6 +80,14 @@ def test_sigkill_leaves_no_process(command, repository):
         server.child.kill()
         assert children
         eventually(lambda: not any(map(is_running, children)))
+
+
+def test_the_caches_password_is_not_in_a_models_environment(command, repository):
+    add_python(repository, "echo")
+    entries = [f"redis,{entry}" for entry in ("host=127.0.0.1", f"port={free_port()}", "password=sesame")]
+    with serving(command, repository, INFERBUS_CACHE_CONFIG=json.dumps(entries)) as server:
+        (instance,) = server.descendants("echo_0")
+        assert not any("sesame" in value for value in instance.environ().values())
 
 
 def test_up_runs_its_workers_and_brokers_where_it_is_told(repository, threads, gate):

@@ -66,6 +66,12 @@ def test_a_bad_value_names_its_flag(flag):
         settings(flag)
 
 
+def test_a_mistyped_password_is_not_shown():
+    with pytest.raises(SetupError, match="--cache-config") as caught:
+        settings("--cache-config=redis,password:sesame")
+    assert "sesame" not in str(caught.value)
+
+
 def test_compound_flags_reach_a_child_unchanged():
     read = settings(*REDIS, "--rate-limit-resource=a:1", "--trust-peers=2001:db8::/32", "--trace-config=triton,file=f")
     assert read_settings(ServeSettings, argparse.Namespace(), as_variables(read)) == read
