@@ -94,3 +94,7 @@ def test_a_small_tensor_does_not_keep_the_inflated_body_that_it_came_in():
     decode_request(request := Request("m", []), memoryview(body), b"%d" % len(text), None, 32)
     body.clear()  # raises while any view of it lives
     assert request.inputs[0].data == b"\7"
+
+
+def test_a_length_may_have_any_number_of_leading_zeros():
+    assert take_head(bytearray(b"POST / HTTP/1.1\r\nContent-Length: " + b"0" * 5000 + b"7\r\n\r\n")).length == 7

@@ -28,7 +28,7 @@ class Head:
             raise invalid(f"not an HTTP/1.1 request ({error}); gRPC has a port of its own") from None
         self.method = parser.get_method()
         self.keep_alive = parser.should_keep_alive()
-        self.length = int(self.headers.get(b"content-length", 0))
+        self.length = int(self.headers.get(b"content-length", b"0")[-20:])  # the parser allows only zeros before those
         self.chunked = b"transfer-encoding" in self.headers
         if self.chunked and (coding := self.headers[b"transfer-encoding"]).lower() != b"chunked":
             raise invalid(f"Transfer-Encoding is {quoted(coding.decode('latin-1'))}; expected chunked, or none")
