@@ -1,7 +1,8 @@
 """Bounds what each model has unanswered, and refuses the rest at once. No I/O, and it is handed its clock.
 
 A queue that is longer than its callers' patience does only useless work: each request is given up just as its turn
-comes. So while most callers give up, a model is sent only what it can answer in half the time that they waited.
+comes. So once answers have dwindled and most callers give up, a model is sent only what it can answer in half the time
+that they waited.
 """
 
 from collections.abc import Callable
@@ -50,6 +51,7 @@ class _Load:
 
     def start_afresh(self, now: float) -> None:
         self.capacity = 0.0  # answers a second
+        self._usual_capacity = 0.0  # before the rounds that are being wasted
         self.patience_s = 0.0  # none unless load is being shed
         self.left_at = self.troubled_at = self._began_at = now
         self._answered = self._gave_up = self._wasted_rounds = 0
@@ -68,8 +70,13 @@ class _Load:
             self._end_round(now)
 
     def _end_round(self, now: float) -> None:
-        self.capacity = max(self._answered / (now - self._began_at), self.capacity * _CAPACITY_DECAY)
-        self._wasted_rounds = self._wasted_rounds + 1 if self._gave_up > self._answered else 0
+        rate = self._answered / (now - self._began_at)
+        self.capacity = max(rate, self.capacity * _CAPACITY_DECAY)
+        # While the others are answered as usual, callers who allow too little time harm only themselves.
+        if self._gave_up > self._answered and (self.patience_s or rate <= self._usual_capacity / 2):
+            self._wasted_rounds += 1
+        else:
+            self._wasted_rounds, self._usual_capacity = 0, self.capacity
         if self._wasted_rounds >= WASTED_ROUNDS:
             self.patience_s, self.troubled_at = self._waited_s / self._gave_up, now
         elif now - self.troubled_at > CALM_S:

@@ -1,5 +1,6 @@
 """The operations of the protocol. Descriptions are given as the dicts that HTTP sends as JSON."""
 
+import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -9,7 +10,7 @@ from inferbus.bus.base import Bus
 from inferbus.caller import Call, Caller
 from inferbus.datatypes import from_config_type
 from inferbus.errors import Code, InferError, invalid, quoted
-from inferbus.messages import Reply, Request
+from inferbus.messages import Reply, Request, sequence_of
 from inferbus.registry import orders
 from inferbus.registry.base import Registry
 from inferbus.registry.records import ModelRecord, State, VersionRecord
@@ -19,6 +20,7 @@ from inferbus_gateway.admission import Admission
 from inferbus_gateway.classification import classify
 from inferbus_gateway.context import Context, as_infer_error
 from inferbus_gateway.live_settings import LiveSettings
+from inferbus_gateway.open_sequences import OpenSequences
 from inferbus_gateway.regions import Place, Regions
 from inferbus_gateway.trust import Peer
 from inferbus_gateway.wishes import Wishes
@@ -64,6 +66,7 @@ class Service:
         self._min_workers = min_workers
         self._strict_readiness = strict_readiness
         self._draining = False
+        self._sequences = OpenSequences(time.monotonic)
 
     @property
     def started(self) -> bool:
@@ -134,9 +137,11 @@ class Service:
         return [(name, number) for name, model in models.items() for number in _loaded_versions(model)]
 
     def infer(self, request: Request, wishes: Wishes, peer: Peer, on_done: Callable[[Reply], None]) -> Call:
-        if self._draining:
+        if self._draining and not self._continues_sequence(request):
             raise InferError(Code.UNAVAILABLE, "this server is shutting down; retry on another")
         model = self.registry.catalog.serving(request.model)
+        if request.parameters and sequence_of(request) is not None:
+            on_done = self._following_sequence(request, on_done)
         if wishes.classes or wishes.sources or wishes.targets:
             targets = self._use_regions(request, wishes, peer) if wishes.sources or wishes.targets else {}
             on_done = partial(_finish_reply, model, wishes.classes, targets, on_done)
@@ -165,14 +170,30 @@ class Service:
         return self._regions
 
     async def drain(self, timeout_s: float) -> None:
-        """Refuse new requests, and see that those accepted get an answer or an error."""
+        """Refuse new work, and see that what has been accepted gets an answer or an error."""
         self._draining = True
-        await tasks.poll_until(lambda: not self._caller.unanswered(), timeout_s)
+        await tasks.poll_until(lambda: not (self._caller.unanswered() or self._sequences), timeout_s)
         for call in self._caller.unanswered():
             call.abort(InferError(Code.UNAVAILABLE, "this server shut down before the answer came; retry on another"))
 
     def config_for(self, request: Request) -> Json:
         return self._find_version(request.model, request.version)[1].config
+
+    def _continues_sequence(self, request: Request) -> bool:
+        starts = (request.parameters or {}).get("sequence_start")
+        return not starts and (request.model, sequence_of(request)) in self._sequences
+
+    def _following_sequence(self, request: Request, on_done: Callable[[Reply], None]) -> Callable[[Reply], None]:
+        batching = self.config_for(request).get("sequence_batching", {})  # an ensemble has none
+        ends = (request.parameters or {}).get("sequence_end")
+        idle_s = 0 if ends else batching.get("max_sequence_idle_microseconds", 10**6) / 1e6
+        self._sequences.keep(key := (request.model, sequence_of(request)), idle_s)
+
+        def note_and_pass_on(reply: Reply) -> None:
+            self._sequences.keep(key, 0 if reply.error else idle_s)
+            on_done(reply)
+
+        return note_and_pass_on
 
     def _checked_size(self, request: Request) -> int:
         """Text counts too, since it waits in memory beside the tensors."""

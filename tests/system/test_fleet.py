@@ -27,10 +27,10 @@ def gateways(repository):
     with Redis(repository.parent) as cache:
         flags = ["--workers=2", "--model-control-mode=explicit", "--load-model=around", "--load-model=cached"]
         flags += ["--cache-config=redis,host=127.0.0.1", f"--cache-config=redis,port={cache.port}"]
-        with serving("up", repository, *flags) as first:
+        with serving("up", repository, "--exit-timeout-secs=1", *flags) as first:
             cluster = json.loads(first.cluster_file.read_text())
             brokers = {"INFERBUS_NATS": cluster["nats"], "INFERBUS_REDIS": cluster["redis"]}
-            with Server("gateway", repository.parent, "--min-workers=2", **brokers) as second:
+            with Server("gateway", repository.parent, "--min-workers=2", "--exit-timeout-secs=1", **brokers) as second:
                 yield first, second
 
 

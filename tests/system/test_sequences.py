@@ -139,3 +139,15 @@ def test_an_open_sequence_finishes_on_the_old_model_after_a_reload(server, repos
     assert advance(server, "direct", 2, 1, start=True, end=True) == 10
     assert advance(server, "direct", 1, 1, end=True) == 2
     eventually(lambda: old not in [process.pid for process in server.descendants()])
+
+
+def test_after_sigterm_an_open_sequence_goes_on_to_its_end_and_no_other_starts(command, tmp_path):
+    add_python(tmp_path / "models", "direct", "tally", DIRECT)
+    with serving(command, tmp_path / "models") as server:
+        assert advance(server, "direct", 1, 5, start=True) == 5
+        server.child.terminate()
+        eventually(lambda: server.get("/v2/health/ready").status != 200)
+        with pytest.raises(InferenceServerException, match="shutting down"):
+            advance(server, "direct", 2, 1, start=True)
+        assert [advance(server, "direct", 1, 2), advance(server, "direct", 1, 3, "grpc", end=True)] == [7, 10]
+        assert server.child.wait() == 0

@@ -75,3 +75,17 @@ def test_each_model_stays_within_its_limits_and_is_refused_only_at_them(steps):
         else:
             with pytest.raises(InferError, match="--max-queued"):
                 admission.enter(*step)
+
+
+def test_a_busy_caller_who_allows_too_little_time_sheds_nobody_elses_load():
+    now = 0.0
+    admission = Admission(65536, 2**30, lambda: now)
+    patient = deque(admission.enter("m", 1) for _ in range(64))
+    for step in range(10_000):
+        hasty = admission.enter("m", 1)
+        now += STEP_S
+        hasty(False)
+        if step % 20 == 0:
+            patient.popleft()(True)
+            patient.append(admission.enter("m", 1))
+    assert len(patient) == 64
