@@ -31,6 +31,20 @@ Handler = Callable[[Msg], None]
 LINK_ERRORS = (nats.errors.Error, OSError)
 
 
+class _TolerantClient(Client):
+    """nats-py stops reading at headers or subjects that it cannot parse, and a queue would deliver those for ever."""
+
+    async def _process_headers(self, headers: bytes | None) -> dict[str, str] | None:
+        if headers and headers.startswith(b"NATS/1.0 "):
+            return {"Status": headers[9:12].decode("latin-1")}  # the only one that the bus reads
+        return None
+
+    def _build_message(
+        self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: dict[str, str] | None
+    ) -> Msg:
+        return Msg(self, subject.decode("latin-1"), reply.decode("latin-1"), data, headers, _sid=sid)
+
+
 class Link:
     """What is posted while the link is down is dropped. Its users repair that in `on_connect`."""
 
@@ -166,7 +180,7 @@ class Link:
         problems = []
         for url in list(self._urls):
             self._urls.append(self._urls.pop(0))  # if this server fails, the others are tried first
-            client = Client()
+            client = _TolerantClient()
             try:
                 # nats-py's own reconnection gives up after some server errors, and replays stale acks.
                 await client.connect(

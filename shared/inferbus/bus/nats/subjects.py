@@ -57,4 +57,4 @@ def private(process: str, purpose: str) -> str:
 
 
 def is_private(subject: str) -> bool:
-    return subject.startswith("_INBOX.")
+    return subject.startswith("_INBOX.") and subject.isascii() and subject.isprintable()

@@ -1,0 +1,67 @@
+"""A malformed message, published straight to NATS, harms nobody else."""
+
+import asyncio
+
+import pytest
+
+from inferbus.bus.nats import NatsBus, subjects
+from inferbus.caller import Caller
+from inferbus.memory.pool import Pool
+from inferbus.messages import Reply, Request
+
+QUEUE, ROLL_CALL = subjects.requests("m").encode(), subjects.roll_call("m").encode()
+
+
+def answer(delivery):
+    if delivery.request.id == "unforeseen":
+        raise OverflowError
+    delivery.respond(Reply([], 1))
+
+
+@pytest.fixture
+async def worker(nats):
+    await (bus := NatsBus(nats.url, Pool())).connect()
+    await bus.consume("m", 1, answer)
+    yield bus
+    await bus.close()
+
+
+@pytest.fixture
+async def caller(nats):
+    await (bus := NatsBus(nats.url, Pool())).connect()
+    yield Caller(bus)
+    await bus.close()
+
+
+@pytest.fixture
+async def publish(nats):
+    """Without a NATS client, which would refuse to send some of these."""
+    reader, writer = await asyncio.open_connection("127.0.0.1", nats.port)
+    writer.write(b'CONNECT {"verbose":false,"headers":true}\r\n')
+
+    async def send(subject, payload=b"", reply=b"", headers=b""):
+        sizes = len(headers), len(headers + payload)
+        writer.write(b"HPUB %s %s %d %d\r\n%s\r\nPING\r\n" % (subject, reply, *sizes, headers + payload))
+        await reader.readuntil(b"PONG\r\n")
+
+    yield send
+    writer.close()
+
+
+async def is_undisturbed(worker, caller):
+    replies = [await caller.wait_for(Request("m", [], timeout_s=4)) for _ in range(3)]
+    return replies == [Reply([], 1)] * 3 and worker._link.generation == 1
+
+
+@pytest.mark.parametrize("headers", [b"x", b"NATS/1.0", b"NATS/1.0 \xff\xff\xff\r\n\r\n", b"NATS/1.0 503 \xff\r\n\r\n"])
+async def test_broken_headers_are_ignored(worker, caller, publish, headers):
+    await publish(QUEUE, b"x", headers=headers)
+    assert await is_undisturbed(worker, caller)
+
+
+@pytest.mark.parametrize(
+    "reply", [b"_INBOX." + b"\xff" * 2000, b"_INBOX..", b"_INBOX.>"], ids=["bytes", "empty", "wildcard"]
+)
+async def test_a_broken_reply_address_is_ignored(worker, caller, publish, reply):
+    await publish(ROLL_CALL, reply=reply)
+    assert await is_undisturbed(worker, caller)
