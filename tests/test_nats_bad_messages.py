@@ -65,3 +65,8 @@ async def test_broken_headers_are_ignored(worker, caller, publish, headers):
 async def test_a_broken_reply_address_is_ignored(worker, caller, publish, reply):
     await publish(ROLL_CALL, reply=reply)
     assert await is_undisturbed(worker, caller)
+
+
+async def test_a_stray_echo_does_not_cut_a_worker_off(worker, caller, publish):
+    await publish(f"_INBOX.{worker._link.id}.echo".encode(), b"0")
+    assert await is_undisturbed(worker, caller)

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import secrets
 import time
 from collections.abc import Callable
 
@@ -34,7 +33,7 @@ class Puller:
         self._receive = receive
         self._window = PullWindow(window)
         self._subject = jetstream.pull_subject(model)
-        self._inbox = subjects.private(link.id, f"pull.{secrets.token_hex(6)}")
+        self._inbox = subjects.private(link.id, "pull")
         self._sweep_inbox = f"{self._inbox}.swept"
         self._sweeps = self._pulling = self._stopped = False
         self._in_doubt = False  # of whether the queue exists

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import secrets
 
 _PREFIX = "inferbus.v1"
 _MAX_TOKEN_CHARS = 200  # stream names end at 255
@@ -52,8 +53,8 @@ def tensor_releases(owner: str) -> str:
 
 
 def private(process: str, purpose: str) -> str:
-    """Where the NATS server itself answers a process."""
-    return f"_INBOX.{process}.{purpose}"
+    """Where the NATS server itself answers a process. Each is new, because a process's id is no secret."""
+    return f"_INBOX.{process}.{purpose}.{secrets.token_hex(6)}"
 
 
 def is_private(subject: str) -> bool:
