@@ -2,10 +2,13 @@
 
 import asyncio
 
+import msgpack
 import pytest
 
+from inferbus import wire
 from inferbus.bus.nats import NatsBus, subjects
 from inferbus.caller import Caller
+from inferbus.errors import Code
 from inferbus.memory.pool import Pool
 from inferbus.messages import Reply, Request
 
@@ -70,3 +73,14 @@ async def test_a_broken_reply_address_is_ignored(worker, caller, publish, reply)
 async def test_a_stray_echo_does_not_cut_a_worker_off(worker, caller, publish):
     await publish(f"_INBOX.{worker._link.id}.echo".encode(), b"0")
     assert await is_undisturbed(worker, caller)
+
+
+async def test_a_request_that_its_worker_trips_over_fails_alone(worker, caller):
+    reply = await caller.wait_for(Request("m", [], id="unforeseen", timeout_s=4))
+    assert reply.error.code is Code.INTERNAL
+    assert await is_undisturbed(worker, caller)
+
+
+def test_a_handle_too_long_to_measure_is_refused():
+    entry = msgpack.packb([7, [["X", "UINT8", [1], ["owner", b"key", 2**63]]]])
+    assert wire.read_request("m", entry)[1].code is Code.INVALID_ARGUMENT

@@ -90,7 +90,7 @@ class Handle(Struct, array_like=True, dict=True):
 
     owner: Token
     key: Key
-    length: Annotated[int, Meta(gt=0)]
+    length: Annotated[int, Meta(gt=0, lt=2**62)]
     if TYPE_CHECKING:
         lease: Lease = Lease()  # set by the receiver; no part of a message
 

@@ -130,16 +130,21 @@ class PullConsumer:
         except wire.MalformedError as error:
             log.warning("dropped a malformed message for model %s: %s", quoted(self._model), error)
             held.verdict = jetstream.TERMINATE
-        deliveries = list(held.deliveries.values())
+        deliveries = list(held.deliveries.items())
         if not deliveries:
             self.release(held)
         elif held.sender in self._presence.absent:
             self._presence.probe(held.sender)
         self.holdings.unanswered += len(deliveries)
         self.holdings.in_window += len(deliveries)
-        for delivery in deliveries:
+        for number, delivery in deliveries:
             in_sequence = delivery.request.parameters and sequence_of(delivery.request) is not None
-            self._on_delivery(delivery)
+            try:
+                self._on_delivery(delivery)
+            except Exception as error:  # or it and its neighbours would be held for ever
+                log.exception("model %s could not take a request", quoted(self._model))
+                if number in held.deliveries:
+                    delivery.respond(Reply.failure(InferError(Code.INTERNAL, f"the worker failed: {error!r}")))
             if in_sequence:
                 delivery.say_held()
         return len(deliveries)
