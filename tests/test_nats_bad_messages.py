@@ -84,3 +84,10 @@ async def test_a_request_that_its_worker_trips_over_fails_alone(worker, caller):
 def test_a_handle_too_long_to_measure_is_refused():
     entry = msgpack.packb([7, [["X", "UINT8", [1], ["owner", b"key", 2**63]]]])
     assert wire.read_request("m", entry)[1].code is Code.INVALID_ARGUMENT
+
+
+async def test_the_neighbours_of_an_entry_with_no_number_are_served(caller, publish):
+    await caller.bus.consume("m", 9, (deliveries := asyncio.Queue()).put_nowait)
+    await publish(QUEUE, msgpack.packb([1, "raw", [[1, [], None, [], "a"], "oops", [2, [], None, [], "b"]]]))
+    async with asyncio.timeout(4):
+        assert [(await deliveries.get()).request.id for _ in range(2)] == ["a", "b"]

@@ -160,8 +160,13 @@ class PullConsumer:
         refusal = self._refusal(envelope.version, deliveries)
         if refusal is not None:
             held.verdict = jetstream.TERMINATE
+        problem = ""
         for entry in envelope.entries:
-            number, request = wire.read_request(self._model, entry)
+            try:
+                number, request = wire.read_request(self._model, entry)
+            except wire.MalformedError as error:
+                problem = str(error)
+                continue
             request = refusal or request
             if isinstance(request, InferError):
                 self.replier.send(sender, number, Reply.failure(request), 0, inputs_free=False)
@@ -170,6 +175,8 @@ class PullConsumer:
                 if request.streamed and not held.repeated:
                     self._streams[sender, number] = delivery
                     held.streams += ((sender, number),)
+        if problem:
+            raise wire.MalformedError(problem)
 
     def _refusal(self, version: int, deliveries: int) -> InferError | None:
         if version != wire.VERSION:
