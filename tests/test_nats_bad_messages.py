@@ -8,9 +8,11 @@ import pytest
 from inferbus import wire
 from inferbus.bus.nats import NatsBus, subjects
 from inferbus.caller import Caller
-from inferbus.errors import Code
+from inferbus.errors import Code, InferError
 from inferbus.memory.pool import Pool
+from inferbus.memory.segments import Handle, Lease
 from inferbus.messages import Reply, Request
+from inferbus.tensors import Tensor
 
 QUEUE, ROLL_CALL = subjects.requests("m").encode(), subjects.roll_call("m").encode()
 
@@ -91,3 +93,16 @@ async def test_the_neighbours_of_an_entry_with_no_number_are_served(caller, publ
     await publish(QUEUE, msgpack.packb([1, "raw", [[1, [], None, [], "a"], "oops", [2, [], None, [], "b"]]]))
     async with asyncio.timeout(4):
         assert [(await deliveries.get()).request.id for _ in range(2)] == ["a", "b"]
+
+
+async def test_a_handle_that_only_announces_a_size_takes_no_room(nats):
+    await (bus := NatsBus(nats.url, pool := Pool(2**20))).connect()
+    (handle := Handle("nobody", b"key", 2**20)).lease = Lease()
+    fetching = asyncio.ensure_future(bus.fetch([Tensor("X", "UINT8", (2**20,), handle)]))
+    await bus.backlog("m")
+    await asyncio.sleep(0.1)
+    leased_bytes = pool.leased_bytes
+    with pytest.raises(InferError, match="was lost"):
+        await fetching
+    await bus.close()
+    assert leased_bytes == 0

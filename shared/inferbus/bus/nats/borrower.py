@@ -2,7 +2,7 @@
 
 import asyncio
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from inferbus import wire
 from inferbus.bus.nats import subjects
@@ -55,19 +55,22 @@ class Borrower:
         return data
 
     async def _copy(self, handle: Handle) -> Shared | None:
-        copy = self._pool.allocate(handle.length)
+        copy, charge = self._pool.allocate_unfilled(handle.length)
         step = min(CHUNK_BYTES, self._link.max_message_bytes)
         offsets = iter(range(0, handle.length, step))
-        copiers = (self._copy_chunks(handle, copy.view(), offsets, step) for _ in range(CHUNKS_PER_TENSOR))
+        copiers = (self._copy_chunks(handle, copy.view(), charge, offsets, step) for _ in range(CHUNKS_PER_TENSOR))
         return copy if all(await asyncio.gather(*copiers)) else None
 
-    async def _copy_chunks(self, handle: Handle, target: memoryview, offsets: Iterator[int], step: int) -> bool:
+    async def _copy_chunks(
+        self, handle: Handle, target: memoryview, charge: Callable[[int], None], offsets: Iterator[int], step: int
+    ) -> bool:
         for offset in offsets:
             end = min(offset + step, handle.length)
             while offset < end:  # the owner's server may allow less than ours
                 chunk = await self._read(handle, offset, end - offset)
                 if not 0 < len(chunk) <= end - offset:
                     return False
+                charge(len(chunk))
                 target[offset : offset + len(chunk)] = chunk
                 offset += len(chunk)
         return True
