@@ -104,3 +104,13 @@ async def test_a_worker_whose_queue_is_deleted_makes_it_again(connect, deliverie
         (await deliveries.get()).respond(ANSWER)
         assert await call == ANSWER
         await raw.jetstream().delete_stream(subjects.stream("m"))
+
+
+async def test_a_stream_is_cancelled_once_a_response_cannot_be_sent(nats, connect):
+    await (worker := NatsBus(nats.url, Pool(2**18))).connect()
+    await worker.consume("m", 1, (queue := asyncio.Queue()).put_nowait)
+    call = ask(await connect(), streamed=True)
+    (delivery := await queue.get()).respond(Reply([Tensor("Y", "UINT8", (2**19,), bytes(2**19))], final=False))
+    error = (await call).error
+    await worker.close()
+    assert (error.code, delivery.cancelled) == (Code.UNAVAILABLE, True)

@@ -1,5 +1,6 @@
 """What a worker remembers of the requests that it holds."""
 
+import asyncio
 from collections.abc import Callable
 from typing import Protocol
 
@@ -103,7 +104,8 @@ class NatsDelivery(Delivery):
             self.on_cancel = self.on_credit = None
         if not self.cancelled:
             inputs_free = self._lease is None or self._lease.reusable
-            holder.replier.send(held.sender, self._number, reply, self.request.timeout_s, inputs_free, index)
+            if not holder.replier.send(held.sender, self._number, reply, self.request.timeout_s, inputs_free, index):
+                asyncio.get_running_loop().call_soon(self.mark_cancelled)  # not from within its own response
         if reply.final:
             holder.holdings.release(1, self._in_window)
             self._in_window = False

@@ -22,10 +22,12 @@ class Replier:
         self._acks: list[tuple[str, bytes]] = []
         self._generation = 0
 
-    def send(self, sender: str, number: int, reply: Reply, timeout_s: float, inputs_free: bool, index: int = 0) -> None:
+    def send(self, sender: str, number: int, reply: Reply, timeout_s: float, inputs_free: bool, index: int = 0) -> bool:
+        """False says that an error went in its place, which ends the request for its caller."""
         if sender == self._link.id:  # a step of an ensemble that this worker runs
             self._submitter.answer(number, reply, inputs_free, index)
-            return
+            return True
+        sent = True
         try:
             outputs, loan = reply.outputs, None
             if not fit_inline(outputs, self._link.max_inline_bytes):
@@ -34,12 +36,13 @@ class Replier:
             if len(entry) > self._link.max_message_bytes:
                 raise InferError(Code.INTERNAL, "the reply has too many outputs for one message; raise max_payload")
         except InferError as error:
-            entry = wire.pack_reply(number, Reply.failure(error), [], None, inputs_free, index)
+            entry, sent = wire.pack_reply(number, Reply.failure(error), [], None, inputs_free, index), False
         if entries := self._replies.get(sender):
             entries.append(entry)
         else:
             self._replies[sender] = [entry]
             self._link.before_writing(self._post)
+        return sent
 
     def acknowledge(self, subject: str, verdict: bytes) -> None:
         if self._generation != self._link.generation:
