@@ -114,3 +114,16 @@ async def test_a_stream_is_cancelled_once_a_response_cannot_be_sent(nats, connec
     error = (await call).error
     await worker.close()
     assert (error.code, delivery.cancelled) == (Code.UNAVAILABLE, True)
+
+
+async def test_memory_that_two_workers_have_read_is_not_filled_again(nats, connect, deliveries, raw):
+    await (bus := NatsBus(nats.url, pool := Pool())).connect()
+    data = pool.share(bytes(2**18))
+    call = asyncio.ensure_future(Caller(bus).wait_for(Request("m", [Tensor("X", "UINT8", (2**18,), data)])))
+    (tensor,) = (delivery := await deliveries.get()).request.inputs
+    await (await connect()).fetch([tensor])  # a worker on this host, which is still running it
+    await raw.request(subjects.tensor_reads(tensor.data.owner), wire.pack(wire.ChunkRequest(tensor.data.key, 0, 9)))
+    delivery.respond(ANSWER)
+    await call
+    await bus.close()
+    assert not data.lease.reusable

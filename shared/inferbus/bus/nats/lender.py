@@ -22,6 +22,7 @@ KEY_BYTES = 16
 class _Offer:
     data: Shared
     mapped: bool = False
+    read: bool = False  # in any way
 
 
 class Loan:
@@ -101,7 +102,12 @@ class Lender:
 
     def find(self, key: bytes) -> Shared | None:
         offer = self._offers.get(key)
-        return offer.data if offer else None
+        if offer is None:
+            return None
+        if offer.mapped:  # the reader that says when it is done may not be the one with the mapping
+            offer.data.lease.spoil()
+        offer.read = True
+        return offer.data
 
     def _offer(self, data: Shared, loan: Loan) -> Handle:
         key = secrets.token_bytes(KEY_BYTES)
@@ -113,9 +119,9 @@ class Lender:
         offer = self._offers.get(key)
         if offer is None:
             return None
-        if offer.mapped:  # only one reader will say when it is done
+        if offer.read:  # only one reader will say when it is done
             offer.data.lease.spoil()
-        offer.mapped = True
+        offer.mapped = offer.read = True
         return offer.data
 
     def _read(self, message: Msg) -> None:
