@@ -126,7 +126,7 @@ class Client:
     def close(self) -> None:
         """Disconnect for good. Calls that are still waiting fail."""
         with self._lock:
-            if self._closed:
+            if self._closed or not self._thread.is_alive():  # after a fork, the connection is the parent's
                 return
             self._closed = True
         asyncio.run_coroutine_threadsafe(self._shut_down(), self._loop).result()

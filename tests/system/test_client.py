@@ -119,3 +119,15 @@ def test_infer_takes_types_and_shapes_from_the_model(server, arguments, printed)
 def test_infer_reports_a_mistake_in_one_line(server, arguments, words):
     result = processes.inferbus("infer", "--url", server.http, *arguments)
     assert (result.returncode, result.stderr.count("\n"), words in result.stderr) == (1, 1, True)
+
+
+def test_a_client_made_before_a_fork_can_be_closed_after_it():
+    script = """
+import os, signal, inferbus
+with inferbus.Client("nats://127.0.0.1:1"):
+    if child := os.fork():
+        assert os.waitpid(child, 0)[1] == 0
+    else:
+        signal.alarm(5)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
