@@ -37,6 +37,8 @@ def test_answers_are_held_against_those_expected(answers, errors, outcome):
     [
         ("worker", Entry("streamed", HIT, 99, 101, Outcome.ERROR, ""), True),
         ("worker", Entry("streamed", HIT, 98, 99, Outcome.ERROR, ""), False),
+        ("worker", Entry("streamed", HIT, 119, 119, Outcome.ERROR, ""), False),
+        ("gateway", Entry("plain", HIT, 119, 119, Outcome.ERROR, ""), False),
         ("worker", Entry("sequence", HIT, 99, 101, Outcome.WRONG, ""), False),
         ("worker", Entry("plain", HIT, 99, 101, Outcome.ERROR, ""), False),
         ("gateway", Entry("plain", HIT, 99, 101, Outcome.ERROR, ""), True),

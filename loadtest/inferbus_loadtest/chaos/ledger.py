@@ -45,4 +45,6 @@ def add_up(entries: Sequence[Entry], faults: Sequence[Fault]) -> Report:
 def _is_allowed(entry: Entry, fault: Fault | None) -> bool:
     if fault is None or entry.outcome is not Outcome.ERROR:
         return False
+    if entry.began_at > fault.healed_at + MAX_STALL_S:  # failing fast is no way of resuming
+        return False
     return entry.kind not in RERUNNABLE or (fault.ends_gateway and entry.gateway is fault.victim)
