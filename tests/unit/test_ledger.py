@@ -1,7 +1,11 @@
 """A chaos run must be able to fail."""
 
+import asyncio
+from types import SimpleNamespace
+
 import pytest
 
+from inferbus_loadtest.chaos import scenarios
 from inferbus_loadtest.chaos.calls import Outcome, judge
 from inferbus_loadtest.chaos.faults import Fault
 from inferbus_loadtest.chaos.ledger import add_up
@@ -49,3 +53,31 @@ def test_answers_are_held_against_those_expected(answers, errors, outcome):
 )
 def test_only_the_promised_errors_and_stalls_are_allowed(role, entry, allowed):
     assert (not add_up([entry], [Fault("kill", role, HIT, 8, began_at=100, healed_at=108)])["broken"]) == allowed
+
+
+@pytest.mark.parametrize(
+    ("first", "later", "running", "broken"),
+    [
+        (Outcome.WRONG, Outcome.RIGHT, True, "an answer was wrong"),
+        (Outcome.ERROR, Outcome.ERROR, True, "nothing was answered"),
+        (Outcome.RIGHT, Outcome.RIGHT, False, "it has died"),
+    ],
+)
+async def test_an_overload_run_can_fail(monkeypatch, first, later, running, broken):
+    outcomes = iter([first])
+
+    class Line:
+        def __init__(self, port):
+            pass
+
+        async def ask(self, *_, **__):
+            return await asyncio.sleep(0.05, (next(outcomes, later), ""))
+
+        async def close(self):
+            pass
+
+    monkeypatch.setattr(scenarios, "Line", Line)
+    monkeypatch.setattr(scenarios, "_CAPACITY_S", 0.05)
+    members = [SimpleNamespace(name="it", port=0, running=running)]
+    cluster = SimpleNamespace(gateways=members, members=members, memory_and_files=lambda: (1, 1))
+    assert broken in (await scenarios.overloaded(cluster, print, 0.1, 1))["broken"]

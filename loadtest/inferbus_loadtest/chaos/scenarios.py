@@ -34,16 +34,19 @@ async def with_faults(cluster: Cluster, say: Say, seed: int, count: int, request
     async with traffic.flowing():
         await traffic.recovered()
         for number, fault in enumerate(planned, 1):
+            if _deaths(cluster):  # a later fault would start it again
+                planned = planned[: number - 1]
+                break
             say(f"fault {number} of {count}, after {len(traffic.entries)} requests: {fault}")
             await faults.inflict(fault, cluster)
             await asyncio.sleep(SETTLE_S)
             if not await traffic.recovered():
                 stuck, planned = [f"{fault}: service did not resume"], planned[:number]
                 break
-        while len(traffic.entries) < requests and not stuck:
+        while len(traffic.entries) < requests and not (stuck or _deaths(cluster)):
             await asyncio.sleep(0.1)
     report = ledger.add_up(traffic.entries, planned)
-    report["broken"] += stuck + [f"{member.name} has died" for member in cluster.members if not member.running]
+    report["broken"] += stuck + _deaths(cluster)
     return report
 
 
@@ -62,7 +65,8 @@ async def overloaded(cluster: Cluster, say: Say, seconds: float, patience_s: flo
 
     async def offer(rate: float, for_s: float) -> float:
         began_at, sent = time.monotonic(), 0
-        counts.clear()
+        for outcome in (Outcome.RIGHT, Outcome.ERROR, Outcome.UNANSWERED):  # a wrong answer counts whenever it came
+            counts[outcome] = 0
         while (elapsed_s := time.monotonic() - began_at) < for_s:
             for _ in range(due := int(elapsed_s * rate) - sent):
                 calls.add(task := asyncio.create_task(call()))
@@ -84,6 +88,7 @@ async def overloaded(cluster: Cluster, say: Say, seconds: float, patience_s: flo
     for line in lines:
         await line.close()
     checks = {
+        "nothing was answered": not capacity,
         "useful throughput fell below capacity": rates[Outcome.RIGHT] < (1 - TOLERANCE) * capacity,
         "memory kept growing": memory_after > (1 + TOLERANCE / 5) * memory_before,
         "an answer was wrong": rates[Outcome.WRONG] > 0,
@@ -91,7 +96,7 @@ async def overloaded(cluster: Cluster, say: Say, seconds: float, patience_s: flo
     shown = {"capacity": capacity, "useful": rates[Outcome.RIGHT], "refused": rates[Outcome.ERROR]}
     row = {f"{name}/s": round(rate, 1) for name, rate in (shown | {"given up": rates[Outcome.UNANSWERED]}).items()}
     row |= {"MB at two thirds": memory_before // 10**6, "MB at the end": memory_after // 10**6}
-    return {"overload": [row], "broken": [what for what, failed in checks.items() if failed]}
+    return {"overload": [row], "broken": [what for what, failed in checks.items() if failed] + _deaths(cluster)}
 
 
 async def soaked(cluster: Cluster, say: Say, seconds: float, rate: float) -> Report:
@@ -110,9 +115,14 @@ async def soaked(cluster: Cluster, say: Say, seconds: float, rate: float) -> Rep
                 break
     await control.close()
     report, early = ledger.add_up(traffic.entries, []), samples[: max(1, len(samples) // 10)]
+    report["broken"] += _deaths(cluster)
     report["soak"] = []
     for index, (name, unit) in enumerate((("MB", 10**6), ("open files", 1))):
         first, last = (statistics.median(each[index] for each in part[-3:]) / unit for part in (early, samples))
         report["soak"].append({"measure": name, "at a tenth": round(first), "at the end": round(last)})
         report["broken"] += [f"{name} grew from {first:.0f} to {last:.0f}"] * (last > (1 + TOLERANCE) * first)
     return report
+
+
+def _deaths(cluster: Cluster) -> list[str]:
+    return [f"{member.name} has died" for member in cluster.members if not member.running]
