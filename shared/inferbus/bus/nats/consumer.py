@@ -130,16 +130,21 @@ class PullConsumer:
         except wire.MalformedError as error:
             log.warning("dropped a malformed message for model %s: %s", quoted(self._model), error)
             held.verdict = jetstream.TERMINATE
-        deliveries = list(held.deliveries.values())
+        deliveries = list(held.deliveries.items())
         if not deliveries:
             self.release(held)
         elif held.sender in self._presence.absent:
             self._presence.probe(held.sender)
         self.holdings.unanswered += len(deliveries)
         self.holdings.in_window += len(deliveries)
-        for delivery in deliveries:
+        for number, delivery in deliveries:
             in_sequence = delivery.request.parameters and sequence_of(delivery.request) is not None
-            self._on_delivery(delivery)
+            try:
+                self._on_delivery(delivery)
+            except Exception as error:  # or it and its neighbours would be held for ever
+                log.exception("model %s could not take a request", quoted(self._model))
+                if number in held.deliveries:
+                    delivery.respond(Reply.failure(InferError(Code.INTERNAL, f"the worker failed: {error!r}")))
             if in_sequence:
                 delivery.say_held()
         return len(deliveries)
@@ -155,8 +160,13 @@ class PullConsumer:
         refusal = self._refusal(envelope.version, deliveries)
         if refusal is not None:
             held.verdict = jetstream.TERMINATE
+        problem = ""
         for entry in envelope.entries:
-            number, request = wire.read_request(self._model, entry)
+            try:
+                number, request = wire.read_request(self._model, entry)
+            except wire.MalformedError as error:
+                problem = str(error)
+                continue
             request = refusal or request
             if isinstance(request, InferError):
                 self.replier.send(sender, number, Reply.failure(request), 0, inputs_free=False)
@@ -165,6 +175,8 @@ class PullConsumer:
                 if request.streamed and not held.repeated:
                     self._streams[sender, number] = delivery
                     held.streams += ((sender, number),)
+        if problem:
+            raise wire.MalformedError(problem)
 
     def _refusal(self, version: int, deliveries: int) -> InferError | None:
         if version != wire.VERSION:
