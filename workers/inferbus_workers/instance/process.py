@@ -13,9 +13,10 @@ from inferbus.errors import LoadError, quoted
 from inferbus.host import describe_exit
 from inferbus.processes import wait_for_exit
 from inferbus.tasks import spawn
-from inferbus_workers.backends.base import ModelSpec
+from inferbus_workers.backends.base import DEFAULT_MAX_BATCH_VARIABLE, ModelSpec
 from inferbus_workers.environments.choice import interpreter_for
 from inferbus_workers.environments.interpreter import Interpreter
+from inferbus_workers.environments.unpack import LIMIT_VARIABLE
 from inferbus_workers.instance.frames import Stop
 from inferbus_workers.instance.lane import Lane
 
@@ -24,7 +25,8 @@ _LAST_WORDS_S = 0.5  # for a process that has closed its lines to show how it en
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
 _NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-_SECRETS = ("INFERBUS_NATS", "INFERBUS_REDIS")
+_SETTINGS = ("INFERBUS_", "TRITONCACHE_")  # any of these may hold a password
+_PASSED_ON = (DEFAULT_MAX_BATCH_VARIABLE, LIMIT_VARIABLE, "INFERBUS_LOG_SETTINGS", "INFERBUS_CLUSTER_FILE")
 
 NewLane = Callable[[socket.socket, Callable[[], None]], Lane]
 
@@ -106,4 +108,5 @@ class InstanceProcess:
 
 def _environment(spec: ModelSpec) -> dict[str, str]:
     defaults = dict.fromkeys(_THREAD_VARIABLES, str(spec.threads)) | {"PYTHONUNBUFFERED": "1"} | _NO_TELEMETRY
-    return defaults | {name: value for name, value in os.environ.items() if name not in _SECRETS}
+    kept = (name for name in os.environ if name in _PASSED_ON or not name.startswith(_SETTINGS))
+    return defaults | {name: os.environ[name] for name in kept}
