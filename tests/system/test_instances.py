@@ -1,7 +1,11 @@
 """An instance's process: what it is given, what ends it, and what ends with it."""
 
+import psutil
+import pytest
+
+from kit.processes import eventually, is_running
 from kit.repository import BATCHED, add_model, add_python, parameter
-from kit.server import serving
+from kit.server import json_request, serving
 
 HANGS_SOON = parameter("inferbus.hang_timeout_secs", 1)
 
@@ -21,3 +25,29 @@ def test_a_model_gets_the_servers_variables_but_not_its_passwords(repository):
         (instance,) = server.descendants("inferbus_workers.instance.main")
         variables = instance.environ()
     assert variables["MODELS_OWN"] == "kept" and not variables.keys() & secrets.keys()
+
+
+STARTS_A_PROGRAM = """
+import subprocess, time
+
+class TritonPythonModel:
+    def initialize(self, args):
+        subprocess.Popen(["sleep", "30"])
+
+    def execute(self, requests):
+        time.sleep(30)
+"""
+
+
+@pytest.mark.parametrize("ending", ["hang", "crash", "unload", "server killed"])
+def test_the_programs_that_a_model_starts_end_with_its_instance(repository, ending):
+    add_source(repository, "parent", STARTS_A_PROGRAM, BATCHED + HANGS_SOON + parameter("inferbus.at_most_once", 1))
+    with serving("serve", repository, "--model-control-mode=explicit", "--load-model=parent") as server:
+        (program,) = server.descendants("sleep")
+        if ending == "hang":
+            server.post("/v2/models/parent/infer", json_request(1))
+        elif ending == "unload":
+            server.post("/v2/repository/models/parent/unload")
+        else:
+            (program.parent() if ending == "crash" else psutil.Process(server.child.pid)).kill()
+        eventually(lambda: not is_running(program), patience_s=5)

@@ -26,7 +26,7 @@ def main() -> None:
     del sys.argv[1:]  # models that parse arguments must not find ours
     die_with_parent(parent)
     for number in (signal.SIGINT, signal.SIGTERM):
-        # These reach the whole process group, and it is the worker that decides when a model has drained.
+        # A service manager sends these to every process, and it is the worker that decides when a model has drained.
         # A handler, unlike SIG_IGN, is not inherited by the programs that a model starts.
         signal.signal(number, lambda *_: None)
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import dataclasses
+import fcntl
 import os
+import signal
 import socket
 import subprocess
 from collections.abc import Callable
@@ -84,13 +86,17 @@ class InstanceProcess:
                 stdin=subprocess.DEVNULL,
                 pass_fds=fds,
                 env=interpreter.variables,
+                process_group=0,
             )
+            fuse = _fuse_for(self._child.pid)
         except (OSError, ValueError) as error:
             raise LoadError(f"cannot start a process: {error}") from None
-        self._watcher = spawn(self._watch(self._child))
+        self._watcher = spawn(self._watch(self._child, fuse))
 
-    async def _watch(self, child: "subprocess.Popen[bytes]") -> None:
+    async def _watch(self, child: "subprocess.Popen[bytes]", fuse: tuple[int, int]) -> None:
         ending = describe_exit(await wait_for_exit(child))
+        for end in fuse:
+            os.close(end)
         ending = self._killed_for or ending
         reason = f"the process of model {quoted(self.spec.name)} {ending}; see the server's log"
         self._on_exit(self, reason)
@@ -104,6 +110,16 @@ class InstanceProcess:
         if self._child is not None:
             with contextlib.suppress(ProcessLookupError):
                 self._child.kill()
+
+
+def _fuse_for(group: int) -> tuple[int, int]:
+    """A pipe whose closing kills a process group. The kernel sends the signal, so it works after a SIGKILL too."""
+    ends = os.pipe()
+    for end in ends:  # whichever closes first sets off the other
+        fcntl.fcntl(end, fcntl.F_SETOWN, -group)
+        fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+    return ends
 
 
 def _environment(spec: ModelSpec) -> dict[str, str]:
