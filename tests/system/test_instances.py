@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from kit.processes import eventually, is_running
-from kit.repository import BATCHED, add_model, add_python, parameter
+from kit.repository import BATCHED, DECOUPLED, add_model, add_python, parameter
 from kit.server import json_request, serving
 
 HANGS_SOON = parameter("inferbus.hang_timeout_secs", 1)
@@ -51,3 +51,29 @@ def test_the_programs_that_a_model_starts_end_with_its_instance(repository, endi
         else:
             (program.parent() if ending == "crash" else psutil.Process(server.child.pid)).kill()
         eventually(lambda: not is_running(program), patience_s=5)
+
+
+STOPS_ITS_LOOP = """
+import sys, time
+import triton_python_backend_utils as pb_utils
+
+class TritonPythonModel:
+    async def execute(self, requests):
+        x = requests[0].inputs()[0].as_numpy()
+        if x.item() == 1:
+            sys.exit(3)
+        response = pb_utils.InferenceResponse([pb_utils.Tensor("Y", x)])
+        requests[0].get_response_sender().send(response, pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+        if x.item() == 2:
+            time.sleep(30)
+"""
+
+
+@pytest.mark.parametrize(("x", "words"), [(1, "exited with status"), (2, "ended as hung")])
+def test_a_decoupled_model_whose_event_loop_exits_or_hangs_is_replaced(repository, x, words):
+    add_source(repository, "looping", STOPS_ITS_LOOP, BATCHED + DECOUPLED + HANGS_SOON)
+    with serving("serve", repository, "--request-timeout-secs=3") as server:
+        for each in (x, 0):
+            server.post("/v2/models/looping/generate", {"X": each})
+        assert words in server.log
+        eventually(lambda: server.post("/v2/models/looping/generate", {"X": 0}).status == 200)

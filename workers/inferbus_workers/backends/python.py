@@ -4,8 +4,10 @@ import asyncio
 import importlib.util
 import inspect
 import json
+import os
 import sys
 import threading
+import traceback
 from collections.abc import Coroutine, Sequence
 from functools import partial
 from importlib.machinery import SourceFileLoader
@@ -88,10 +90,19 @@ class PythonBackend:
             return self._loop.run_until_complete(execution)
         # As in Triton, the next batch may begin while this one waits.
         if self._loop_thread is None:
-            self._loop_thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+            self._loop_thread = threading.Thread(target=self._run_loop, daemon=True)
             self._loop_thread.start()
         self._loop.call_soon_threadsafe(tasks.spawn, self._answer_for(execution, batch))
+        self._loop.call_soon_threadsafe((taken := threading.Event()).set)
+        taken.wait()  # a loop that is stuck then shows as a hung batch, and one that is busy takes no more work
         return None
+
+    def _run_loop(self) -> None:
+        try:
+            self._loop.run_forever()
+        except BaseException:  # such as sys.exit(), after which nothing could be answered
+            traceback.print_exc()
+            os._exit(1)
 
     async def _answer_for(self, execution: Coroutine[Any, Any, Any], batch: Sequence[Item]) -> None:
         try:
