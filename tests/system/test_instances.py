@@ -77,3 +77,26 @@ def test_a_decoupled_model_whose_event_loop_exits_or_hangs_is_replaced(repositor
             server.post("/v2/models/looping/generate", {"X": each})
         assert words in server.log
         eventually(lambda: server.post("/v2/models/looping/generate", {"X": 0}).status == 200)
+
+
+CANCELS_FROM_A_THREAD = """
+import json, threading
+import triton_python_backend_utils as pb_utils
+
+class TritonPythonModel:
+    def execute(self, requests):
+        orders = json.loads(requests[0].parameters())
+        call = pb_utils.InferenceRequest(model_name="streamer", inputs=requests[0].inputs(), parameters=orders)
+        responses = call.exec(decoupled=True)
+        next(responses)
+        threading.Timer(0.2, responses.cancel).start()
+        return list(responses)
+"""
+
+
+def test_cancelling_a_called_stream_wakes_the_thread_that_reads_it(repository, gate):
+    add_source(repository, "caller", CANCELS_FROM_A_THREAD)
+    add_python(repository, "streamer", "streamer", BATCHED + DECOUPLED)
+    with serving("serve", repository, "--request-timeout-secs=5", "--exit-timeout-secs=1") as server:
+        answer = server.post("/v2/models/caller/infer", json_request(1, parameters=gate.parameters))
+    assert "the call was cancelled" in answer.json["error"]

@@ -34,6 +34,7 @@ class Services:
             elif isinstance(frame, frames.Abandon):
                 lane.grants.pop(frame.call, None)
                 lane.at_end.pop(frame.call, lambda: None)()
+                lane.send(Answer(frame.call))
             elif isinstance(frame, frames.Control):
                 tasks.spawn(self._control(lane, frame))
             elif isinstance(frame, frames.OpenMetric):

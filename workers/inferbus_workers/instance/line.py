@@ -19,6 +19,7 @@ from inferbus_workers.instance import frames
 from inferbus_workers.instance.frames import Answer, Failure, Frame
 
 _READ_BYTES = 256 * 1024
+_ABANDONED = Failure(Code.CANCELLED, "the call was cancelled")
 
 
 class Line:
@@ -53,17 +54,19 @@ class Line:
         return call
 
     def next_answer(self, call: int) -> Answer:
-        answers = self._answers[call]
+        if (answers := self._answers.get(call)) is None:
+            return Answer(call, failure=_ABANDONED)
         self.wait_until(answers.__len__)
         answer = (
             answers.popleft() if answers else Answer(call, failure=Failure(Code.UNAVAILABLE, "the worker has gone"))
         )
         if answer.final:
-            del self._answers[call]
+            self._answers.pop(call, None)
         return answer
 
     def abandon_call(self, call: int) -> None:
-        if self._answers.pop(call, None) is not None:
+        if (answers := self._answers.pop(call, None)) is not None:
+            answers.append(Answer(call, failure=_ABANDONED))  # for a thread that waits; the worker's answer wakes it
             self.send(frames.Abandon(call))
 
     def is_cancelled(self, number: int) -> bool:
