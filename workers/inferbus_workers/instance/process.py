@@ -66,6 +66,7 @@ class InstanceProcess:
 
     async def stop(self, patience_s: float) -> None:
         if self._watcher is None:
+            self._end("it was never started")
             return
         for lane in self.lanes:
             lane.send(Stop())
@@ -98,7 +99,9 @@ class InstanceProcess:
         for end in fuse:
             os.close(end)
         ending = self._killed_for or ending
-        reason = f"the process of model {quoted(self.spec.name)} {ending}; see the server's log"
+        self._end(f"the process of model {quoted(self.spec.name)} {ending}; see the server's log")
+
+    def _end(self, reason: str) -> None:
         self._on_exit(self, reason)
         for lane in self.lanes:
             lane.end(reason)
