@@ -1,8 +1,10 @@
+import re
+
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
-from kit.repository import add_model, tensor
+from kit.repository import add_model, parameter, tensor
 from kit.server import floats, serving
 
 
@@ -23,6 +25,8 @@ def server(tmp_path_factory):
     add_model(repository, "bare", None, onnx_file(NEGATE))
     add_model(repository, "fixed", None, onnx_file(NEGATE, (TensorProto.FLOAT, [3, 2])))
     add_model(repository, "fours", WAITS_FOR_FOUR, onnx_file(NEGATE))
+    tuning = ("enable_mem_arena", "session.use_env_allocators", "inferbus.at_most_once", "gpu_mem_limit")
+    add_model(repository, "tuned", "".join(parameter(key, 0) for key in tuning), onnx_file(NEGATE))
     add_model(repository, "strings", None, onnx_file(IDENTITY, (TensorProto.STRING, [2])))
     add_model(repository, "bfloat", None, onnx_file(IDENTITY, (TensorProto.BFLOAT16, [2])))
     add_model(repository, "mistyped", tensor("input", "X", "INT8", [-1, 2]), onnx_file(NEGATE))
@@ -58,3 +62,7 @@ def test_strings_and_bfloat16_pass_through(server):
 def test_a_model_that_cannot_load_names_its_file_and_the_cause(server, model, words):
     (reason,) = (row["reason"] for row in server.post("/v2/repository/index").json if row["name"] == model)
     assert f"{model}/1/model.onnx" in reason and words in reason
+
+
+def test_a_parameter_that_is_not_read_gets_a_warning(server):
+    assert re.findall(r"parameter (\S+) has no effect", server.log) == ["gpu_mem_limit"]

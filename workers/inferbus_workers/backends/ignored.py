@@ -17,3 +17,10 @@ def warn_of_ignored(spec: ModelSpec, reasons: Mapping[str, str]) -> None:
     for key, reason in reasons.items():
         if spec.parameter(key) is not None:
             _log.warning("model %s: parameter %s has no effect; %s", quoted(spec.name), key, reason)
+
+
+def warn_of_others(spec: ModelSpec, *known: str) -> None:
+    """A known name that ends with a dot stands for all that begin with it."""
+    prefixes = ("inferbus.", *(name for name in known if name.endswith(".")))
+    others = [key for key in spec.config["parameters"] if key not in known and not key.startswith(prefixes)]
+    warn_of_ignored(spec, dict.fromkeys(others, f"this backend reads {', '.join(known)}"))

@@ -13,6 +13,7 @@ from inferbus.arrays import DTYPES, Array
 from inferbus.errors import LoadError, invalid, quoted
 from inferbus_workers.backends import completion
 from inferbus_workers.backends.base import Arrays, Config, Item, ModelSpec
+from inferbus_workers.backends.ignored import warn_of_others
 from inferbus_workers.backends.joining import Joiner
 from inferbus_workers.backends.strings import decode_strings
 
@@ -21,6 +22,14 @@ _DATATYPES = {f"tensor({dtype.name})": name for name, dtype in DTYPES.items()} |
     "tensor(double)": "FP64",
     "tensor(string)": "BYTES",
 }
+_PARAMETERS = (
+    "intra_op_thread_count",
+    "inter_op_thread_count",
+    "execution_mode",
+    "enable_mem_arena",
+    "enable_mem_pattern",
+    "session.",
+)
 _ONNX_BFLOAT16 = 16
 _GRAPH_LEVELS = {  # by Triton's optimization.graph.level
     -1: ort.GraphOptimizationLevel.ORT_ENABLE_BASIC,
@@ -76,6 +85,7 @@ class OnnxBackend:
 
 
 def _session_options(spec: ModelSpec) -> Any:
+    warn_of_others(spec, *_PARAMETERS)
     options = ort.SessionOptions()
     # The instances share one pool, and each adds its own thread to it.
     default_threads = max(1, spec.cores - spec.lanes + 1)

@@ -10,6 +10,7 @@ from inferbus.arrays import DTYPES, Array
 from inferbus.errors import Code, InferError, quoted
 from inferbus_workers.backends import completion
 from inferbus_workers.backends.base import Arrays, Config, Item, ModelSpec
+from inferbus_workers.backends.ignored import warn_of_others
 from inferbus_workers.backends.joining import Joiner
 from inferbus_workers.backends.strings import decode_strings
 from inferbus_workers.backends.torch_programs import load_program
@@ -17,6 +18,9 @@ from inferbus_workers.backends.torch_programs import load_program
 
 class TorchBackend:
     def __init__(self, spec: ModelSpec) -> None:
+        warn_of_others(
+            spec, "INTRA_OP_THREAD_COUNT", "INTER_OP_THREAD_COUNT", "INFERENCE_MODE", "DISABLE_OPTIMIZED_EXECUTION"
+        )
         torch.set_num_threads(spec.whole_parameter("INTRA_OP_THREAD_COUNT", 0) or spec.threads)
         torch.set_num_interop_threads(spec.whole_parameter("INTER_OP_THREAD_COUNT", 0) or 1)
         self._file = spec.file
