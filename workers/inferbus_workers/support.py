@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from inferbus.config.rules import is_ensemble
 from inferbus.errors import LoadError, quoted
 from inferbus.protos import Message, model_config_pb2
 from inferbus_workers.ensemble.graph import RUN_IF
@@ -20,7 +21,7 @@ _IGNORED = (
     "optimization.eager_batching",
 )
 _IGNORED_IN_GROUPS = ("secondary_devices", "profile", "host_policy")
-_OWN_PARAMETERS = (PAD, RUN_IF, AT_MOST_ONCE, HANG_TIMEOUT)
+_OWN_PARAMETERS = (PAD, f"{RUN_IF}STEP", AT_MOST_ONCE, HANG_TIMEOUT)
 
 
 def refuse_unsupported(config: Message) -> None:
@@ -35,8 +36,8 @@ def refuse_unsupported(config: Message) -> None:
     if any(group.kind == model_config_pb2.ModelInstanceGroup.KIND_GPU for group in config.instance_group):
         raise LoadError("instance_group asks for KIND_GPU, but this release runs models on the CPU; use KIND_CPU")
     for key in config.parameters:
-        if key.startswith("inferbus.") and not key.startswith(_OWN_PARAMETERS):
-            raise LoadError(f"parameter {quoted(key)} is not known; ours begin with {' or '.join(_OWN_PARAMETERS)}")
+        if key.startswith("inferbus.") and key not in _OWN_PARAMETERS and not key.startswith((PAD, RUN_IF)):
+            raise LoadError(f"parameter {quoted(key)} is not known; ours are {', '.join(_OWN_PARAMETERS)}")
     runs_at_most_once(config)
     hang_timeout_s(config, 0)
 
@@ -46,6 +47,8 @@ def ignored_fields(config: Message) -> Iterator[str]:
     for name in _IGNORED_IN_GROUPS:
         if any(_is_set(group, name) for group in config.instance_group):
             yield f"instance_group.{name}"
+    misplaced = (PAD, HANG_TIMEOUT) if is_ensemble(config) else RUN_IF
+    yield from (f"parameters.{key}" for key in sorted(config.parameters) if key.startswith(misplaced))
 
 
 def _is_set(message: Message, path: str) -> bool:
