@@ -1,5 +1,7 @@
 import pytest
 from google.protobuf import text_format
+from hypothesis import given
+from hypothesis import strategies as st
 
 from inferbus.errors import Code, InferError
 from inferbus.protos import model_config_pb2
@@ -56,3 +58,16 @@ def test_each_level_fills_alone_and_a_delayed_request_frees_its_own_place():
         queue.enter(None)
     queue.leave(place.rank + 1)
     assert (caught.value.code, queue.enter(None)) == (Code.UNAVAILABLE, place)
+
+
+@given(st.lists(st.tuples(st.sampled_from(["enter", "enter", "leave", "leave late"]), st.integers(1, 3))))
+def test_a_request_is_refused_exactly_when_its_level_is_full(actions):
+    queue, waiting = rules(LEVELS + "default_queue_policy { max_queue_size: 2 }"), {1: [], 2: [], 3: []}
+    for action, level in actions:
+        if action == "enter" and len(waiting[level]) == 2:
+            with pytest.raises(InferError, match="max_queue_size"):
+                queue.enter({"priority": level})
+        elif action == "enter":
+            waiting[level].append(queue.enter({"priority": level}))
+        elif waiting[level]:
+            queue.leave(waiting[level].pop().rank + (action == "leave late"))
