@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import dataclasses
+import fcntl
 import os
+import signal
 import socket
 import subprocess
 from collections.abc import Callable
@@ -13,9 +15,10 @@ from inferbus.errors import LoadError, quoted
 from inferbus.host import describe_exit
 from inferbus.processes import wait_for_exit
 from inferbus.tasks import spawn
-from inferbus_workers.backends.base import ModelSpec
+from inferbus_workers.backends.base import DEFAULT_MAX_BATCH_VARIABLE, ModelSpec
 from inferbus_workers.environments.choice import interpreter_for
 from inferbus_workers.environments.interpreter import Interpreter
+from inferbus_workers.environments.unpack import LIMIT_VARIABLE
 from inferbus_workers.instance.frames import Stop
 from inferbus_workers.instance.lane import Lane
 
@@ -24,7 +27,8 @@ _LAST_WORDS_S = 0.5  # for a process that has closed its lines to show how it en
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
 _NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-_SECRETS = ("INFERBUS_NATS", "INFERBUS_REDIS")
+_SETTINGS = ("INFERBUS_", "TRITONCACHE_")  # any of these may hold a password
+_PASSED_ON = (DEFAULT_MAX_BATCH_VARIABLE, LIMIT_VARIABLE, "INFERBUS_LOG_SETTINGS", "INFERBUS_CLUSTER_FILE")
 
 NewLane = Callable[[socket.socket, Callable[[], None]], Lane]
 
@@ -62,6 +66,7 @@ class InstanceProcess:
 
     async def stop(self, patience_s: float) -> None:
         if self._watcher is None:
+            self._end("it was never started")
             return
         for lane in self.lanes:
             lane.send(Stop())
@@ -82,15 +87,21 @@ class InstanceProcess:
                 stdin=subprocess.DEVNULL,
                 pass_fds=fds,
                 env=interpreter.variables,
+                process_group=0,
             )
+            fuse = _fuse_for(self._child.pid)
         except (OSError, ValueError) as error:
             raise LoadError(f"cannot start a process: {error}") from None
-        self._watcher = spawn(self._watch(self._child))
+        self._watcher = spawn(self._watch(self._child, fuse))
 
-    async def _watch(self, child: "subprocess.Popen[bytes]") -> None:
+    async def _watch(self, child: "subprocess.Popen[bytes]", fuse: tuple[int, int]) -> None:
         ending = describe_exit(await wait_for_exit(child))
+        for end in fuse:
+            os.close(end)
         ending = self._killed_for or ending
-        reason = f"the process of model {quoted(self.spec.name)} {ending}; see the server's log"
+        self._end(f"the process of model {quoted(self.spec.name)} {ending}; see the server's log")
+
+    def _end(self, reason: str) -> None:
         self._on_exit(self, reason)
         for lane in self.lanes:
             lane.end(reason)
@@ -104,6 +115,17 @@ class InstanceProcess:
                 self._child.kill()
 
 
+def _fuse_for(group: int) -> tuple[int, int]:
+    """A pipe whose closing kills a process group. The kernel sends the signal, so it works after a SIGKILL too."""
+    ends = os.pipe()
+    for end in ends:  # whichever closes first sets off the other
+        fcntl.fcntl(end, fcntl.F_SETOWN, -group)
+        fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+    return ends
+
+
 def _environment(spec: ModelSpec) -> dict[str, str]:
     defaults = dict.fromkeys(_THREAD_VARIABLES, str(spec.threads)) | {"PYTHONUNBUFFERED": "1"} | _NO_TELEMETRY
-    return defaults | {name: value for name, value in os.environ.items() if name not in _SECRETS}
+    kept = (name for name in os.environ if name in _PASSED_ON or not name.startswith(_SETTINGS))
+    return defaults | {name: os.environ[name] for name in kept}
