@@ -54,6 +54,22 @@ def test_a_fleet_shares_its_work_and_exports_each_count_once(repository, tmp_pat
         assert gateways[0].post("/v2/models/echo/infer", json_request(1)).status == 503
 
 
+def test_the_last_worker_drains_a_model_before_the_one_that_it_calls(repository, tmp_path, nats, redis, threads, gate):
+    add_python(repository, "echo")
+    add_python(repository, "forward", "forward")
+    with (
+        worker(repository, nats.url, redis.url) as only,
+        Server("gateway", tmp_path, f"--nats={nats.url}", f"--redis={redis.url}") as gateway,
+    ):
+        assert gateway.infer("forward", {"X": floats([1])})["Y"].item() == 1
+        held = threads.submit(gateway.infer, "forward", {"X": floats([2])}, parameters=gate.parameters)
+        gate.wait_until("entered")
+        only.child.terminate()
+        eventually(lambda: gateway.get("/v2/models/echo/ready").status != 200)
+        gate.open()
+        assert held.result()["Y"].item() == 2
+
+
 @pytest.fixture
 def other_host():
     """A network namespace, joined to this one by a cable. Gives our address on it, and how to run a command there."""

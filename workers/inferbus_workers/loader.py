@@ -169,7 +169,7 @@ class Loader:
             with source.blamed():
                 if step.model not in self._models:
                     raise LoadError(f"{step} is not in the model repository")
-                if name in self._reachable_from(step.model):
+                if name in self.reachable_from(step.model):
                     raise LoadError(f"{step} leads back to this ensemble")
         if steps:
             await asyncio.wait([self._load_once(step, attempt) for step in steps])
@@ -231,12 +231,12 @@ class Loader:
     def _rewire(self) -> None:
         """Ensembles follow their steps, the innermost first."""
         names = [name for name, steps in self._steps.items() if steps]
-        for name in sorted(names, key=lambda name: len(self._reachable_from(name))):
+        for name in sorted(names, key=lambda name: len(self.reachable_from(name))):
             for ensemble in self._models[name].ensembles:
                 ensemble.rewire()
         self._facilities.on_state_change()
 
-    def _reachable_from(self, name: str) -> set[str]:
+    def reachable_from(self, name: str) -> set[str]:
         reached, frontier = set[str](), {name}
         while frontier:
             reached |= frontier

@@ -46,6 +46,10 @@ class Model:
     def serving(self) -> bool:
         return self._state is State.READY
 
+    @property
+    def pulling(self) -> bool:
+        return self._consumer is not None
+
     def find_version(self, number: int | None) -> ServedVersion | None:
         return self._latest if number is None else self.versions.get(number)
 

@@ -19,6 +19,7 @@ from inferbus_workers.instance.lane import Lane
 
 class Services:
     def __init__(self, bus: Bus, registry: Registry, metrics: CustomMetrics, is_local: Callable[[str], bool]) -> None:
+        self.called: set[str] = set()  # the models of this worker that others have called
         self._caller = Caller(bus)
         self._registry = registry
         self._metrics = metrics
@@ -47,7 +48,9 @@ class Services:
             lane.send(Answer(frame.call, failure=Failure.of(error)))
 
     def _infer(self, lane: Lane, frame: frames.Infer) -> None:
-        if not self._is_local(frame.request.model):  # the catalog may trail a model that has only just loaded
+        if self._is_local(frame.request.model):  # the catalog may trail a model that has only just loaded
+            self.called.add(frame.request.model)
+        else:
             self._registry.catalog.serving(frame.request.model)
         on_reply = partial(_pass_reply, lane, frame.call, frame.request.streamed)
         call = self._caller.call(frame.request, on_reply)

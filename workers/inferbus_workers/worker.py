@@ -49,10 +49,11 @@ class Worker:
         self._models = {name: Model(name, folder) for name, folder in find_models(options.repositories).items()}
         metrics = CustomMetrics()
         self._reporter = Reporter(registry, self._models, metrics)
+        self._services = Services(bus, registry, metrics, self._takes_calls)
         facilities = Facilities(
             bus,
             pool,
-            Services(bus, registry, metrics, lambda name: name in self._models and self._models[name].serving),
+            self._services,
             options.cores,
             options.completes_configs,
             options.hang_timeout_s,
@@ -104,13 +105,17 @@ class Worker:
         await asyncio.gather(*(model.stop() for model in self._models.values()))
 
     async def _drain(self) -> None:
-        depths = {model: self._loader.depth_of(name) for name, model in self._models.items()}
+        called = {name for each in self._services.called for name in self._loader.reachable_from(each)}
+        depths = {model: (name not in called, self._loader.depth_of(name)) for name, model in self._models.items()}
         for model in depths:
             model.begin_unloading()
         self._reporter.note_state_change()
-        # Ensembles go first, because the requests that they hold still need their steps.
+        # Ensembles and callers go first, because the requests that they hold still need the others.
         for depth in sorted(set(depths.values()), reverse=True):
             await asyncio.gather(*(model.drain() for model in depths if depths[model] == depth))
+
+    def _takes_calls(self, name: str) -> bool:
+        return name in self._models and self._models[name].pulling
 
     def _pass_log_settings_on(self) -> None:
         if logs.current != self._log_settings:

@@ -19,15 +19,13 @@ from inferbus_workers.backends.base import ModelSpec
 from inferbus_workers.checking.verdict import Verdict
 from inferbus_workers.environments.choice import interpreter_for
 from inferbus_workers.environments.interpreter import Interpreter
+from inferbus_workers.instance.variables import variables_for
 
 PATIENCE_S = 300
 
-_NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-_SECRETS = ("INFERBUS_NATS", "INFERBUS_REDIS")
-
 
 def probe(spec: ModelSpec) -> Verdict:
-    variables = _NO_TELEMETRY | {name: value for name, value in os.environ.items() if name not in _SECRETS}
+    variables = variables_for(spec)
     if spec.config["backend"] != "python":
         return _ask("child", Interpreter(sys.executable, variables), spec)
     try:

@@ -15,20 +15,16 @@ from inferbus.errors import LoadError, quoted
 from inferbus.host import describe_exit
 from inferbus.processes import wait_for_exit
 from inferbus.tasks import spawn
-from inferbus_workers.backends.base import DEFAULT_MAX_BATCH_VARIABLE, ModelSpec
+from inferbus_workers.backends.base import ModelSpec
 from inferbus_workers.environments.choice import interpreter_for
 from inferbus_workers.environments.interpreter import Interpreter
-from inferbus_workers.environments.unpack import LIMIT_VARIABLE
 from inferbus_workers.instance.frames import Stop
 from inferbus_workers.instance.lane import Lane
+from inferbus_workers.instance.variables import variables_for
 
 FINALIZE_S = 10
 _LAST_WORDS_S = 0.5  # for a process that has closed its lines to show how it ended
 
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
-_NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-_SETTINGS = ("INFERBUS_", "TRITONCACHE_")  # any of these may hold a password
-_PASSED_ON = (DEFAULT_MAX_BATCH_VARIABLE, LIMIT_VARIABLE, "INFERBUS_LOG_SETTINGS", "INFERBUS_CLUSTER_FILE")
 
 NewLane = Callable[[socket.socket, Callable[[], None]], Lane]
 
@@ -45,7 +41,7 @@ class InstanceProcess:
 
     async def open(self) -> dict[str, Any]:
         """Start the process and read the model's files. Gives the config as the backend completes it."""
-        interpreter = await interpreter_for(self.spec, _environment(self.spec))
+        interpreter = await interpreter_for(self.spec, variables_for(self.spec))
         loop = asyncio.get_running_loop()
         lines = [(socket.socketpair(), socket.socketpair(type=socket.SOCK_SEQPACKET)) for _ in range(self.spec.lanes)]
         theirs = [pair[1] for line in lines for pair in line]
@@ -123,9 +119,3 @@ def _fuse_for(group: int) -> tuple[int, int]:
         fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
     return ends
-
-
-def _environment(spec: ModelSpec) -> dict[str, str]:
-    defaults = dict.fromkeys(_THREAD_VARIABLES, str(spec.threads)) | {"PYTHONUNBUFFERED": "1"} | _NO_TELEMETRY
-    kept = (name for name in os.environ if name in _PASSED_ON or not name.startswith(_SETTINGS))
-    return defaults | {name: os.environ[name] for name in kept}
