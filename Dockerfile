@@ -1,5 +1,5 @@
 FROM python:3.11-slim AS build
-# The runtimes to include, with commas between: onnx, torch.
+# The runtimes to include, with commas between: onnx, torch, tensorflow, openvino.
 ARG EXTRAS=onnx
 COPY . /source
 RUN python -m venv /opt/inferbus && /opt/inferbus/bin/pip install --no-cache-dir "/source[${EXTRAS}]"

@@ -1,4 +1,6 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from inferbus.config.text import parse_config
 from inferbus.errors import LoadError
@@ -49,3 +51,19 @@ def test_asking_for_some_outputs_skips_the_other_steps():
 def test_wiring_that_cannot_work_is_refused_at_load(steps, words):
     with pytest.raises(LoadError, match=words):
         graph(*steps)
+
+
+@given(st.data(), st.integers(1, 8))
+def test_a_plan_runs_just_the_steps_that_an_output_needs_each_after_its_input(data, count):
+    names = [f"t{index}" for index in range(count)]
+    sources = {name: data.draw(st.sampled_from(["X", *names[:index]])) for index, name in enumerate(names)}
+    config = f"max_batch_size: 8 {tensor('input', 'X')} {''.join(tensor('output', name) for name in names)}"
+    steps = data.draw(st.permutations([link("f", source, name) for name, source in sources.items()]))
+    needed = [data.draw(st.sampled_from(names))]
+    plan = graph(*steps, config=config).plan(needed[:1])
+    while sources[needed[0]] != "X":
+        needed.insert(0, sources[needed[0]])
+    ran = [each for each, waits in plan.waits_for.items() if not waits]
+    for each in ran:
+        ran += plan.unblocks[each]
+    assert [each.outputs["Y"] for each in ran] == needed and len(plan.waits_for) == len(needed)
