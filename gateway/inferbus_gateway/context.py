@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 IDLE_S = 3600
 HOLD_AT_BYTES = 2**20  # of one stream's unsent responses, where its model is told to wait
-MAX_UNSENT_BYTES = 2**30  # of one stream's responses
+MAX_UNSENT_BYTES = 2**30  # of one connection's responses
 
 _HEAVY_BYTES = 2**20
 _MARGIN_BYTES = 2**28

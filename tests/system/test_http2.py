@@ -123,6 +123,28 @@ def test_a_peer_that_pings_but_takes_no_answer_is_dropped(repository):
             eventually(is_dropped, 10)
 
 
+def test_a_peer_that_takes_no_answers_cannot_have_them_pile_up(repository):
+    add_python(repository, "echo")
+    peer, message = h2.connection.H2Connection(), request_of(1, do="swell").SerializeToString()
+    peer.initiate_connection()
+    peer.update_settings({h2.settings.SettingCodes.INITIAL_WINDOW_SIZE: 0})
+    path = "/inference.GRPCInferenceService/ModelInfer"
+    for stream in range(1, 2 * 40, 2):
+        peer.send_headers(stream, [(":method", "POST"), (":scheme", "http"), (":path", path), (":authority", "test")])
+        peer.send_data(stream, b"\0" + len(message).to_bytes(4) + message, end_stream=True)
+    with serving("serve", repository) as server:
+        host, port = server.grpc.split(":")
+        with socket.create_connection((host, int(port)), PATIENCE_S) as connection:
+            connection.sendall(peer.data_to_send())
+            statuses = []
+            while len(statuses) < 40:
+                events = peer.receive_data(connection.recv(65536))
+                statuses += [
+                    dict(e.headers).get(b"grpc-status") for e in events if isinstance(e, h2.events.ResponseReceived)
+                ]
+    assert statuses == [None] * 32 + [b"8"] * 8
+
+
 def test_plain_http_is_told_that_it_has_the_wrong_port(server):
     assert b"gRPC" in server.send("GET", "/v2/health/ready", address=server.grpc).body
 

@@ -9,7 +9,7 @@ from inferbus.errors import Code, InferError, invalid, quoted
 from inferbus.messages import MAX_TIMEOUT_S
 from inferbus.tensors import Buffer
 from inferbus_gateway.compression import inflate, too_large
-from inferbus_gateway.context import Context, as_infer_error
+from inferbus_gateway.context import MAX_UNSENT_BYTES, Context, as_infer_error
 from inferbus_gateway.grpc.frames import Headers, encode_headers
 from inferbus_gateway.grpc.transport import MAX_FRAME_BYTES, Stream
 from inferbus_gateway.trust import require_trust
@@ -19,6 +19,7 @@ MAX_STATUS_CHARS = 6000  # clients refuse metadata past 8 kB
 Method = Callable[["GrpcCall", Buffer], None]
 
 PREFIX_BYTES = 5
+_WORTH_COUNTING_BYTES = 64 * 1024
 _HEADERS = [(":status", "200"), ("content-type", "application/grpc"), ("grpc-accept-encoding", "identity,deflate,gzip")]
 RESPONSE_HEADERS = encode_headers(_HEADERS)
 _ENCODED_OK = encode_headers([("grpc-status", "0")])
@@ -49,6 +50,12 @@ class BaseCall:
             return error.with_traceback(None)
         return None
 
+    def _too_much_unsent(self, more_bytes: int) -> InferError | None:
+        if more_bytes < _WORTH_COUNTING_BYTES or self._stream.connection.unsent_bytes() <= MAX_UNSENT_BYTES:
+            return None
+        problem = f"over {MAX_UNSENT_BYTES} bytes of responses wait on this connection"
+        return InferError(Code.RESOURCE_EXHAUSTED, f"{problem}; read faster, or send less at once")
+
     def _unframed(self, body: Buffer) -> Buffer:
         message = memoryview(body)[PREFIX_BYTES:]
         if not body[0]:
@@ -70,6 +77,9 @@ class GrpcCall(BaseCall):
         self._buffered = 0
 
     def respond(self, message: bytes) -> None:
+        if error := self._too_much_unsent(len(message)):
+            self.fail(error)
+            return
         self.on_abandon = None
         self._stream.connection.answer(self._stream, RESPONSE_HEADERS, framed(message), _ENCODED_OK)
 

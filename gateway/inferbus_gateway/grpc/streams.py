@@ -122,6 +122,9 @@ class InferStream(BaseCall):
             )
             self._end(InferError(Code.RESOURCE_EXHAUSTED, problem))
             return
+        if error := self._too_much_unsent(stream.backlog_bytes):
+            self._end(error)
+            return
         if turn.ordered:
             turn.withheld = _encode(turn, reply)
             self._withheld_bytes += len(turn.withheld)

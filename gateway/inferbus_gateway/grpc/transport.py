@@ -132,6 +132,9 @@ class Http2Connection(asyncio.Protocol):
         self._active_at = time.monotonic()
         self._loop.call_soon(self._send_blocked)
 
+    def unsent_bytes(self) -> int:
+        return sum(len(stream.unsent) + stream.backlog_bytes for stream in self._blocked.values())
+
     def answer(self, stream: Stream, headers: bytes, body: bytes, trailers: bytes) -> None:
         """Send a whole response. Without a body, `headers` ends the stream and `trailers` is not used."""
         if self._streams.get(stream.id) is not stream:

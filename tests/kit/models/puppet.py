@@ -37,6 +37,8 @@ class TritonPythonModel:
                 return pb_utils.InferenceResponse(error=error)
             case "mistype":
                 y = y.astype(np.int8)
+            case "swell":
+                y = np.zeros((1, 2**23), np.float32)  # 32 MiB
             case "count batch":
                 y = np.full_like(x, batch_size)
             case "count runs":
