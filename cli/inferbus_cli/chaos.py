@@ -8,6 +8,7 @@ from pathlib import Path
 
 import uvloop
 
+from inferbus_cli import OWN_COMMAND
 from inferbus_cli.local_brokers import require_programs
 from inferbus_cli.settings import ChaosSettings
 from inferbus_cli.tables import as_table
@@ -29,7 +30,7 @@ def run(settings: ChaosSettings, as_json: bool) -> None:
 
 
 async def _run(settings: ChaosSettings) -> Report:
-    programs = Programs([sys.executable, "-P", "-m", "inferbus_cli"], *require_programs())
+    programs = Programs(OWN_COMMAND, *require_programs())
     with tempfile.TemporaryDirectory(prefix="inferbus-chaos-") as folder:
         cluster = Cluster(programs, Path(folder), settings.nats_nodes)
         try:

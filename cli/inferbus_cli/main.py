@@ -3,7 +3,6 @@
 import argparse
 import importlib
 import logging
-import os
 import sys
 from collections.abc import Sequence
 
@@ -76,7 +75,6 @@ def _run(flags: argparse.Namespace) -> None:
     else:
         kind, module = _SERVERS[flags.command]
         settings = read_settings(kind, flags)
-        os.environ.pop("INFERBUS_CACHE_CONFIG", None)  # it may hold a password, which models would inherit
         start_logging(settings)
         for warning in warnings_for(flags):
             logging.getLogger(__name__).warning(warning)

@@ -79,14 +79,15 @@ class Context:
     to_write: Backlog = field(default_factory=Backlog)
     _heavy: set[Connection] = field(default_factory=set)
 
-    def check_room(self, connection: Connection) -> None:
-        """Call as a connection's unfinished requests grow."""
-        if connection.buffered_bytes > _HEAVY_BYTES:
-            self._heavy = {each for each in self._heavy if each.buffered_bytes > _HEAVY_BYTES} | {connection}
-            if sum(each.buffered_bytes for each in self._heavy) > (
-                limit := 2 * self.limits.request_bytes + _MARGIN_BYTES
-            ):
-                raise InferError(Code.UNAVAILABLE, f"over {limit} bytes of requests are on their way here; retry later")
+    def lack_of_room(self, connection: Connection) -> InferError | None:
+        """Ask as a connection's unfinished requests grow."""
+        if connection.buffered_bytes <= _HEAVY_BYTES:
+            return None
+        self._heavy = {each for each in self._heavy if each.buffered_bytes > _HEAVY_BYTES} | {connection}
+        limit = 2 * self.limits.request_bytes + _MARGIN_BYTES
+        if sum(each.buffered_bytes for each in self._heavy) <= limit:
+            return None
+        return InferError(Code.UNAVAILABLE, f"over {limit} bytes of requests are on their way here; retry later")
 
 
 def peer_host(transport: asyncio.BaseTransport) -> str:

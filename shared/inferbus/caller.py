@@ -9,8 +9,8 @@ from collections.abc import Callable
 import msgspec
 
 from inferbus import flow
-from inferbus.bus.base import Bus
-from inferbus.errors import Code, InferError, quoted
+from inferbus.bus.base import Bus, timed_out
+from inferbus.errors import Code, InferError
 from inferbus.messages import Reply, Request, sequence_of
 from inferbus.tasks import spawn
 from inferbus.tensors import has_handles
@@ -117,8 +117,7 @@ class Call:
         self._pass_on(Reply.failure(error))
 
     def expire(self) -> None:
-        problem = f"model {quoted(self._request.model)} did not answer within {self._request.timeout_s:g} s"
-        self.abort(InferError(Code.DEADLINE_EXCEEDED, f"{problem}; allow more time, or add workers"))
+        self.abort(timed_out(self._request))
 
     def _end(self, answered: bool) -> None:
         self._on_done = None

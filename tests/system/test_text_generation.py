@@ -11,7 +11,7 @@ from pathlib import Path
 import huggingface_hub as hub
 import pytest
 
-from inferbus.config.text import read_config
+from inferbus.config.text import parse_config, read_text
 from kit.processes import PATIENCE_S, eventually
 from kit.server import Server
 
@@ -24,7 +24,8 @@ pytestmark = pytest.mark.timeout(600)  # the first run downloads the model
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    checkpoint = read_config(EXAMPLE / "models/chat/config.pbtxt").parameters["checkpoint"].string_value
+    config = parse_config(read_text(EXAMPLE / "models/chat/config.pbtxt"), "config.pbtxt")
+    checkpoint = config.parameters["checkpoint"].string_value
     try:
         if not isinstance(hub.try_to_load_from_cache(checkpoint, "model.safetensors"), str):
             # Asked once: a download would keep trying for half a minute before it gave up.

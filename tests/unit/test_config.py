@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from inferbus.config.as_json import config_from_json, config_to_json
 from inferbus.config.rules import check_config
-from inferbus.config.text import parse_config, read_config, read_labels
+from inferbus.config.text import parse_config, read_labels, read_text
 from inferbus.errors import LoadError, SetupError
 from inferbus_workers.repository import find_models, read_model
 from kit.repository import BATCHED, add_model, add_python, parameter, tensor
@@ -27,7 +27,7 @@ SAVED = {
 @pytest.mark.parametrize("form", SAVED)
 def test_a_config_reads_the_same_however_it_was_saved(tmp_path, form):
     (tmp_path / "config.pbtxt").write_bytes(SAVED[form])
-    config = read_config(tmp_path / "config.pbtxt")
+    config = parse_config(read_text(tmp_path / "config.pbtxt"), "config.pbtxt")
     assert config == parse_config(TIDY, "tidy")
     assert (config.name, config.parameters["list"].string_value) == ("é", "[1,]")
 

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import sys
 import tempfile
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -12,6 +11,7 @@ from inferbus.cluster_file import Cluster, announced, cluster_file_path
 from inferbus.errors import SetupError
 from inferbus.host import usable_cores
 from inferbus.urls import host_and_port
+from inferbus_cli import OWN_COMMAND
 from inferbus_cli.flags import as_variables
 from inferbus_cli.lifecycle import unless_stopped
 from inferbus_cli.local_brokers import LocalBroker, prepare_brokers, with_ports_chosen
@@ -61,8 +61,7 @@ def _own_programs(settings: UpSettings, nats_url: str, redis_url: str) -> tuple[
     cores = settings.cores or max(1, usable_cores() // settings.workers)
     worker = WorkerSettings.model_validate(shared | {"cores": cores, "exit_timeout_secs": ABANDONED_WORK_S})
     # Settings travel as variables, because other users can read a command line.
-    inferbus = [sys.executable, "-P", "-m", "inferbus_cli"]
-    return Program("the gateway", [*inferbus, "gateway"], os.environ | as_variables(gateway)), [
-        Program(f"worker {number}", [*inferbus, "worker"], os.environ | as_variables(worker))
+    return Program("the gateway", [*OWN_COMMAND, "gateway"], os.environ | as_variables(gateway)), [
+        Program(f"worker {number}", [*OWN_COMMAND, "worker"], os.environ | as_variables(worker))
         for number in range(1, settings.workers + 1)
     ]

@@ -14,6 +14,7 @@ import numpy as np
 from inferbus.arrays import Array
 from inferbus.errors import SetupError
 from inferbus.host import die_with_parent
+from inferbus_cli import OWN_COMMAND
 from inferbus_cli.demo.repository import HUB_MODEL, MODEL, OfflineError, build_pretrained, build_toy
 from inferbus_cli.http_client import ModelEndpoint
 
@@ -46,7 +47,7 @@ def run(sentence: str) -> None:
 @contextmanager
 def _serving(repository: Path) -> Iterator[str]:
     """Give the server's HTTP address. Its ports are free ones, since the usual ones may be another server's."""
-    command = [sys.executable, "-P", "-m", "inferbus_cli", "serve", f"--model-repository={repository}"]
+    command = [*OWN_COMMAND, "serve", f"--model-repository={repository}"]
     with subprocess.Popen(
         [*command, "--http-port=0", "--allow-grpc=false", "--allow-metrics=false"],
         stdout=subprocess.PIPE,

@@ -11,7 +11,7 @@ from inferbus.tensors import Buffer
 from inferbus_gateway.compression import inflate, too_large
 from inferbus_gateway.context import MAX_UNSENT_BYTES, Context, as_infer_error
 from inferbus_gateway.grpc.frames import Headers, encode_headers
-from inferbus_gateway.grpc.transport import MAX_FRAME_BYTES, Stream
+from inferbus_gateway.grpc.transport import Stream
 from inferbus_gateway.trust import require_trust
 
 MAX_STATUS_CHARS = 6000  # clients refuse metadata past 8 kB
@@ -42,13 +42,6 @@ class BaseCall:
 
     def require_trust(self, action: str) -> None:
         require_trust(action, self._stream.connection.peer_host, self.headers, self._context.trusted_peers)
-
-    def _overload(self) -> InferError | None:
-        try:
-            self._context.check_room(self._stream.connection)
-        except InferError as error:
-            return error.with_traceback(None)
-        return None
 
     def _too_much_unsent(self, more_bytes: int) -> InferError | None:
         if more_bytes < _WORTH_COUNTING_BYTES or self._stream.connection.unsent_bytes() <= MAX_UNSENT_BYTES:
@@ -99,7 +92,7 @@ class GrpcCall(BaseCall):
             self.request_ended()
         elif size > limit:
             self.fail(too_large(f"{size} bytes", limit))
-        elif connection.buffered_bytes > MAX_FRAME_BYTES and (error := self._overload()):
+        elif error := self._context.lack_of_room(connection):
             self.fail(error)
 
     def request_ended(self) -> None:

@@ -58,7 +58,7 @@ class InferStream(BaseCall):
                 connection.buffered_bytes -= end
                 self._ask(memoryview(message))
                 continue
-            elif error := self._overload():
+            elif error := self._context.lack_of_room(connection):
                 self._end(error)
             break
 
@@ -88,6 +88,7 @@ class InferStream(BaseCall):
 
     def _ask(self, framed_message: Buffer) -> None:
         self._open.add(turn := _Turn())
+        refusal = None
         try:
             message = parse_message(service_pb2.ModelInferRequest, self._unframed(framed_message))
             turn.model, turn.id = message.model_name, message.id
@@ -95,12 +96,11 @@ class InferStream(BaseCall):
             self._prepare(turn, request)
             turn.call = self._service.infer(request, wishes, self, partial(self._receive, turn))
         except Exception as error:
-            if turn.ordered:
-                self._in_order.append(turn)
-            self._receive(turn, Reply.failure(as_infer_error(error)))
-        else:
-            if turn.ordered:
-                self._in_order.append(turn)
+            refusal = Reply.failure(as_infer_error(error))
+        if turn.ordered:
+            self._in_order.append(turn)
+        if refusal is not None:
+            self._receive(turn, refusal)
 
     def _prepare(self, turn: _Turn, request: Request) -> None:
         request.streamed = is_decoupled(self._service.config_for(request))

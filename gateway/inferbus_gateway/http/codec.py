@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 
 from inferbus.datatypes import DATATYPES, from_config_type
 from inferbus.errors import invalid, quoted
-from inferbus.memory.segments import Shared
+from inferbus.memory.segments import Shared, view_of
 from inferbus.messages import MAX_TENSORS, Parameters, Reply, Request, checked_parameters
 from inferbus.tensors import Buffer, Tensor, check_declaration, join_strings
 from inferbus_gateway.http.connection import JSON_TYPE
@@ -116,10 +116,6 @@ def encode_response(model: str, request_id: str, wishes: Wishes, reply: Reply) -
             results.append(_Result(tensor.name, tensor.datatype, tensor.shape, written_data(tensor)))
     text = encode_json(_Response(model, str(reply.version), results, request_id, reply.parameters))
     return (_BINARY_HEADERS % len(text), [text, *binary]) if binary else (JSON_TYPE, [text])
-
-
-def view_of(body: Body) -> Buffer:
-    return body.view() if isinstance(body, Shared) else body
 
 
 def _decode_leniently(text: Buffer) -> _Request:

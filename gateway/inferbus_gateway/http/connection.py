@@ -2,13 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from http import HTTPStatus
 from typing import cast
 
 from inferbus.errors import Code, InferError
 from inferbus.memory.pool import SHARE_FROM_BYTES
-from inferbus.memory.segments import Shared
+from inferbus.memory.segments import Shared, view_of
+from inferbus.tasks import spawn
 from inferbus.tensors import Buffer
 from inferbus_gateway.compression import inflate, too_large
 from inferbus_gateway.context import IDLE_S, MAX_UNSENT_BYTES, Context, as_infer_error, peer_host
@@ -64,6 +65,15 @@ class Exchange:
         usual_status, usual_headers, body = _describe_error(error)
         self.respond(status or usual_status, usual_headers + headers, [body])
 
+    def respond_later(self, headers: bytes, body: Awaitable[Sequence[Buffer]]) -> None:
+        async def answer() -> None:
+            try:
+                self.respond(HTTPStatus.OK, headers, await body)
+            except Exception as error:
+                self.fail(error)
+
+        spawn(answer())
+
     def begin_stream(self, headers: bytes) -> None:
         framing = b"Transfer-Encoding: chunked\r\n" + self.head.connection_header
         start = _STATUS_LINES[200] + headers + (framing if self.head.knows_chunks else b"Connection: close\r\n")
@@ -85,8 +95,7 @@ class Exchange:
         encoding, body = self.head.headers.get(b"content-encoding", b"identity").decode("latin-1").lower(), self.body
         if encoding == "identity":
             return body
-        data = body.view() if isinstance(body, Shared) else body
-        return inflate(data, encoding, self._connection.context.limits.inflated_bytes)
+        return inflate(view_of(body), encoding, self._connection.context.limits.inflated_bytes)
 
     def require_trust(self, action: str) -> None:
         require_trust(action, self._connection.peer_host, self.head.headers, self._connection.context.trusted_peers)
@@ -280,7 +289,8 @@ class HttpConnection(asyncio.BufferedProtocol):
             whole, size = self._chunked.take(self._unread), len(self._chunked.body)
             if size > self.context.limits.request_bytes:
                 raise too_large(f"at least {size} bytes", self.context.limits.request_bytes)
-            self.context.check_room(self)
+            if error := self.context.lack_of_room(self):
+                raise error
             if whole:
                 body, self._chunked = memoryview(self._chunked.body), None
         elif len(self._unread) >= head.length:

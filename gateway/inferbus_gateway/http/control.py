@@ -1,13 +1,17 @@
-"""The HTTP routes that describe or change the server. Each gives what to send as JSON, or None for no body."""
+"""The HTTP routes that describe or change the server. Each gives what to send as JSON, or None for no body.
+
+They read before they wait, because a request's body lasts only until its handler returns.
+"""
 
 import base64
+from collections.abc import Awaitable
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct, field
 
 from inferbus.errors import invalid, quoted
-from inferbus_gateway.http.codec import view_of
+from inferbus.memory.segments import view_of
 from inferbus_gateway.http.connection import Exchange
 from inferbus_gateway.http.json_tensors import parse_object
 from inferbus_gateway.regions import no_cuda_regions
@@ -43,21 +47,21 @@ class Control:
     def index(self, exchange: Exchange) -> list[Json]:
         return self._service.repository_index(_read(exchange, _Index).ready)
 
-    async def load(self, exchange: Exchange, model: str) -> None:
+    def load(self, exchange: Exchange, model: str) -> Awaitable[None]:
         parameters = _read(exchange, _Load).parameters
         config = parameters.pop("config", "")
-        await self._service.load(
+        return self._service.load(
             model, config, {key: _decoded(key, text) for key, text in parameters.items()}, exchange
         )
 
-    async def unload(self, exchange: Exchange, model: str) -> None:
-        await self._service.unload(model, _read(exchange, _Unload).parameters.get("unload_dependents", False))
+    def unload(self, exchange: Exchange, model: str) -> Awaitable[None]:
+        return self._service.unload(model, _read(exchange, _Unload).parameters.get("unload_dependents", False))
 
-    async def log_settings(self, exchange: Exchange) -> Json:
-        return await self._service.settings.log(_read(exchange, dict[str, Any]))
+    def log_settings(self, exchange: Exchange) -> Awaitable[Json]:
+        return self._service.settings.log(_read(exchange, dict[str, Any]))
 
-    async def trace_settings(self, exchange: Exchange, model: str, _version: str) -> Json:
-        return await self._service.trace_settings(model, _read(exchange, dict[str, Any]))
+    def trace_settings(self, exchange: Exchange, model: str, _version: str) -> Awaitable[Json]:
+        return self._service.trace_settings(model, _read(exchange, dict[str, Any]))
 
     def region_status(self, exchange: Exchange, kind: str, name: str) -> list[Json]:
         if kind == "cuda" and name:

@@ -2,14 +2,12 @@
 
 import asyncio
 from functools import partial
-from http import HTTPStatus
 
+from inferbus.memory.segments import view_of
 from inferbus.messages import Reply, Request
-from inferbus.tasks import spawn
-from inferbus.tensors import Buffer
 from inferbus_gateway.compression import best_encoding, deflate
 from inferbus_gateway.context import Context, forward_headers
-from inferbus_gateway.http.codec import decode_request, encode_response, view_of
+from inferbus_gateway.http.codec import decode_request, encode_response
 from inferbus_gateway.http.connection import JSON_LENGTH, Exchange
 from inferbus_gateway.http.generate import Events, OneAnswer, decode_prompt
 from inferbus_gateway.service import Service, is_decoupled, parse_version
@@ -56,14 +54,7 @@ def _answer(exchange: Exchange, model: str, request_id: str, wishes: Wishes, rep
     if (accepted := exchange.head.headers.get(b"accept-encoding")) and (encoding := best_encoding(accepted)):
         headers += b"Content-Encoding: %s\r\nVary: Accept-Encoding\r\n" % encoding.encode()
         if sum(map(len, body)) >= _DEFLATE_ON_THREAD_BYTES:
-            spawn(_answer_deflated(exchange, headers, body, encoding))
+            exchange.respond_later(headers, asyncio.to_thread(deflate, body, encoding))
             return
         body = deflate(body, encoding)
     exchange.respond(200, headers, body)
-
-
-async def _answer_deflated(exchange: Exchange, headers: bytes, body: list[Buffer], encoding: str) -> None:
-    try:
-        exchange.respond(HTTPStatus.OK, headers, await asyncio.to_thread(deflate, body, encoding))
-    except Exception as error:
-        exchange.fail(error)

@@ -2,15 +2,12 @@
 
 import inspect
 import re
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import lru_cache, partial
 from http import HTTPStatus
 from urllib.parse import unquote
 
 from inferbus.errors import Code, InferError, invalid, quoted
-from inferbus.memory.segments import Shared
-from inferbus.tasks import spawn
-from inferbus.tensors import Buffer
 from inferbus_gateway.context import Context
 from inferbus_gateway.http.connection import JSON_TYPE, Exchange
 from inferbus_gateway.http.control import Control
@@ -75,7 +72,10 @@ class MetricsRoute:
         if _path_of(exchange.head.target).rstrip("/") != "/metrics":
             raise InferError(Code.NOT_FOUND, "this port serves only /metrics")
         if _allowed(exchange, [_GET]):
-            spawn(_answer_later(exchange, f"Content-Type: {page.CONTENT_TYPE}\r\n".encode(), self._source.render()))
+            exchange.respond_later(f"Content-Type: {page.CONTENT_TYPE}\r\n".encode(), self._page())
+
+    async def _page(self) -> list[bytes]:
+        return [await self._source.render()]
 
 
 def _path_of(target: bytes) -> str:
@@ -101,20 +101,8 @@ def _description(describe: Callable[..., object]) -> _Handler:
 
 
 def _as_json(act: Callable[..., object]) -> _Handler:
-    async def render(exchange: Exchange, body: Buffer | Shared, *arguments: str) -> bytes:
-        exchange.body = body  # the connection has let go of it by now
-        result = act(exchange, *arguments)
+    async def render(result: object) -> list[bytes]:
         result = await result if inspect.isawaitable(result) else result
-        return b"" if result is None else encode_json(result)
+        return [b"" if result is None else encode_json(result)]
 
-    def handle(exchange: Exchange, *arguments: str) -> None:
-        spawn(_answer_later(exchange, JSON_TYPE, render(exchange, exchange.body, *arguments)))
-
-    return handle
-
-
-async def _answer_later(exchange: Exchange, headers: bytes, body: Awaitable[bytes]) -> None:
-    try:
-        exchange.respond(HTTPStatus.OK, headers, [await body])
-    except Exception as error:
-        exchange.fail(error)
+    return lambda exchange, *arguments: exchange.respond_later(JSON_TYPE, render(act(exchange, *arguments)))

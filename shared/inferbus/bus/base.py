@@ -31,7 +31,7 @@ class Delivery:
     @property
     def repeated(self) -> bool:
         """Whether some worker may have begun this request before."""
-        return False
+        return self.request.repeated
 
     def leave_window(self) -> None:
         """Make room for another request, though this one is not yet answered."""
@@ -121,6 +121,11 @@ def unknown_model(model: str) -> InferError:
 
 def no_worker(model: str) -> InferError:
     return InferError(Code.UNAVAILABLE, f"no worker is serving model {quoted(model)}; start one, then retry")
+
+
+def timed_out(request: Request) -> InferError:
+    problem = f"model {quoted(request.model)} did not answer within {request.timeout_s:g} s"
+    return InferError(Code.DEADLINE_EXCEEDED, f"{problem}; allow more time, or add workers")
 
 
 def queue_full(model: str) -> InferError:

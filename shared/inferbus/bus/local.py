@@ -18,10 +18,6 @@ class LocalDelivery(Delivery):
         self._holdings: Holdings | None = None
         self._submitting = self._in_window = False
 
-    @property
-    def repeated(self) -> bool:
-        return self.request.repeated
-
     def grant(self, taken: int) -> None:
         asyncio.get_running_loop().call_soon(self.pass_credit, taken)  # not from within its own reply
 

@@ -48,10 +48,6 @@ def read_text(path: Path) -> str:
     return re.sub(r"\r\n?", "\n", _decode(raw)).removesuffix("\x1a")
 
 
-def read_config(path: Path) -> Message:
-    return parse_config(read_text(path), str(path))
-
-
 def parse_config(text: str, source: str) -> Message:
     reading = examine_config(text)
     if reading.problems:

@@ -85,6 +85,10 @@ class Shared:
         return Shared(self.lease, self.offset + start, length)
 
 
+def view_of(data: bytes | memoryview | Shared) -> bytes | memoryview:
+    return data.view() if isinstance(data, Shared) else data
+
+
 class Handle(Struct, array_like=True, dict=True):
     """Bytes that another process holds until they are fetched."""
 

@@ -18,10 +18,6 @@ class Relay(Delivery):
         self._on_reply = on_reply
         original.on_cancel, original.on_credit = self.mark_cancelled, self.pass_credit
 
-    @property
-    def repeated(self) -> bool:
-        return self._original.repeated
-
     def leave_window(self) -> None:
         self._original.leave_window()
 

@@ -156,7 +156,7 @@ class PullConsumer:
         if held.ack_subject:
             deliveries, stored_ns = jetstream.read_ack_subject(held.ack_subject)
             held.queued_ns = max(0, time.time_ns() - stored_ns)
-        held.repeated = envelope.resent or deliveries > 1
+        repeated = envelope.resent or deliveries > 1
         refusal = self._refusal(envelope.version, deliveries)
         if refusal is not None:
             held.verdict = jetstream.TERMINATE
@@ -171,8 +171,9 @@ class PullConsumer:
             if isinstance(request, InferError):
                 self.replier.send(sender, number, Reply.failure(request), 0, inputs_free=False)
             elif not (self._cancelled and (sender, number) in self._cancelled):
+                request.repeated = repeated
                 delivery = held.deliveries[number] = NatsDelivery(request, self, held, number)
-                if request.streamed and not held.repeated:
+                if request.streamed and not repeated:
                     self._streams[sender, number] = delivery
                     held.streams += ((sender, number),)
         if problem:

@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Callable
 from typing import Protocol
 
-from inferbus.bus.base import Delivery, Holdings
+from inferbus.bus.base import Delivery, Holdings, timed_out
 from inferbus.bus.nats import jetstream, subjects
 from inferbus.bus.nats.replier import Replier
-from inferbus.errors import Code, InferError, quoted
+from inferbus.errors import InferError
 from inferbus.memory.segments import Lease
 from inferbus.messages import Reply, Request, sequence_of
 from inferbus.tensors import attach_lease, has_handles
@@ -32,7 +32,6 @@ class Held:
         "deliveries",
         "generation",
         "queued_ns",
-        "repeated",
         "sender",
         "streams",
         "ticks",
@@ -43,7 +42,6 @@ class Held:
         self.ack_subject = ack_subject  # none if it came by way of no queue
         self.generation = generation
         self.sender = ""
-        self.repeated = False
         self.queued_ns = 0
         self.ticks = 0
         self.streams: tuple[tuple[str, int], ...] = ()  # the keys under which credit finds them
@@ -66,10 +64,6 @@ class NatsDelivery(Delivery):
         if self._lease is not None:
             attach_lease(request.inputs, self._lease)
 
-    @property
-    def repeated(self) -> bool:
-        return self._held.repeated
-
     def leave_window(self) -> None:
         if self._in_window:
             self._in_window = False
@@ -87,8 +81,7 @@ class NatsDelivery(Delivery):
         """The caller times its deadline. This one is for a caller whose cancellation never came."""
         self._quiet_s += tick_s
         if self._quiet_s > self.request.timeout_s + DEADLINE_MARGIN_S:
-            problem = f"model {quoted(self.request.model)} did not answer within {self.request.timeout_s:g} s"
-            self.drop(InferError(Code.DEADLINE_EXCEEDED, f"{problem}; allow more time, or add workers"))
+            self.drop(timed_out(self.request))
         self.say_held()
 
     def drop(self, error: InferError) -> None:
