@@ -11,6 +11,11 @@ from inferbus_workers.checking.findings import Finding
 from inferbus_workers.checking.paths import check_path
 
 
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", help="a model repository, one model's folder, or a .pbtxt file")
+    parser.add_argument("--json", action="store_true", help="print the findings as JSON")
+
+
 def run(flags: argparse.Namespace) -> None:
     findings = check_path(Path(flags.path))
     errors = sum(finding.severity == "error" for finding in findings)

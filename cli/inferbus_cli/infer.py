@@ -18,6 +18,15 @@ from inferbus_cli.http_client import ModelEndpoint
 DEFAULT_URL = "127.0.0.1:8000"
 
 
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model")
+    parser.add_argument("inputs", nargs="*", metavar="NAME=VALUE", help="text, numbers, a JSON list, or @FILE")
+    parser.add_argument("--url", help="the HTTP address (default: that of a running `inferbus up`, or 127.0.0.1:8000)")
+    parser.add_argument("--model-version", default="", metavar="N", help="the version (default: the highest)")
+    parser.add_argument("--output", action="append", metavar="NAME", help="an output to give; may be repeated")
+    parser.add_argument("--classes", type=int, metavar="N", help="give only each output's N highest scores, labelled")
+
+
 def run(flags: argparse.Namespace) -> None:
     cluster = read_cluster_file()
     url = flags.url or os.environ.get("INFERBUS_URL") or (cluster.http if cluster else DEFAULT_URL)

@@ -10,7 +10,7 @@ from inferbus import __version__
 from inferbus.errors import InferError, SetupError
 from inferbus_cli.flags import add_flags, read_settings
 from inferbus_cli.lifecycle import CANNOT_START, CRASHED, run_until_signalled, start_logging
-from inferbus_cli.settings import ChaosSettings, Common, GatewaySettings, ServeSettings, UpSettings, WorkerSettings
+from inferbus_cli.settings import Common, GatewaySettings, ServeSettings, UpSettings, WorkerSettings
 from inferbus_cli.triton_flags import add_triton_flags, warnings_for
 
 _SERVERS: dict[str, tuple[type[Common], str]] = {
@@ -19,10 +19,18 @@ _SERVERS: dict[str, tuple[type[Common], str]] = {
     "gateway": (GatewaySettings, "inferbus_cli.commands.gateway"),
     "worker": (WorkerSettings, "inferbus_cli.commands.worker"),
 }
+# Each module has `add_arguments(parser)` and `run(flags)`.
+_TOOLS = {
+    "infer": ("inferbus_cli.infer", "Call a model, and print its outputs as JSON."),
+    "check": ("inferbus_cli.check", "Find the mistakes in a model repository, a model or a config, without serving it."),
+    "demo": ("inferbus_cli.demo.run", "Serve a pretrained text model, and send it a sentence."),
+    "chaos": ("inferbus_cli.chaos", "Break a cluster on loopback under traffic, and account for every request."),
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    flags = _parser().parse_args(arguments)
+    arguments = sys.argv[1:] if arguments is None else arguments
+    flags = _parser(chosen=arguments[0] if arguments else "").parse_args(arguments)
     try:
         _run(flags)
     except (SetupError, InferError) as error:
@@ -35,7 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(CRASHED)
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(chosen: str = "") -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="inferbus", description="Serve Triton model repositories behind a queue.")
     parser.add_argument("--version", action="version", version=f"inferbus {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -46,36 +54,20 @@ def _parser() -> argparse.ArgumentParser:
     for name, (kind, _) in _SERVERS.items():
         add_flags(command := add_command(name, kind.__doc__), kind)
         add_triton_flags(command)
-    infer = add_command("infer", "Call a model, and print its outputs as JSON.")
-    infer.add_argument("model")
-    infer.add_argument("inputs", nargs="*", metavar="NAME=VALUE", help="text, numbers, a JSON list, or @FILE")
-    infer.add_argument("--url", help="the HTTP address (default: that of a running `inferbus up`, or 127.0.0.1:8000)")
-    infer.add_argument("--model-version", default="", metavar="N", help="the version (default: the highest)")
-    infer.add_argument("--output", action="append", metavar="NAME", help="an output to give; may be repeated")
-    infer.add_argument("--classes", type=int, metavar="N", help="give only each output's N highest scores, labelled")
-    check = add_command("check", "Find the mistakes in a model repository, a model or a config, without serving it.")
-    check.add_argument("path", help="a model repository, one model's folder, or a .pbtxt file")
-    check.add_argument("--json", action="store_true", help="print the findings as JSON")
-    add_flags(chaos := add_command("chaos", ChaosSettings.__doc__), ChaosSettings)
-    chaos.add_argument("--json", action="store_true", help="print the ledger as JSON")
-    demo = add_command("demo", "Serve a pretrained text model, and send it a sentence.")
-    demo.add_argument("sentence", nargs="?", default="The kitten dozed on a sunny windowsill.")
+    for name, (module, summary) in _TOOLS.items():
+        command = add_command(name, summary)
+        if name == chosen:
+            importlib.import_module(module).add_arguments(command)
     return parser
 
 
 def _run(flags: argparse.Namespace) -> None:
-    if flags.command == "infer":
-        importlib.import_module("inferbus_cli.infer").run(flags)
-    elif flags.command == "check":
-        importlib.import_module("inferbus_cli.check").run(flags)
-    elif flags.command == "chaos":
-        importlib.import_module("inferbus_cli.chaos").run(read_settings(ChaosSettings, flags), flags.json)
-    elif flags.command == "demo":
-        importlib.import_module("inferbus_cli.demo.run").run(flags.sentence)
-    else:
-        kind, module = _SERVERS[flags.command]
-        settings = read_settings(kind, flags)
-        start_logging(settings)
-        for warning in warnings_for(flags):
-            logging.getLogger(__name__).warning(warning)
-        run_until_signalled(lambda stopping: importlib.import_module(module).run(settings, stopping), settings)
+    if flags.command in _TOOLS:
+        importlib.import_module(_TOOLS[flags.command][0]).run(flags)
+        return
+    kind, module = _SERVERS[flags.command]
+    settings = read_settings(kind, flags)
+    start_logging(settings)
+    for warning in warnings_for(flags):
+        logging.getLogger(__name__).warning(warning)
+    run_until_signalled(lambda stopping: importlib.import_module(module).run(settings, stopping), settings)

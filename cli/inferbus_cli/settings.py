@@ -177,17 +177,3 @@ class UpSettings(Front, Models):
     workers: int = Field(1, ge=1, le=1024, description="how many workers to run")
     nats_port: Port = Field(0, description="port for NATS, on loopback; 0 picks a free one")
     redis_port: Port = Field(0, description="port for Redis, on loopback; 0 picks a free one")
-
-
-class ChaosSettings(BaseModel):
-    """Start a cluster on loopback, break it under traffic, and print what became of every request."""
-
-    scenario: Literal["faults", "overload", "soak"] = Field("faults", description="faults, overload or soak")
-    seed: int = Field(0, description="chooses the faults")
-    faults: int = Field(18, ge=0, description="how many faults; 18 is one of each kind")
-    requests: int = Field(0, ge=0, description="go on until at least this many requests have ended")
-    rate: float = Field(400, gt=0, description="the most requests a second, for faults and soak")
-    nats_nodes: int = Field(1, ge=1, le=5, description="how many NATS servers; 3 makes a cluster that can lose one")
-    seconds: float = Field(0, ge=0, description="how long to run; 0 is 30 for overload, and 600 for soak")
-    patience_secs: float = Field(1, gt=0, description="how long an overload's callers wait before they give up")
-    logs: str = Field("", description="a folder in which to keep the servers' logs")

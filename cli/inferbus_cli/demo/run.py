@@ -1,5 +1,6 @@
 """Serves the demo's repository for as long as it takes to ask it one question."""
 
+import argparse
 import os
 import shlex
 import subprocess
@@ -26,7 +27,12 @@ OTHER_SENTENCES = (
 )
 
 
-def run(sentence: str) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("sentence", nargs="?", default="The kitten dozed on a sunny windowsill.")
+
+
+def run(flags: argparse.Namespace) -> None:
+    sentence: str = flags.sentence
     try:
         repository, described = build_pretrained(), f"the pretrained model {HUB_MODEL}"
     except OfflineError as error:
