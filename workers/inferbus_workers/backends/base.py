@@ -1,6 +1,7 @@
 """What a backend is. It sees arrays, never queues or transports."""
 
 import enum
+import re
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,18 @@ DEFAULT_MAX_BATCH_VARIABLE = "INFERBUS_DEFAULT_MAX_BATCH_SIZE"  # the server set
 Arrays = dict[str, Array]
 Config = dict[str, Any]  # in Triton's JSON form
 
+# The runtimes pass on CUDA's own words for an error, or its name in the runtime or the driver API.
+_STICKY = re.compile(
+    r"illegal memory access|illegal instruction was|device-side assert|misaligned address|unspecified launch failure"
+    r"|launch timed out|hardware stack error|invalid program counter|on global/shared address space"
+    r"|uncorrectable (ECC|NVLink) error"
+    r"|CUDA_ERROR_(ILLEGAL_|MISALIGNED_ADDRESS|LAUNCH_FAILED|LAUNCH_TIMEOUT|ASSERT|ECC_UNCORRECTABLE)"
+)
+_EXHAUSTED = re.compile(
+    r"(?i:cuda)[^\n]*out of memory|Out of memory allocating|OutOfMemory|CU(BLAS|DNN)_STATUS_\w*ALLOC\w*_FAILED"
+    r"|Failed to allocate memory for requested buffer|Available memory of \d+ is smaller than requested"
+)
+
 
 @dataclass(frozen=True)
 class ModelSpec:
@@ -31,6 +44,7 @@ class ModelSpec:
     cores: int  # what the worker may use
     threads: int  # one instance's share of those
     completes_config: bool = False
+    gpu: int | None = None  # the CUDA ordinal, as the instance's process counts them; None is the CPU
 
     def parameter(self, key: str) -> str | None:
         entry = self.config["parameters"].get(key)
@@ -49,6 +63,18 @@ class ModelSpec:
         if text.lower() not in ("true", "on", "1", "false", "off", "0"):
             raise LoadError(f"parameter {key} in config.pbtxt is {quoted(text)}; expected true or false")
         return text.lower() in ("true", "on", "1")
+
+
+class DeviceError(Exception):
+    """The GPU's own failure, which a backend raises from loading or from `execute`."""
+
+
+class OutOfDeviceMemory(DeviceError):
+    """The process is still sound, and a smaller batch may fit."""
+
+
+class DeviceLost(DeviceError):
+    """A sticky CUDA error: every later call in this process would fail too."""
 
 
 class WithParameters(Arrays):
@@ -114,6 +140,31 @@ def added_inputs(config: Config) -> list[str]:
 def added_outputs(config: Config) -> list[str]:
     """The outputs that the server asks of a model for itself."""
     return [state["output_name"] for state in config.get("sequence_batching", {}).get("state", ())]
+
+
+def device_error(error: BaseException) -> DeviceError | None:
+    """Recognise the GPU's failure in an exception of torch, CuPy, ONNX Runtime or TensorRT, or in what caused it.
+
+    Ask only about an instance on a GPU: ONNX Runtime uses the same words when the host's memory runs out.
+    """
+    chain: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and link not in chain:
+        chain.append(link)
+        link = link.__cause__ or link.__context__
+    found: list[DeviceError] = []
+    for link in chain:
+        if isinstance(link, DeviceError):
+            found.append(link)
+        # Other types are left out because they often quote a request, whose sender must not end a process by its words.
+        elif isinstance(link, RuntimeError | MemoryError) or type(link).__name__ in (
+            "Fail",
+            "RuntimeException",
+            "EPFail",
+        ):
+            for words, kind in ((_STICKY, DeviceLost), (_EXHAUSTED, OutOfDeviceMemory)):
+                found += [kind(line.strip()) for line in str(link).splitlines() if words.search(line)]
+    return max(found, key=lambda failure: isinstance(failure, DeviceLost), default=None)
 
 
 def describe_exception(error: BaseException, spec: ModelSpec) -> str:
