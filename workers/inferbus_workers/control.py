@@ -9,14 +9,14 @@ from pathlib import Path
 
 from inferbus import tasks
 from inferbus.config.as_json import config_from_json
-from inferbus.errors import InferError, LoadError, SetupError
+from inferbus.errors import InferError, LoadError
 from inferbus.registry import orders
 from inferbus.registry.base import Registry
 from inferbus.registry.records import ModelOrder, Outcome
 from inferbus_workers.loader import Loader, Override
 from inferbus_workers.model import Model
 from inferbus_workers.reporter import Reporter
-from inferbus_workers.repository import find_models, stamp_of
+from inferbus_workers.sources.merged import Sources
 
 log = logging.getLogger(__name__)
 
@@ -28,13 +28,13 @@ class Control:
     def __init__(
         self,
         models: dict[str, Model],
-        repositories: Sequence[Path],
+        sources: Sources,
         loader: Loader,
         registry: Registry,
         reporter: Reporter,
     ) -> None:
         self._models = models
-        self._repositories = repositories
+        self._sources = sources
         self._loader = loader
         self._registry = registry
         self._reporter = reporter
@@ -42,18 +42,25 @@ class Control:
         self._seen: dict[str, str] = {}  # each model's order, as text
         self._in_force: dict[str, str] = {}  # the revision of its last order that succeeded
         self._stamps: dict[str, int | None] = {}
-        self._scan_problem = ""
+        self._mode = "none"
+        sources.on_change.append(self._take_offers)
 
-    def take_orders(self) -> None:
-        self._reporter.takes_orders = True
-        self._registry.on_change.append(self._read_orders)
-        self._keep(tasks.spawn(self._keep_scanning()))
+    async def start(self, mode: str, asked: Sequence[str] | None) -> Sequence[str]:
+        """Find the models, and give the names of those to load first."""
+        self._mode = mode
+        await self._sources.start()
+        if mode == "explicit":  # from now, since a model may load another as it starts
+            self._reporter.takes_orders = True
+            self._registry.on_change.append(self._read_orders)
+            self._keep(tasks.spawn(self._keep_scanning()))
+        elif mode == "poll":
+            self._stamps = await self._read_stamps()
+        return list(self._models) if asked is None else asked
 
-    async def note_files(self) -> None:
-        self._stamps = await self._read_stamps()
-
-    def poll(self, every_s: float) -> None:
-        self._keep(tasks.spawn(self._keep_polling(every_s)))
+    def follow(self, poll_s: float) -> None:
+        """Once the first models have loaded."""
+        if self._mode == "poll":
+            self._keep(tasks.spawn(self._keep_polling(poll_s)))
 
     async def stop(self) -> None:
         if self._reporter.takes_orders:
@@ -80,12 +87,12 @@ class Control:
             self._keep(tasks.spawn(self._obey(name, fresh[name])))
 
     async def _obey(self, name: str, order: ModelOrder) -> None:
-        self._scan()
+        await self._scan()
         outcome, model = Outcome(revision=order.revision), self._models.get(name)
         if not order.load:
             if model is not None:
                 await self._loader.unload(name, order.with_dependents)
-        elif not (order.has_files or (model and model.folder)):
+        elif not (order.has_files or (model and model.offer)):
             outcome.problem, outcome.found = "it is not in the model repository", False
         elif self._in_force.get(name) != order.revision:  # a failed order's predecessor comes back
             self._models.setdefault(name, Model(name, None))
@@ -116,35 +123,31 @@ class Control:
         await asyncio.to_thread(_write_files, Path(scratch.name, name), files)
         return Override(config, scratch)
 
-    def _scan(self) -> None:
-        try:
-            folders, self._scan_problem = find_models(self._repositories), ""
-        except SetupError as error:  # a repository that cannot be read is no reason to unload anything
-            if str(error) != self._scan_problem:
-                log.error("%s; the models stay as they are", error)
-            self._scan_problem = str(error)
-            return
-        if folders != {name: model.folder for name, model in self._models.items() if model.folder}:
-            self._reporter.note_state_change()
-        for name in [*folders, *self._models]:
+    async def _scan(self) -> None:
+        await self._sources.refresh()
+        self._take_offers()
+
+    def _take_offers(self) -> None:
+        offers = self._sources.offers
+        for name in [*offers, *self._models]:
             model = self._models.setdefault(name, Model(name, None))
-            model.folder = folders.get(name)
+            if model.offer != offers.get(name):
+                model.offer = offers.get(name)
+                self._reporter.note_state_change()
         for name, model in list(self._models.items()):
-            if not (
-                model.folder or model.versions or model.lock.locked() or name in self._seen or name in self._stamps
-            ):
+            if not (model.offer or model.versions or model.lock.locked() or name in self._seen or name in self._stamps):
                 del self._models[name]
                 self._reporter.note_state_change()
 
     async def _keep_scanning(self) -> None:
         while True:
             await asyncio.sleep(RESCAN_S)
-            self._scan()
+            await self._scan()
 
     async def _keep_polling(self, every_s: float) -> None:
         while True:
             await asyncio.sleep(every_s)
-            self._scan()
+            await self._scan()
             if (first := await self._read_stamps()) != self._stamps:
                 await asyncio.sleep(SETTLE_S)
                 second = await self._read_stamps()
@@ -160,10 +163,8 @@ class Control:
         await self._loader.load([name for name in {*changed, *failed} if settled.get(name) is not None])
 
     async def _read_stamps(self) -> dict[str, int | None]:
-        folders = {name: model.folder for name, model in self._models.items() if model.folder or name in self._stamps}
-        return await asyncio.to_thread(
-            lambda: {name: stamp_of(folder) if folder else None for name, folder in folders.items()}
-        )
+        offers = {name: model.offer for name, model in self._models.items() if model.offer or name in self._stamps}
+        return {name: await offer.stamp() if offer else None for name, offer in offers.items()}
 
 
 def _write_files(folder: Path, files: dict[str, bytes]) -> None:

@@ -20,10 +20,12 @@ from inferbus_workers.ensemble.scheduler import EnsembleScheduler
 from inferbus_workers.facilities import Facilities
 from inferbus_workers.instance.group import InstanceGroup
 from inferbus_workers.model import Model
-from inferbus_workers.repository import ModelSource, files_of, labels_of, read_model, stamp_of
+from inferbus_workers.repository import ModelSource, files_of, labels_of, read_model
 from inferbus_workers.scheduling.dynamic import DynamicScheduler
 from inferbus_workers.scheduling.sequences import SequenceScheduler
 from inferbus_workers.scheduling.version import ServedVersion
+from inferbus_workers.sources.base import Checkout, Offer
+from inferbus_workers.sources.folder import FolderOffer
 from inferbus_workers.statistics import Statistics
 from inferbus_workers.support import ignored_fields, refuse_unsupported
 
@@ -68,7 +70,8 @@ class Loader:
         self._slots = asyncio.Semaphore(options.at_once)
         self._steps: dict[str, set[str]] = {}
         self._overrides: dict[str, Override | None] = {}
-        self._origins = weakref.WeakKeyDictionary[ServedVersion, tuple[object, ...]]()  # also keeps their files
+        self._origins = weakref.WeakKeyDictionary[ServedVersion, tuple[object, ...]]()  # also keeps scratch files
+        self._checkouts = weakref.WeakKeyDictionary[ServedVersion, Checkout]()
         self._unloads: set[asyncio.Task[None]] = set()
 
     async def load(
@@ -139,23 +142,31 @@ class Loader:
     async def _try_loading(self, model: Model, override: Override | None, attempt: _Attempt) -> str:
         versions: list[ServedVersion] = []
         before = set(model.versions.values())
+        offer = model.offer
+        if override and override.scratch:
+            offer = FolderOffer(model.name, Path(override.scratch.name, model.name))
+        if offer is None:
+            log.error("cannot load model %s: it is not in the model repository", quoted(model.name))
+            return "it is not in the model repository"
         try:
-            folder = Path(override.scratch.name, model.name) if override and override.scratch else model.folder
-            if folder is None:
-                raise LoadError("it is not in the model repository")
-            sources = read_model(model.name, folder, override and override.config, self._options.config_name)
-            model.begin_loading([source.version for source in sources])
+            config, config_name = override.config if override else None, self._options.config_name
+            outline = await offer.outline()
+            sources = read_model(model.name, outline.folder, config, config_name)
+            model.begin_loading(numbers := [source.version for source in sources])
             self._facilities.on_state_change()
+            if (checkout := await offer.fetch(numbers)).folder != outline.folder:
+                sources = read_model(model.name, checkout.folder, config, config_name)
             await self._load_steps(model.name, sources, attempt)
             for source in sources:
-                versions.append(await self._reuse_or_load(model, source, override))
+                versions.append(await self._reuse_or_load(model, offer, source, override))
+                self._checkouts.setdefault(versions[-1], checkout)
             await model.serve(versions, self._facilities.bus)
         except BaseException as error:
             await asyncio.gather(*(version.stop() for version in versions if version not in before))
             if not isinstance(error, Exception):
                 raise
             expected = isinstance(error, LoadError)
-            problem = str(error) if expected else f"{model.folder}: {error!r}"
+            problem = str(error) if expected else f"{offer.where}: {error!r}"
             log.error("cannot load model %s: %s", quoted(model.name), problem, exc_info=not expected)
             return problem
         if set(versions) != before:
@@ -174,8 +185,10 @@ class Loader:
         if steps:
             await asyncio.wait([self._load_once(step, attempt) for step in steps])
 
-    async def _reuse_or_load(self, model: Model, source: ModelSource, override: Override | None) -> ServedVersion:
-        stamp = await asyncio.to_thread(stamp_of, source.folder, source.version)
+    async def _reuse_or_load(
+        self, model: Model, offer: Offer, source: ModelSource, override: Override | None
+    ) -> ServedVersion:
+        stamp = await offer.stamp(source.version)
         origin = stamp, source.config.SerializeToString(deterministic=True), override and override.scratch
         current = model.versions.get(source.version)
         if current and self._origins[current] == origin and not (current.trouble or is_ensemble(source.config)):

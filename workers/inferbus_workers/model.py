@@ -4,7 +4,6 @@ import asyncio
 import math
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
 from inferbus import tasks
 from inferbus.bus.base import Bus, Consumer, Delivery
@@ -14,15 +13,16 @@ from inferbus.messages import Reply, sequence_of
 from inferbus.registry.records import ModelRecord, State, VersionRecord
 from inferbus_workers.ensemble.scheduler import EnsembleScheduler
 from inferbus_workers.scheduling.version import ServedVersion
+from inferbus_workers.sources.base import Offer
 from inferbus_workers.statistics import Statistics
 
 UNLOAD_PATIENCE_S = 300
 
 
 class Model:
-    def __init__(self, name: str, folder: Path | None) -> None:
+    def __init__(self, name: str, offer: Offer | None) -> None:
         self.name = name
-        self.folder = folder  # none if it is not in the repository
+        self.offer = offer  # none if no source has it
         self.wanted = False  # the server is not ready without it
         self.expected_versions: Sequence[int] = ()
         self.versions: dict[int, ServedVersion] = {}

@@ -22,8 +22,9 @@ from inferbus_workers.loader import Loader, LoadOptions
 from inferbus_workers.model import Model
 from inferbus_workers.rate_limiter import RateLimiter
 from inferbus_workers.reporter import Reporter
-from inferbus_workers.repository import find_models
 from inferbus_workers.services import Services
+from inferbus_workers.sources.folder import FolderSource
+from inferbus_workers.sources.merged import Sources
 from inferbus_workers.statistics import Statistics
 
 log = logging.getLogger(__name__)
@@ -46,7 +47,8 @@ class WorkerOptions:
 class Worker:
     def __init__(self, bus: Bus, registry: Registry, pool: Pool, options: WorkerOptions) -> None:
         self._options = options
-        self._models = {name: Model(name, folder) for name, folder in find_models(options.repositories).items()}
+        self._models: dict[str, Model] = {}
+        self._sources = Sources([FolderSource(each) for each in options.repositories])
         metrics = CustomMetrics()
         self._reporter = Reporter(registry, self._models, metrics)
         self._services = Services(bus, registry, metrics, self._takes_calls)
@@ -63,18 +65,14 @@ class Worker:
         )
         new_statistics = partial(Statistics, self._reporter.note_count, options.summarises_latency)
         self._loader = Loader(self._models, facilities, options.loading, new_statistics)
-        self._control = Control(self._models, options.repositories, self._loader, registry, self._reporter)
+        self._control = Control(self._models, self._sources, self._loader, registry, self._reporter)
         self._log_settings = logs.current
         registry.on_change.append(self._pass_log_settings_on)
 
     async def start(self, names: Sequence[str] | None, exit_on_error: bool) -> None:
         """Load the named models, or all of them."""
-        if self._options.mode == "explicit":  # from now, since a model may load another as it starts
-            self._control.take_orders()
-        elif self._options.mode == "poll":
-            await self._control.note_files()
+        names = await self._control.start(self._options.mode, names)
         self._reporter.start()
-        names = list(self._models) if names is None else names
         failed = [name for name in names if name not in self._models]
         for name in failed:
             log.error("cannot load model %s: the repository has only %s", quoted(name), quoted(list(self._models)))
@@ -88,8 +86,7 @@ class Worker:
                 f"cannot load {', '.join(map(quoted, failed))}, for the reasons above; "
                 "to serve the other models anyway, pass --exit-on-error=false"
             )
-        if self._options.mode == "poll":
-            self._control.poll(self._options.poll_s)
+        self._control.follow(self._options.poll_s)
         self._reporter.started = True
         self._reporter.note_state_change()
 

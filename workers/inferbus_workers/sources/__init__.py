@@ -1,0 +1,1 @@
+"""Where a worker's models come from: folders, buckets, and the fleet."""

@@ -1,0 +1,48 @@
+"""What every source of models promises."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+
+@dataclass(frozen=True, eq=False)
+class Checkout:
+    """A model's folder on this host. It stays for as long as something refers to this object."""
+
+    folder: Path
+
+
+class Offer(Protocol):
+    """One model, as a source has it now. `outline` and `fetch` raise `LoadError`."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def where(self) -> str:
+        """For messages, so without secrets."""
+
+    @property
+    def from_fleet(self) -> bool:
+        """It was pushed, or another worker shares it. Its changes are followed in every model-control mode."""
+
+    async def size(self) -> int:
+        """In bytes."""
+
+    async def stamp(self, version: int | None = None) -> int:
+        """A number that changes when the files do. With `version`, the other versions' files do not count."""
+
+    async def outline(self) -> Checkout:
+        """Enough for `read_model` and `labels_of`, at little cost: other files may be there in name only."""
+
+    async def fetch(self, versions: Collection[int] | None = None) -> Checkout:
+        """The model, whole and verified. With `versions`, the others may be there in outline only."""
+
+
+class Source(Protocol):
+    @property
+    def where(self) -> str: ...
+
+    async def scan(self) -> Mapping[str, Offer]:
+        """What it has now, by name. Raises `SetupError` if it cannot be read."""
