@@ -22,7 +22,11 @@ _SERVERS: dict[str, tuple[type[Common], str]] = {
 # Each module has `add_arguments(parser)` and `run(flags)`.
 _TOOLS = {
     "infer": ("inferbus_cli.infer", "Call a model, and print its outputs as JSON."),
-    "check": ("inferbus_cli.check", "Find the mistakes in a model repository, a model or a config, without serving it."),
+    "check": (
+        "inferbus_cli.check",
+        "Find the mistakes in a model repository, a model or a config, without serving it.",
+    ),
+    "audit": ("inferbus_cli.audit", "List who loaded, unloaded or changed what in a cluster."),
     "demo": ("inferbus_cli.demo.run", "Serve a pretrained text model, and send it a sentence."),
     "chaos": ("inferbus_cli.chaos", "Break a cluster on loopback under traffic, and account for every request."),
 }

@@ -1,12 +1,24 @@
 """One log format for every process, under Triton's log settings."""
 
 import datetime
+import json
 import logging
 import os
+import re
 from typing import Annotated, Literal
 
 import msgspec
 
+from inferbus.redaction import redacted
+
+FORMAT = 1  # of a JSON line
+MAX_MESSAGE_CHARS = 65536
+AUDIT_LOGGER = "inferbus.audit"
+AUDIT_FIELD = "audit"
+
+# Terminals act on these, or readers of logs take them for the end of a line.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_LEVELS = ("verbose", "verbose", "info", "warning", "error")
 _VARIABLE = "INFERBUS_LOG_SETTINGS"  # how a model's process starts with its server's
 
 
@@ -16,7 +28,7 @@ class LogSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     log_warning: bool = True
     log_error: bool = True
     log_verbose_level: Annotated[int, msgspec.Meta(ge=0, lt=2**32)] = 0
-    log_format: Literal["default", "ISO8601"] = "default"
+    log_format: Literal["default", "ISO8601", "json"] = "default"
 
 
 current = msgspec.json.decode(os.environ.get(_VARIABLE, "{}"), type=LogSettings)
@@ -39,7 +51,13 @@ def add_handler(logger: logging.Logger, level: int) -> None:
     logger.setLevel(level)
 
 
+def on_one_line(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
 def _is_wanted(record: logging.LogRecord) -> bool:
+    if record.name == AUDIT_LOGGER:
+        return True
     if record.levelno < logging.INFO:
         return current.log_verbose_level > 0
     return {logging.INFO: current.log_info, logging.WARNING: current.log_warning}.get(record.levelno, current.log_error)
@@ -47,8 +65,22 @@ def _is_wanted(record: logging.LogRecord) -> bool:
 
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        time, letter = datetime.datetime.fromtimestamp(record.created, datetime.UTC), "IIIWEE"[record.levelno // 10 % 6]
+        time = datetime.datetime.fromtimestamp(record.created, datetime.UTC)
+        source = f"{record.filename}:{record.lineno}"
+        audited = getattr(record, AUDIT_FIELD, None) if record.name == AUDIT_LOGGER else None
+        level = "audit" if audited else _LEVELS[min(record.levelno // 10, 4)]
+        message = _shortened(redacted(super().format(record)))
+        if current.log_format == "json":
+            head = {"format": FORMAT, "time": f"{time:%FT%T.%fZ}", "level": level, "pid": record.process}
+            return json.dumps(head | {"source": source} | ({"audit": audited} if audited else {"message": message}))
+        # Only an audit record has the letter A, which a message that reads "audit" therefore cannot imitate.
+        letter = "I" if level == "verbose" else level[0].upper()
         start = f"{letter}{time:%m%d %T.%f}" if current.log_format == "default" else f"{time:%FT%TZ} {letter}"
-        text = f"{start} {record.process} {record.filename}:{record.lineno}] {super().format(record)}"
+        text = f"{start} {record.process} {source}] {json.dumps(audited) if audited else message}"
         # Only a record's first line starts at the margin, so users' text cannot pass for another record.
-        return "\n    ".join(text.splitlines())
+        return "\n    ".join(map(on_one_line, text.splitlines()))
+
+
+def _shortened(message: str) -> str:
+    excess = len(message) - MAX_MESSAGE_CHARS
+    return f"{message[:MAX_MESSAGE_CHARS]}... ({excess} more characters)" if excess > 0 else message

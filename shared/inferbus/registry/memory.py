@@ -1,6 +1,7 @@
 """The registry of `inferbus serve`. Its worker shares the process, so a lease cannot lapse."""
 
 import time
+from collections import deque
 from collections.abc import Callable
 
 from inferbus.registry.catalog import Catalog
@@ -19,6 +20,7 @@ class MemoryRegistry:
         self._totals: Counts = {}
         self._waiting: dict[str, Counts] = {}
         self._sequences: dict[str, int] = {}
+        self._audit: dict[str, deque[str]] = {}
         self._roles: dict[str, tuple[str, float]] = {}
 
     def follow(self) -> None:
@@ -70,6 +72,12 @@ class MemoryRegistry:
 
     async def read_files(self, key: str) -> bytes:
         return self._files.get(key, b"")
+
+    async def append_audit(self, shelf: str, text: str, kept: int) -> None:
+        self._audit.setdefault(shelf, deque(maxlen=kept)).append(text)
+
+    async def read_audit(self, shelf: str) -> list[str]:
+        return list(self._audit.get(shelf, ()))
 
     async def claim(self, role: str, holder: str, for_s: float) -> bool:
         current, until = self._roles.get(role, (holder, 0))

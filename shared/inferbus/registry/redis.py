@@ -107,6 +107,13 @@ class RedisRegistry:
             pieces.append(piece)
         return b"".join(pieces)
 
+    async def append_audit(self, shelf: str, text: str, kept: int) -> None:
+        await self._run(scripts.APPEND, text, kept, keys=[scripts.audit_key(shelf)])
+
+    async def read_audit(self, shelf: str) -> list[str]:
+        stored = await self._ask(self._redis.lrange(scripts.audit_key(shelf), 0, -1))
+        return [text.decode(errors="replace") for text in stored]
+
     async def claim(self, role: str, holder: str, for_s: float) -> bool:
         return bool(await self._run(scripts.CLAIM, holder, _ms(for_s), keys=[scripts.role_key(role)]))
 

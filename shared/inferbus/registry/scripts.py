@@ -119,6 +119,16 @@ redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])
 return 1
 """
 
+# KEYS: the list. ARGV: text, how many entries to keep
+APPEND = """
+redis.call('RPUSH', KEYS[1], ARGV[1])
+redis.call('LTRIM', KEYS[1], -ARGV[2], -1)
+"""
+
+
+def audit_key(shelf: str) -> str:
+    return f"{{inferbus:v{FORMAT}}}:audit:{shelf}"
+
 
 def files_key(key: str) -> str:
     return f"{{inferbus:v{FORMAT}}}:files:{key}"
