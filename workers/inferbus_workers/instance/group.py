@@ -14,6 +14,7 @@ from inferbus.errors import LoadError
 from inferbus.protos import Message, model_config_pb2
 from inferbus_workers.backends.base import ModelSpec
 from inferbus_workers.backends.catalog import BACKENDS, model_file
+from inferbus_workers.batch_times import BatchTimes
 from inferbus_workers.facilities import Facilities
 from inferbus_workers.instance.frames import Frame
 from inferbus_workers.instance.lane import Lane
@@ -35,6 +36,7 @@ class InstanceGroup:
     def __init__(self, source: ModelSource, facilities: Facilities) -> None:
         self.config = source.config
         self.idle: list[Lane] = []
+        self.batch_times = BatchTimes()
         self.on_idle: Callable[[], None] = lambda: None  # when an instance may run; a batch has its own callback
         self.on_lost: Callable[[Lane, str], None] = lambda _lane, _reason: None
         instances, limiter = _instances(source.config), facilities.rate_limiter
@@ -147,6 +149,8 @@ class InstanceGroup:
         if process not in self._processes:
             raise LoadError(self._last_trouble)
         self._serving[process] = time.monotonic()
+        for lane in process.lanes:  # only now, since warm-up batches are slow
+            lane.times = self.batch_times
         needs = self._needs.values() if process.spec.lanes > 1 else [self._needs[process.spec.instance_name]]
         self._lane_needs |= {lane: need for lane, need in zip(process.lanes, needs, strict=True) if need}
         self.idle.extend(process.lanes)

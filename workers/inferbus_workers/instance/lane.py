@@ -18,6 +18,7 @@ from inferbus.errors import Code, InferError, LoadError
 from inferbus.memory.pool import SHARE_FROM_BYTES, Pool
 from inferbus.memory.segments import Segment
 from inferbus.tensors import Tensor, fit_inline
+from inferbus_workers.batch_times import BatchTimes
 from inferbus_workers.instance import frames
 from inferbus_workers.instance.frames import Failure, Respond, Results, Task
 
@@ -37,6 +38,8 @@ class Lane(asyncio.Protocol):
         self.streams: dict[int, Callable[[Respond], None]] = {}  # by task, until each has had its final response
         self.at_end: dict[object, Callable[[], None]] = {}  # undoes what the instance has asked for
         self.grants: dict[int, Callable[[int], None]] = {}  # for the streams that the instance reads
+        self.times: BatchTimes | None = None  # is told of each batch that succeeds
+        self._rows = 0
         self._active_at = 0.0
         self._stalls = 0
         self._told_crowded = False
@@ -60,6 +63,7 @@ class Lane(asyncio.Protocol):
 
     def execute(self, tasks: list[Task], on_done: OnDone) -> None:
         self._on_done, self._active_at, self._told_crowded = on_done, time.monotonic(), False
+        self._rows = tasks[0].rows if len(tasks) == 1 else sum(task.rows for task in tasks)
         try:
             sent = [task if fit_inline(task.inputs, SHARE_FROM_BYTES) else self._shared(task) for task in tasks]
             self.send(frames.Execute(sent), self._inputs)
@@ -134,6 +138,9 @@ class Lane(asyncio.Protocol):
                 self._inputs[index].spoil()
             for result in frame.results if segments else ():
                 _resolve(result, segments)
+            if self.times is not None and frame.failure is None:
+                spent = frame.compute
+                self.times.observe(self._rows, (spent.input_ns + spent.infer_ns + spent.output_ns) / 1e9)
             self._finish(frame, crashed=False)
         elif isinstance(frame, Respond):
             self._active_at = time.monotonic()
