@@ -13,6 +13,7 @@ from pathlib import Path
 
 from inferbus.errors import SetupError
 from inferbus.host import usable_cores
+from inferbus_cli.data_dir import syncs_each_write
 from inferbus_cli.settings import LOOPBACK, UpSettings
 from inferbus_cli.supervisor import Program
 
@@ -42,10 +43,10 @@ class LocalBroker:
             await asyncio.sleep(0.01)
 
 
-def prepare_brokers(settings: UpSettings, folder: Path) -> tuple[LocalBroker, LocalBroker]:
-    """Write their configuration into a folder that only this user can read."""
+def prepare_brokers(settings: UpSettings, folder: Path, data: Path | None) -> tuple[LocalBroker, LocalBroker]:
+    """Write their configuration into a folder that only this user can read. `data` outlives the run."""
     nats, redis = require_programs("\nOr use `inferbus serve`, which needs neither server.")
-    return _nats(nats, settings.nats_port, folder), _redis(redis, settings.redis_port, folder)
+    return _nats(nats, settings.nats_port, folder, data), _redis(redis, settings.redis_port, folder, data)
 
 
 def require_programs(alternative: str = "") -> tuple[str, str]:
@@ -98,12 +99,13 @@ def _usable_port(wanted: int, flag: str, taken: set[int]) -> int:
             return port
 
 
-def _nats(executable: str, port: int, folder: Path) -> LocalBroker:
+def _nats(executable: str, port: int, folder: Path, data: Path | None) -> LocalBroker:
     password, config = secrets.token_hex(24), folder / "nats.conf"
+    syncing = {"sync_interval": "always"} if data and syncs_each_write(executable) else {}
     options = {
         "listen": f"{LOOPBACK}:{port}",
         "authorization": {"user": "inferbus", "password": password},
-        "jetstream": {"store_dir": str(folder / "jetstream")},
+        "jetstream": {"store_dir": str((data or folder) / "jetstream"), **syncing},
     }
     config.write_text(json.dumps(options, indent=1, ensure_ascii=False))
     # Go's idle threads spin, and here the cores are shared with the models.
@@ -112,8 +114,9 @@ def _nats(executable: str, port: int, folder: Path) -> LocalBroker:
     return LocalBroker(program, port, f"nats://inferbus:{password}@{LOOPBACK}:{port}")
 
 
-def _redis(executable: str, port: int, folder: Path) -> LocalBroker:
+def _redis(executable: str, port: int, folder: Path, data: Path | None) -> LocalBroker:
     password, config = secrets.token_hex(24), folder / "redis.conf"
     config.write_text(f'bind {LOOPBACK}\nport {port}\nrequirepass {password}\nsave ""\nhz 2\n')
-    program = Program("redis-server", [executable, str(config), "--dir", str(folder)], log_file=folder / "redis.log")
+    storage = ["--dir", str(data / "redis"), "--appendonly", "yes"] if data else ["--dir", str(folder)]
+    program = Program("redis-server", [executable, str(config), *storage], log_file=folder / "redis.log")
     return LocalBroker(program, port, f"redis://:{password}@{LOOPBACK}:{port}")

@@ -177,3 +177,4 @@ class UpSettings(Front, Models):
     workers: int = Field(1, ge=1, le=1024, description="how many workers to run")
     nats_port: Port = Field(0, description="port for NATS, on loopback; 0 picks a free one")
     redis_port: Port = Field(0, description="port for Redis, on loopback; 0 picks a free one")
+    data_dir: str = Field("", description="a folder that keeps jobs, stored models and keys from one run to the next")

@@ -12,6 +12,7 @@ from inferbus.errors import SetupError
 from inferbus.host import usable_cores
 from inferbus.urls import host_and_port
 from inferbus_cli import OWN_COMMAND
+from inferbus_cli.data_dir import claimed, forget_last_run
 from inferbus_cli.flags import as_variables
 from inferbus_cli.lifecycle import unless_stopped
 from inferbus_cli.local_brokers import LocalBroker, prepare_brokers, with_ports_chosen
@@ -27,10 +28,11 @@ async def run(settings: UpSettings, stopping: asyncio.Event) -> None:
     settings, supervisor = with_ports_chosen(settings), Supervisor(stopping)
     async with AsyncExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="inferbus-")))
-        nats, redis = prepare_brokers(settings, folder)
+        data = stack.enter_context(claimed(Path(settings.data_dir))) if settings.data_dir else None
+        nats, redis = prepare_brokers(settings, folder, data)
         # Each group stops before the one above it, so the gateway drains while its workers still answer.
         await stack.enter_async_context(supervisor.running([nats.program, redis.program], STOP_MARGIN_S))
-        if await unless_stopped(_listening(nats, redis), stopping):
+        if await unless_stopped(_listening(nats, redis, reused=bool(data)), stopping):
             _announce(stack, settings, nats, redis)
             gateway, workers = _own_programs(settings, nats.url, redis.url)
             await stack.enter_async_context(supervisor.running(workers, STOP_MARGIN_S))
@@ -40,9 +42,11 @@ async def run(settings: UpSettings, stopping: asyncio.Event) -> None:
         raise SetupError(supervisor.failure)
 
 
-async def _listening(*brokers: LocalBroker) -> None:
-    for broker in brokers:
-        await broker.wait_until_listening()
+async def _listening(nats: LocalBroker, redis: LocalBroker, reused: bool) -> None:
+    await nats.wait_until_listening()
+    await redis.wait_until_listening()
+    if reused:
+        await forget_last_run(redis.url)
 
 
 def _announce(stack: AsyncExitStack, settings: UpSettings, nats: LocalBroker, redis: LocalBroker) -> None:
