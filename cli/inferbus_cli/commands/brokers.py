@@ -1,26 +1,101 @@
-"""Joins a cluster's NATS and Redis."""
+"""Joins a cluster's NATS and Redis.
 
+A tool command calls `add_broker_flags(parser)`, and then `async with connected_bus(flags)` or
+`async with connected_registry(flags)`. `nats_url(flags)` and `redis_url(flags)` give one string, credentials and TLS
+files included, for `Link`, `NatsBus`, `Client`, `RedisRegistry` or `Redis.from_url`. Each also takes a server's
+settings in place of the flags.
+"""
+
+import argparse
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import TypeVar
 
+from pydantic import BaseModel
+
+from inferbus import broker_urls
 from inferbus.bus.nats import NatsBus
+from inferbus.bus.nats.link import Link
 from inferbus.cluster_file import read_cluster_file
 from inferbus.errors import SetupError
 from inferbus.memory.pool import Pool
 from inferbus.registry.orders import follow_log_settings
 from inferbus.registry.redis import RedisRegistry
-from inferbus_cli.settings import Brokers
+from inferbus_cli.broker_settings import Brokers, NatsSettings, RedisSettings
+from inferbus_cli.flags import add_flags, read_settings
+
+S = TypeVar("S", bound=BaseModel)
+
+
+def add_broker_flags(parser: argparse.ArgumentParser, *, nats: bool = True, redis: bool = True) -> None:
+    if nats:
+        add_flags(parser, NatsSettings)
+    if redis:
+        add_flags(parser, RedisSettings)
+    parser.epilog = "Each flag for a broker can also be set by a variable: --redis by INFERBUS_REDIS, and so on."
+
+
+def nats_url(source: argparse.Namespace | NatsSettings) -> str:
+    settings = _settings(NatsSettings, source)
+    if settings.nats:
+        return broker_urls.nats_urls(settings.nats, dict(settings))
+    # Half of one cluster and half of another would be worse than an error.
+    if not _settings(RedisSettings, source).redis and (cluster := read_cluster_file()):
+        return cluster.nats
+    raise SetupError("give --nats (or INFERBUS_NATS), or start `inferbus up` and give neither --nats nor --redis")
+
+
+def redis_url(source: argparse.Namespace | RedisSettings) -> str:
+    settings = _settings(RedisSettings, source)
+    if settings.redis:
+        return broker_urls.redis_url(settings.redis, dict(settings))
+    if not _settings(NatsSettings, source).nats and (cluster := read_cluster_file()):
+        return cluster.redis
+    raise SetupError("give --redis (or INFERBUS_REDIS), or start `inferbus up` and give neither --nats nor --redis")
+
+
+@asynccontextmanager
+async def connected_link(source: argparse.Namespace | NatsSettings) -> AsyncIterator[Link]:
+    """Raises `InferError` if NATS cannot be reached now. From then on the link reconnects by itself."""
+    link = Link(nats_url(source))
+    await link.connect()
+    link.start()
+    try:
+        await link.wait_until_connected()
+        yield link
+    finally:
+        await link.close()
+
+
+@asynccontextmanager
+async def connected_bus(source: argparse.Namespace | NatsSettings) -> AsyncIterator[NatsBus]:
+    bus = NatsBus(nats_url(source), Pool())
+    await bus.connect()
+    try:
+        await bus.link.wait_until_connected()
+        yield bus
+    finally:
+        await bus.close()
+
+
+@asynccontextmanager
+async def connected_registry(source: argparse.Namespace | RedisSettings) -> AsyncIterator[RedisRegistry]:
+    """Its catalog has been read, and is kept up to date. Raises `InferError` if Redis cannot be reached now."""
+    registry = RedisRegistry(redis_url(source))
+    try:
+        await registry.refresh()
+        registry.follow()
+        yield registry
+    finally:
+        await registry.close()
 
 
 @asynccontextmanager
 async def joined(settings: Brokers, pool: Pool) -> AsyncIterator[tuple[NatsBus, RedisRegistry]]:
-    """Neither server need be up yet."""
-    nats, redis = settings.nats, settings.redis
-    if not (nats or redis) and (cluster := read_cluster_file()):
-        nats, redis = cluster.nats, cluster.redis
-    if not (nats and redis):
+    """For servers: neither broker need be up yet."""
+    if not (settings.nats and settings.redis) and (settings.nats or settings.redis or not read_cluster_file()):
         raise SetupError("give both --nats and --redis (or INFERBUS_NATS and INFERBUS_REDIS), or start `inferbus up`")
-    bus, registry = NatsBus(nats, pool), RedisRegistry(redis)
+    bus, registry = NatsBus(nats_url(settings), pool), RedisRegistry(redis_url(settings))
     follow_log_settings(registry)
     await bus.start()
     registry.follow()
@@ -29,3 +104,7 @@ async def joined(settings: Brokers, pool: Pool) -> AsyncIterator[tuple[NatsBus, 
     finally:
         await bus.close()
         await registry.close()
+
+
+def _settings(kind: type[S], source: argparse.Namespace | BaseModel) -> S:
+    return read_settings(kind, source) if isinstance(source, argparse.Namespace) else kind(**dict(source))
