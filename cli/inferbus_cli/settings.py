@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, IPvAnyNetwork, model_validator
 
 from inferbus_cli import compound_flags
+from inferbus_cli.broker_settings import Brokers
 from inferbus_cli.compound_flags import LocalCache, RedisCache, TraceConfig
 
 
@@ -150,11 +151,6 @@ class Models(Common):
     def models_to_load(self) -> list[str] | None:
         """None is all of them."""
         return self.load_model if self.model_control_mode == "explicit" and "*" not in self.load_model else None
-
-
-class Brokers(BaseModel):
-    nats: str = Field("", description="NATS URLs, with commas between; that of a running `inferbus up` if not given")
-    redis: str = Field("", description="Redis URL; that of a running `inferbus up` if not given")
 
 
 class ServeSettings(Front, Models):

@@ -94,7 +94,7 @@ class RedisRegistry:
 
     async def put_order(self, key: str, text: str | None) -> None:
         await self._run(scripts.PUT_ORDER, key, text or "", secrets.token_hex(8), scripts.CHANGES)
-        await self._refresh()
+        await self.refresh()
 
     async def put_files(self, key: str, packed: bytes) -> None:
         await self._ask(self._redis.unlink(scripts.files_key(key)))
@@ -138,7 +138,7 @@ class RedisRegistry:
                 async with self._redis.pubsub() as changes:
                     await changes.subscribe(scripts.CHANGES)
                     while True:
-                        await self._refresh()
+                        await self.refresh()
                         reported = False
                         await changes.get_message(timeout=POLL_S)
             except (InferError, *_REDIS_ERRORS) as error:
@@ -148,7 +148,7 @@ class RedisRegistry:
                 self._doubt_until = time.monotonic() + self._lease_s
                 await asyncio.sleep(RETRY_S)
 
-    async def _refresh(self) -> None:
+    async def refresh(self) -> None:
         async with self._refreshing:  # or an older reading could land last
             await self._read_catalog()
 

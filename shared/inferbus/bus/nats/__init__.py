@@ -18,21 +18,21 @@ from inferbus.tensors import Tensor
 
 class NatsBus:
     def __init__(self, urls: str, pool: Pool) -> None:
-        self._link = Link(urls)
-        self._lender = Lender(self._link, pool)
-        self._borrower = Borrower(self._link, self._lender, pool)
-        self._submitter = Submitter(self._link, self._lender)
-        self._replier = Replier(self._link, self._lender, self._submitter)
-        self._presence = Presence(self._link)
+        self.link = Link(urls)
+        self._lender = Lender(self.link, pool)
+        self._borrower = Borrower(self.link, self._lender, pool)
+        self._submitter = Submitter(self.link, self._lender)
+        self._replier = Replier(self.link, self._lender, self._submitter)
+        self._presence = Presence(self.link)
         self._consumers: dict[str, PullConsumer] = {}
 
     @property
     def connected(self) -> bool:
-        return self._link.connected
+        return self.link.connected
 
     async def connect(self) -> None:
         """Connect now, or raise `InferError`. From then on the bus reconnects for ever."""
-        await self._link.connect()
+        await self.link.connect()
         await self.start()
 
     async def start(self) -> None:
@@ -40,7 +40,7 @@ class NatsBus:
         await self._lender.start()
         await self._submitter.start()
         await self._presence.start()
-        self._link.start()
+        self.link.start()
 
     def submit(self, request: Request, on_reply: OnReply) -> Ticket:
         if (consumer := self._consumers.get(request.model)) and (ticket := consumer.take_own(request, on_reply)):
@@ -48,7 +48,7 @@ class NatsBus:
         return self._submitter.submit(request, on_reply)
 
     async def consume(self, model: str, window: int, on_delivery: Callable[[Delivery], None]) -> Consumer:
-        consumer = PullConsumer(self._link, self._replier, self._presence, model, window, on_delivery)
+        consumer = PullConsumer(self.link, self._replier, self._presence, model, window, on_delivery)
         self._consumers[model] = consumer
         await consumer.start()
         return consumer
@@ -57,11 +57,11 @@ class NatsBus:
         return await self._borrower.fetch(tensors)
 
     async def backlog(self, model: str) -> int:
-        return await jetstream.backlog(self._link, model)
+        return await jetstream.backlog(self.link, model)
 
     async def close(self) -> None:
         for consumer in self._consumers.values():
             await consumer.close()
         await self._submitter.close()
         await self._lender.close()
-        await self._link.close()
+        await self.link.close()

@@ -15,7 +15,8 @@ from nats.aio.subscription import Subscription
 
 from inferbus import tasks
 from inferbus.bus.nats import subjects
-from inferbus.errors import Code, InferError
+from inferbus.bus.nats.credentials import connection_options
+from inferbus.errors import Code, InferError, SetupError
 from inferbus.memory.pool import SHARE_FROM_BYTES
 from inferbus.urls import without_credentials
 
@@ -89,6 +90,10 @@ class Link:
 
     def start(self) -> None:
         self._keeper = tasks.spawn(self._keep_connected())
+
+    async def wait_until_connected(self) -> None:
+        """After `start`. Gives up silently, as what is sent next then fails with its own error."""
+        await tasks.poll_until(lambda: self.connected, CONNECT_TIMEOUT_S)
 
     async def close(self) -> None:
         await self.flush()
@@ -184,7 +189,7 @@ class Link:
             try:
                 # nats-py's own reconnection gives up after some server errors, and replays stale acks.
                 await client.connect(
-                    url,
+                    **connection_options(url),
                     allow_reconnect=False,
                     max_reconnect_attempts=1,
                     reconnect_time_wait=0,
@@ -194,10 +199,9 @@ class Link:
                     closed_cb=self._note_closed,
                 )
                 return client
-            except (*LINK_ERRORS, ValueError) as error:
+            except (*LINK_ERRORS, ValueError, SetupError) as error:
                 await _close(client)
-                cause = "nothing answers there" if isinstance(error, nats.errors.NoServersError) else repr(error)
-                problems.append(f"{without_credentials(url)}: {cause}")
+                problems.append(f"{without_credentials(url)}: {_cause(error)}")
         raise InferError(Code.UNAVAILABLE, f"cannot connect to NATS at {'; '.join(sorted(problems))}")
 
     async def _use(self, client: Client) -> None:
@@ -258,6 +262,12 @@ class Link:
 
     async def _note_closed(self) -> None:
         self._trouble.set()
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, nats.errors.NoServersError):
+        return "nothing answers there"
+    return str(error) or repr(error)
 
 
 async def _drain(subscription: Subscription) -> None:
