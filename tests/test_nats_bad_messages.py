@@ -55,7 +55,7 @@ async def publish(nats):
 
 async def is_undisturbed(worker, caller):
     replies = [await caller.wait_for(Request("m", [], timeout_s=4)) for _ in range(3)]
-    return replies == [Reply([], 1)] * 3 and worker._link.generation == 1
+    return replies == [Reply([], 1)] * 3 and worker.link.generation == 1
 
 
 @pytest.mark.parametrize("headers", [b"x", b"NATS/1.0", b"NATS/1.0 \xff\xff\xff\r\n\r\n", b"NATS/1.0 503 \xff\r\n\r\n"])
@@ -73,7 +73,7 @@ async def test_a_broken_reply_address_is_ignored(worker, caller, publish, reply)
 
 
 async def test_a_stray_echo_does_not_cut_a_worker_off(worker, caller, publish):
-    await publish(f"_INBOX.{worker._link.id}.echo".encode(), b"0")
+    await publish(f"_INBOX.{worker.link.id}.echo".encode(), b"0")
     assert await is_undisturbed(worker, caller)
 
 
