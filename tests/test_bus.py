@@ -179,3 +179,17 @@ async def test_a_tensor_past_the_message_limit_goes_and_comes_back(ends):
     (tensor,) = await ends.worker.fetch(delivery.request.inputs)
     delivery.respond(Reply([Tensor("Y", "UINT8", tensor.shape, bytes(tensor.view())[::-1])]))
     assert bytes((await call).outputs[0].view()) == data[::-1]
+
+
+async def test_background_requests_have_a_queue_and_a_window_of_their_own(ends):
+    deliveries, _ = await ends.consume(window=2)
+    calls = [ends.call(background=True) for _ in range(50)]
+    await until(lambda: ends.worker.backlog("m"), 48)
+    live = ends.call()
+    taken = [await deliveries.get() for _ in range(3)]
+    assert [delivery.request.background for delivery in taken] == [True, True, False]
+    for delivery in taken:
+        echo(delivery)
+    for _ in range(48):
+        echo(await deliveries.get())
+    assert [(await call).error for call in (live, *calls)] == [None] * 51

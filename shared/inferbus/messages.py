@@ -30,6 +30,7 @@ class Request(Struct):
     timeout_s: float = DEFAULT_TIMEOUT_S  # until the reply, or in a stream until the next
     streamed: bool = False  # the caller takes any number of replies
     repeated: bool = False  # a worker may have begun it before
+    background: bool = False  # it waits in a queue of its own, and runs on what live requests leave
 
 
 class Compute(Struct, array_like=True, frozen=True):

@@ -52,6 +52,7 @@ class Services:
             self.called.add(frame.request.model)
         else:
             self._registry.catalog.serving(frame.request.model)
+        frame.request.background = lane.background
         on_reply = partial(_pass_reply, lane, frame.call, frame.request.streamed)
         call = self._caller.call(frame.request, on_reply)
         lane.at_end[frame.call] = call.cancel

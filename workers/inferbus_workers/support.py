@@ -8,6 +8,7 @@ from inferbus.protos import Message, model_config_pb2
 from inferbus_workers.ensemble.graph import RUN_IF
 from inferbus_workers.padding import PAD
 from inferbus_workers.safety import AT_MOST_ONCE, HANG_TIMEOUT, hang_timeout_s, runs_at_most_once
+from inferbus_workers.scheduling.background import BATCH_MS, MIN_SHARE, read_background_policy
 
 _IGNORED = (
     "model_operations",
@@ -21,7 +22,7 @@ _IGNORED = (
     "optimization.eager_batching",
 )
 _IGNORED_IN_GROUPS = ("secondary_devices", "profile", "host_policy")
-_OWN_PARAMETERS = (PAD, f"{RUN_IF}STEP", AT_MOST_ONCE, HANG_TIMEOUT)
+_OWN_PARAMETERS = (PAD, f"{RUN_IF}STEP", BATCH_MS, MIN_SHARE, AT_MOST_ONCE, HANG_TIMEOUT)
 
 
 def refuse_unsupported(config: Message) -> None:
@@ -39,6 +40,7 @@ def refuse_unsupported(config: Message) -> None:
         if key.startswith("inferbus.") and key not in _OWN_PARAMETERS and not key.startswith((PAD, RUN_IF)):
             raise LoadError(f"parameter {quoted(key)} is not known; ours are {', '.join(_OWN_PARAMETERS)}")
     runs_at_most_once(config)
+    read_background_policy(config)
     hang_timeout_s(config, 0)
 
 
@@ -47,7 +49,7 @@ def ignored_fields(config: Message) -> Iterator[str]:
     for name in _IGNORED_IN_GROUPS:
         if any(_is_set(group, name) for group in config.instance_group):
             yield f"instance_group.{name}"
-    misplaced = (PAD, HANG_TIMEOUT) if is_ensemble(config) else RUN_IF
+    misplaced = (BATCH_MS, MIN_SHARE, PAD, HANG_TIMEOUT) if is_ensemble(config) else RUN_IF
     yield from (f"parameters.{key}" for key in sorted(config.parameters) if key.startswith(misplaced))
 
 

@@ -104,7 +104,7 @@ class Bus(Protocol):
         """
 
     async def consume(self, model: str, window: int, on_delivery: Callable[[Delivery], None]) -> Consumer:
-        """Take a model's requests in order, holding about `window` at a time."""
+        """Take a model's requests in order, holding about `window` at a time, and as many background ones."""
 
     async def fetch(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Give the same tensors with their handles replaced by readable data."""

@@ -27,9 +27,10 @@ class MemoryBus:
 
     def __init__(self) -> None:
         self._queues: dict[str, _Queue] = {}
+        self._background: dict[str, _Queue] = {}
 
     def submit(self, request: Request, on_reply: OnReply) -> Ticket:
-        queue = self._queues.get(request.model)
+        queue = (self._background if request.background else self._queues).get(request.model)
         if queue is None:
             raise unknown_model(request.model)
         if not queue.consumers:
@@ -48,19 +49,18 @@ class MemoryBus:
         return entry
 
     async def consume(self, model: str, window: int, on_delivery: Callable[[Delivery], None]) -> Consumer:
-        queue = self._queues.setdefault(model, _Queue())
-        queue.consumers.append(consumer := _Consumer(queue, window, on_delivery))
-        queue.wake()
-        return consumer
+        queues = (each.setdefault(model, _Queue()) for each in (self._queues, self._background))
+        return _Consumers(*(_Consumer(queue, window, on_delivery) for queue in queues))
 
     async def fetch(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return list(tensors)
 
     async def backlog(self, model: str) -> int:
-        return len(self._queues[model].waiting) if model in self._queues else 0
+        return sum(len(queues[model].waiting) for queues in (self._queues, self._background) if model in queues)
 
     async def close(self) -> None:
         self._queues.clear()
+        self._background.clear()
 
 
 class _Queue:
@@ -92,6 +92,8 @@ class _Consumer:
         self.holdings = Holdings(queue.wake)
         self._queue = queue
         self._on_delivery = on_delivery
+        queue.consumers.append(self)
+        queue.wake()
 
     def take(self, entry: LocalDelivery) -> None:
         entry.on_cancel = None
@@ -101,7 +103,22 @@ class _Consumer:
         self.window = MAX_QUEUED if sweeps else window
         self._queue.wake()
 
-    async def drain(self) -> None:
+    def leave(self) -> None:
         self._queue.consumers.remove(self)
         self._queue.wake()
-        await self.holdings.wait_until_idle()
+
+
+class _Consumers:
+    def __init__(self, live: _Consumer, background: _Consumer) -> None:
+        self._live = live
+        self._background = background
+
+    def resize(self, window: int, sweeps: bool) -> None:
+        self._live.resize(window, sweeps)
+        self._background.resize(window, sweeps=False)
+
+    async def drain(self) -> None:
+        self._live.leave()
+        self._background.leave()
+        await self._live.holdings.wait_until_idle()
+        await self._background.holdings.wait_until_idle()

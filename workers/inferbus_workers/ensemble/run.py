@@ -84,6 +84,7 @@ class Run:
             original.parameters,
             max(0.0, original.timeout_s - spent_s),
             part.decoupled,
+            background=original.background,
         )
         try:
             call = self.calls[step] = self.wiring.caller.call(request, on_reply)

@@ -40,6 +40,7 @@ class Lane(asyncio.Protocol):
         self.grants: dict[int, Callable[[int], None]] = {}  # for the streams that the instance reads
         self.times: BatchTimes | None = None  # is told of each batch that succeeds
         self._rows = 0
+        self.background = False  # of the batch that it runs, and so of the calls that the model makes
         self._active_at = 0.0
         self._stalls = 0
         self._told_crowded = False

@@ -4,7 +4,7 @@ import bisect
 import itertools
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
 
@@ -44,6 +44,10 @@ class Batcher(Generic[T]):
 
     def __len__(self) -> int:
         return self._count
+
+    def limit_rows(self, rows: int) -> None:
+        if self._policy.max_rows not in (0, rows):
+            self._policy = replace(self._policy, max_rows=rows)
 
     def add(self, item: T) -> None:
         group = self._groups.get(item.shapes) if self._policy.max_rows else self._alone

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from inferbus.bus.base import Bus
@@ -13,6 +14,7 @@ from inferbus_workers.instance.frames import Results
 from inferbus_workers.instance.group import InstanceGroup
 from inferbus_workers.instance.lane import Lane
 from inferbus_workers.padding import Padding, read_padding
+from inferbus_workers.scheduling.background import BackgroundShare, read_background_policy
 from inferbus_workers.scheduling.batcher import Batcher, BatchPolicy
 from inferbus_workers.scheduling.queue_rules import Place, QueueRules
 from inferbus_workers.scheduling.running import InstanceScheduler, Job
@@ -21,6 +23,7 @@ from inferbus_workers.statistics import Statistics
 
 MAX_CRASHES = 2  # a request that is in this many dying batches is taken for their cause
 MAX_GATHER_NS = 500_000  # how long an idle instance waits for the end of a busy loop turn
+_OVERDUE_NS = 2**63  # a time at which no batch lingers
 
 
 class DynamicScheduler(InstanceScheduler):
@@ -32,6 +35,8 @@ class DynamicScheduler(InstanceScheduler):
         self._padding = read_padding(config_to_json(self.config))
         self._policy = _batch_policy(self.config, self._padding)
         self._batcher = Batcher[Job](self._policy)
+        self._background = Batcher[Job](replace(self._policy, max_delay_ns=0))
+        self._share = BackgroundShare(read_background_policy(self.config), instances.batch_times)
         self._rules = QueueRules(self.config.name, batching) if QueueRules.apply_to(batching) else None
         self._gathering_until_ns: int | None = None
         self._suspect_runs = False
@@ -43,7 +48,7 @@ class DynamicScheduler(InstanceScheduler):
 
     @property
     def waiting(self) -> int:
-        return len(self._batcher)
+        return len(self._batcher) + len(self._background)
 
     def _admit(self, job: Job) -> None:
         if self._padding is not None:
@@ -60,10 +65,14 @@ class DynamicScheduler(InstanceScheduler):
             self._enqueue(job)
 
     def _enqueue(self, job: Job) -> None:
-        if self._rules is not None and not self._take_place(job, self._rules):
+        if job.delivery.request.background:  # queue policies are for live requests
+            batcher, job.rank = self._background, -1
+        elif self._rules is None or self._take_place(job, self._rules):
+            batcher = self._batcher
+        else:
             return
         job.delivery.on_cancel = partial(self._cancel, job)
-        self._batcher.add(job)
+        batcher.add(job)
         if self._gathering_until_ns is None:
             # Not at once: the requests that arrive in this loop turn belong in one batch.
             self._gathering_until_ns = job.arrived_ns + MAX_GATHER_NS
@@ -103,15 +112,24 @@ class DynamicScheduler(InstanceScheduler):
     def _cancel(self, job: Job) -> None:
         if job.lane is not None:
             self._tell_cancelled(job)
-        elif self._batcher.remove(job):
+        elif self._batcher_of(job).remove(job):
             self._leave_place(job)
             self._fail(job, CANCELLED)
 
     def _fail_waiting(self, error: InferError) -> None:
-        while self._batcher:
-            for job in self._batcher.take(now_ns=2**63):
+        while self._batcher or self._background:
+            for job in (self._batcher or self._background).take(_OVERDUE_NS):
                 self._leave_place(job)
                 self._fail(job, error)
+
+    def _batcher_of(self, job: Job) -> Batcher[Job]:
+        return self._background if job.delivery.request.background else self._batcher
+
+    def _next_beside_background(self) -> tuple[Batcher[Job], list[Job]]:
+        """Live requests do not linger for company, which would leave the instance idle in front of the others."""
+        self._background.limit_rows(rows := self._share.rows(self._policy.max_rows or 1))
+        batcher = self._batcher if self._batcher and not self._share.is_owed(rows) else self._background
+        return batcher, batcher.peek(_OVERDUE_NS)
 
     def _dispatch(self) -> None:
         self._gathering_until_ns = None
@@ -120,7 +138,10 @@ class DynamicScheduler(InstanceScheduler):
             self._dispatch_at(None)
         for lane in self._instances.idle[::-1]:
             now_ns = time.monotonic_ns()
-            if not (batch := self._batcher.peek(now_ns)):
+            batcher = self._batcher
+            if self._background:
+                batcher, batch = self._next_beside_background()
+            elif not (batch := batcher.peek(now_ns)):
                 if self._batcher:
                     self._dispatch_at(self._batcher.due_ns())
                 return
@@ -129,7 +150,10 @@ class DynamicScheduler(InstanceScheduler):
                 return
             if self._instances.reserve(lane):
                 self._suspect_runs = bool(batch[0].crashes)
-                self._batcher.pop(batch)
+                batcher.pop(batch)
+                if batcher is self._background:
+                    self._share.started(sum(job.rows for job in batch))
+                    lane.background = not self.decoupled  # whose calls may be for the streams of earlier batches
                 if self._rules is not None:
                     for job in batch:
                         self._leave_place(job)
@@ -139,6 +163,9 @@ class DynamicScheduler(InstanceScheduler):
                 lane.say_crowded()
 
     def _finished(self, lane: Lane, batch: Sequence[Job], started_ns: int, outcome: Results, crashed: bool) -> None:
+        if self._background and not batch[0].delivery.request.background:
+            self._share.passed_over((time.monotonic_ns() - started_ns) / 1e9)
+        lane.background = False
         self._came_back(lane, batch, crashed)
         if self.decoupled:
             self._executed_streams(batch, outcome)
@@ -157,7 +184,7 @@ class DynamicScheduler(InstanceScheduler):
             if job.delivery.cancelled:
                 self._fail(job, CANCELLED)
             elif not self.runs_once and (job.crashes < MAX_CRASHES if crashed else len(batch) > 1):
-                self._batcher.add_alone_and_first(job)
+                self._batcher_of(job).add_alone_and_first(job)
             else:
                 self._fail_in_model(job, error)
 

@@ -79,7 +79,7 @@ class ServedVersion(abc.ABC):
         except InferError as error:
             self.fail(delivery, error, arrived_ns)
             return
-        if self._order is not None:
+        if self._order is not None and not request.background:
             delivery = self._order.admit(delivery)
         if self.cache is not None and not (self.decoupled or self.keeps_state or sequence_of(request)):
             self._preparing += 1

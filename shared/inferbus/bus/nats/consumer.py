@@ -43,6 +43,8 @@ class PullConsumer:
         self._on_delivery = on_delivery
         self._puller = Puller(link, model, window, lambda message: self._receive(message, message.reply))
         self.holdings = self._puller.holdings
+        # A queue and a window of their own keep background requests out of the way of live ones.
+        self._background = Puller(link, model, window, lambda each: self._receive(each, each.reply, True), True)
         self._claims: dict[str, list[Callable[[], None]]] = {}  # what to call if each is lost
         self._held: set[Held] = set()
         self._streams: dict[tuple[str, int], NatsDelivery] = {}
@@ -61,14 +63,16 @@ class PullConsumer:
         self._link.on_disconnect.append(self._lose_sequences)
         self._presence.on_gone.append(self._drop_work_of)
         self._keeper = tasks.spawn(self._keep_showing_progress())
-        await self._puller.start()
+        await asyncio.gather(self._puller.start(), self._background.start())
 
     def resize(self, window: int, sweeps: bool) -> None:
         self._puller.resize(window, sweeps)
+        self._background.resize(window, sweeps=False)
 
     async def drain(self) -> None:
-        await self._puller.stop()
+        await asyncio.gather(self._puller.stop(), self._background.stop())
         await self.holdings.wait_until_idle()
+        await self._background.holdings.wait_until_idle()
         await self.close()
 
     async def close(self) -> None:
@@ -77,7 +81,7 @@ class PullConsumer:
             return
         self._link.on_disconnect.remove(self._lose_sequences)
         self._presence.on_gone.remove(self._drop_work_of)
-        await self._puller.stop()
+        await asyncio.gather(self._puller.stop(), self._background.stop())
         await tasks.end_loops(keeper)
         await self._link.flush()
         for subject in self._broadcasts:
@@ -85,10 +89,11 @@ class PullConsumer:
 
     def take_own(self, request: Request, on_reply: OnReply) -> Ticket | None:
         """Take this process's own request at once, if the queue would only hand it straight back."""
-        if not self._puller.waits_for_work or sequence_of(request) is not None:
+        puller = self._background if request.background else self._puller
+        if not puller.waits_for_work or sequence_of(request) is not None:
             return None
         delivery = LocalDelivery(request, on_reply)
-        delivery.hand_to(self._on_delivery, self.holdings)
+        delivery.hand_to(self._on_delivery, puller.holdings)
         return delivery
 
     def claim(self, subject: str, on_lost: Callable[[], None]) -> Callable[[], None]:
@@ -120,13 +125,13 @@ class PullConsumer:
     def _receive_direct(self, message: Msg) -> None:
         self._receive(message, "")
 
-    def _receive(self, message: Msg, ack_subject: str) -> int:
+    def _receive(self, message: Msg, ack_subject: str, background: bool = False) -> int:
         if not self._link.is_in_touch():  # by now another worker has it, or its caller has been told
             return 0
-        held = Held(ack_subject, self._link.generation)
+        held = Held(ack_subject, self._link.generation, (self._background if background else self._puller).holdings)
         self._held.add(held)
         try:
-            self._unpack(message, held)
+            self._unpack(message, held, background)
         except wire.MalformedError as error:
             log.warning("dropped a malformed message for model %s: %s", quoted(self._model), error)
             held.verdict = jetstream.TERMINATE
@@ -135,8 +140,8 @@ class PullConsumer:
             self.release(held)
         elif held.sender in self._presence.absent:
             self._presence.probe(held.sender)
-        self.holdings.unanswered += len(deliveries)
-        self.holdings.in_window += len(deliveries)
+        held.holdings.unanswered += len(deliveries)
+        held.holdings.in_window += len(deliveries)
         for number, delivery in deliveries:
             in_sequence = delivery.request.parameters and sequence_of(delivery.request) is not None
             try:
@@ -149,7 +154,7 @@ class PullConsumer:
                 delivery.say_held()
         return len(deliveries)
 
-    def _unpack(self, message: Msg, held: Held) -> None:
+    def _unpack(self, message: Msg, held: Held, background: bool) -> None:
         envelope = wire.unpack(message.data, wire.Envelope)
         sender = held.sender = envelope.sender
         deliveries = 1
@@ -171,7 +176,7 @@ class PullConsumer:
             if isinstance(request, InferError):
                 self.replier.send(sender, number, Reply.failure(request), 0, inputs_free=False)
             elif not (self._cancelled and (sender, number) in self._cancelled):
-                request.repeated = repeated
+                request.repeated, request.background = repeated, background
                 delivery = held.deliveries[number] = NatsDelivery(request, self, held, number)
                 if request.streamed and not repeated:
                     self._streams[sender, number] = delivery

@@ -17,7 +17,6 @@ DEADLINE_MARGIN_S = 1
 
 class Holder(Protocol):
     replier: Replier
-    holdings: Holdings
 
     def claim(self, subject: str, on_lost: Callable[[], None]) -> Callable[[], None]: ...
 
@@ -31,6 +30,7 @@ class Held:
         "ack_subject",
         "deliveries",
         "generation",
+        "holdings",
         "queued_ns",
         "sender",
         "streams",
@@ -38,9 +38,10 @@ class Held:
         "verdict",
     )
 
-    def __init__(self, ack_subject: str, generation: int) -> None:
+    def __init__(self, ack_subject: str, generation: int, holdings: Holdings) -> None:
         self.ack_subject = ack_subject  # none if it came by way of no queue
         self.generation = generation
+        self.holdings = holdings
         self.sender = ""
         self.queued_ns = 0
         self.ticks = 0
@@ -67,7 +68,7 @@ class NatsDelivery(Delivery):
     def leave_window(self) -> None:
         if self._in_window:
             self._in_window = False
-            self._holder.holdings.release(answered=0, from_window=1)
+            self._held.holdings.release(answered=0, from_window=1)
 
     def claim_sequence(self, on_lost: Callable[[], None]) -> Callable[[], None]:
         return self._holder.claim(subjects.sequence(self.request.model, sequence_of(self.request)), on_lost)
@@ -100,7 +101,7 @@ class NatsDelivery(Delivery):
             if not holder.replier.send(held.sender, self._number, reply, self.request.timeout_s, inputs_free, index):
                 asyncio.get_running_loop().call_soon(self.mark_cancelled)  # not from within its own response
         if reply.final:
-            holder.holdings.release(1, self._in_window)
+            held.holdings.release(1, self._in_window)
             self._in_window = False
             if not held.deliveries:
                 holder.release(held)

@@ -1,5 +1,6 @@
 """The few JetStream calls that the bus makes. They work from nats-server 2.9 on."""
 
+import asyncio
 import base64
 import json
 from typing import Any, NamedTuple
@@ -32,11 +33,11 @@ class PubAck(NamedTuple):
     description: str
 
 
-async def ensure_queue(link: Link, model: str) -> None:
-    stream = subjects.stream(model)
+async def ensure_queue(link: Link, model: str, background: bool = False) -> None:
+    stream = subjects.stream(model, background)
     stream_config = {
         "name": stream,
-        "subjects": [subjects.requests(model)],
+        "subjects": [subjects.requests(model, background)],
         "retention": "workqueue",
         "storage": "memory",
         "discard": "new",
@@ -60,16 +61,20 @@ async def ensure_queue(link: Link, model: str) -> None:
 
 
 async def backlog(link: Link, model: str) -> int:
+    return sum(await asyncio.gather(*(_untaken(link, subjects.stream(model, each)) for each in (False, True))))
+
+
+async def _untaken(link: Link, stream: str) -> int:
     try:
-        return int((await _ask(link, f"CONSUMER.INFO.{subjects.stream(model)}.{_CONSUMER}")).get("num_pending", 0))
+        return int((await _ask(link, f"CONSUMER.INFO.{stream}.{_CONSUMER}")).get("num_pending", 0))
     except JetStreamError:
         return 0
 
 
-async def has_lost(link: Link, model: str, pub_ack: bytes, head: bytes) -> bool:
+async def has_lost(link: Link, stream: str, pub_ack: bytes, head: bytes) -> bool:
     """Whether a message is known to be no longer in its queue. One made anew gives out the same numbers again."""
     try:
-        found = await _ask(link, f"STREAM.MSG.GET.{subjects.stream(model)}", {"seq": read_pub_ack(pub_ack).sequence})
+        found = await _ask(link, f"STREAM.MSG.GET.{stream}", {"seq": read_pub_ack(pub_ack).sequence})
     except JetStreamError:
         return False
     if "error" in found:
@@ -77,8 +82,8 @@ async def has_lost(link: Link, model: str, pub_ack: bytes, head: bytes) -> bool:
     return not base64.b64decode(found["message"].get("data", "")[: 2 * HEAD_BYTES]).startswith(head)
 
 
-def pull_subject(model: str) -> str:
-    return f"$JS.API.CONSUMER.MSG.NEXT.{subjects.stream(model)}.{_CONSUMER}"
+def pull_subject(stream: str) -> str:
+    return f"$JS.API.CONSUMER.MSG.NEXT.{stream}.{_CONSUMER}"
 
 
 def pull_request(count: int, for_s: float) -> bytes:
@@ -89,8 +94,8 @@ def sweep_request(count: int) -> bytes:
     return b'{"batch":%d,"no_wait":true}' % count
 
 
-def delete_message(link: Link, model: str, sequence: int) -> None:
-    subject = f"$JS.API.STREAM.MSG.DELETE.{subjects.stream(model)}"
+def delete_message(link: Link, stream: str, sequence: int) -> None:
+    subject = f"$JS.API.STREAM.MSG.DELETE.{stream}"
     link.post(subject, b'{"seq":%d,"no_erase":true}' % sequence, subjects.private(link.id, "unread"))
 
 

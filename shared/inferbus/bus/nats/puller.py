@@ -24,15 +24,18 @@ SPARE_SWEEP_S = 0.05
 
 
 class Puller:
-    def __init__(self, link: Link, model: str, window: int, receive: Callable[[Msg], int]) -> None:
+    def __init__(
+        self, link: Link, model: str, window: int, receive: Callable[[Msg], int], background: bool = False
+    ) -> None:
         """`receive` takes a message, and says how many requests it held."""
         self.holdings = Holdings(self._want_more)
         self.holds_sequences = False
         self._link = link
         self._model = model
+        self._background = background
         self._receive = receive
         self._window = PullWindow(window)
-        self._subject = jetstream.pull_subject(model)
+        self._subject = jetstream.pull_subject(subjects.stream(model, background))
         self._inbox = subjects.private(link.id, "pull")
         self._sweep_inbox = f"{self._inbox}.swept"
         self._sweeps = self._pulling = self._stopped = False
@@ -133,7 +136,7 @@ class Puller:
             self._in_doubt |= time.monotonic() - self._heard_at > jetstream.PULL_EXPIRES_S + CHECK_S
             if (self._in_doubt or not self._pulling) and self._link.connected:
                 try:
-                    await jetstream.ensure_queue(self._link, self._model)
+                    await jetstream.ensure_queue(self._link, self._model, self._background)
                 except jetstream.JetStreamError as error:
                     if str(error) != reported:
                         log.warning("cannot make the queue of model %s: %s", quoted(self._model), error)

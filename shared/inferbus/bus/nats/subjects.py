@@ -14,12 +14,12 @@ def model_token(model: str) -> str:
     return token if 0 < len(token) <= _MAX_TOKEN_CHARS else f"=={hashlib.sha256(raw).hexdigest()}"
 
 
-def stream(model: str) -> str:
-    return f"inferbus_v1_{model_token(model)}"
+def stream(model: str, background: bool = False) -> str:
+    return f"inferbus_{'background_' if background else ''}v1_{model_token(model)}"
 
 
-def requests(model: str) -> str:
-    return f"{_PREFIX}.infer.{model_token(model)}"
+def requests(model: str, background: bool = False) -> str:
+    return f"{_PREFIX}.{'background' if background else 'infer'}.{model_token(model)}"
 
 
 def cancellations(model: str) -> str:

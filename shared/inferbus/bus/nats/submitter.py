@@ -36,7 +36,7 @@ class Submitter:
         self._loop = asyncio.get_running_loop()
         self._numbers = itertools.count()
         self._tickets: dict[int, Ticket] = {}
-        self._queues: dict[str, Queue] = {}
+        self._queues: dict[tuple[str, bool], Queue] = {}  # by model, and whether it is the background one
         self._unconfirmed: dict[str, Message] = {}  # by the subject on which its PubAck will come
         self._confirmations = subjects.private(link.id, "stored")
         self._sequences = SequenceSender(link, self._enqueue)
@@ -55,9 +55,10 @@ class Submitter:
             await tasks.end_loops(self._watcher)
 
     def submit(self, request: Request, on_reply: OnReply) -> Ticket:
-        queue = self._queues.get(request.model)
+        key = request.model, request.background and sequence_of(request) is None
+        queue = self._queues.get(key)
         if queue is None:
-            queue = self._queues[request.model] = Queue(request.model)
+            queue = self._queues[key] = Queue(*key)
         if len(queue.tickets) >= MAX_QUEUED:
             raise queue_full(request.model)
         number = next(self._numbers)
@@ -219,7 +220,7 @@ class Submitter:
 
     def _delete_if_unwanted(self, message: Message) -> None:
         if message.pub_ack and not (message.vanished or any(number in self._tickets for number in message.numbers)):
-            jetstream.delete_message(self._link, message.queue.model, jetstream.read_pub_ack(message.pub_ack).sequence)
+            jetstream.delete_message(self._link, message.queue.stream, jetstream.read_pub_ack(message.pub_ack).sequence)
 
     def _resend(self, message: Message) -> None:
         for ticket in self._waiting_on(message):
@@ -245,7 +246,7 @@ class Submitter:
                 overdue = time.monotonic() - PUB_ACK_WAIT_S
                 for subject in [subject for subject, message in self._unconfirmed.items() if message.sent_at < overdue]:
                     self._resend(self._unconfirmed.pop(subject))
-                self._queues = {model: queue for model, queue in self._queues.items() if queue.tickets or queue.existed}
+                self._queues = {key: queue for key, queue in self._queues.items() if queue.tickets or queue.existed}
                 watcher.look(queues := list(self._queues.values()))
                 asking = {queue: task for queue, task in asking.items() if not task.done()}
                 asking |= {q: tasks.spawn(watcher.ask_after(q)) for q in queues if q.tickets and q not in asking}

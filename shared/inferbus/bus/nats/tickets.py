@@ -13,9 +13,10 @@ from inferbus.bus.nats.pacing import GroupSize
 class Queue:
     """What this process knows of one model's queue."""
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, background: bool = False) -> None:
         self.model = model
-        self.subject = subjects.requests(model)
+        self.subject = subjects.requests(model, background)
+        self.stream = subjects.stream(model, background)
         self.tickets: dict[int, Ticket] = {}
         self.unsent: dict[int, Ticket] = {}
         self.withdrawn: list[bytes] = []

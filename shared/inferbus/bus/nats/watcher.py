@@ -56,7 +56,7 @@ class Watcher:
         for message in list(_unheard_of(queue, time.monotonic() - SUSPECT_S)):
             if message.vanished:  # a tick ago, so its reply is not merely on the way
                 self._resend(message)
-            elif await jetstream.has_lost(self._link, queue.model, message.pub_ack, message.head):
+            elif await jetstream.has_lost(self._link, queue.stream, message.pub_ack, message.head):
                 message.vanished = True
             elif (present := present + 1) == _ENOUGH_PRESENT:
                 return
