@@ -12,12 +12,13 @@ import uvloop
 from pydantic import BaseModel, Field
 
 from inferbus_cli import OWN_COMMAND
-from inferbus_cli.local_brokers import require_programs
 from inferbus_cli.flags import add_flags, read_settings
-from inferbus_cli.tables import as_table
+from inferbus_cli.local_brokers import require_programs
+from inferbus_cli.tables import table_of
 from inferbus_loadtest.chaos import scenarios
-from inferbus_loadtest.chaos.cluster import Cluster, Programs
+from inferbus_loadtest.chaos.cluster import Cluster
 from inferbus_loadtest.chaos.ledger import Report
+from inferbus_loadtest.members import Programs
 
 
 class ChaosSettings(BaseModel):
@@ -44,7 +45,7 @@ def run(flags: argparse.Namespace) -> None:
     else:
         for name, rows in report.items():
             if rows and name != "broken":
-                print("\n".join(["", *as_table([list(rows[0]), *([str(v) for v in row.values()] for row in rows)])]))
+                print("\n".join(["", *table_of(rows)]))
         print("\n".join(["", *(f"BROKEN: {what}" for what in report["broken"])]) or "\nEvery promise held.")
     sys.exit(bool(report["broken"]))
 

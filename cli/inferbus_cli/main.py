@@ -28,6 +28,7 @@ _TOOLS = {
     ),
     "audit": ("inferbus_cli.audit", "List who loaded, unloaded or changed what in a cluster."),
     "demo": ("inferbus_cli.demo.run", "Serve a pretrained text model, and send it a sentence."),
+    "bench": ("inferbus_cli.bench", "Run one of the project's benchmarks on this machine."),
     "chaos": ("inferbus_cli.chaos", "Break a cluster on loopback under traffic, and account for every request."),
 }
 

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 
 import psutil
 
-from inferbus_loadtest.chaos.cluster import Cluster, Member
+from inferbus_loadtest.chaos.cluster import Cluster
+from inferbus_loadtest.members import Member
 
 _ANY = ("kill", "stop", "freeze", "partition")
 _ACTIONS = {"worker": (*_ANY, "kill models of"), "gateway": _ANY, "nats": _ANY, "redis": (*_ANY, "wipe")}

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from inferbus import tasks
 from inferbus_loadtest.chaos.calls import PATIENCE_S, Line, Outcome, Verdict
-from inferbus_loadtest.chaos.cluster import Member
+from inferbus_loadtest.members import Member
 
 RERUNNABLE = ("plain", "ensemble", "large")
 SEQUENCE_LENGTH = 6
