@@ -10,7 +10,9 @@ from typing import Protocol
 from inferbus.errors import Code, InferError
 from inferbus.memory.pool import Pool
 from inferbus.messages import PROTOCOL_PARAMETERS, Request, checked_parameters
-from inferbus_gateway.trust import Network
+from inferbus_gateway.access.guard import AUTHORIZATION, Guard
+from inferbus_gateway.access.identity import ANYONE
+from inferbus_gateway.trust import Network, Peer
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +76,8 @@ class Context:
     trusted_peers: Sequence[Network] = ()
     http_forwards: re.Pattern[str] | None = None  # the headers that become parameters
     grpc_forwards: re.Pattern[str] | None = None
+    http_guard: Guard = field(default_factory=Guard)
+    grpc_guard: Guard = field(default_factory=Guard)
     connections: set[Connection] = field(default_factory=set)
     to_parse: Backlog = field(default_factory=Backlog)
     to_write: Backlog = field(default_factory=Backlog)
@@ -95,7 +99,9 @@ def peer_host(transport: asyncio.BaseTransport) -> str:
     return str((transport.get_extra_info("peername") or ["0.0.0.0"])[0])
 
 
-def forward_headers(pattern: re.Pattern[str], headers: Mapping[bytes, bytes], request: Request) -> None:
+def forward_headers(pattern: re.Pattern[str], headers: Mapping[bytes, bytes], request: Request, peer: Peer) -> None:
+    if peer.identity is not ANYONE:  # a model must not learn its callers' keys
+        headers = {name: value for name, value in headers.items() if name != AUTHORIZATION}
     named = ((name.decode("latin-1"), value) for name, value in headers.items() if not name.startswith(b":"))
     chosen = {name: value.decode(errors="replace") for name, value in named if pattern.search(name)}
     if chosen := {name: value for name, value in chosen.items() if name not in PROTOCOL_PARAMETERS}:

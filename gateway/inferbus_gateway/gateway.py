@@ -48,7 +48,7 @@ class Gateway:
     async def start(self, http: Address | None, grpc: Address | None, metrics: Address | None) -> None:
         context = self._context
         if http:
-            await self._listen("http", http, partial(HttpConnection, context, HttpRoutes(self.service, context).handle))
+            await self._listen("http", http, partial(HttpConnection, context, HttpRoutes(self.service, context)))
         if grpc:
             await self._listen(
                 "grpc", grpc, partial(Http2Connection, context, GrpcMethods(self.service, context).accept)
@@ -57,7 +57,7 @@ class Gateway:
             self._metrics = Metrics(
                 self.service, f"{socket.gethostname()}:{metrics.port or os.getpid()}", self._metrics_options
             )
-            await self._listen("metrics", metrics, partial(HttpConnection, context, MetricsRoute(self._metrics).handle))
+            await self._listen("metrics", metrics, partial(HttpConnection, context, MetricsRoute(self._metrics)))
         self._checker = tasks.spawn(self._drop_stalled_peers())
 
     async def stop(self, drain_s: float) -> None:

@@ -1,7 +1,9 @@
 """The operations of the protocol. Descriptions are given as the dicts that HTTP sends as JSON."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,6 +18,9 @@ from inferbus.registry.base import Registry
 from inferbus.registry.records import ModelRecord, State, VersionRecord
 from inferbus.tensors import Tensor, check_size
 from inferbus_gateway import statistics
+from inferbus_gateway.access import identity as may
+from inferbus_gateway.access.auditor import Auditor
+from inferbus_gateway.access.identity import ANYONE, Identity, Role
 from inferbus_gateway.admission import Admission
 from inferbus_gateway.classification import classify
 from inferbus_gateway.context import Context, as_infer_error
@@ -59,7 +64,8 @@ class Service:
         self._pool = context.pool
         self._limits = context.limits
         self._admission = admission
-        self._regions = Regions()
+        self._regions = defaultdict[str, Regions](Regions)  # by tenant
+        self.auditor = Auditor(registry)
         self.bus = bus
         self.registry = registry
         self._caller = Caller(bus)
@@ -109,7 +115,7 @@ class Service:
     def model_config(self, name: str, version: str) -> Json:
         return self._find_version(name, parse_version(version))[1].config
 
-    def repository_index(self, only_ready: bool) -> list[Json]:
+    def repository_index(self, only_ready: bool, identity: Identity = ANYONE) -> list[Json]:
         catalog = self.registry.catalog
         rows: list[Json] = []
         for name, model in catalog.models.items():
@@ -120,11 +126,13 @@ class Service:
             without_versions = _state(State.UNAVAILABLE, model.reason) if model.reason else {}
             rows += [{"name": name, **state} for state in states or [without_versions]]
         rows += [{"name": name, **_state(State.UNAVAILABLE, reason)} for name, reason in catalog.orphans.items()]
-        return [row for row in rows if row.get("state") == State.READY or not only_ready]
+        return [
+            row for row in rows if identity.sees(row["name"]) and (row.get("state") == State.READY or not only_ready)
+        ]
 
-    async def model_statistics(self, name: str, version: str) -> Json:
+    async def model_statistics(self, name: str, version: str, identity: Identity) -> Json:
         if not name:
-            chosen = self.served_versions()
+            chosen = [key for key in self.served_versions() if identity.sees(key[0])]
         elif version:
             chosen = [(name, self._find_version(name, parse_version(version))[0])]
         else:
@@ -153,21 +161,42 @@ class Service:
             raise
 
     async def load(self, name: str, config: str, files: Mapping[str, bytes], peer: Peer) -> None:
-        if config or files:
-            peer.require_trust("loading with an override")
-        await orders.load_model(self.registry, name, config, files)
+        overridden = ", ".join(["config"] * bool(config) + list(files))
+        async with self.auditor.recording(peer, may.LOAD, name, overridden and f"overrides {overridden}"):
+            if overridden:
+                _require_admin(peer, "loading with an override")
+            await orders.load_model(self.registry, name, config, files)
 
-    async def unload(self, name: str, with_dependents: bool) -> None:
-        await orders.unload_model(self.registry, name, with_dependents)
+    async def unload(self, name: str, with_dependents: bool, peer: Peer) -> None:
+        async with self.auditor.recording(peer, may.UNLOAD, name, "with its dependents" * with_dependents):
+            if with_dependents and "*" not in peer.identity.models:
+                raise InferError(Code.PERMISSION_DENIED, "unload_dependents needs a key for all models; name each")
+            await orders.unload_model(self.registry, name, with_dependents)
 
-    async def trace_settings(self, name: str, changes: Json) -> Json:
-        if name:
-            self.registry.catalog.serving(name)
-        return await self.settings.trace(name, changes)
+    async def log_settings(self, changes: Json, peer: Peer) -> Json:
+        async with self.auditor.recording(peer, may.LOGGING, "server", quoted(changes)) if changes else nullcontext():
+            return await self.settings.log(changes)
+
+    async def trace_settings(self, name: str, changes: Json, peer: Peer) -> Json:
+        recording = self.auditor.recording(peer, may.TRACE, name or "server", quoted(changes)) if changes else None
+        async with recording or nullcontext():
+            if name:
+                self.registry.catalog.serving(name)
+            return await self.settings.trace(name, changes)
+
+    async def register_region(self, name: str, key: str, offset: int, size: int, peer: Peer) -> None:
+        async with self.auditor.recording(peer, may.REGISTER, name, key):
+            self.regions_for(peer).register(name, key, offset, size)
+
+    async def unregister_region(self, name: str, peer: Peer) -> None:
+        async with self.auditor.recording(peer, may.UNREGISTER, name or "all"):
+            self.regions_for(peer).unregister(name)
 
     def regions_for(self, peer: Peer) -> Regions:
-        peer.require_trust("shared memory")
-        return self._regions
+        """Those of the peer's tenant."""
+        if peer.identity is ANYONE:
+            peer.require_trust("shared memory")
+        return self._regions[peer.identity.tenant]
 
     async def drain(self, timeout_s: float) -> None:
         """Refuse new work, and see that what has been accepted gets an answer or an error."""
@@ -241,6 +270,12 @@ def parse_version(text: str) -> int | None:
 
 def is_decoupled(config: Json) -> bool:
     return bool(config.get("model_transaction_policy", {}).get("decoupled"))
+
+
+def _require_admin(peer: Peer, action: str) -> None:
+    if peer.identity is ANYONE:
+        peer.require_trust(action)
+    peer.identity.require_role(Role.ADMIN, action)
 
 
 def _finish_reply(

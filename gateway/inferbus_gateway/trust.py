@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from inferbus.errors import Code, InferError
+from inferbus_gateway.access.identity import Identity
 
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 
@@ -15,7 +16,15 @@ _RELAYED_PREFIX = b"x-forwarded-"
 
 
 class Peer(Protocol):
-    def require_trust(self, action: str) -> None: ...
+    """The caller of an HTTP route or a gRPC method."""
+
+    identity: Identity
+
+    @property
+    def host(self) -> str: ...
+
+    def require_trust(self, action: str) -> None:
+        """For a server without keys, which has only addresses to go by."""
 
 
 def require_trust(action: str, host: str, headers: Mapping[bytes, bytes], trusted: Sequence[Network]) -> None:

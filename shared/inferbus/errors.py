@@ -25,6 +25,7 @@ class Code(enum.IntEnum):
     UNIMPLEMENTED = 12
     INTERNAL = 13
     UNAVAILABLE = 14
+    UNAUTHENTICATED = 16
 
 
 class InferError(Exception):
@@ -37,6 +38,20 @@ class InferError(Exception):
 
     def __str__(self) -> str:
         return self.message
+
+
+class UnknownModelError(InferError):
+    def __init__(self, model: str, served: list[str]) -> None:
+        super().__init__(Code.NOT_FOUND, f"unknown model {quoted(model)}; this server has {quoted(served)}")
+        self.model, self.served = model, served
+
+
+class OverLimitError(InferError):
+    """A tenant has used up its share for now."""
+
+    def __init__(self, message: str, retry_after_s: float) -> None:
+        super().__init__(Code.RESOURCE_EXHAUSTED, message)
+        self.retry_after_s = retry_after_s
 
 
 class LoadError(Exception):

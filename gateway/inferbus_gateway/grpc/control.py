@@ -14,6 +14,12 @@ class Control:
     def __init__(self, service: Service) -> None:
         self._service = service
 
+    def index(self, asked: Message, peer: Peer) -> Json:
+        return {"models": self._service.repository_index(asked.ready, peer.identity)}
+
+    async def statistics(self, asked: Message, peer: Peer) -> Json:
+        return await self._service.model_statistics(asked.name, asked.version, peer.identity)
+
     async def load(self, asked: Message, peer: Peer) -> None:
         files = plain_parameters(asked.parameters)
         config = files.pop("config", "")
@@ -22,27 +28,28 @@ class Control:
                 raise invalid(f"parameter {quoted(key)} has the wrong type; config is a string, and a file is bytes")
         await self._service.load(asked.model_name, config, files, peer)
 
-    async def unload(self, asked: Message, _: Peer) -> None:
-        await self._service.unload(asked.model_name, bool(plain_parameters(asked.parameters).get("unload_dependents")))
+    async def unload(self, asked: Message, peer: Peer) -> None:
+        with_dependents = bool(plain_parameters(asked.parameters).get("unload_dependents"))
+        await self._service.unload(asked.model_name, with_dependents, peer)
 
-    async def log_settings(self, asked: Message, _: Peer) -> Json:
+    async def log_settings(self, asked: Message, peer: Peer) -> Json:
         given = {key: value for key, value in asked.settings.items() if value.WhichOneof("parameter_choice")}
-        settings = await self._service.settings.log(plain_parameters(given))
+        settings = await self._service.log_settings(plain_parameters(given), peer)
         return {"settings": {key: {_LOG_VALUE_FIELDS[type(value)]: value} for key, value in settings.items()}}
 
-    async def trace_settings(self, asked: Message, _: Peer) -> Json:
+    async def trace_settings(self, asked: Message, peer: Peer) -> Json:
         changes = {key: list(setting.value) or None for key, setting in asked.settings.items()}
-        settings = await self._service.trace_settings(asked.model_name, changes)
+        settings = await self._service.trace_settings(asked.model_name, changes, peer)
         return {"settings": {key: {"value": v if isinstance(v, list) else [v]} for key, v in settings.items()}}
 
     def region_status(self, asked: Message, peer: Peer) -> Json:
         return {"regions": {each["name"]: each for each in self._service.regions_for(peer).status(asked.name)}}
 
-    def register_region(self, asked: Message, peer: Peer) -> None:
-        self._service.regions_for(peer).register(asked.name, asked.key, asked.offset, asked.byte_size)
+    async def register_region(self, asked: Message, peer: Peer) -> None:
+        await self._service.register_region(asked.name, asked.key, asked.offset, asked.byte_size, peer)
 
-    def unregister_region(self, asked: Message, peer: Peer) -> None:
-        self._service.regions_for(peer).unregister(asked.name)
+    async def unregister_region(self, asked: Message, peer: Peer) -> None:
+        await self._service.unregister_region(asked.name, peer)
 
 
 def refuse_cuda_region(asked: Message, _: Peer) -> None:

@@ -6,10 +6,13 @@ from functools import partial
 
 from google.protobuf import json_format
 
+from inferbus.errors import InferError
 from inferbus.messages import Reply
 from inferbus.protos import Message, service_pb2
 from inferbus.tasks import spawn
 from inferbus.tensors import Buffer
+from inferbus_gateway.access import identity as may
+from inferbus_gateway.access.identity import ANYONE, Permission
 from inferbus_gateway.context import Context, forward_headers
 from inferbus_gateway.grpc.codec import decode_request, fill_response, parse_message
 from inferbus_gateway.grpc.control import Control, refuse_cuda_region
@@ -31,43 +34,48 @@ class GrpcMethods:
     def __init__(self, service: Service, context: Context) -> None:
         self._service = service
         self._context = context
-        control = Control(service)
-        descriptions: dict[str, _Describe] = {
-            "ServerLive": lambda *_: {"live": True},
-            "ServerReady": lambda *_: {"ready": service.is_ready()},
-            "ServerMetadata": lambda *_: service.server_metadata(),
-            "ModelReady": lambda asked, _: {"ready": service.is_model_ready(asked.name, asked.version)},
-            "ModelMetadata": lambda asked, _: service.model_metadata(asked.name, asked.version),
-            "ModelConfig": lambda asked, _: {"config": service.model_config(asked.name, asked.version)},
-            "ModelStatistics": lambda asked, _: service.model_statistics(asked.name, asked.version),
-            "RepositoryIndex": lambda asked, _: {"models": service.repository_index(asked.ready)},
-            "RepositoryModelLoad": control.load,
-            "RepositoryModelUnload": control.unload,
-            "LogSettings": control.log_settings,
-            "TraceSetting": control.trace_settings,
-            "SystemSharedMemoryStatus": control.region_status,
-            "SystemSharedMemoryRegister": control.register_region,
-            "SystemSharedMemoryUnregister": control.unregister_region,
-            "CudaSharedMemoryStatus": refuse_cuda_region,
-            "CudaSharedMemoryRegister": refuse_cuda_region,
-            "CudaSharedMemoryUnregister": lambda *_: None,
+        self._admit = context.grpc_guard.admit
+        self.methods: dict[bytes, tuple[Permission, Method | None]] = {
+            f"{_SERVICE}ModelInfer".encode(): (may.INFER, self._infer),
+            _STREAM_PATH: (may.INFER, None),
+            b"/grpc.health.v1.Health/Check": (may.PROBE, self._check),
         }
-        methods: dict[str, Method] = {f"{_SERVICE}ModelInfer": self._infer, "/grpc.health.v1.Health/Check": self._check}
-        methods |= {_SERVICE + name: partial(_start_describing, name, each) for name, each in descriptions.items()}
-        self._by_path = {path.encode(): method for path, method in methods.items()}
+        for name, (permission, describe) in _descriptions(service).items():
+            self.methods[f"{_SERVICE}{name}".encode()] = permission, partial(self._describe, name, permission, describe)
 
     def accept(self, stream: Stream, headers: Headers) -> Receiver:
         path = headers.get(b":path", b"")
-        if path == _STREAM_PATH:
-            return InferStream(self._context, self._service, stream, headers)
-        return GrpcCall(self._context, self._by_path.get(path), stream, headers)
+        permission, method = self.methods.get(path, (may.PROBE, None))
+        call = GrpcCall(self._context, method, stream, headers)
+        try:
+            self._admit(call, headers, permission)
+        except InferError as error:  # before its body can fill any memory
+            self._service.auditor.note_refusal(call, permission, "", error)
+            call.fail(error)
+            return call
+        return InferStream(self._context, self._service, stream, headers) if path == _STREAM_PATH else call
 
     def _infer(self, call: GrpcCall, data: Buffer) -> None:
+        self._admit(call, call.headers, may.INFER)  # again, since a body may follow its headers at any time
         request, wishes = decode_request(parse_message(service_pb2.ModelInferRequest, data), call.timeout_s)
+        if call.identity is not ANYONE:
+            call.identity.require_model(request.model)
         if self._context.grpc_forwards:
-            forward_headers(self._context.grpc_forwards, call.headers, request)
+            forward_headers(self._context.grpc_forwards, call.headers, request, call)
         answer = partial(_answer_inference, call, request.model, request.id)
         call.on_abandon = self._service.infer(request, wishes, call, answer).cancel
+
+    def _describe(self, name: str, permission: Permission, describe: _Describe, call: GrpcCall, data: Buffer) -> None:
+        asked = parse_message(getattr(service_pb2, f"{name}Request"), data)
+        model = asked.name if name.startswith("Model") else getattr(asked, "model_name", "")
+        try:
+            self._admit(call, call.headers, permission)
+            if model:
+                call.identity.require_model(model)
+        except InferError as error:
+            self._service.auditor.note_refusal(call, permission, model, error)
+            raise
+        spawn(_answer_description(name, describe, call, asked))
 
     def _check(self, call: GrpcCall, _: Buffer) -> None:
         call.respond(_SERVING if self._service.is_ready() else _NOT_SERVING)
@@ -84,16 +92,35 @@ def _answer_inference(call: GrpcCall, model: str, request_id: str, reply: Reply)
         call.fail(error)
 
 
-def _start_describing(name: str, describe: _Describe, call: GrpcCall, data: Buffer) -> None:
-    asked = parse_message(getattr(service_pb2, f"{name}Request"), data)
+async def _answer_description(name: str, describe: _Describe, call: GrpcCall, asked: Message) -> None:
+    try:
+        fields = describe(asked, call)
+        response = getattr(service_pb2, f"{name}Response")()
+        json_format.ParseDict((await fields if inspect.isawaitable(fields) else fields) or {}, response)
+        call.respond(response.SerializeToString())
+    except Exception as error:
+        call.fail(error)
 
-    async def answer() -> None:
-        try:
-            fields = describe(asked, call)
-            response = getattr(service_pb2, f"{name}Response")()
-            json_format.ParseDict((await fields if inspect.isawaitable(fields) else fields) or {}, response)
-            call.respond(response.SerializeToString())
-        except Exception as error:
-            call.fail(error)
 
-    spawn(answer())
+def _descriptions(service: Service) -> dict[str, tuple[Permission, _Describe]]:
+    control = Control(service)
+    return {
+        "ServerLive": (may.PROBE, lambda *_: {"live": True}),
+        "ServerReady": (may.PROBE, lambda *_: {"ready": service.is_ready()}),
+        "ServerMetadata": (may.METADATA, lambda *_: service.server_metadata()),
+        "ModelReady": (may.MODEL_READY, lambda asked, _: {"ready": service.is_model_ready(asked.name, asked.version)}),
+        "ModelMetadata": (may.METADATA, lambda asked, _: service.model_metadata(asked.name, asked.version)),
+        "ModelConfig": (may.CONFIG, lambda asked, _: {"config": service.model_config(asked.name, asked.version)}),
+        "ModelStatistics": (may.STATISTICS, control.statistics),
+        "RepositoryIndex": (may.INDEX, control.index),
+        "RepositoryModelLoad": (may.LOAD, control.load),
+        "RepositoryModelUnload": (may.UNLOAD, control.unload),
+        "LogSettings": (may.LOGGING, control.log_settings),
+        "TraceSetting": (may.TRACE, control.trace_settings),
+        "SystemSharedMemoryStatus": (may.LIST_REGIONS, control.region_status),
+        "SystemSharedMemoryRegister": (may.REGISTER, control.register_region),
+        "SystemSharedMemoryUnregister": (may.UNREGISTER, control.unregister_region),
+        "CudaSharedMemoryStatus": (may.LIST_REGIONS, refuse_cuda_region),
+        "CudaSharedMemoryRegister": (may.REGISTER, refuse_cuda_region),
+        "CudaSharedMemoryUnregister": (may.UNREGISTER, lambda *_: None),
+    }

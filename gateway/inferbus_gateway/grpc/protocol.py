@@ -1,13 +1,15 @@
 """One gRPC call on an HTTP/2 stream: its message framing, deadline and status."""
 
+import math
 import re
 from collections.abc import Callable
 from functools import lru_cache
 from urllib.parse import quote_from_bytes
 
-from inferbus.errors import Code, InferError, invalid, quoted
+from inferbus.errors import Code, InferError, OverLimitError, invalid, quoted
 from inferbus.messages import MAX_TIMEOUT_S
 from inferbus.tensors import Buffer
+from inferbus_gateway.access.identity import NOBODY
 from inferbus_gateway.compression import inflate, too_large
 from inferbus_gateway.context import MAX_UNSENT_BYTES, Context, as_infer_error
 from inferbus_gateway.grpc.frames import Headers, encode_headers
@@ -28,12 +30,17 @@ _UNESCAPED = "".join(chr(code) for code in range(0x20, 0x7F) if chr(code) != "%"
 
 
 class BaseCall:
-    __slots__ = ("_context", "_stream", "headers")
+    __slots__ = ("_context", "_stream", "headers", "identity")
 
     def __init__(self, context: Context, stream: Stream, headers: Headers) -> None:
         self._context = context
         self._stream = stream
         self.headers = headers
+        self.identity = NOBODY
+
+    @property
+    def host(self) -> str:
+        return self._stream.connection.peer_host
 
     @property
     def timeout_s(self) -> float:
@@ -41,7 +48,7 @@ class BaseCall:
         return self._context.limits.timeout_s if header is None else _parse_timeout(header)
 
     def require_trust(self, action: str) -> None:
-        require_trust(action, self._stream.connection.peer_host, self.headers, self._context.trusted_peers)
+        require_trust(action, self.host, self.headers, self._context.trusted_peers)
 
     def _too_much_unsent(self, more_bytes: int) -> InferError | None:
         if more_bytes < _WORTH_COUNTING_BYTES or self._stream.connection.unsent_bytes() <= MAX_UNSENT_BYTES:
@@ -79,7 +86,7 @@ class GrpcCall(BaseCall):
     def fail(self, error: Exception) -> None:
         self.on_abandon = None
         self._take_parts()
-        block = RESPONSE_HEADERS + status_trailers(as_infer_error(error))
+        block = RESPONSE_HEADERS + status_trailers(as_infer_error(self.identity.shown(error)))
         self._stream.connection.answer(self._stream, block, b"", b"")
 
     def data_received(self, data: bytes) -> None:
@@ -133,7 +140,10 @@ def status_trailers(error: InferError | None) -> bytes:
     if error is None:
         return _ENCODED_OK
     message = re.sub(r"%.?$", "", quote_from_bytes(error.message.encode(), _UNESCAPED)[:MAX_STATUS_CHARS]).strip()
-    return encode_headers([("grpc-status", str(error.code.value)), ("grpc-message", message)])
+    trailers = [("grpc-status", str(error.code.value)), ("grpc-message", message)]
+    if isinstance(error, OverLimitError):  # a channel with a retry policy obeys it
+        trailers.append(("grpc-retry-pushback-ms", str(math.ceil(error.retry_after_s * 1000))))
+    return encode_headers(trailers)
 
 
 @lru_cache(256)

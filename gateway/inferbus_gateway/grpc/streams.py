@@ -8,6 +8,7 @@ from inferbus.errors import Code, InferError, invalid
 from inferbus.messages import Reply, Request
 from inferbus.protos import service_pb2
 from inferbus.tensors import Buffer
+from inferbus_gateway.access.identity import ANYONE, INFER
 from inferbus_gateway.compression import too_large
 from inferbus_gateway.context import HOLD_AT_BYTES, MAX_UNSENT_BYTES, Context, as_infer_error, forward_headers
 from inferbus_gateway.grpc.codec import decode_request, fill_response, parse_message
@@ -87,6 +88,11 @@ class InferStream(BaseCall):
                 turn.call.cancel()
 
     def _ask(self, framed_message: Buffer) -> None:
+        try:
+            self._context.grpc_guard.admit(self, self.headers, INFER)  # a stream may outlast its key
+        except InferError as error:
+            self._end(error)
+            return
         self._open.add(turn := _Turn())
         refusal = None
         try:
@@ -96,18 +102,20 @@ class InferStream(BaseCall):
             self._prepare(turn, request)
             turn.call = self._service.infer(request, wishes, self, partial(self._receive, turn))
         except Exception as error:
-            refusal = Reply.failure(as_infer_error(error))
+            refusal = Reply.failure(as_infer_error(self.identity.shown(error)))
         if turn.ordered:
             self._in_order.append(turn)
         if refusal is not None:
             self._receive(turn, refusal)
 
     def _prepare(self, turn: _Turn, request: Request) -> None:
+        if self.identity is not ANYONE:
+            self.identity.require_model(request.model)
         request.streamed = is_decoupled(self._service.config_for(request))
         turn.ordered = not request.streamed
         turn.wants_empty_final = bool((request.parameters or {}).get("triton_enable_empty_final_response"))
         if self._context.grpc_forwards:
-            forward_headers(self._context.grpc_forwards, self.headers, request)
+            forward_headers(self._context.grpc_forwards, self.headers, request, self)
 
     def _receive(self, turn: _Turn, reply: Reply) -> None:
         if turn not in self._open:

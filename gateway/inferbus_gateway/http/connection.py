@@ -1,16 +1,18 @@
 """An HTTP/1.1 server connection. A large body is read straight into shared memory."""
 
 import asyncio
+import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from http import HTTPStatus
-from typing import cast
+from typing import Protocol, cast
 
-from inferbus.errors import Code, InferError
+from inferbus.errors import Code, InferError, OverLimitError
 from inferbus.memory.pool import SHARE_FROM_BYTES
 from inferbus.memory.segments import Shared, view_of
 from inferbus.tasks import spawn
 from inferbus.tensors import Buffer
+from inferbus_gateway.access.identity import NOBODY
 from inferbus_gateway.compression import inflate, too_large
 from inferbus_gateway.context import IDLE_S, MAX_UNSENT_BYTES, Context, as_infer_error, peer_host
 from inferbus_gateway.http.framing import ChunkedBody, Head, take_head
@@ -35,8 +37,10 @@ STATUS_OF = {
     Code.UNIMPLEMENTED: HTTPStatus.NOT_IMPLEMENTED,
     Code.INTERNAL: HTTPStatus.INTERNAL_SERVER_ERROR,
     Code.UNAVAILABLE: HTTPStatus.SERVICE_UNAVAILABLE,
+    Code.UNAUTHENTICATED: HTTPStatus.UNAUTHORIZED,
 }
 
+_HEADERS_OF = {Code.UNAVAILABLE: b"Retry-After: 1\r\n", Code.UNAUTHENTICATED: b"WWW-Authenticate: Bearer\r\n"}
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
 _RESPONSE_HEAD = b"%s%s%sContent-Length: %d\r\n\r\n"
 _ALIGNMENT = 64
@@ -48,21 +52,26 @@ _scratch = memoryview(bytearray(64 * 1024))  # every connection empties it befor
 class Exchange:
     """One request, and the means to answer it once."""
 
-    __slots__ = ("_connection", "body", "head", "on_abandon", "on_pressure")
+    __slots__ = ("_connection", "body", "head", "identity", "on_abandon", "on_pressure")
 
     def __init__(self, connection: "HttpConnection", head: Head, body: Buffer | Shared) -> None:
         self._connection = connection
         self.head = head
         self.body = body
+        self.identity = NOBODY
         self.on_abandon: Callable[[], object] | None = None
         self.on_pressure: Callable[[bool], None] | None = None  # told when the client falls behind, and catches up
+
+    @property
+    def host(self) -> str:
+        return self._connection.peer_host
 
     def respond(self, status: int, headers: bytes = b"", body: Sequence[Buffer] = ()) -> None:
         self.on_abandon = None
         self._connection.respond(self, status, headers, body)
 
     def fail(self, error: Exception, status: int | None = None, headers: bytes = b"") -> None:
-        usual_status, usual_headers, body = _describe_error(error)
+        usual_status, usual_headers, body = _describe_error(self.identity.shown(error))
         self.respond(status or usual_status, usual_headers + headers, [body])
 
     def respond_later(self, headers: bytes, body: Awaitable[Sequence[Buffer]]) -> None:
@@ -98,15 +107,22 @@ class Exchange:
         return inflate(view_of(body), encoding, self._connection.context.limits.inflated_bytes)
 
     def require_trust(self, action: str) -> None:
-        require_trust(action, self._connection.peer_host, self.head.headers, self._connection.context.trusted_peers)
+        require_trust(action, self.host, self.head.headers, self._connection.context.trusted_peers)
+
+
+class Router(Protocol):
+    def handle(self, exchange: Exchange) -> None: ...
+
+    def screen(self, exchange: Exchange) -> None:
+        """Raise if a request will be refused whatever its body, which has yet to be read."""
 
 
 class HttpConnection(asyncio.BufferedProtocol):
     """Requests are handled one at a time. Reading goes on meanwhile, because that is how a client is seen to leave."""
 
-    def __init__(self, context: Context, handle: Callable[[Exchange], None]) -> None:
+    def __init__(self, context: Context, router: "Router") -> None:
         self.context = context
-        self._handle = handle
+        self._handle, self._screen = router.handle, router.screen
         self._unread = bytearray()
         self._head: Head | None = None  # of the request whose body is being read
         self._large: Shared | None = None
@@ -265,6 +281,8 @@ class HttpConnection(asyncio.BufferedProtocol):
         self._head = head
         if head.length > self.context.limits.request_bytes:
             raise too_large(f"{head.length} bytes", self.context.limits.request_bytes)
+        if head.chunked or head.length >= SHARE_FROM_BYTES:
+            self._screen(Exchange(self, head, b""))
         if head.chunked:
             self._chunked = ChunkedBody()
         elif head.length >= SHARE_FROM_BYTES:
@@ -306,7 +324,8 @@ class HttpConnection(asyncio.BufferedProtocol):
         start = _RESPONSE_HEAD % (_STATUS_LINES[status or usual_status], headers, b"Connection: close\r\n", len(body))
         self._transport.write(start + body)
         # Closing on unread bytes would reset the connection, and the client might never see why.
-        self._transport.write_eof()
+        if self._transport.can_write_eof():  # TLS cannot
+            self._transport.write_eof()
         asyncio.get_running_loop().call_later(LINGER_S, self._transport.abort)
 
     def _forget_input(self) -> None:
@@ -316,5 +335,7 @@ class HttpConnection(asyncio.BufferedProtocol):
 
 def _describe_error(error: Exception) -> tuple[int, bytes, bytes]:
     error = as_infer_error(error)
-    retry = b"Retry-After: 1\r\n" if error.code is Code.UNAVAILABLE else b""
-    return STATUS_OF[error.code], JSON_TYPE + retry, encode_json({"error": error.message})
+    status, headers = STATUS_OF[error.code], _HEADERS_OF.get(error.code, b"")
+    if isinstance(error, OverLimitError):
+        status, headers = HTTPStatus.TOO_MANY_REQUESTS, b"Retry-After: %d\r\n" % max(1, math.ceil(error.retry_after_s))
+    return status, JSON_TYPE + headers, encode_json({"error": error.message})

@@ -45,7 +45,7 @@ class Control:
         self._service = service
 
     def index(self, exchange: Exchange) -> list[Json]:
-        return self._service.repository_index(_read(exchange, _Index).ready)
+        return self._service.repository_index(_read(exchange, _Index).ready, exchange.identity)
 
     def load(self, exchange: Exchange, model: str) -> Awaitable[None]:
         parameters = _read(exchange, _Load).parameters
@@ -55,28 +55,31 @@ class Control:
         )
 
     def unload(self, exchange: Exchange, model: str) -> Awaitable[None]:
-        return self._service.unload(model, _read(exchange, _Unload).parameters.get("unload_dependents", False))
+        with_dependents = _read(exchange, _Unload).parameters.get("unload_dependents", False)
+        return self._service.unload(model, with_dependents, exchange)
+
+    def statistics(self, exchange: Exchange, model: str, version: str) -> Awaitable[Json]:
+        return self._service.model_statistics(model, version, exchange.identity)
 
     def log_settings(self, exchange: Exchange) -> Awaitable[Json]:
-        return self._service.settings.log(_read(exchange, dict[str, Any]))
+        return self._service.log_settings(_read(exchange, dict[str, Any]), exchange)
 
     def trace_settings(self, exchange: Exchange, model: str, _version: str) -> Awaitable[Json]:
-        return self._service.trace_settings(model, _read(exchange, dict[str, Any]))
+        return self._service.trace_settings(model, _read(exchange, dict[str, Any]), exchange)
 
     def region_status(self, exchange: Exchange, kind: str, name: str) -> list[Json]:
         if kind == "cuda" and name:
             raise no_cuda_regions(name)
         return [] if kind == "cuda" else self._service.regions_for(exchange).status(name)
 
-    def register_region(self, exchange: Exchange, kind: str, name: str) -> None:
+    def register_region(self, exchange: Exchange, kind: str, name: str) -> Awaitable[None]:
         if kind == "cuda":
             raise no_cuda_regions(name)
         asked = _read(exchange, _Registration)
-        self._service.regions_for(exchange).register(name, asked.key, asked.offset, asked.byte_size)
+        return self._service.register_region(name, asked.key, asked.offset, asked.byte_size, exchange)
 
-    def unregister_region(self, exchange: Exchange, kind: str, name: str) -> None:
-        if kind != "cuda":
-            self._service.regions_for(exchange).unregister(name)
+    def unregister_region(self, exchange: Exchange, kind: str, name: str) -> Awaitable[None] | None:
+        return None if kind == "cuda" else self._service.unregister_region(name, exchange)
 
 
 def _read(exchange: Exchange, kind: type[T]) -> T:

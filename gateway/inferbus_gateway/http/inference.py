@@ -27,7 +27,7 @@ class Inference:
         body = exchange.inflated_body() if b"content-encoding" in headers else exchange.body
         wishes = decode_request(request, body, headers.get(JSON_LENGTH), service.config_for, context.limits.nesting)
         if context.http_forwards:
-            forward_headers(context.http_forwards, headers, request)
+            forward_headers(context.http_forwards, headers, request, exchange)
         answer = partial(_answer, exchange, model, request.id, wishes)
         exchange.on_abandon = service.infer(request, wishes, exchange, answer).cancel
 
@@ -37,7 +37,7 @@ class Inference:
         request.streamed = is_decoupled(config)
         decode_prompt(request, view_of(exchange.inflated_body()), config, self._context.limits.nesting)
         if self._context.http_forwards:
-            forward_headers(self._context.http_forwards, exchange.head.headers, request)
+            forward_headers(self._context.http_forwards, exchange.head.headers, request, exchange)
         call = self._service.infer(request, Wishes(), exchange, form(exchange, request).receive)
         exchange.on_abandon, exchange.on_pressure = call.cancel, call.hold
 

@@ -5,9 +5,12 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from functools import lru_cache, partial
 from http import HTTPStatus
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from inferbus.errors import Code, InferError, invalid, quoted
+from inferbus_gateway.access import identity as may
+from inferbus_gateway.access.identity import ANYONE, Permission
 from inferbus_gateway.context import Context
 from inferbus_gateway.http.connection import JSON_TYPE, Exchange
 from inferbus_gateway.http.control import Control
@@ -19,48 +22,81 @@ from inferbus_gateway.service import Service
 
 _Handler = Callable[..., None]  # given the exchange, then each group of its pattern
 
-_MODEL = r"/v2/models/([^/]+)(?:/versions/([^/]+))?"
+# A caller must be allowed the model that a group called `model` names.
+_MODEL = r"/v2/models/(?P<model>[^/]+)(?:/versions/([^/]+))?"
+_REPOSITORY = r"/v2/repository/models/(?P<model>[^/]+)"
 _REGIONS = r"/v2/(system|cuda)sharedmemory"
 _GET, _POST = b"GET", b"POST"
+
+
+class Route(NamedTuple):
+    permission: Permission
+    handler: _Handler
 
 
 class HttpRoutes:
     def __init__(self, service: Service, context: Context) -> None:
         inference, control = Inference(service, context), Control(service)
-        self._routes: dict[str, dict[bytes, _Handler]] = {
-            f"{_MODEL}/infer": {_POST: inference.infer},
-            f"{_MODEL}/generate": {_POST: partial(inference.generate, OneAnswer)},
-            f"{_MODEL}/generate_stream": {_POST: partial(inference.generate, Events)},
-            "/v2/health/live": {_GET: _yes_or_no(lambda: True)},
-            "/v2/health/ready": {_GET: _yes_or_no(service.is_ready)},
-            "/v2/?": {_GET: _description(service.server_metadata)},
-            "/v2/models/stats()()": {_GET: _description(service.model_statistics)},
-            _MODEL: {_GET: _description(service.model_metadata)},
-            f"{_MODEL}/ready": {_GET: _yes_or_no(service.is_model_ready)},
-            f"{_MODEL}/config": {_GET: _description(service.model_config)},
-            f"{_MODEL}/stats": {_GET: _description(service.model_statistics)},
-            f"(?:{_MODEL}|/v2)/trace/setting": dict.fromkeys((_GET, _POST), _as_json(control.trace_settings)),
-            "/v2/logging": dict.fromkeys((_GET, _POST), _as_json(control.log_settings)),
-            "/v2/repository/index": {_POST: _as_json(control.index)},
-            "/v2/repository/models/([^/]+)/load": {_POST: _as_json(control.load)},
-            "/v2/repository/models/([^/]+)/unload": {_POST: _as_json(control.unload)},
-            f"{_REGIONS}(?:/region/([^/]+))?/status": {_GET: _as_json(control.region_status)},
-            f"{_REGIONS}/region/([^/]+)/register": {_POST: _as_json(control.register_region)},
-            f"{_REGIONS}(?:/region/([^/]+))?/unregister": {_POST: _as_json(control.unregister_region)},
+        self._admit, self._auditor = context.http_guard.admit, service.auditor
+        trace, logging = (
+            Route(may.TRACE, _as_json(control.trace_settings)),
+            Route(may.LOGGING, _as_json(control.log_settings)),
+        )
+        self.routes: dict[str, dict[bytes, Route]] = {
+            f"{_MODEL}/infer": {_POST: Route(may.INFER, inference.infer)},
+            f"{_MODEL}/generate": {_POST: Route(may.INFER, partial(inference.generate, OneAnswer))},
+            f"{_MODEL}/generate_stream": {_POST: Route(may.INFER, partial(inference.generate, Events))},
+            "/v2/health/live": {_GET: Route(may.PROBE, _yes_or_no(lambda: True))},
+            "/v2/health/ready": {_GET: Route(may.PROBE, _yes_or_no(service.is_ready))},
+            "/v2/?": {_GET: Route(may.METADATA, _description(service.server_metadata))},
+            "/v2/models/stats()()": {_GET: Route(may.STATISTICS, _as_json(control.statistics))},
+            _MODEL: {_GET: Route(may.METADATA, _description(service.model_metadata))},
+            f"{_MODEL}/ready": {_GET: Route(may.MODEL_READY, _yes_or_no(service.is_model_ready))},
+            f"{_MODEL}/config": {_GET: Route(may.CONFIG, _description(service.model_config))},
+            f"{_MODEL}/stats": {_GET: Route(may.STATISTICS, _as_json(control.statistics))},
+            f"(?:{_MODEL}|/v2)/trace/setting": {_GET: trace, _POST: trace},
+            "/v2/logging": {_GET: logging, _POST: logging},
+            "/v2/repository/index": {_POST: Route(may.INDEX, _as_json(control.index))},
+            f"{_REPOSITORY}/load": {_POST: Route(may.LOAD, _as_json(control.load))},
+            f"{_REPOSITORY}/unload": {_POST: Route(may.UNLOAD, _as_json(control.unload))},
+            f"{_REGIONS}(?:/region/([^/]+))?/status": {_GET: Route(may.LIST_REGIONS, _as_json(control.region_status))},
+            f"{_REGIONS}/region/([^/]+)/register": {_POST: Route(may.REGISTER, _as_json(control.register_region))},
+            f"{_REGIONS}(?:/region/([^/]+))?/unregister": {
+                _POST: Route(may.UNREGISTER, _as_json(control.unregister_region))
+            },
         }
         self._find = lru_cache(1024)(self._match)
 
     def handle(self, exchange: Exchange) -> None:
-        handlers, arguments = self._find(exchange.head.target)
+        routes, arguments, model = self._find(exchange.head.target)
         method = exchange.head.method
-        if method in handlers or _allowed(exchange, handlers):
-            (handlers.get(method) or handlers[_GET])(exchange, *arguments)
+        if method in routes or _allowed(exchange, routes):
+            permission, handler = routes.get(method) or routes[_GET]
+            self._check(exchange, permission, model)
+            handler(exchange, *arguments)
 
-    def _match(self, target: bytes) -> tuple[Mapping[bytes, _Handler], list[str]]:
+    def screen(self, exchange: Exchange) -> None:
+        routes, _, model = self._find(exchange.head.target)
+        route = routes.get(exchange.head.method) or next(iter(routes.values()))
+        self._check(exchange, route.permission, model)
+        if route.permission.role is None:
+            _refuse_body()
+
+    def _check(self, exchange: Exchange, permission: Permission, model: str) -> None:
+        try:
+            self._admit(exchange, exchange.head.headers, permission)
+            if model and exchange.identity is not ANYONE:
+                exchange.identity.require_model(model)
+        except InferError as error:
+            self._auditor.note_refusal(exchange, permission, model, error)
+            raise
+
+    def _match(self, target: bytes) -> tuple[Mapping[bytes, Route], list[str], str]:
         path = _path_of(target)
-        for pattern, handlers in self._routes.items():
+        for pattern, routes in self.routes.items():
             if match := re.fullmatch(pattern, path):
-                return handlers, [unquote(argument) for argument in match.groups("")]
+                model = unquote(match.groupdict("").get("model", ""))
+                return routes, [unquote(argument) for argument in match.groups("")], model
         raise InferError(Code.NOT_FOUND, f"there is nothing at {quoted(path)}; inference is at /v2/models/NAME/infer")
 
 
@@ -74,8 +110,15 @@ class MetricsRoute:
         if _allowed(exchange, [_GET]):
             exchange.respond_later(f"Content-Type: {page.CONTENT_TYPE}\r\n".encode(), self._page())
 
+    def screen(self, _: Exchange) -> None:
+        _refuse_body()
+
     async def _page(self) -> list[bytes]:
         return [await self._source.render()]
+
+
+def _refuse_body() -> None:
+    raise invalid("this address takes no body")
 
 
 def _path_of(target: bytes) -> str:

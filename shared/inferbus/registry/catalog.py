@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from inferbus.bus.base import no_worker
-from inferbus.errors import Code, InferError, quoted
+from inferbus.errors import Code, InferError, UnknownModelError, quoted
 from inferbus.registry.records import ModelRecord, State, VersionRecord, WorkerRecord
 
 _BEST_FIRST = (State.READY, State.LOADING, State.UNLOADING, State.UNAVAILABLE)
@@ -47,7 +47,7 @@ class Catalog:
             raise no_worker(name)
         if model is None:
             served = [other for other, record in self.models.items() if ready_versions(record)]
-            raise InferError(Code.NOT_FOUND, f"unknown model {quoted(name)}; this server has {quoted(served)}")
+            raise UnknownModelError(name, served)
         if model.reason:
             raise InferError(Code.NOT_FOUND, f"model {quoted(name)} did not load: {model.reason}")
         if not model.wanted:

@@ -1,0 +1,38 @@
+"""Leaves the audit records of the control actions that come through a gateway."""
+
+from contextlib import AbstractAsyncContextManager
+
+from inferbus import audit, tasks
+from inferbus.errors import InferError
+from inferbus.registry.base import Registry
+from inferbus_gateway.access.identity import ANYONE, NOBODY, Permission
+from inferbus_gateway.trust import Peer
+
+MAX_STORING = 16  # refusals on their way to the registry; in a flood, the rest are only logged
+
+
+class Auditor:
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self._storing = 0
+
+    def recording(
+        self, peer: Peer, permission: Permission, target: str, detail: str = ""
+    ) -> AbstractAsyncContextManager[None]:
+        return audit.recording(self._registry, _actor(peer), permission.action, target, detail)
+
+    def note_refusal(self, peer: Peer, permission: Permission, target: str, error: InferError) -> None:
+        if permission.action:
+            tasks.spawn(self._record_refusal(_actor(peer), permission.action, target, error.message))
+
+    async def _record_refusal(self, actor: audit.Actor, action: str, target: str, reason: str) -> None:
+        self._storing += 1
+        try:
+            registry = self._registry if self._storing <= MAX_STORING else None
+            await audit.record(registry, actor, action, target, "refused", reason)
+        finally:
+            self._storing -= 1
+
+
+def _actor(peer: Peer) -> audit.Actor:
+    return audit.Actor("" if peer.identity in (ANYONE, NOBODY) else peer.identity.name, peer.host)

@@ -1,0 +1,100 @@
+"""A caller's tenant, role and models, and what each route asks of them. No I/O."""
+
+import enum
+import fnmatch
+import math
+import re
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from inferbus.errors import Code, InferError, UnknownModelError, quoted
+
+
+class Role(enum.IntEnum):
+    """Each may do all that those before it may."""
+
+    READ = 1
+    INFER = 2
+    DEPLOY = 3
+    ADMIN = 4
+
+    def __str__(self) -> str:
+        return self.name.lower()
+
+
+# The groups that Triton's --http-restricted-api and --grpc-restricted-protocol name.
+Api = Literal[
+    "health",
+    "metadata",
+    "inference",
+    "shared-memory",
+    "model-config",
+    "model-repository",
+    "statistics",
+    "trace",
+    "logging",
+]
+
+
+class Permission(NamedTuple):
+    """Every HTTP route and gRPC method names one."""
+
+    api: Api
+    role: Role | None  # the least that will do; None needs no key
+    action: str = ""  # its name in audit records, if it changes the server
+
+
+PROBE = Permission("health", None)
+MODEL_READY = Permission("health", Role.READ)
+METADATA = Permission("metadata", Role.READ)
+CONFIG = Permission("model-config", Role.READ)
+STATISTICS = Permission("statistics", Role.READ)
+INDEX = Permission("model-repository", Role.READ)
+INFER = Permission("inference", Role.INFER)
+LIST_REGIONS = Permission("shared-memory", Role.INFER)
+LOAD = Permission("model-repository", Role.DEPLOY, "model.load")
+UNLOAD = Permission("model-repository", Role.DEPLOY, "model.unload")
+REGISTER = Permission("shared-memory", Role.ADMIN, "shared_memory.register")
+UNREGISTER = Permission("shared-memory", Role.ADMIN, "shared_memory.unregister")
+TRACE = Permission("trace", Role.ADMIN, "settings.trace")
+LOGGING = Permission("logging", Role.ADMIN, "settings.log")
+
+
+class Identity:
+    """What a tenant makes (a job, a sequence, a region) belongs to `tenant`, whichever of its keys made it."""
+
+    __slots__ = ("_match", "expires_at", "models", "name", "role", "tenant")
+
+    def __init__(self, name: str, tenant: str, role: Role, models: Sequence[str], expires_at: float = math.inf) -> None:
+        self.name = name  # of the key, or the subject of the token
+        self.tenant = tenant
+        self.role = role
+        self.models = tuple(models)
+        self.expires_at = expires_at
+        self._match = re.compile("|".join(map(fnmatch.translate, models)) or "(?!)").match
+
+    def sees(self, model: str) -> bool:
+        return self._match(model) is not None
+
+    def require_model(self, model: str) -> None:
+        """The refusal is the same whether or not the model exists."""
+        if self._match(model) is None:
+            problem = f"{quoted(self.name)} may not use model {quoted(model)}"
+            raise InferError(Code.PERMISSION_DENIED, f"{problem}; it is for {quoted(list(self.models))}")
+
+    def require_role(self, role: Role, action: str = "this") -> None:
+        if self.role < role:
+            problem = f"{action} needs the role {role!s}"
+            raise InferError(Code.PERMISSION_DENIED, f"{problem}; {quoted(self.name)} has the role {self.role!s}")
+
+    def shown(self, error: Exception) -> Exception:
+        """An error without the names of models that are not this caller's."""
+        if isinstance(error, UnknownModelError):
+            return UnknownModelError(error.model, list(filter(self.sees, error.served)))
+        return error
+
+
+# Every caller of a server without keys. It alone has no tenant.
+ANYONE = Identity("anyone", "", Role.ADMIN, ["*"])
+# The caller of a route that needs no key, or one that has yet to be admitted.
+NOBODY = Identity("nobody", "-", Role.READ, [])
