@@ -9,6 +9,7 @@ demo: $(VENV)/.has-onnx
 
 test: $(VENV)/.has-dev
 	scripts/install-servers
+	scripts/install-gpu-bindings $(BIN)/python
 	$(BIN)/pytest $(ARGS)
 
 lint: $(VENV)/.has-dev
