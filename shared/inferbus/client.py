@@ -3,7 +3,9 @@
 import asyncio
 import os
 import threading
-from collections.abc import Coroutine, Mapping, Sequence
+import weakref
+from collections.abc import AsyncGenerator, AsyncIterable, Coroutine, Generator, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -14,6 +16,9 @@ from inferbus.bus.nats import NatsBus
 from inferbus.caller import Caller
 from inferbus.cluster_file import read_cluster_file
 from inferbus.errors import Code, InferError, invalid
+from inferbus.mapping.feeding import feed, feed_async
+from inferbus.mapping.mapper import MapOptions, Mapper
+from inferbus.mapping.rows import RowResult
 from inferbus.memory.pool import Pool
 from inferbus.messages import DEFAULT_TIMEOUT_S, MAX_TIMEOUT_S, Parameters, Request, checked_parameters
 from inferbus.tensors import Tensor
@@ -31,6 +36,7 @@ class AsyncClient:
         self._url = nats_url or os.environ.get("INFERBUS_NATS") or _local_cluster_url()
         self._caller: Caller | None = None
         self._connecting = asyncio.Lock()
+        self._mappers = weakref.WeakSet[Mapper]()
 
     async def infer(
         self,
@@ -53,7 +59,7 @@ class AsyncClient:
             model,
             [_to_tensor(name, value) for name, value in inputs.items()],
             None if version is None else int(version),
-            (outputs,) if isinstance(outputs, str) else tuple(outputs),
+            _names(outputs),
             request_id,
             checked_parameters(parameters or {}),
             float(timeout_s),
@@ -63,10 +69,29 @@ class AsyncClient:
             raise reply.error
         return {tensor.name: _to_own_array(tensor) for tensor in reply.outputs}
 
+    def map(
+        self,
+        model: str,
+        rows: Iterable[object] | AsyncIterable[object],
+        *,
+        ordered: bool = True,
+        outputs: Sequence[str] = (),
+        version: int | None = None,
+        parameters: Parameters | None = None,
+        batch_size: int | None = None,
+        background: bool = True,
+        timeout_s: float = DEFAULT_TIMEOUT_S,
+    ) -> AsyncGenerator[RowResult, None]:
+        """The same as `Client.map`, for `async for`."""
+        options = MapOptions(ordered, _names(outputs), version, parameters, batch_size, background, timeout_s)
+        return feed_async(partial(self._open_mapper, model, options), rows)
+
     async def close(self) -> None:
         """Disconnect. Calls that are still waiting fail."""
         async with self._connecting:
             caller, self._caller = self._caller, None
+            for mapper in self._mappers:
+                mapper.stop()
             if caller is not None:
                 for call in caller.unanswered():
                     call.abort(InferError(Code.CANCELLED, "the client was closed before the answer came"))
@@ -78,6 +103,10 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    async def _open_mapper(self, model: str, options: MapOptions) -> Mapper:
+        self._mappers.add(mapper := await Mapper.open(await self._connect(), model, options))
+        return mapper
 
     async def _connect(self) -> Caller:
         async with self._connecting:
@@ -123,6 +152,28 @@ class Client:
             )
         )
 
+    def map(
+        self,
+        model: str,
+        rows: Iterable[object],
+        *,
+        ordered: bool = True,
+        outputs: Sequence[str] = (),
+        version: int | None = None,
+        parameters: Parameters | None = None,
+        batch_size: int | None = None,
+        background: bool = True,
+        timeout_s: float = DEFAULT_TIMEOUT_S,
+    ) -> Generator[RowResult, None, None]:
+        """Run a model on each row, and yield a result for each: in order, or else as they come.
+
+        A row maps input names to values without a batch dimension, or is the value of a model's only input. Rows are
+        read as they are needed, and share requests. One that fails has an `error`, and the rest go on. If the model
+        cannot be reached at first, or later for `timeout_s`, this raises `InferError`.
+        """
+        options = MapOptions(ordered, _names(outputs), version, parameters, batch_size, background, timeout_s)
+        return feed(self._run(self._client._open_mapper(model, options)), rows, self._run)
+
     def close(self) -> None:
         """Disconnect for good. Calls that are still waiting fail."""
         with self._lock:
@@ -167,6 +218,10 @@ def _local_cluster_url() -> str:
     raise InferError(
         Code.UNAVAILABLE, "no cluster runs on this machine; start `inferbus up`, pass a NATS URL, or set INFERBUS_NATS"
     )
+
+
+def _names(outputs: Sequence[str]) -> tuple[str, ...]:
+    return (outputs,) if isinstance(outputs, str) else tuple(outputs)
 
 
 def _to_tensor(name: str, value: ArrayLike) -> Tensor:

@@ -6,6 +6,8 @@ from functools import partial
 
 from inferbus import counters
 from inferbus.bus.base import Delivery
+from inferbus.config.as_json import config_to_json
+from inferbus.description import DESCRIBE, Description, Port
 from inferbus.errors import Code, InferError, quoted
 from inferbus.messages import Reply, sequence_of
 from inferbus.protos import Message
@@ -23,6 +25,7 @@ CANCELLED = InferError(Code.CANCELLED, "the caller has left")
 class ServedVersion(abc.ABC):
     sweeps = False  # its rules need to see every waiting request, not only a window of them
     keeps_state = False
+    broken = ""  # why an ensemble cannot run
 
     def __init__(self, number: int, config: Message, labels: dict[str, list[str]], statistics: Statistics) -> None:
         self.number = number
@@ -72,6 +75,9 @@ class ServedVersion(abc.ABC):
 
     def submit(self, delivery: Delivery) -> None:
         arrived_ns, request = time.monotonic_ns(), delivery.request
+        if not request.inputs and request.parameters and DESCRIBE in request.parameters:
+            delivery.respond(self._describe())
+            return
         try:
             if self.decoupled or self.keeps_state or self.runs_once:
                 self._check_once_and_streamed(delivery)
@@ -98,6 +104,14 @@ class ServedVersion(abc.ABC):
     def fail(self, delivery: Delivery, error: InferError, arrived_ns: int, reason: str = "OTHER") -> None:
         self.statistics.failed(error, time.monotonic_ns() - arrived_ns + delivery.queued_ns, reason)
         delivery.respond(Reply.failure(error))
+
+    def _describe(self) -> Reply:
+        config = self.config
+        if self.broken:
+            return Reply.failure(InferError(Code.UNAVAILABLE, f"model {quoted(config.name)} cannot run: {self.broken}"))
+        inputs, outputs = (tuple(Port.of(config_to_json(t)) for t in side) for side in (config.input, config.output))
+        kinds = self.decoupled, self.keeps_state, self.runs_once
+        return Description(config.name, config.max_batch_size, inputs, outputs, *kinds).as_reply(self.number)
 
     def _check_once_and_streamed(self, delivery: Delivery) -> None:
         model = quoted(self.config.name)
