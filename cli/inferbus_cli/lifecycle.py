@@ -22,6 +22,8 @@ CRASHED = 70
 def start_logging(settings: Common) -> None:
     switches = settings.log_info, settings.log_warning, settings.log_error
     logs.apply(logs.LogSettings(settings.log_file, *switches, settings.log_verbose, settings.log_format))
+    logs.choose(logs.Choices(settings.log_error_text, settings.log_model_output == "raw"))
+    logging.captureWarnings(True)
     try:
         logs.add_handler(logging.getLogger(), logging.INFO)
     except OSError as error:

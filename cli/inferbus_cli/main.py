@@ -5,9 +5,12 @@ import importlib
 import logging
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
-from inferbus import __version__
+from inferbus import __version__, logs
 from inferbus.errors import InferError, SetupError
+from inferbus.redaction import redacted
+from inferbus_cli.concealment import conceal_credentials
 from inferbus_cli.flags import add_flags, read_settings
 from inferbus_cli.lifecycle import CANNOT_START, CRASHED, run_until_signalled, start_logging
 from inferbus_cli.settings import Common, GatewaySettings, ServeSettings, UpSettings, WorkerSettings
@@ -33,13 +36,21 @@ _TOOLS = {
 }
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(redacted(message))  # it repeats the value of a misspelt flag
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     flags = _parser(chosen=arguments[0] if arguments else "").parse_args(arguments)
     try:
         _run(flags)
     except (SetupError, InferError) as error:
-        print(f"inferbus {flags.command}: {error}", file=sys.stderr)
+        if logs.current.log_format == "json" and logging.getLogger().handlers:
+            logging.getLogger(__name__).error("inferbus %s: %s", flags.command, error)
+        else:
+            print(logs.as_one_record(redacted(f"inferbus {flags.command}: {error}")), file=sys.stderr)
         sys.exit(CANNOT_START)
     except KeyboardInterrupt:
         sys.exit(130)
@@ -49,7 +60,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _parser(chosen: str = "") -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="inferbus", description="Serve Triton model repositories behind a queue.")
+    parser = _Parser(prog="inferbus", description="Serve Triton model repositories behind a queue.")
     parser.add_argument("--version", action="version", version=f"inferbus {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
@@ -72,6 +83,7 @@ def _run(flags: argparse.Namespace) -> None:
         return
     kind, module = _SERVERS[flags.command]
     settings = read_settings(kind, flags)
+    conceal_credentials(settings)
     start_logging(settings)
     for warning in warnings_for(flags):
         logging.getLogger(__name__).warning(warning)

@@ -40,8 +40,12 @@ class Common(BaseModel, protected_namespaces=()):
     log_info: bool = Field(True, description="log information")
     log_warning: bool = Field(True, description="log warnings")
     log_error: bool = Field(True, description="log errors")
-    log_format: Literal["default", "ISO8601"] = Field("default", description="default or ISO8601")
+    log_format: Literal["default", "ISO8601", "json"] = Field("default", description="default, ISO8601 or json")
     log_file: str = Field("", description="a file to append the log to; standard error if not given")
+    log_error_text: bool = Field(False, description="log the messages of models' errors, which may quote tensors")
+    log_model_output: Literal["records", "raw"] = Field(
+        "records", description="raw passes on what models print as it is, so that it could imitate a record"
+    )
     metrics_config: list[str] = Field(
         [], description="counter_latencies, summary_latencies, summary_quantiles or histogram_latencies, as KEY=VALUE"
     )
@@ -128,6 +132,9 @@ class Models(Common):
     response_cache_byte_size: int = Field(0, ge=0, description="the same as --cache-config local,size=")
     rate_limit: Annotated[Literal["off", "execution_count"], AnyCase] = Field(
         "off", description="execution_count limits resources"
+    )
+    model_env: list[Annotated[str, Field(pattern=r"^[^=\x00]+(=[^\x00]*)?$")]] = Field(
+        [], description="a variable for models, as NAME=VALUE, or a withheld one's NAME or pattern; may be repeated"
     )
     rate_limit_resource: list[str] = Field([], description="how much there is of a resource, as NAME:COUNT")
 

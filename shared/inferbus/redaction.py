@@ -2,6 +2,8 @@
 
 import re
 
+from inferbus import credentials
+
 HIDDEN = "***"
 
 _NAMES = "password|passwd|secret|secret_?access_?key|account_?key|access_?token|session_?token|api[_-]?key"
@@ -22,6 +24,9 @@ _PATTERNS = [
 
 
 def redacted(text: str) -> str:
+    for secret in credentials.known():
+        if len(secret) >= credentials.DISTINCT_CHARS:
+            text = text.replace(secret, HIDDEN)
     for pattern in _PATTERNS:
         text = pattern.sub(rf"\1{HIDDEN}", text)
     return text

@@ -33,6 +33,10 @@ class Tensor(Struct, array_like=True):
     shape: Shape
     data: Data  # little-endian and row-major
 
+    def __repr__(self) -> str:
+        """Without the data, since the event loop logs the arguments of a callback that fails."""
+        return f"Tensor({self.name!r}, {self.datatype!r}, {self.shape})"
+
     def view(self) -> Buffer:
         data = self.data
         if type(data) is bytes:

@@ -42,9 +42,7 @@ class Server(Protocol):
 model_dir = ""
 server: Server | None = None
 
-_log = logging.getLogger("inferbus.model")
-_log.propagate = False  # the root logger is the model's own to configure
-logs.add_handler(_log, logging.DEBUG)
+_log = logs.own_logger("inferbus.model")
 
 
 def get_model_dir() -> str:

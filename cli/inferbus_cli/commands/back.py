@@ -10,12 +10,14 @@ from inferbus_cli.compound_flags import LocalCache, RedisCache, read_backend_con
 from inferbus_cli.settings import Models
 from inferbus_workers.backends.base import DEFAULT_MAX_BATCH_VARIABLE
 from inferbus_workers.cache.stores import LocalStore, RedisStore, Store
+from inferbus_workers.instance.variables import give_to_models
 from inferbus_workers.loader import LoadOptions
 from inferbus_workers.worker import Worker, WorkerOptions
 
 
 def new_worker(settings: Models, bus: Bus, registry: Registry, pool: Pool) -> Worker:
     os.environ[DEFAULT_MAX_BATCH_VARIABLE] = str(read_backend_config(settings.backend_config).default_max_batch_size)
+    give_to_models(settings.model_env)
     options = WorkerOptions(
         settings.model_repository,
         settings.cores or usable_cores(),

@@ -7,8 +7,10 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+from inferbus import logs
 from inferbus.bus.base import Bus
 from inferbus.memory.pool import Pool
+from inferbus.redaction import redacted
 from inferbus.registry.base import Registry
 from inferbus_cli.compound_flags import TraceConfig, read_metrics_config
 from inferbus_cli.lifecycle import settle_heap
@@ -69,7 +71,10 @@ async def announce_when_started(gateway: Gateway) -> None:
         "",
         *(_SHOWN_AS[name].format(address) for name, address in gateway.addresses.items()),
     ]
-    print("\n".join(["", *lines, ""]), flush=True)
+    if logs.current.log_format == "json":  # a container's two streams are read as one
+        log.info("%s", "\n".join(["the server has started", *lines]))
+    else:
+        print(redacted("\n".join(["", *lines, ""])), flush=True)
 
 
 def _limits(settings: Front) -> Limits:

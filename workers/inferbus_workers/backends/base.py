@@ -12,6 +12,7 @@ from msgspec import Struct
 from inferbus.arrays import Array
 from inferbus.errors import InferError, LoadError, quoted
 from inferbus.messages import Parameters
+from inferbus_workers.backends.tracebacks import log_exception
 
 DEFAULT_MAX_BATCH_VARIABLE = "INFERBUS_DEFAULT_MAX_BATCH_SIZE"  # the server sets it from --backend-config
 
@@ -168,8 +169,8 @@ def device_error(error: BaseException) -> DeviceError | None:
 
 
 def describe_exception(error: BaseException, spec: ModelSpec) -> str:
-    """Log an exception in full, and give one line that names the model's own file and line."""
-    traceback.print_exception(error)
+    """Log an exception, and give one line that names the model's own file and line."""
+    log_exception(error)
     frames = traceback.extract_tb(error.__traceback__)
     own = [f"{frame.filename}:{frame.lineno}" for frame in frames if frame.filename.startswith(f"{spec.folder}/")]
     if isinstance(error, SyntaxError) and error.filename and error.lineno:

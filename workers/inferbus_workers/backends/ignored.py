@@ -1,15 +1,12 @@
 """Warns of the settings of Triton's that a backend does not act on."""
 
-import logging
 from collections.abc import Mapping
 
 from inferbus.errors import quoted
-from inferbus.logs import add_handler
+from inferbus.logs import own_logger
 from inferbus_workers.backends.base import ModelSpec
 
-_log = logging.getLogger("inferbus.backend")
-_log.propagate = False  # runtimes put handlers of their own on the root
-add_handler(_log, logging.INFO)
+_log = own_logger("inferbus.backend")
 
 
 def warn_of_ignored(spec: ModelSpec, reasons: Mapping[str, str]) -> None:

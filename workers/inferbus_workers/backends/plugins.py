@@ -2,7 +2,6 @@
 
 import importlib.util
 import tomllib
-import traceback
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import msgspec
 
 from inferbus.errors import LoadError, quoted
 from inferbus_workers.backends.base import Backend, ModelSpec
+from inferbus_workers.backends.tracebacks import log_exception
 
 GROUP = "inferbus.backends"
 MANIFEST_FILE = "inferbus-backends.toml"
@@ -51,7 +51,7 @@ def create(name: str, spec: ModelSpec) -> Backend:
     try:
         factory = entry.load()
     except Exception as error:
-        traceback.print_exception(error)
+        log_exception(error)
         raise _broken(entry, f"importing it raised {type(error).__name__}: {error}") from None
     if not callable(factory):
         raise _broken(entry, "that is not a class; expected module:Class")

@@ -7,7 +7,6 @@ import json
 import os
 import sys
 import threading
-import traceback
 from collections.abc import Coroutine, Sequence
 from functools import partial
 from importlib.machinery import SourceFileLoader
@@ -28,6 +27,7 @@ from inferbus_workers.backends.base import (
     WithParameters,
     describe_exception,
 )
+from inferbus_workers.backends.tracebacks import log_exception
 from triton_python_backend_utils import _host
 
 
@@ -100,8 +100,8 @@ class PythonBackend:
     def _run_loop(self) -> None:
         try:
             self._loop.run_forever()
-        except BaseException:  # such as sys.exit(), after which nothing could be answered
-            traceback.print_exc()
+        except BaseException as error:  # such as sys.exit(), after which nothing could be answered
+            log_exception(error)
             os._exit(1)
 
     async def _answer_for(self, execution: Coroutine[Any, Any, Any], batch: Sequence[Item]) -> None:

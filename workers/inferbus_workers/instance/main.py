@@ -6,7 +6,6 @@ import os
 import signal
 import sys
 import threading
-import traceback
 from typing import Any
 
 from inferbus.errors import LoadError, sendable
@@ -14,6 +13,7 @@ from inferbus.host import die_with_parent
 from inferbus.memory.pool import Pool
 from inferbus_workers.backends.base import Backend, Config, ModelSpec, describe_exception
 from inferbus_workers.backends.catalog import create_backend
+from inferbus_workers.backends.tracebacks import log_exception, withhold_messages
 from inferbus_workers.instance.executor import Executor
 from inferbus_workers.instance.frames import Execute, Load, Loaded
 from inferbus_workers.instance.line import Line
@@ -62,6 +62,7 @@ def _load(spec: ModelSpec, line: Line) -> tuple[Backend, Config]:
         line.send(Loaded(problem=sendable(reason)))
         line.next_order()  # the worker reads the reason before it sees this process end
         sys.exit(1)
+    withhold_messages()
     line.send(Loaded())
     gc.freeze()  # the model's objects live as long as this process
     return backend, config
@@ -74,8 +75,8 @@ def _serve(executor: Executor) -> None:
             if not isinstance(frame, Execute):
                 return
             executor.run(frame.tasks, fds)
-    except BaseException:  # a thread that ended quietly would leave its requests waiting
-        traceback.print_exc()
+    except BaseException as error:  # a thread that ended quietly would leave its requests waiting
+        log_exception(error)
         os._exit(1)
 
 

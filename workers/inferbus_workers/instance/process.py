@@ -20,6 +20,7 @@ from inferbus_workers.environments.choice import interpreter_for
 from inferbus_workers.environments.interpreter import Interpreter
 from inferbus_workers.instance.frames import Stop
 from inferbus_workers.instance.lane import Lane
+from inferbus_workers.instance.output import Output
 from inferbus_workers.instance.variables import variables_for
 
 FINALIZE_S = 10
@@ -36,6 +37,7 @@ class InstanceProcess:
         self._new_lane = new_lane
         self._on_exit = on_exit
         self._killed_for = ""
+        self._output = Output(spec.instance_name)
         self._child: subprocess.Popen[bytes] | None = None
         self._watcher: asyncio.Task[None] | None = None
 
@@ -78,11 +80,11 @@ class InstanceProcess:
         # -P keeps the working directory off the import path. The model's name is there for `ps`.
         command = interpreter.command("-P", "-m", "inferbus_workers.instance.main", self.spec.instance_name)
         try:
-            self._child = subprocess.Popen(
+            self._child = self._output.launch(
                 [*command, str(os.getpid()), *map(str, fds)],
+                interpreter.variables,
+                fds,
                 stdin=subprocess.DEVNULL,
-                pass_fds=fds,
-                env=interpreter.variables,
                 process_group=0,
             )
             fuse = _fuse_for(self._child.pid)
@@ -96,6 +98,7 @@ class InstanceProcess:
             os.close(end)
         ending = self._killed_for or ending
         self._end(f"the process of model {quoted(self.spec.name)} {ending}; see the server's log")
+        await self._output.finish()
 
     def _end(self, reason: str) -> None:
         self._on_exit(self, reason)

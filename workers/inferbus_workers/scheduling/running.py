@@ -9,11 +9,13 @@ from functools import partial
 
 from msgspec import Struct
 
+from inferbus import logs
 from inferbus.bus.base import MAX_QUEUED, Bus, Delivery, queue_full
 from inferbus.errors import Code, InferError, quoted
 from inferbus.messages import NO_COMPUTE, Compute, Reply
 from inferbus.tasks import spawn
 from inferbus.tensors import Tensor
+from inferbus_workers.backends.tracebacks import WITHHELD
 from inferbus_workers.instance.frames import Cancel, Credit, Failure, Frame, Respond, Results, Task, task_numbers
 from inferbus_workers.instance.group import InstanceGroup
 from inferbus_workers.instance.lane import Lane
@@ -176,7 +178,8 @@ class InstanceScheduler(ServedVersion):
 
     def _fail_in_model(self, job: Job, error: InferError) -> None:
         if error.code is Code.INTERNAL:
-            log.error("model %s failed a request: %s", quoted(self.config.name), quoted(error.message))
+            reason = quoted(error.message) if logs.choices.error_text else f"its caller was told why {WITHHELD}"
+            log.error("model %s failed a request: %s", quoted(self.config.name), reason)
         self._fail(job, self._stopped_with or error, "BACKEND")
 
     def _executed_streams(self, batch: Sequence[Job], outcome: Results) -> None:
