@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Annotated
 import numpy as np
 from msgspec import Meta, Struct
 
-Token = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_-]{1,64}\Z")]  # names a process, and is safe in a subject
+# Names a process, perhaps after its NATS user and a dot. It is safe in a subject.
+Token = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_-]{1,64}(\.[A-Za-z0-9_-]{1,64})?\Z")]
 Key = Annotated[bytes, Meta(min_length=1, max_length=64)]
 
 

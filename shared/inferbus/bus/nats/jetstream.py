@@ -74,12 +74,22 @@ async def _untaken(link: Link, stream: str) -> int:
 async def has_lost(link: Link, stream: str, pub_ack: bytes, head: bytes) -> bool:
     """Whether a message is known to be no longer in its queue. One made anew gives out the same numbers again."""
     try:
+        if subjects.is_producer(link.user):
+            return await _is_outside_queue(link, model, read_pub_ack(pub_ack).sequence)
         found = await _ask(link, f"STREAM.MSG.GET.{stream}", {"seq": read_pub_ack(pub_ack).sequence})
     except JetStreamError:
         return False
     if "error" in found:
         return found["error"].get("err_code") in (_NO_MESSAGE, _NO_STREAM)
     return not base64.b64decode(found["message"].get("data", "")[: 2 * HEAD_BYTES]).startswith(head)
+
+
+async def _is_outside_queue(link: Link, model: str, sequence: int) -> bool:
+    """A producer may not read a queue, so it learns of a loss only once the messages before its own have gone."""
+    found = await _ask(link, f"STREAM.INFO.{subjects.stream(model)}")
+    if "error" in found:
+        return bool(found["error"].get("err_code") == _NO_STREAM)
+    return not (found["state"]["messages"] and found["state"]["first_seq"] <= sequence <= found["state"]["last_seq"])
 
 
 def pull_subject(stream: str) -> str:
@@ -95,6 +105,8 @@ def sweep_request(count: int) -> bytes:
 
 
 def delete_message(link: Link, stream: str, sequence: int) -> None:
+    if subjects.is_producer(link.user):  # it could delete anyone's; workers drop what has been cancelled anyway
+        return
     subject = f"$JS.API.STREAM.MSG.DELETE.{stream}"
     link.post(subject, b'{"seq":%d,"no_erase":true}' % sequence, subjects.private(link.id, "unread"))
 

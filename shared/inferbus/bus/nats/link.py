@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import random
-import secrets
 import time
 from collections.abc import Callable
 
@@ -15,7 +14,7 @@ from nats.aio.subscription import Subscription
 
 from inferbus import tasks
 from inferbus.bus.nats import subjects
-from inferbus.bus.nats.credentials import connection_options
+from inferbus.bus.nats.credentials import connection_options, user_of
 from inferbus.errors import Code, InferError, SetupError
 from inferbus.memory.pool import SHARE_FROM_BYTES
 from inferbus.urls import without_credentials
@@ -50,7 +49,10 @@ class Link:
     """What is posted while the link is down is dropped. Its users repair that in `on_connect`."""
 
     def __init__(self, urls: str) -> None:
-        self.id = secrets.token_hex(12)
+        self.user = user_of(urls.split(",")[0].strip())
+        self.id = subjects.new_process(self.user)
+        # Replies show `id` to callers. This is shown only to workers, so nobody can cancel or ask in another's name.
+        self.caller_id = subjects.new_process(self.user)
         self.generation = 0  # changes whenever a message may have been lost
         self.max_message_bytes = 2**20 - HEADROOM_BYTES
         self.max_inline_bytes = SHARE_FROM_BYTES  # of all the tensors in one request or reply

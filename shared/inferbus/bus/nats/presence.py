@@ -21,7 +21,7 @@ class Presence:
         self._returns = subjects.private(link.id, "absent")
 
     async def start(self) -> None:
-        await self._link.subscribe(f"{self._returns}.*", self._note_absent)
+        await self._link.subscribe(f"{self._returns}.>", self._note_absent)
 
     def probe(self, sender: str) -> None:
         if sender in self.absent and time.monotonic() - self.absent[sender][1] > _FORGET_S:
@@ -29,7 +29,7 @@ class Presence:
         self._link.post(subjects.inbox(sender), wire.pack_envelope(self._link.id, []), f"{self._returns}.{sender}")
 
     def _note_absent(self, status: Msg) -> None:
-        sender, now = status.subject.rpartition(".")[2], time.monotonic()
+        sender, now = status.subject.removeprefix(f"{self._returns}."), time.monotonic()
         if sender not in self.absent:
             self.absent = {other: times for other, times in self.absent.items() if now - times[1] <= _FORGET_S}
         first, _ = self.absent.get(sender, (now, now))

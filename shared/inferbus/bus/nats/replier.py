@@ -24,7 +24,7 @@ class Replier:
 
     def send(self, sender: str, number: int, reply: Reply, timeout_s: float, inputs_free: bool, index: int = 0) -> bool:
         """False says that an error went in its place, which ends the request for its caller."""
-        if sender == self._link.id:  # a step of an ensemble that this worker runs
+        if sender == self._link.caller_id:  # a step of an ensemble that this worker runs
             self._submitter.answer(number, reply, inputs_free, index)
             return True
         sent = True

@@ -56,7 +56,7 @@ class SequenceSender:
         if self._link.connected:
             returns = f"{self._returns}.{ticket.number}"
             self._offered[returns], ticket.heard_at = ticket, time.monotonic()
-            self._link.post(ticket.sequence, wire.pack_envelope(self._link.id, [ticket.entry]), returns)
+            self._link.post(ticket.sequence, wire.pack_envelope(self._link.caller_id, [ticket.entry]), returns)
 
     def _receive_unowned(self, status: Msg) -> None:
         if ticket := self._offered.pop(status.subject, None):

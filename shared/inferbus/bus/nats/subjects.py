@@ -40,6 +40,15 @@ def sequence(model: str, sequence_id: object) -> str:
     return f"{_PREFIX}.sequence.{model_token(model)}.{model_token(text)}"
 
 
+def new_process(user: str) -> str:
+    """With the user as a word of its own, NATS can keep one user from another's subjects."""
+    return f"{user}.{secrets.token_hex(12)}" if user else secrets.token_hex(12)
+
+
+def is_producer(user: str) -> bool:
+    return user.partition("-")[0] == "producer"
+
+
 def inbox(process: str) -> str:
     return f"{_PREFIX}.inbox.{process}"
 

@@ -45,7 +45,7 @@ class Submitter:
         link.on_connect.append(self._resend_all)
 
     async def start(self) -> None:
-        await self._link.subscribe(subjects.inbox(self._link.id), self._receive_replies)
+        await self._link.subscribe(subjects.inbox(self._link.caller_id), self._receive_replies)
         await self._link.subscribe(f"{self._confirmations}.*", self._receive_pub_ack)
         await self._sequences.start()
         self._watcher = tasks.spawn(self._watch())
@@ -114,13 +114,15 @@ class Submitter:
             self._delete_if_unwanted(message)
 
     def grant(self, ticket: Ticket, taken: int) -> None:
-        credit = wire.pack_envelope(self._link.id, [wire.pack(wire.Credit(ticket.number, taken))])
+        credit = wire.pack_envelope(self._link.caller_id, [wire.pack(wire.Credit(ticket.number, taken))])
         self._link.post(subjects.credits(ticket.queue.model), credit)
 
     def _broadcast_withdrawn(self, queue: Queue) -> None:
         entries, queue.withdrawn = queue.withdrawn, []
         for group in wire.in_groups(entries, wire.MAX_ENTRIES, self._link.max_message_bytes):
-            self._link.post(subjects.cancellations(queue.model), wire.pack_envelope(self._link.id, entries[group]))
+            self._link.post(
+                subjects.cancellations(queue.model), wire.pack_envelope(self._link.caller_id, entries[group])
+            )
 
     def _enqueue(self, ticket: Ticket) -> None:
         if ticket.message is not None:
@@ -142,7 +144,7 @@ class Submitter:
         # Sequences that started in one message would all wait for one worker's slots.
         size = 1 if tickets and tickets[0].sequence else queue.group_size.at(now)
         for group in wire.in_groups(entries, size, min(GROUP_BYTES, self._link.max_message_bytes)):
-            envelope = wire.pack_envelope(self._link.id, entries[group], resent)
+            envelope = wire.pack_envelope(self._link.caller_id, entries[group], resent)
             numbers = [ticket.number for ticket in tickets[group]]
             message = Message(queue, numbers, envelope[: jetstream.HEAD_BYTES], now, self._link.connected)
             for ticket in tickets[group]:
