@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -97,7 +98,7 @@ async def test_a_producer_needs_only_nats_and_msgpack_and_garbage_harms_nobody(s
 
 
 def test_the_example_runs(server):
-    environment = {"INFERBUS_CLUSTER_FILE": str(server.cluster_file)}
+    environment = os.environ | {"INFERBUS_CLUSTER_FILE": str(server.cluster_file)}
     assert b"[[60.]]" in subprocess.check_output([sys.executable, EXAMPLES / "over_nats.py"], env=environment)
 
 

@@ -55,7 +55,7 @@ def test_a_malformed_request_fails_alone():
     assert good == (2, Request("m", []))
 
 
-@pytest.mark.parametrize("sender", ["", "a.b", "a b", ">", "a\n", "x" * 65])
+@pytest.mark.parametrize("sender", ["", "a.b.c", "a.", ".a", "a.*", "a b", ">", "a\n", "x" * 65])
 def test_a_sender_cannot_name_another_subject(sender):
     with pytest.raises(wire.MalformedError):
         entries_of(msgpack.packb([1, sender, []]))

@@ -75,7 +75,7 @@ async def has_lost(link: Link, stream: str, pub_ack: bytes, head: bytes) -> bool
     """Whether a message is known to be no longer in its queue. One made anew gives out the same numbers again."""
     try:
         if subjects.is_producer(link.user):
-            return await _is_outside_queue(link, model, read_pub_ack(pub_ack).sequence)
+            return await _is_outside_queue(link, stream, read_pub_ack(pub_ack).sequence)
         found = await _ask(link, f"STREAM.MSG.GET.{stream}", {"seq": read_pub_ack(pub_ack).sequence})
     except JetStreamError:
         return False
@@ -84,9 +84,9 @@ async def has_lost(link: Link, stream: str, pub_ack: bytes, head: bytes) -> bool
     return not base64.b64decode(found["message"].get("data", "")[: 2 * HEAD_BYTES]).startswith(head)
 
 
-async def _is_outside_queue(link: Link, model: str, sequence: int) -> bool:
+async def _is_outside_queue(link: Link, stream: str, sequence: int) -> bool:
     """A producer may not read a queue, so it learns of a loss only once the messages before its own have gone."""
-    found = await _ask(link, f"STREAM.INFO.{subjects.stream(model)}")
+    found = await _ask(link, f"STREAM.INFO.{stream}")
     if "error" in found:
         return bool(found["error"].get("err_code") == _NO_STREAM)
     return not (found["state"]["messages"] and found["state"]["first_seq"] <= sequence <= found["state"]["last_seq"])
