@@ -1,0 +1,91 @@
+"""The configuration of nats-server and redis-server, for `inferbus up`, compose and Helm alike."""
+
+import hashlib
+import json
+import os
+import secrets
+import tempfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from inferbus.bus.nats.permissions import GATEWAY, OPERATOR, PRODUCER, WORKER, permissions_of
+from inferbus.errors import SetupError
+
+MIN_KEY_CHARS = 32
+FORMAT = 1
+
+_KEY_CHECK = "inferbus-encryption.json"
+
+
+def nats_users(producers: Iterable[str]) -> list[str]:
+    return [GATEWAY, WORKER, OPERATOR, PRODUCER, *(f"{PRODUCER}-{name}" for name in dict.fromkeys(producers))]
+
+
+def nats_config(
+    passwords: Mapping[str, str], store: Path, *, storage_key: str, sync_each_write: bool, listen: str = ""
+) -> str:
+    """JSON, which nats-server reads as it does its own format."""
+    _check_storage_key(store, storage_key)
+    jetstream = {"store_dir": str(store)}
+    if storage_key:
+        jetstream["key"] = storage_key
+    if sync_each_write:
+        jetstream["sync_interval"] = "always"
+    users = [{"user": user, "password": text, "permissions": permissions_of(user)} for user, text in passwords.items()]
+    options = {"authorization": {"users": users}, "jetstream": jetstream} | ({"listen": listen} if listen else {})
+    return json.dumps(options, indent=1, ensure_ascii=False)
+
+
+def redis_config(password: str) -> str:
+    return f'requirepass {json.dumps(password, ensure_ascii=False)}\nsave ""\n'
+
+
+def new_secret() -> str:
+    return secrets.token_hex(24)
+
+
+def kept_secret(path: Path) -> str:
+    """Read a password or key, making one first if the file is not there."""
+    if not path.exists():
+        write_private(path, f"{new_secret()}\n")
+    try:
+        secret = path.read_text("utf-8-sig", errors="surrogateescape").strip()
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}") from None
+    if not (secret and secret.isprintable()):
+        raise SetupError(f"{path} must hold one line of text; remove it to have a new one made")
+    return secret
+
+
+def kept_storage_key(path: Path) -> str:
+    if len(key := kept_secret(path)) < MIN_KEY_CHARS:
+        raise SetupError(f"the key in {path} has {len(key)} characters; expected at least {MIN_KEY_CHARS}")
+    return key
+
+
+def write_private(path: Path, text: str) -> None:
+    """A file that is already right is left alone, so that it may be on a read-only volume."""
+    try:
+        if path.is_file() and path.read_text(errors="replace").strip() == text.strip():
+            return
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        fd, draft = tempfile.mkstemp(dir=path.parent)
+        with open(fd, "w") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(fd)  # a key that is lost takes its data with it
+        os.replace(draft, path)
+    except OSError as error:
+        raise SetupError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _check_storage_key(store: Path, key: str) -> None:
+    """Given the wrong key or none, nats-server would start all the same, without what it had stored."""
+    marker = store / _KEY_CHECK
+    check = {"format": FORMAT, "key_check": hashlib.sha256(f"inferbus {key}".encode()).hexdigest()[:16]}
+    if not marker.exists():
+        if key:
+            write_private(marker, json.dumps(check))
+    elif marker.read_text(errors="replace").strip() != json.dumps(check):
+        given = "another key" if key else "no key"
+        raise SetupError(f"{store} is encrypted, and {given} is given; give the key it had, or start from a new folder")

@@ -1,0 +1,32 @@
+"""What each NATS user may do, as nats-server's configuration writes it. docs/brokers.md gives the reasons."""
+
+from inferbus.bus.nats import subjects
+
+GATEWAY, WORKER, OPERATOR, PRODUCER = "gateway", "worker", "operator", "producer"
+
+_OURS = "inferbus.v1"
+_API = "$JS.API"
+
+
+def permissions_of(user: str) -> dict[str, dict[str, list[str]]]:
+    if user == OPERATOR:
+        return {"publish": {"allow": [">"]}, "subscribe": {"allow": [">"]}}
+    publish, subscribe = _calling(user)
+    if user == GATEWAY:
+        publish += [f"{_API}.STREAM.MSG.GET.*", f"{_API}.STREAM.MSG.DELETE.*"]
+    elif user == WORKER:
+        publish += [f"{_OURS}.>", "_INBOX.>", "$JS.ACK.>", "$JS.FC.>", "$O.>", f"{_API}.>"]
+        subscribe += [f"{_OURS}.{kind}.>" for kind in ("cancel", "credit", "serving", "sequence")]
+    elif not subjects.is_producer(user):
+        raise ValueError(f"no role has the user {user!r}")
+    return {"publish": {"allow": publish}, "subscribe": {"allow": subscribe}}
+
+
+def _calling(user: str) -> tuple[list[str], list[str]]:
+    """What it takes to call a model. All that is read is under the user's own name."""
+    publish = [f"{_OURS}.{kind}.*" for kind in ("infer", "background", "cancel", "credit", "serving")]
+    publish += [f"{_OURS}.sequence.*.*", f"_INBOX.{user}.>", f"{_API}.STREAM.INFO.*", f"{_API}.CONSUMER.INFO.*.*"]
+    for server in (WORKER, OPERATOR):  # an operator may run a worker
+        # Not `allow_responses`: a user could send itself a message, and so earn the right to publish anywhere.
+        publish += [f"{_OURS}.tensor.{server}.*.*", f"_INBOX.{server}.*.request.>"]
+    return publish, [f"{_OURS}.inbox.{user}.*", f"{_OURS}.tensor.{user}.*.*", f"_INBOX.{user}.>"]
