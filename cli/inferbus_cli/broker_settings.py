@@ -1,6 +1,21 @@
 """Where the brokers are, and how to prove who is calling. Servers and tool commands share these."""
 
-from pydantic import BaseModel, Field
+import re
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel, Field
+
+
+def _checked_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_-]{1,32}", name):
+        raise ValueError("expected 1 to 32 of A-Z a-z 0-9 _ -")
+    return name
+
+
+class Producers(BaseModel):
+    producer: list[Annotated[str, AfterValidator(_checked_name)]] = Field(
+        [], description="also make the NATS user producer-NAME, which sees only its own work; may be repeated"
+    )
 
 
 class NatsSettings(BaseModel):

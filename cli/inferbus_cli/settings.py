@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, IPvAnyNetwork, model_validator
 
 from inferbus_cli import compound_flags
-from inferbus_cli.broker_settings import Brokers
+from inferbus_cli.broker_settings import Brokers, Producers
 from inferbus_cli.compound_flags import LocalCache, RedisCache, TraceConfig
 
 
@@ -173,11 +173,17 @@ class GatewaySettings(Front, Brokers):
 class WorkerSettings(Models, Brokers):
     """Load a model repository, and serve a cluster's queues."""
 
+    health_port: Port = Field(0, description="port for a worker's /v2/health/live and /v2/health/ready; 0 is none")
+    health_address: str = Field(LOOPBACK, description="address for that port")
 
-class UpSettings(Front, Models):
+
+class UpSettings(Producers, Front, Models):
     """Run a whole cluster on this machine: NATS, Redis, a gateway and workers."""
 
     workers: int = Field(1, ge=1, le=1024, description="how many workers to run")
     nats_port: Port = Field(0, description="port for NATS, on loopback; 0 picks a free one")
     redis_port: Port = Field(0, description="port for Redis, on loopback; 0 picks a free one")
     data_dir: str = Field("", description="a folder that keeps jobs, stored models and keys from one run to the next")
+    storage_key_file: str = Field(
+        "", description="encrypt jobs and stored models with the key in this file, which is made if it is not there"
+    )

@@ -6,6 +6,7 @@ import logging
 from inferbus.memory.pool import Pool
 from inferbus_cli.commands.back import new_worker
 from inferbus_cli.commands.brokers import joined
+from inferbus_cli.health import answering_probes
 from inferbus_cli.lifecycle import settle_heap, unless_stopped
 from inferbus_cli.settings import WorkerSettings
 
@@ -13,12 +14,24 @@ log = logging.getLogger(__name__)
 
 
 async def run(settings: WorkerSettings, stopping: asyncio.Event) -> None:
-    pool = Pool(settings.tensor_memory_bytes)
-    async with joined(settings, pool) as (bus, registry):
+    pool, started = Pool(settings.tensor_memory_bytes), False
+
+    def why_not_ready() -> str:
+        if stopping.is_set():
+            return "stopping"
+        if not bus.connected:
+            return "not connected to NATS"
+        return "" if started else "loading models"
+
+    async with (
+        joined(settings, pool) as (bus, registry),
+        answering_probes(settings.health_address, settings.health_port, why_not_ready),
+    ):
         worker = new_worker(settings, bus, registry, pool)
         try:
             if await unless_stopped(worker.start(settings.models_to_load(), settings.exit_on_error), stopping):
                 settle_heap()
+                started = True
                 log.info("the worker is ready")
                 await stopping.wait()
         finally:
