@@ -2,17 +2,20 @@
 
 import asyncio
 import contextlib
-import json
 import os
 import platform
-import secrets
 import shutil
 import socket
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import quote
 
+from inferbus.bus.nats.permissions import OPERATOR
+from inferbus.bus.nats.subjects import is_producer
 from inferbus.errors import SetupError
 from inferbus.host import usable_cores
+from inferbus_cli.broker_configs import kept_secret, kept_storage_key, nats_config, nats_users, new_secret, redis_config
 from inferbus_cli.data_dir import syncs_each_write
 from inferbus_cli.settings import LOOPBACK, UpSettings
 from inferbus_cli.supervisor import Program
@@ -35,6 +38,7 @@ class LocalBroker:
     program: Program
     port: int
     url: str
+    urls: Mapping[str, str] = field(default_factory=dict)  # by user
 
     async def wait_until_listening(self) -> None:
         while True:
@@ -46,7 +50,7 @@ class LocalBroker:
 def prepare_brokers(settings: UpSettings, folder: Path, data: Path | None) -> tuple[LocalBroker, LocalBroker]:
     """Write their configuration into a folder that only this user can read. `data` outlives the run."""
     nats, redis = require_programs("\nOr use `inferbus serve`, which needs neither server.")
-    return _nats(nats, settings.nats_port, folder, data), _redis(redis, settings.redis_port, folder, data)
+    return _nats(nats, settings, folder, data), _redis(redis, settings.redis_port, folder, data)
 
 
 def require_programs(alternative: str = "") -> tuple[str, str]:
@@ -99,24 +103,26 @@ def _usable_port(wanted: int, flag: str, taken: set[int]) -> int:
             return port
 
 
-def _nats(executable: str, port: int, folder: Path, data: Path | None) -> LocalBroker:
-    password, config = secrets.token_hex(24), folder / "nats.conf"
-    syncing = {"sync_interval": "always"} if data and syncs_each_write(executable) else {}
-    options = {
-        "listen": f"{LOOPBACK}:{port}",
-        "authorization": {"user": "inferbus", "password": password},
-        "jetstream": {"store_dir": str((data or folder) / "jetstream"), **syncing},
+def _nats(executable: str, settings: UpSettings, folder: Path, data: Path | None) -> LocalBroker:
+    config, address = folder / "nats.conf", f"{LOOPBACK}:{settings.nats_port}"
+    # Producers are set up apart from the cluster, so their passwords last as long as its data.
+    passwords = {
+        user: kept_secret(data / user / "nats.password") if data and is_producer(user) else new_secret()
+        for user in nats_users(settings.producer)
     }
-    config.write_text(json.dumps(options, indent=1, ensure_ascii=False))
+    key = kept_storage_key(Path(settings.storage_key_file).expanduser()) if settings.storage_key_file else ""
+    store, syncs = (data or folder) / "jetstream", bool(data) and syncs_each_write(executable)
+    config.write_text(nats_config(passwords, store, storage_key=key, sync_each_write=syncs, listen=address))
     # Go's idle threads spin, and here the cores are shared with the models.
     environment = {"GOMAXPROCS": str(max(1, usable_cores() // 4))} | dict(os.environ)
     program = Program("nats-server", [executable, "--config", str(config)], environment, folder / "nats.log")
-    return LocalBroker(program, port, f"nats://inferbus:{password}@{LOOPBACK}:{port}")
+    urls = {user: f"nats://{user}:{quote(password, safe='')}@{address}" for user, password in passwords.items()}
+    return LocalBroker(program, settings.nats_port, urls[OPERATOR], urls)
 
 
 def _redis(executable: str, port: int, folder: Path, data: Path | None) -> LocalBroker:
-    password, config = secrets.token_hex(24), folder / "redis.conf"
-    config.write_text(f'bind {LOOPBACK}\nport {port}\nrequirepass {password}\nsave ""\nhz 2\n')
+    password, config = new_secret(), folder / "redis.conf"
+    config.write_text(f"{redis_config(password)}bind {LOOPBACK}\nport {port}\nhz 2\n")
     storage = ["--dir", str(data / "redis"), "--appendonly", "yes"] if data else ["--dir", str(folder)]
     program = Program("redis-server", [executable, str(config), *storage], log_file=folder / "redis.log")
     return LocalBroker(program, port, f"redis://:{password}@{LOOPBACK}:{port}")

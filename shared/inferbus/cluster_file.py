@@ -4,7 +4,7 @@ import fcntl
 import json
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -13,9 +13,10 @@ FORMAT = 1
 
 
 class Cluster(NamedTuple):
-    nats: str
+    nats: str  # the operator's
     redis: str
     http: str
+    producers: Mapping[str, str] = {}  # NATS URLs, by user
 
 
 def cluster_file_path() -> Path:
@@ -50,5 +51,5 @@ def read_cluster_file() -> Cluster | None:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
             stored = json.load(file)
-            return Cluster(*(stored[field] for field in Cluster._fields))
+            return Cluster(*(stored[field] for field in Cluster._fields if field in stored))
     return None

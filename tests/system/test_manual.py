@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from inferbus_cli.settings import GatewaySettings, UpSettings
+from inferbus_cli.settings import GatewaySettings, UpSettings, WorkerSettings
 from kit.server import Server
 
 ROOT = Path(__file__).parents[2]
@@ -26,7 +26,8 @@ def test_the_producers_in_the_manual_get_their_answers(tmp_path):
 
 def test_the_page_of_settings_has_every_flag_and_no_other():
     listed = re.findall(r"^\| `--([\w-]+)`", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)
-    assert {flag.replace("-", "_") for flag in listed} == {*UpSettings.model_fields, *GatewaySettings.model_fields}
+    settings = {name for kind in (UpSettings, GatewaySettings, WorkerSettings) for name in kind.model_fields}
+    assert {flag.replace("-", "_") for flag in listed} == settings
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -7,6 +7,7 @@ import tempfile
 from contextlib import AsyncExitStack
 from pathlib import Path
 
+from inferbus.bus.nats.subjects import is_producer
 from inferbus.cluster_file import Cluster, announced, cluster_file_path
 from inferbus.errors import SetupError
 from inferbus.host import usable_cores
@@ -51,8 +52,10 @@ async def _listening(nats: LocalBroker, redis: LocalBroker, reused: bool) -> Non
 
 def _announce(stack: AsyncExitStack, settings: UpSettings, nats: LocalBroker, redis: LocalBroker) -> None:
     host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(settings.http_address, settings.http_address)
+    producers = {user: url for user, url in nats.urls.items() if is_producer(user)}
+    cluster = Cluster(nats.url, redis.url, host_and_port(host, settings.http_port), producers)
     try:
-        path = stack.enter_context(announced(Cluster(nats.url, redis.url, host_and_port(host, settings.http_port))))
+        path = stack.enter_context(announced(cluster))
     except OSError as error:
         log.warning("cannot write %s (%s); set INFERBUS_CLUSTER_FILE", cluster_file_path(), error.strerror)
     else:
