@@ -4,16 +4,15 @@ import argparse
 import asyncio
 import contextlib
 import json
-import os
 from fnmatch import fnmatchcase
 
 import msgspec
 
 from inferbus import audit
-from inferbus.cluster_file import read_cluster_file
 from inferbus.errors import SetupError
 from inferbus.logs import on_one_line
 from inferbus.registry.redis import RedisRegistry
+from inferbus_cli.commands.brokers import add_broker_flags, redis_url
 from inferbus_cli.tables import as_table
 
 _COLUMNS = ("time", "who", "source", "action", "target", "outcome", "detail")
@@ -21,7 +20,7 @@ _FILTERS = ("who", "action", "target", "outcome")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--redis", help="Redis URL; INFERBUS_REDIS, or that of a running `inferbus up`, if not given")
+    add_broker_flags(parser, nats=False)
     for name in _FILTERS:
         parser.add_argument(f"--{name}", default="*", metavar="PATTERN", help=f"only records whose {name} matches")
     parser.add_argument("--last", type=int, default=100, metavar="N", help="how many to show; 0 is all (default: 100)")
@@ -31,9 +30,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> None:
     if flags.last < 0:
         raise SetupError(f"--last is {flags.last}; expected 0 or more")
-    url = flags.redis or os.environ.get("INFERBUS_REDIS") or ((cluster := read_cluster_file()) and cluster.redis)
-    if not url:
-        raise SetupError("give --redis (or INFERBUS_REDIS), or start `inferbus up`; under `serve`, read the log")
+    try:
+        url = redis_url(flags)
+    except SetupError as error:
+        raise SetupError(f"{error}; under `serve`, read the log") from None
     records = [msgspec.structs.asdict(record) for record in asyncio.run(_read(url))]
     chosen = [row for row in records if all(fnmatchcase(row[name], getattr(flags, name)) for name in _FILTERS)]
     shown = chosen[-flags.last :]

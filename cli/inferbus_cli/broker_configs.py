@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from inferbus.bus.nats.permissions import GATEWAY, OPERATOR, PRODUCER, WORKER, permissions_of
+from inferbus.bus.nats_users import GATEWAY, OPERATOR, PRODUCER, WORKER, permissions_of
 from inferbus.errors import SetupError
 
 MIN_KEY_CHARS = 32

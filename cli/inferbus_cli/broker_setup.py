@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import Field
 
-from inferbus.bus.nats import subjects
+from inferbus.bus.nats_users import is_producer
 from inferbus_cli import broker_configs
 from inferbus_cli.broker_configs import kept_secret, write_private
 from inferbus_cli.broker_settings import Producers
@@ -32,7 +32,7 @@ def run(flags: argparse.Namespace) -> None:
     passwords = {}
     for user in broker_configs.nats_users(settings.producer):
         passwords[user] = kept_secret(folder / user / "nats.password")
-        if not subjects.is_producer(user):
+        if not is_producer(user):
             write_private(folder / user / "redis.password", f"{redis_password}\n")
     nats = broker_configs.nats_config(
         passwords,

@@ -11,8 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import quote
 
-from inferbus.bus.nats.permissions import OPERATOR
-from inferbus.bus.nats.subjects import is_producer
+from inferbus.bus.nats_users import OPERATOR, is_producer
 from inferbus.errors import SetupError
 from inferbus.host import usable_cores
 from inferbus_cli.broker_configs import kept_secret, kept_storage_key, nats_config, nats_users, new_secret, redis_config

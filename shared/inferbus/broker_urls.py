@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from urllib.parse import SplitResult, quote, urlencode, urlsplit
 
+from inferbus import credentials
 from inferbus.errors import SetupError, quoted
 
 # From the last word of a setting, such as nats_ca_file, to the URL's option. Those for Redis are redis-py's own.
@@ -61,9 +62,10 @@ def _password(broker: str, settings: Mapping[str, str]) -> str:
         password = Path(path).read_text("utf-8-sig").strip()
     except (OSError, UnicodeError) as error:
         reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
-        raise SetupError(f"cannot read --{broker}-password-file {quoted(path)}: {reason}") from None
+        raise SetupError(f"cannot read the password file {quoted(path)}: {reason}") from None
     if not password:
-        raise SetupError(f"--{broker}-password-file {quoted(path)} is empty")
+        raise SetupError(f"the password file {quoted(path)} is empty")
+    credentials.remember(password)
     return password
 
 

@@ -12,10 +12,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from inferbus.arrays import Array, from_array, to_array
+from inferbus.broker_urls import nats_urls
 from inferbus.bus.nats import NatsBus
 from inferbus.caller import Caller
 from inferbus.cluster_file import read_cluster_file
-from inferbus.errors import Code, InferError, invalid
+from inferbus.errors import Code, InferError, SetupError, invalid
 from inferbus.mapping.feeding import feed, feed_async
 from inferbus.mapping.mapper import MapOptions, Mapper
 from inferbus.mapping.rows import RowResult
@@ -29,11 +30,12 @@ T = TypeVar("T")
 class AsyncClient:
     """Calls models over NATS, from one event loop. It connects on first use, and reconnects by itself.
 
-    Without `nats_url` it uses INFERBUS_NATS, or else the cluster that `inferbus up` runs on this machine.
+    Without `nats_url` it uses INFERBUS_NATS, or else the cluster that `inferbus up` runs on this machine. The URL may
+    hold a user and password or a token, and name files: `tls://HOST:4222?ca=FILE&cert=FILE&key=FILE&creds=FILE`.
     """
 
     def __init__(self, nats_url: str | None = None) -> None:
-        self._url = nats_url or os.environ.get("INFERBUS_NATS") or _local_cluster_url()
+        self._url = nats_url or _url_in_variables() or _local_cluster_url()
         self._caller: Caller | None = None
         self._connecting = asyncio.Lock()
         self._mappers = weakref.WeakSet[Mapper]()
@@ -210,6 +212,15 @@ class Client:
             return future.result()
         finally:
             future.cancel()  # after Ctrl-C, nobody wants the answer
+
+
+def _url_in_variables() -> str:
+    """INFERBUS_NATS_CA_FILE and its kin go only with this URL, so that no secret reaches another server."""
+    ours = {name.removeprefix("INFERBUS_").lower(): os.environ[name] for name in os.environ if "INFERBUS_NATS" in name}
+    try:
+        return nats_urls(ours["nats"], ours) if ours.get("nats") else ""
+    except SetupError as error:
+        raise invalid(str(error)) from None
 
 
 def _local_cluster_url() -> str:

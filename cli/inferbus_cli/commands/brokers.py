@@ -12,9 +12,12 @@ from contextlib import asynccontextmanager
 from typing import TypeVar
 
 from pydantic import BaseModel
+from redis import RedisError
+from redis.asyncio import ConnectionPool
 
 from inferbus import broker_urls
 from inferbus.bus.nats import NatsBus
+from inferbus.bus.nats.credentials import connection_options
 from inferbus.bus.nats.link import Link
 from inferbus.cluster_file import read_cluster_file
 from inferbus.errors import SetupError
@@ -38,7 +41,10 @@ def add_broker_flags(parser: argparse.ArgumentParser, *, nats: bool = True, redi
 def nats_url(source: argparse.Namespace | NatsSettings) -> str:
     settings = _settings(NatsSettings, source)
     if settings.nats:
-        return broker_urls.nats_urls(settings.nats, dict(settings))
+        urls = broker_urls.nats_urls(settings.nats, dict(settings))
+        for url in urls.split(","):
+            connection_options(url)  # a server would otherwise try a mistake again for ever
+        return urls
     # Half of one cluster and half of another would be worse than an error.
     if not _settings(RedisSettings, source).redis and (cluster := read_cluster_file()):
         return cluster.nats
@@ -48,7 +54,7 @@ def nats_url(source: argparse.Namespace | NatsSettings) -> str:
 def redis_url(source: argparse.Namespace | RedisSettings) -> str:
     settings = _settings(RedisSettings, source)
     if settings.redis:
-        return broker_urls.redis_url(settings.redis, dict(settings))
+        return _checked_redis_url(broker_urls.redis_url(settings.redis, dict(settings)))
     if not _settings(NatsSettings, source).nats and (cluster := read_cluster_file()):
         return cluster.redis
     raise SetupError("give --redis (or INFERBUS_REDIS), or start `inferbus up` and give neither --nats nor --redis")
@@ -104,6 +110,16 @@ async def joined(settings: Brokers, pool: Pool) -> AsyncIterator[tuple[NatsBus, 
     finally:
         await bus.close()
         await registry.close()
+
+
+def _checked_redis_url(url: str) -> str:
+    try:
+        ConnectionPool.from_url(url).make_connection()  # type: ignore[no-untyped-call]
+    except TypeError:
+        raise SetupError("the Redis URL has an unknown option, or one for TLS without rediss://") from None
+    except (ValueError, RedisError):
+        raise SetupError("the Redis URL is not like redis://HOST:6379 or rediss://USER:PASSWORD@HOST:6379") from None
+    return url
 
 
 def _settings(kind: type[S], source: argparse.Namespace | BaseModel) -> S:

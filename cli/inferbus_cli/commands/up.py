@@ -7,7 +7,7 @@ import tempfile
 from contextlib import AsyncExitStack
 from pathlib import Path
 
-from inferbus.bus.nats.subjects import is_producer
+from inferbus.bus.nats_users import is_producer
 from inferbus.cluster_file import Cluster, announced, cluster_file_path
 from inferbus.errors import SetupError
 from inferbus.host import usable_cores

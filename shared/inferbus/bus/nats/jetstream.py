@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from inferbus.bus.base import MAX_QUEUED
 from inferbus.bus.nats import subjects
 from inferbus.bus.nats.link import LINK_ERRORS, OUT_OF_TOUCH_S, Link
+from inferbus.bus.nats_users import is_producer
 
 ACK_WAIT_S = OUT_OF_TOUCH_S
 PULL_EXPIRES_S = 3  # sooner, or a frozen worker's pull would take its own requests again
@@ -74,7 +75,7 @@ async def _untaken(link: Link, stream: str) -> int:
 async def has_lost(link: Link, stream: str, pub_ack: bytes, head: bytes) -> bool:
     """Whether a message is known to be no longer in its queue. One made anew gives out the same numbers again."""
     try:
-        if subjects.is_producer(link.user):
+        if is_producer(link.user):
             return await _is_outside_queue(link, stream, read_pub_ack(pub_ack).sequence)
         found = await _ask(link, f"STREAM.MSG.GET.{stream}", {"seq": read_pub_ack(pub_ack).sequence})
     except JetStreamError:
@@ -105,7 +106,7 @@ def sweep_request(count: int) -> bytes:
 
 
 def delete_message(link: Link, stream: str, sequence: int) -> None:
-    if subjects.is_producer(link.user):  # it could delete anyone's; workers drop what has been cancelled anyway
+    if is_producer(link.user):  # it could delete anyone's; workers drop what has been cancelled anyway
         return
     subject = f"$JS.API.STREAM.MSG.DELETE.{stream}"
     link.post(subject, b'{"seq":%d,"no_erase":true}' % sequence, subjects.private(link.id, "unread"))

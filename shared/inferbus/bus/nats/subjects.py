@@ -45,10 +45,6 @@ def new_process(user: str) -> str:
     return f"{user}.{secrets.token_hex(12)}" if user else secrets.token_hex(12)
 
 
-def is_producer(user: str) -> bool:
-    return user.partition("-")[0] == "producer"
-
-
 def inbox(process: str) -> str:
     return f"{_PREFIX}.inbox.{process}"
 

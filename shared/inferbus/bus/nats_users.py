@@ -1,11 +1,13 @@
 """What each NATS user may do, as nats-server's configuration writes it. docs/brokers.md gives the reasons."""
 
-from inferbus.bus.nats import subjects
-
 GATEWAY, WORKER, OPERATOR, PRODUCER = "gateway", "worker", "operator", "producer"
 
 _OURS = "inferbus.v1"
 _API = "$JS.API"
+
+
+def is_producer(user: str) -> bool:
+    return user.partition("-")[0] == PRODUCER
 
 
 def permissions_of(user: str) -> dict[str, dict[str, list[str]]]:
@@ -17,7 +19,7 @@ def permissions_of(user: str) -> dict[str, dict[str, list[str]]]:
     elif user == WORKER:
         publish += [f"{_OURS}.>", "_INBOX.>", "$JS.ACK.>", "$JS.FC.>", "$O.>", f"{_API}.>"]
         subscribe += [f"{_OURS}.{kind}.>" for kind in ("cancel", "credit", "serving", "sequence")]
-    elif not subjects.is_producer(user):
+    elif not is_producer(user):
         raise ValueError(f"no role has the user {user!r}")
     return {"publish": {"allow": publish}, "subscribe": {"allow": subscribe}}
 
