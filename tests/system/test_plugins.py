@@ -58,7 +58,7 @@ def site(tmp_path_factory):
     files = {"__init__.py": NOTES_WHO_IMPORTS_IT, "backend.py": SCALER}
     manifest = '[scaler]\nfile = "factor.txt"\nthreaded = true\n'
     install(site, "scaler", {"scaler": "scaler.backend:Scaler"}, files | {MANIFEST: manifest})
-    install(site, "plain", {"tensorrt": "plain.backend:Scaler", "python": "plain.backend:Scaler"}, files)
+    install(site, "plain", {"fil": "plain.backend:Scaler", "python": "plain.backend:Scaler"}, files)
     install(site, "raises", {"raises": "raises:Backend"}, {"__init__.py": "import its_runtime"})
     install(site, "exits", {"exits": "exits:Backend"}, {"__init__.py": "import os\nos._exit(3)"})
     install(site, "absent", {"absent": "absent.backend:Backend"})
@@ -74,7 +74,7 @@ def server(tmp_path_factory, site):
     repository = tmp_path_factory.mktemp("plugins") / "models"
     twice = f"instance_group {{ count: 2 }} {BATCHED}"
     add_model(repository, "threads", f'backend: "scaler" {twice}', {"factor.txt": "2"})
-    add_model(repository, "processes", f'platform: "tensorrt_plan" {twice}', {"factor.txt": "3"})
+    add_model(repository, "processes", f'backend: "fil" {twice}', {"factor.txt": "3"})
     add_model(repository, "zero", f'backend: "scaler" {BATCHED}', {"factor.txt": "0"})
     add_model(repository, "shadowed", f'backend: "python" {BATCHED}', {"factor.txt": "2"})
     add_model(repository, "misspelt", f'backend: "scalar" {BATCHED}')

@@ -10,6 +10,7 @@ from triton_python_backend_utils._errors import TritonModelException
 
 CPU = (1, 0)
 
+_CUDA = 2  # DLDeviceType
 _UINT, _BFLOAT = 1, 4  # DLDataTypeCode
 
 
@@ -38,6 +39,11 @@ class _Capsule:
         return CPU
 
 
+def is_on_gpu(source: Any) -> bool:
+    device = source.__dlpack_device__() if hasattr(source, "__dlpack_device__") else _head(source).device
+    return bool(device[0] == _CUDA)
+
+
 def export_array(array: Array) -> Any:
     if array.dtype.kind in "OSU":
         raise TritonModelException("DLPack cannot carry strings; use as_numpy")
@@ -59,7 +65,9 @@ def import_array(source: Any) -> Array:
     try:
         array: Array = np.from_dlpack(_Capsule(capsule))
     except (BufferError, RuntimeError) as error:
-        raise TritonModelException(f"cannot read this DLPack tensor; it must be in CPU memory: {error}") from None
+        raise TritonModelException(
+            f"cannot read this DLPack tensor; it must be in CPU or CUDA memory: {error}"
+        ) from None
     return array.view(DTYPES["BF16"]) if is_bfloat else array
 
 

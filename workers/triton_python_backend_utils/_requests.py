@@ -23,7 +23,7 @@ _waiters = ThreadPoolExecutor(256, "bls")  # each sleeps until an answer comes; 
 
 
 class PreferredMemory(NamedTuple):
-    """Every tensor is in CPU memory, whatever is preferred."""
+    """Where the outputs of another model are wanted."""
 
     preferred_memory_type: int
     preferred_device_id: int = 0
@@ -39,6 +39,7 @@ class InferenceRequest:
     _is_cancelled: Callable[[], bool] = staticmethod(lambda: False)
     _forward: Forward | None = None
     _sender: InferenceResponseSender | None = None
+    _gpu: int | None = None
     _release_flags = TRITONSERVER_REQUEST_RELEASE_ALL
 
     def __init__(
@@ -64,6 +65,8 @@ class InferenceRequest:
         self._flags = flags
         self._timeout = timeout
         self._parameters = parameters
+        if preferred_memory and preferred_memory.preferred_memory_type == TRITONSERVER_MEMORY_GPU:
+            self._gpu = preferred_memory.preferred_device_id
 
     def inputs(self) -> list[Tensor]:
         return list(self._inputs)
@@ -130,7 +133,7 @@ class InferenceRequest:
         request = Request(str(self._model), [], version, tuple(map(str, self._outputs)), str(self._id))
         try:
             request.parameters, request.streamed = checked_parameters(parameters), bool(decoupled)
-            return ResponseIterator(server.infer(request, {str(t._name): t._array for t in self._inputs}))
+            return ResponseIterator(server.infer(request, {str(t._name): t._array for t in self._inputs}), self._gpu)
         except InferError as error:
             raise TritonModelException(error.message) from None
 

@@ -8,7 +8,7 @@ from inferbus.errors import InferError
 from inferbus.messages import Parameters, checked_parameters
 from triton_python_backend_utils._errors import TritonError, TritonModelException
 from triton_python_backend_utils._host import Call
-from triton_python_backend_utils._tensor import Tensor
+from triton_python_backend_utils._tensor import Tensor, received
 
 TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
 
@@ -72,7 +72,8 @@ class InferenceResponseSender:
 class ResponseIterator:
     """The last response of a decoupled model may have no tensors."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, gpu: int | None = None) -> None:
+        self._gpu = gpu
         self._call: Call | None = call
 
     def __iter__(self) -> Self:
@@ -84,7 +85,7 @@ class ResponseIterator:
         outputs, error, final, parameters = self._call.next()
         if final:
             self._call = None
-        tensors = [Tensor(name, array) for name, array in outputs.items()]
+        tensors = [received(name, array, self._gpu) for name, array in outputs.items()]
         return InferenceResponse(tensors, TritonError(error.message, error.code) if error else None, parameters)
 
     def cancel(self) -> None:

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from inferbus import tensors
-from inferbus.arrays import Array, datatype_of, from_array
+from inferbus.arrays import DTYPES, Array, datatype_of, from_array
 from inferbus.datatypes import to_config_type
 from inferbus.errors import InferError
-from triton_python_backend_utils import _dlpack
+from triton_python_backend_utils import _dlpack, _gpu
 from triton_python_backend_utils._config import TYPE_NUMBERS
 from triton_python_backend_utils._errors import TritonModelException
 
@@ -50,6 +50,8 @@ class Tensor:
     @classmethod
     def from_dlpack(cls, name: str, source: Any) -> "Tensor":
         """`source` is a DLPack capsule, or anything that can give one."""
+        if _dlpack.is_on_gpu(source):
+            return GpuTensor(name, _gpu.import_array(source))
         return cls(name, _dlpack.import_array(source))
 
     def __dlpack__(self, **_options: object) -> Any:
@@ -57,6 +59,53 @@ class Tensor:
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return _dlpack.CPU
+
+
+class GpuTensor(Tensor):
+    """It stays on its GPU until it is sent, in a response or to another model."""
+
+    __slots__ = ("_held",)
+
+    def __init__(self, name: str, held: Any) -> None:
+        self._name = name
+        self._held = held
+
+    @property
+    def _array(self) -> Array:  # type: ignore[override]
+        return _gpu.download(self._held)
+
+    def as_numpy(self) -> Array:
+        raise TritonModelException(f"tensor {self._name!r} is stored in GPU memory; use to_dlpack")
+
+    def shape(self) -> list[int]:
+        return list(self._held.shape)
+
+    def triton_dtype(self) -> int:
+        for datatype, dtype in DTYPES.items():
+            if dtype.name == _gpu.dtype_name(self._held):
+                return TYPE_NUMBERS[to_config_type(datatype)]
+        raise TritonModelException(f"tensor {self._name!r} is {self._held.dtype}; expected one of {', '.join(DTYPES)}")
+
+    def is_cpu(self) -> bool:
+        return False
+
+    def to_dlpack(self) -> Any:
+        return self.__dlpack__()
+
+    def __dlpack__(self, **_options: object) -> Any:
+        with _gpu.device_of(self._held):
+            return self._held.__dlpack__(stream=-1)  # its contents are complete, so no stream need wait
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        kind, device = self._held.__dlpack_device__()
+        return int(kind), device
+
+
+def received(name: str, array: Array, gpu: int | None) -> Tensor:
+    """Another model's output, on the GPU that its caller prefers if it can be there."""
+    if gpu is None or array.dtype == object or not _gpu.exists(gpu):
+        return Tensor(name, array)
+    return GpuTensor(name, _gpu.upload(array, gpu))
 
 
 def serialize_byte_tensor(array: Array) -> bytes | None:

@@ -15,6 +15,8 @@ from inferbus.messages import Parameters
 from inferbus_workers.backends.tracebacks import log_exception
 
 DEFAULT_MAX_BATCH_VARIABLE = "INFERBUS_DEFAULT_MAX_BATCH_SIZE"  # the server sets it from --backend-config
+PLUGINS_VARIABLE = "INFERBUS_TENSORRT_PLUGINS"  # and these two
+VERSION_COMPATIBLE_VARIABLE = "INFERBUS_TENSORRT_VERSION_COMPATIBLE"
 
 Arrays = dict[str, Array]
 Config = dict[str, Any]  # in Triton's JSON form
@@ -46,6 +48,11 @@ class ModelSpec:
     threads: int  # one instance's share of those
     completes_config: bool = False
     gpu: int | None = None  # the CUDA ordinal, as the instance's process counts them; None is the CPU
+    spare_lanes: int = 0  # of the lanes; they let a batch be copied to the GPU while every instance computes
+
+    @property
+    def instances(self) -> int:
+        return self.lanes - self.spare_lanes
 
     def parameter(self, key: str) -> str | None:
         entry = self.config["parameters"].get(key)

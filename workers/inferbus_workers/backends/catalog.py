@@ -34,6 +34,7 @@ _BUILT_IN = {
     "pytorch": BackendInfo(
         "pytorch:TorchBackend", {"model.pt": "pytorch_libtorch", "model.pt2": "torch_aoti"}, True, "torch", "torch"
     ),
+    "tensorrt": BackendInfo("tensorrt:TensorRtBackend", {"model.plan": "tensorrt_plan"}, True, "tensorrt", "tensorrt"),
     "tensorflow": BackendInfo(
         "tensorflow:TensorFlowBackend",
         {"model.savedmodel": "tensorflow_savedmodel", "model.graphdef": "tensorflow_graphdef"},
@@ -53,7 +54,6 @@ _NICKNAMES = {
     "torchscript": "pytorch",
     "tf": "tensorflow",
     "trt": "tensorrt",
-    "tensorrt_plan": "tensorrt",
     "trtllm": "tensorrtllm",
 }
 
@@ -104,8 +104,10 @@ def fill_backend(config: Any, version_folder: Path) -> None:
 
 
 def model_file(config: Any, version_folder: Path) -> Path:
-    if path := find_file(version_folder, config.default_model_filename):
-        return path
+    """Where there are cc_model_filenames, the backend chooses among them, and any of them will do here."""
+    for name in (config.default_model_filename, *sorted(config.cc_model_filenames.values())):
+        if path := find_file(version_folder, name):
+            return path
     raise LoadError(
         f"{version_folder / config.default_model_filename} is missing; that folder holds {_listing(version_folder)}. "
         "Rename the model's file, or name it in default_model_filename"
@@ -116,6 +118,10 @@ def create_backend(spec: ModelSpec) -> Backend:
     name = _backend_named(spec.config["backend"], "backend")
     if (info := _BUILT_IN.get(name)) is None:
         return plugins.create(name, spec)
+    if name == "tensorrt" and spec.gpu is None:
+        raise LoadError(
+            "a TensorRT plan runs only on a GPU; ask for KIND_GPU, or serve the ONNX file that it came from"
+        )
     if info.runtime and importlib.util.find_spec(info.runtime) is None:
         raise LoadError(f"the {name} backend needs the {info.extra!r} extra; run: {install_command(info.extra)}")
     module, factory = info.factory.split(":")

@@ -6,14 +6,18 @@ from inferbus.errors import quoted
 from inferbus.logs import own_logger
 from inferbus_workers.backends.base import ModelSpec
 
-_log = own_logger("inferbus.backend")
+log = own_logger("inferbus.backend")
+
+
+def warn(spec: ModelSpec, message: str) -> None:
+    log.warning("model %s: %s", quoted(spec.name), message)
 
 
 def warn_of_ignored(spec: ModelSpec, reasons: Mapping[str, str]) -> None:
     """`reasons` says, by parameter, why it does nothing."""
     for key, reason in reasons.items():
         if spec.parameter(key) is not None:
-            _log.warning("model %s: parameter %s has no effect; %s", quoted(spec.name), key, reason)
+            warn(spec, f"parameter {key} has no effect; {reason}")
 
 
 def warn_of_others(spec: ModelSpec, *known: str) -> None:

@@ -13,8 +13,13 @@ from inferbus_workers.backends.base import Arrays, Config, Item
 Run = Callable[[Arrays, list[str]], Arrays]
 
 
+def concatenate(arrays: list[Array]) -> Array:
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+
+
 class Joiner:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, join: Callable[[list[Array]], Array] = concatenate) -> None:
+        self._concatenate = join
         self._model = config["name"]
         self._batches = config["max_batch_size"] > 0
         self._ragged = {tensor["name"] for tensor in config["input"] if tensor["allow_ragged_batch"]}
@@ -50,7 +55,7 @@ class Joiner:
         arrays = [item.inputs[name] for item in batch]
         if name in self._ragged:  # as in Triton, the model gets all their elements in one dimension
             arrays = [array.reshape(-1) for array in arrays]
-        return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+        return self._concatenate(arrays)
 
 
 def _describe_batch(entry: Config, batch: Sequence[Item]) -> Array:

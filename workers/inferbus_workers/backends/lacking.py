@@ -16,9 +16,6 @@ _IN_PYTHON = 'in a Python model (backend: "python")'
 ANY_OTHER = f"export the model to ONNX, wrap it {_IN_PYTHON}, or write or install a plug-in (entry point group {GROUP})"
 
 LACKING = {
-    "tensorrt": Lacking(
-        f"a plan runs only on a GPU, so take the ONNX file that it was built from, and {_AS_ONNX}", ("model.plan",)
-    ),
     "fil": Lacking(
         f"convert the forest to ONNX with onnxmltools or skl2onnx and {_AS_ONNX}, "
         f"or load it with XGBoost, LightGBM or Treelite {_IN_PYTHON}",

@@ -1,9 +1,10 @@
-"""ONNX Runtime, on the CPU."""
+"""ONNX Runtime."""
 
 import ctypes
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnxruntime as ort
@@ -13,9 +14,14 @@ from inferbus.arrays import DTYPES, Array
 from inferbus.errors import LoadError, invalid, quoted
 from inferbus_workers.backends import completion
 from inferbus_workers.backends.base import Arrays, Config, Item, ModelSpec
+from inferbus_workers.backends.cuda import onnx_providers
+from inferbus_workers.backends.cuda.lanes import device_errors
 from inferbus_workers.backends.ignored import warn_of_others
 from inferbus_workers.backends.joining import Joiner
 from inferbus_workers.backends.strings import decode_strings
+
+if TYPE_CHECKING:
+    from inferbus_workers.backends.cuda.onnx_runner import OnnxRunner
 
 _DATATYPES = {f"tensor({dtype.name})": name for name, dtype in DTYPES.items()} | {
     "tensor(float)": "FP32",
@@ -40,15 +46,21 @@ _GRAPH_LEVELS = {  # by Triton's optimization.graph.level
 
 class OnnxBackend:
     def __init__(self, spec: ModelSpec) -> None:
-        self._file = str(Path(spec.file, "model.onnx")) if Path(spec.file).is_dir() else spec.file
-        options = _session_options(spec)
-        try:
-            self._session = ort.InferenceSession(self._file, options, ["CPUExecutionProvider"], enable_fallback=False)
-        except Exception as error:  # the runtime's errors share no other base
-            raise LoadError(f"{self._file}: {error}") from None
-        self._inputs = [self._declared(node) for node in self._session.get_inputs()]
-        self._inputs += [self._declared(node, optional=True) for node in self._session.get_overridable_initializers()]
-        self._outputs = [self._declared(node) for node in self._session.get_outputs() if node.type in _DATATYPES]
+        open_session = partial(_open_session, _session_options(spec))
+        self._gpu: OnnxRunner | None = None
+        if spec.gpu is None:
+            self._file, session = _inside(spec.file), open_session(spec.file, ["CPUExecutionProvider"])
+        else:
+            from inferbus_workers.backends.cuda import onnx_runner  # which imports CuPy
+
+            self._gpu = onnx_runner.OnnxRunner(spec, open_session)
+            self._file, session = _inside(self._gpu.device.file), self._gpu.session
+        self._inputs = [self._declared(node) for node in session.get_inputs()]
+        self._inputs += [self._declared(node, optional=True) for node in session.get_overridable_initializers()]
+        self._outputs = [self._declared(node) for node in session.get_outputs() if node.type in _DATATYPES]
+        # Strings cannot be bound to a GPU's memory, so for a model that has any the runtime does the copying.
+        self._binds = all(tensor.datatype != "BYTES" for tensor in (*self._inputs, *self._outputs))
+        self._session: Any = None if self._gpu and self._binds else session
         self._bfloat16_outputs = {tensor.name for tensor in self._outputs if tensor.datatype == "BF16"}
 
     def complete_config(self, config: Config) -> Config:
@@ -56,13 +68,23 @@ class OnnxBackend:
 
     def start(self, config: Config) -> None:
         completion.check(config, self._inputs, self._outputs, self._file)
-        self._joiner = Joiner(config)
+        if self._gpu and self._binds:
+            self._gpu.start(config, {tensor.name: tensor.datatype for tensor in self._outputs})
+            self._joiner = Joiner(config, self._gpu.device.join)
+        else:
+            self._joiner = Joiner(config)
 
     def execute(self, batch: Sequence[Item]) -> list[Arrays]:
-        return self._joiner.execute(batch, self._run)
+        if self._gpu is None:
+            return self._joiner.execute(batch, self._run)
+        with device_errors():
+            self._gpu.device.enter()
+            return self._joiner.execute(batch, self._gpu.run if self._binds else self._run)
 
     def stop(self) -> None:
-        del self._session
+        if self._gpu:
+            self._gpu.stop()
+        self._session = self._gpu = None
 
     def _run(self, inputs: Arrays, wanted: list[str]) -> Arrays:
         feed = {name: _to_runtime(name, array) for name, array in inputs.items()}
@@ -84,11 +106,22 @@ class OnnxBackend:
         return completion.Declared(node.name, _DATATYPES[node.type], shape, optional)
 
 
+def _inside(file: str) -> str:
+    return str(Path(file, "model.onnx")) if Path(file).is_dir() else file
+
+
+def _open_session(options: Any, file: str, providers: list[Any]) -> Any:
+    try:
+        return ort.InferenceSession(_inside(file), options, providers, enable_fallback=False)
+    except Exception as error:  # the runtime's errors share no other base
+        raise LoadError(f"{_inside(file)}: {error}") from None
+
+
 def _session_options(spec: ModelSpec) -> Any:
-    warn_of_others(spec, *_PARAMETERS)
+    warn_of_others(spec, *_PARAMETERS, *(() if spec.gpu is None else onnx_providers.PARAMETERS))
     options = ort.SessionOptions()
     # The instances share one pool, and each adds its own thread to it.
-    default_threads = max(1, spec.cores - spec.lanes + 1)
+    default_threads = max(1, spec.cores - spec.instances + 1)
     options.intra_op_num_threads = spec.whole_parameter("intra_op_thread_count", 0) or default_threads
     options.inter_op_num_threads = spec.whole_parameter("inter_op_thread_count", 0) or 1
     if spec.whole_parameter("execution_mode", 0):

@@ -61,7 +61,7 @@ class PythonBackend:
                     "model_config": json.dumps(config),
                     "model_instance_kind": spec.instance_kind,
                     "model_instance_name": spec.instance_name,
-                    "model_instance_device_id": "0",
+                    "model_instance_device_id": str(spec.gpu or 0),
                     "model_repository": spec.folder,
                     "model_version": str(spec.version),
                     "model_name": spec.name,

@@ -1,5 +1,6 @@
-"""PyTorch, on the CPU: TorchScript, and both kinds of `.pt2` archive."""
+"""PyTorch: TorchScript, and both kinds of `.pt2` archive."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,23 +11,33 @@ from inferbus.arrays import DTYPES, Array
 from inferbus.errors import Code, InferError, quoted
 from inferbus_workers.backends import completion
 from inferbus_workers.backends.base import Arrays, Config, Item, ModelSpec
+from inferbus_workers.backends.cuda.graphs import warn_of_no_graphs
+from inferbus_workers.backends.cuda.lanes import device_errors
+from inferbus_workers.backends.cuda.torch_runner import TorchRunner
 from inferbus_workers.backends.ignored import warn_of_others
 from inferbus_workers.backends.joining import Joiner
 from inferbus_workers.backends.strings import decode_strings
-from inferbus_workers.backends.torch_programs import load_program
+from inferbus_workers.backends.torch_programs import Compiled, load_program
+
+_PARAMETERS = ("INTRA_OP_THREAD_COUNT", "INTER_OP_THREAD_COUNT", "INFERENCE_MODE", "DISABLE_OPTIMIZED_EXECUTION")
 
 
 class TorchBackend:
     def __init__(self, spec: ModelSpec) -> None:
-        warn_of_others(
-            spec, "INTRA_OP_THREAD_COUNT", "INTER_OP_THREAD_COUNT", "INFERENCE_MODE", "DISABLE_OPTIMIZED_EXECUTION"
-        )
+        warn_of_others(spec, *_PARAMETERS, *(() if spec.gpu is None else ("ENABLE_CACHE_CLEANING",)))
         torch.set_num_threads(spec.whole_parameter("INTRA_OP_THREAD_COUNT", 0) or spec.threads)
-        torch.set_num_interop_threads(spec.whole_parameter("INTER_OP_THREAD_COUNT", 0) or 1)
-        self._file = spec.file
+        with contextlib.suppress(RuntimeError):  # it can be set once, by the first model of a process
+            torch.set_num_interop_threads(spec.whole_parameter("INTER_OP_THREAD_COUNT", 0) or 1)
+        self._spec = spec
+        self._gpu = None if spec.gpu is None else TorchRunner(spec)
+        self._file = self._gpu.file if self._gpu else spec.file
+        self._cleans_cache = spec.switch_parameter("ENABLE_CACHE_CLEANING", False)
         self._inference_mode = spec.switch_parameter("INFERENCE_MODE", True)
         self._optimized = not spec.switch_parameter("DISABLE_OPTIMIZED_EXECUTION", False)
-        self._program = load_program(spec.file)
+        # As in Triton, a KIND_MODEL keeps its weights where they were saved, and moves its inputs itself.
+        device = self._gpu.device if self._gpu else None if spec.instance_kind == "MODEL" else torch.device("cpu")
+        with device_errors():
+            self._program = load_program(self._file, device)
 
     def complete_config(self, config: Config) -> Config:
         if config["input"] and config["output"]:
@@ -36,25 +47,39 @@ class TorchBackend:
 
     def start(self, config: Config) -> None:
         self._program.bind(config)
-        self._joiner = Joiner(config)
+        self._joiner = Joiner(config, self._gpu.join) if self._gpu else Joiner(config)
+        if self._gpu:
+            if (with_graphs := self._gpu.settings.graphs) and isinstance(self._program, Compiled):
+                with_graphs = False
+                warn_of_no_graphs(self._spec, "a compiled .pt2 waits for the GPU as it runs")
+            self._gpu.start(config, self._program.run, with_graphs)
 
     def execute(self, batch: Sequence[Item]) -> list[Arrays]:
-        return self._joiner.execute(batch, self._run)
+        if self._gpu is None:
+            return self._joiner.execute(batch, self._run)
+        with device_errors():
+            self._gpu.enter()
+            results = self._joiner.execute(batch, self._run)
+            if self._cleans_cache:
+                torch.cuda.empty_cache()
+            return results
 
     def stop(self) -> None:
-        del self._program
+        del self._program, self._joiner, self._gpu
+        torch.cuda.empty_cache()  # other models may live on in this process
 
     def _run(self, inputs: Arrays, wanted: list[str]) -> Arrays:
         # These modes belong to a thread, so they are entered for each batch.
         without_gradients = torch.inference_mode() if self._inference_mode else torch.no_grad()
         with without_gradients, torch.jit.optimized_execution(self._optimized):  # type: ignore[attr-defined,no-untyped-call,unused-ignore]
-            outputs = self._program.run({name: _to_runtime(name, array) for name, array in inputs.items()})
+            values = {name: _to_runtime(name, array) for name, array in inputs.items()}
+            outputs = self._gpu.run(values, wanted) if self._gpu else self._program.run(values)
             return {name: self._from_runtime(name, outputs.get(name)) for name in wanted}
 
     def _from_runtime(self, name: str, value: Any) -> Array:
         if isinstance(value, torch.Tensor):
             if value.dtype == torch.bfloat16:
-                return value.detach().view(torch.int16).numpy().view(DTYPES["BF16"])
+                return value.detach().view(torch.int16).numpy(force=True).view(DTYPES["BF16"])
             return value.numpy(force=True)
         if isinstance(value, list) and all(isinstance(element, str) for element in value):
             return np.array(value, object)

@@ -113,7 +113,9 @@ class TensorRtBackend:
     def _declared(self, batches: bool) -> tuple[list[completion.Declared], list[completion.Declared]]:
         def declared(port: Port) -> completion.Declared:
             batched_values = batches and port.is_shape_tensor and port.shape  # the first of them is the batch's size
-            return completion.Declared(port.name, port.datatype, [-1, port.shape[0] - 1] if batched_values else port.shape)
+            return completion.Declared(
+                port.name, port.datatype, [-1, port.shape[0] - 1] if batched_values else port.shape
+            )
 
         return list(map(declared, self._plan.inputs.values())), list(map(declared, self._plan.outputs.values()))
 
@@ -127,7 +129,11 @@ class TensorRtBackend:
         plan = self._plan
         for tensors, ports in ((config["input"], plan.inputs), (config["output"], plan.outputs)):
             for tensor in tensors:
-                if (port := ports.get(tensor["name"])) and self._batches and port.is_shape_tensor != tensor["is_shape_tensor"]:
+                if (
+                    (port := ports.get(tensor["name"]))
+                    and self._batches
+                    and port.is_shape_tensor != tensor["is_shape_tensor"]
+                ):
                     raise LoadError(
                         f"{plan.file}: tensor {quoted(port.name)} needs is_shape_tensor: "
                         f"{str(port.is_shape_tensor).lower()} in config.pbtxt"

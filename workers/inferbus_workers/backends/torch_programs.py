@@ -1,6 +1,7 @@
 """The three PyTorch file formats, and how each matches a config's tensor names to its arguments and results."""
 
 import dataclasses
+import json
 import re
 import warnings
 import zipfile
@@ -28,28 +29,29 @@ class Program(Protocol):
     def run(self, inputs: dict[str, Any]) -> dict[str, Any]: ...
 
 
-def load_program(file: str) -> Program:
+def load_program(file: str, device: torch.device | None) -> Program:
+    """Without a device, the weights stay where they were saved."""
     try:
         with zipfile.ZipFile(file) as archive:
             members = archive.namelist()
     except (zipfile.BadZipFile, OSError) as error:
         raise LoadError(f"{file}: not a TorchScript or .pt2 archive ({error})") from None
     if any("data/aotinductor/" in member for member in members):
-        return Compiled(file)
+        return Compiled(file, device)
     if any(member.endswith("models/model.json") for member in members):
-        return Exported(file)
+        return Exported(file, device)
     if not any(member.endswith("constants.pkl") for member in members):
         raise LoadError(f"{file}: holds weights without a program; save it with torch.export.save or torch.jit.save")
-    return Scripted(file)
+    return Scripted(file, device)
 
 
 class Scripted:
     """TorchScript, by Triton's rules for names."""
 
-    def __init__(self, file: str) -> None:
+    def __init__(self, file: str, device: torch.device | None) -> None:
         self._file = file
         with warnings.catch_warnings(action="ignore"):  # the format is deprecated, which its user cannot help
-            self._module = torch.jit.load(file, map_location="cpu").eval()  # type: ignore[no-untyped-call,unused-ignore]
+            self._module = torch.jit.load(file, map_location=device).eval()  # type: ignore[no-untyped-call,unused-ignore]
         self._arguments = self._module.forward.schema.arguments[1:]
         self._takes_dict = [str(argument.type) for argument in self._arguments] == ["Dict[str, Tensor]"]
 
@@ -107,8 +109,12 @@ class _Flat:
 
 
 class Exported(_Flat):
-    def __init__(self, file: str) -> None:
+    def __init__(self, file: str, device: torch.device | None) -> None:
         self._program = torch.export.load(file)
+        if device is not None and device.type == "cuda":
+            from torch.export.passes import move_to_device_pass
+
+            self._program = move_to_device_pass(self._program, device)
         self._module = self._program.module()
         super().__init__(file, self._program.call_spec.in_spec, self._program.call_spec.out_spec)
         self._input_names = [str(name) for name in self._program.graph_signature.user_inputs]
@@ -137,10 +143,17 @@ class Exported(_Flat):
 
 
 class Compiled(_Flat):
-    def __init__(self, file: str) -> None:
+    def __init__(self, file: str, device: torch.device | None) -> None:
         from torch._inductor import aoti_load_package
 
-        self._loader = aoti_load_package(file, device_index=-1).loader
+        # Its native code would take an address on the wrong device for one of its own.
+        if device is not None and (built_for := _compiled_for(file) or device.type) != device.type:
+            kind = "KIND_CPU" if built_for == "cpu" else "KIND_GPU"
+            raise LoadError(
+                f"{file}: was compiled for {built_for}, not {device.type}; ask for {kind} in instance_group"
+            )
+        index = -1 if device is None or device.type == "cpu" else device.index
+        self._loader = aoti_load_package(file, device_index=index).loader
         super().__init__(file, *map(pytree.treespec_loads, self._loader.get_call_spec()))
 
     def describe(self) -> tuple[list[Declared], list[Declared]]:
@@ -149,6 +162,12 @@ class Compiled(_Flat):
     def _call(self, values: list[Any]) -> list[Any]:
         results: list[Any] = self._loader.run(values)
         return results
+
+
+def _compiled_for(file: str) -> str | None:
+    with zipfile.ZipFile(file) as archive:
+        described = (json.loads(archive.read(name)) for name in archive.namelist() if name.endswith("_metadata.json"))
+        return next((each["AOTI_DEVICE_KEY"] for each in described if "AOTI_DEVICE_KEY" in each), None)
 
 
 def _names(config: Config, side: str) -> list[str]:

@@ -61,7 +61,7 @@ class Stream:
 
     @contextmanager
     def finishing(self) -> Iterator[None]:
-        """Wait for the work that the block enqueues; also if it fails, since that work uses memory about to be freed."""
+        """Wait for the work that the block enqueues; also if it fails, since that work's memory is then freed."""
         try:
             yield
         finally:
@@ -97,14 +97,18 @@ class Lane:
         placed = {name: self.inputs.place(name, array.shape, array.dtype) for name, array in arrays.items()}
         with self._stream.finishing():
             for name, array in arrays.items():
-                self._stream.copy(placed[name].address, array.ctypes.data, array.nbytes, cuda.runtime.memcpyHostToDevice)
+                self._stream.copy(
+                    placed[name].address, array.ctypes.data, array.nbytes, cuda.runtime.memcpyHostToDevice
+                )
         return placed
 
     def download(self, tensors: Mapping[str, OnDevice]) -> Arrays:
         arrays = {name: self._empty(tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
         with self._stream.finishing():
             for name, array in arrays.items():
-                self._stream.copy(array.ctypes.data, tensors[name].address, array.nbytes, cuda.runtime.memcpyDeviceToHost)
+                self._stream.copy(
+                    array.ctypes.data, tensors[name].address, array.nbytes, cuda.runtime.memcpyDeviceToHost
+                )
         return arrays
 
 

@@ -30,14 +30,18 @@ def read_providers(spec: ModelSpec) -> dict[str, Options]:
     """In order of preference. CUDA comes last, for the nodes that TensorRT cannot take."""
     providers: dict[str, Options] = {}
     cuda: Options = {}
-    for accelerator in spec.config["optimization"].get("execution_accelerators", {}).get("gpu_execution_accelerator", ()):
+    for accelerator in (
+        spec.config["optimization"].get("execution_accelerators", {}).get("gpu_execution_accelerator", ())
+    ):
         given = {key: value.strip() for key, value in accelerator["parameters"].items() if value.strip()}
         if (name := accelerator["name"].lower()) == "tensorrt":
             providers[TENSORRT] = _tensorrt_options(spec, given)
         elif name == "cuda":
             cuda |= {key: _as_digit(value) for key, value in given.items()}
         else:
-            raise LoadError(f"gpu_execution_accelerator {quoted(accelerator['name'])} is not known; use tensorrt or cuda")
+            raise LoadError(
+                f"gpu_execution_accelerator {quoted(accelerator['name'])} is not known; use tensorrt or cuda"
+            )
     providers[CUDA] = cuda | _cuda_parameters(spec)
     return {name: options | {"device_id": str(spec.gpu)} for name, options in providers.items()}
 
@@ -51,7 +55,9 @@ def _cuda_parameters(spec: ModelSpec) -> Options:
     for key, names in _NUMBERED.items():
         if spec.parameter(key) is not None:
             if (number := spec.whole_parameter(key, 0)) >= len(names):
-                raise LoadError(f"parameter {key} in config.pbtxt is {number}; expected one of {dict(enumerate(names))}")
+                raise LoadError(
+                    f"parameter {key} in config.pbtxt is {number}; expected one of {dict(enumerate(names))}"
+                )
             options[key] = names[number]
     return options
 

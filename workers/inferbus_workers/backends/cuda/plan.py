@@ -141,5 +141,5 @@ def _deserialize(file: str) -> Any:
     except (TensorRtError, OSError, ValueError) as error:
         raise LoadError(
             f"{file}: TensorRT {trt.__version__} cannot load this plan: {error}. A plan needs the TensorRT release and "
-            "the kind of GPU that built it, or, if version-compatible, --backend-config=tensorrt,version-compatible=true"
+            "the kind of GPU that built it; a version-compatible one, --backend-config=tensorrt,version-compatible=true"
         ) from None

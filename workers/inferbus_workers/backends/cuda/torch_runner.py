@@ -70,7 +70,9 @@ class _Instance:
 
     def _capture(self, inputs: Values) -> _Graph:
         for _ in range(_RUNS_BEFORE_CAPTURE):
-            if not all(isinstance(value, torch.Tensor) and value.is_cuda for value in self._run(_cloned(inputs)).values()):
+            if not all(
+                isinstance(value, torch.Tensor) and value.is_cuda for value in self._run(_cloned(inputs)).values()
+            ):
                 raise TypeError("not every output is a tensor on the GPU")
         graph = torch.cuda.CUDAGraph()
         with _capturing:  # not torch.cuda.graph, which waits for the whole device and empties every cache
