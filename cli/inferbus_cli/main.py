@@ -25,6 +25,7 @@ _SERVERS: dict[str, tuple[type[Common], str]] = {
 # Each module has `add_arguments(parser)` and `run(flags)`.
 _TOOLS = {
     "infer": ("inferbus_cli.infer", "Call a model, and print its outputs as JSON."),
+    "batch": ("inferbus_cli.batch.command", "Run a model on every row of a file, and resume if interrupted."),
     "check": (
         "inferbus_cli.check",
         "Find the mistakes in a model repository, a model or a config, without serving it.",

@@ -1,0 +1,4 @@
+"""`inferbus batch`, and the reading and writing of rows for any command.
+
+`reading.read_columns` gives a file's records and their inputs. `output.written` takes a `layout.Line` for each.
+"""

@@ -1,0 +1,29 @@
+"""PyArrow, which only Parquet needs."""
+
+from typing import Any
+
+from inferbus.errors import SetupError
+from inferbus.extras import install_command
+
+
+def import_arrow() -> tuple[Any, Any]:
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ImportError:
+        raise SetupError(f"Parquet needs the 'parquet' extra; run: {install_command('parquet')}") from None
+    return pyarrow, pyarrow.parquet
+
+
+def plain_type(kind: Any) -> Any:
+    """A type whose values Python can hold whole, and from which a cast leads back."""
+    arrow, _ = import_arrow()
+    if arrow.types.is_dictionary(kind):
+        return plain_type(kind.value_type)
+    if arrow.types.is_struct(kind):
+        return arrow.struct([field.with_type(plain_type(field.type)) for field in kind])
+    if arrow.types.is_list(kind) or arrow.types.is_large_list(kind):
+        return arrow.list_(plain_type(kind.value_type))
+    if getattr(kind, "unit", "") == "ns":
+        return arrow.string() if arrow.types.is_timestamp(kind) else arrow.int64()
+    return kind

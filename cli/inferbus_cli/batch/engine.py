@@ -1,0 +1,84 @@
+"""Where rows are sent: to a cluster, or to a worker in this process. Either runs on a thread of its own."""
+
+import argparse
+import asyncio
+import contextlib
+import threading
+from collections.abc import AsyncIterator, Coroutine, Iterator
+from pathlib import Path
+from typing import Any
+
+import uvloop
+
+from inferbus import tasks
+from inferbus.bus.base import Bus
+from inferbus.bus.memory import MemoryBus
+from inferbus.caller import Caller
+from inferbus.errors import SetupError, quoted
+from inferbus.mapping.feeding import Run
+from inferbus.memory.pool import Pool
+from inferbus.registry.memory import MemoryRegistry
+from inferbus_cli.flags import read_settings
+from inferbus_cli.lifecycle import start_logging
+from inferbus_cli.settings import ABANDONED_WORK_S, Models
+
+CATALOG_WAIT_S = 60
+
+
+@contextlib.contextmanager
+def calling(flags: argparse.Namespace) -> Iterator[tuple[Caller, Run]]:
+    """The thread keeps requests flowing, and NATS's heartbeats, while the main one waits for a disk or a pipe."""
+    loop, stack = uvloop.new_event_loop(), contextlib.AsyncExitStack()
+    threading.Thread(target=loop.run_forever, name="inferbus-batch", daemon=True).start()
+
+    def run(coroutine: Coroutine[Any, Any, Any]) -> Any:
+        future = asyncio.run_coroutine_threadsafe(coroutine, loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+    try:
+        yield (
+            Caller(run(stack.enter_async_context(_own_worker(flags) if flags.model_repository else _cluster(flags)))),
+            run,
+        )
+    finally:
+        run(stack.aclose())
+
+
+def _cluster(flags: argparse.Namespace) -> contextlib.AbstractAsyncContextManager[Bus]:
+    from inferbus_cli.commands.brokers import connected_bus, nats_url
+
+    try:
+        nats_url(flags)
+    except SetupError:
+        if not flags.nats:
+            raise SetupError("give --model-repository DIR or --nats URL, or start `inferbus up`") from None
+    return connected_bus(flags)
+
+
+@contextlib.asynccontextmanager
+async def _own_worker(flags: argparse.Namespace) -> AsyncIterator[Bus]:
+    from inferbus_cli.commands.back import new_worker
+
+    chosen = argparse.Namespace(model_repository=flags.model_repository, model_control_mode="explicit", log_info=False)
+    settings = read_settings(Models, chosen)
+    start_logging(settings)
+    bus, registry = MemoryBus(), MemoryRegistry()
+    worker = new_worker(settings, bus, registry, Pool(settings.tensor_memory_bytes))
+    everything = "*" in settings.load_model or _may_call_others(flags.model_repository)
+    try:
+        await worker.start(None if everything else [flags.model, *settings.load_model], exit_on_error=False)
+        await tasks.poll_until(lambda: registry.catalog.started_workers > 0, CATALOG_WAIT_S)
+        if not ((record := registry.catalog.models.get(flags.model)) and record.pulling):
+            raise SetupError(f"cannot load model {quoted(flags.model)}, for the reason above")
+        yield bus
+    finally:
+        await worker.stop(ABANDONED_WORK_S)
+
+
+def _may_call_others(repositories: list[str]) -> bool:
+    """Which models a Python model calls is known only once it runs, so then all are loaded."""
+    sources = (path for repository in repositories for path in Path(repository).glob("*/*/*.py"))
+    return any(path.is_file() and b"InferenceRequest(" in path.read_bytes() for path in sources)

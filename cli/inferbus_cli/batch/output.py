@@ -1,0 +1,224 @@
+"""The output file: written under another name, resumable from any moment, and never over a file that is not its own.
+
+Rows are appended to NAME.partial. A note, .NAME.inferbus, says whose they are and how many are safely on disk; whatever
+lies beyond that is cut off. The note stays after the rename, so that the same command again finds its work done.
+"""
+
+import argparse
+import contextlib
+import fcntl
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from inferbus.errors import SetupError
+from inferbus_cli.batch.layout import Layout, Line
+from inferbus_cli.batch.parquet_writer import ParquetWriter
+from inferbus_cli.batch.writers import CsvWriter, JsonLinesWriter, Writer
+
+FORMAT = 1
+SAVE_EVERY_S = 1.0
+MAX_PENDING_ROWS = 1024
+MAX_PENDING_BYTES = 8 * 2**20
+
+_FORMATS = ("jsonl", "csv", "tsv", "parquet")
+_ENDINGS = {"ndjson": "jsonl", "pq": "parquet"}
+
+Stamp = tuple[int, int]  # a file's size, and when it was changed
+
+
+class _Note(Struct, frozen=True):
+    format: int
+    identity: dict[str, str]
+    rows: int = 0
+    failed: int = 0
+    size: int = 0
+    replaces: Stamp | None = None  # the file that --overwrite gave up
+    finished: Stamp | None = None
+
+
+def add_writing_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("writing").add_argument
+    add("-o", "--output", required=True, metavar="FILE", help="a .jsonl, .csv, .tsv or .parquet file")
+    add("--output-format", choices=_FORMATS, type=str.lower, help="(default: by the name's ending)")
+    add("--overwrite", action="store_true", help="replace an output that another run, or anything else, has made")
+
+
+class Destination:
+    def __init__(self, flags: argparse.Namespace) -> None:
+        self.path = path = Path(flags.output)
+        if flags.output == "-" or (path.exists() and not path.is_file()):
+            raise SetupError(f"the output {flags.output} must be an ordinary file, so that a run can be resumed")
+        if not path.parent.is_dir():
+            raise SetupError(f"there is no folder {path.parent} for the output; make it first")
+        ending = path.suffix.lower()[1:]
+        self.format: str = flags.output_format or _ENDINGS.get(ending, ending)
+        if self.format not in _FORMATS:
+            raise SetupError(f"cannot tell a format from the name {path}; pass --output-format {'|'.join(_FORMATS)}")
+        self.overwrite: bool = flags.overwrite
+        self.partial = path.with_name(f"{path.name}.partial")
+        self.note = path.with_name(f".{path.name}.inferbus")
+
+    def new_writer(self, layout: Layout) -> Writer:
+        if self.format in ("csv", "tsv"):
+            return CsvWriter(layout, "\t" if self.format == "tsv" else "")
+        return ParquetWriter(layout) if self.format == "parquet" else JsonLinesWriter(layout)
+
+
+@contextlib.contextmanager
+def written(destination: Destination, layout: Layout, identity: dict[str, str]) -> Iterator["Output"]:
+    """`identity` names whatever decides the output's rows. Only a block that ends well puts the file in place."""
+    identity = identity | {"output format": destination.format, "set of columns": repr(layout.names)}
+    with contextlib.ExitStack() as stack:
+        with _writing(destination):
+            file = stack.enter_context(_locked(destination))
+            output = Output(destination, file, destination.new_writer(layout), identity)
+        try:
+            yield output
+        except BaseException:
+            with contextlib.suppress(SetupError):
+                output.save()
+            raise
+        output.finish()
+
+
+class Output:
+    def __init__(self, destination: Destination, file: IO[bytes], writer: Writer, identity: dict[str, str]) -> None:
+        self._to, self._file, self._writer = destination, file, writer
+        self._pending: list[Line] = []
+        self._pending_bytes, self._saved_at = 0, time.monotonic()
+        self._note = self._resumed(identity)
+        self.was_finished = self._note.finished is not None
+        if not (self.was_finished or self._note.size):
+            self._write_note()  # first, so that no rows ever lie there without an owner
+            self._note = replace(self._note, size=self._write(writer.header()))
+
+    @property
+    def rows(self) -> int:
+        return self._note.rows + len(self._pending)
+
+    @property
+    def failed(self) -> int:
+        return self._note.failed + sum(1 for line in self._pending if line.error)
+
+    def add(self, line: Line) -> None:
+        self._pending.append(line)
+        self._pending_bytes += sum(array.nbytes for array in line.outputs.values())
+        if time.monotonic() - self._saved_at >= SAVE_EVERY_S:
+            self.save()
+        elif len(self._pending) >= MAX_PENDING_ROWS or self._pending_bytes >= MAX_PENDING_BYTES:
+            with _writing(self._to):
+                self._append()
+
+    def save(self) -> None:
+        if not self.was_finished:
+            with _writing(self._to):
+                self._append()
+                os.fsync(self._file.fileno())
+                self._write_note()
+            self._saved_at = time.monotonic()
+
+    def finish(self) -> None:
+        if self.was_finished:
+            return
+        self.save()
+        to = self._to
+        with _writing(to):
+            whole = to.note.with_suffix(".whole") if self._writer.converts else to.partial
+            if self._writer.converts:
+                with to.partial.open("rb") as appended:
+                    self._writer.convert(appended, whole)
+                with whole.open("rb") as converted:
+                    os.fsync(converted.fileno())
+            if _stamp(to.path) not in (None, self._note.replaces):
+                raise SetupError(f"something else wrote {to.path} meanwhile; move it, then run this again to finish")
+            self._note = replace(self._note, finished=_stamp(whole))
+            self._write_note()
+            os.replace(whole, to.path)
+            if self._writer.converts:
+                to.partial.unlink()
+
+    def _resumed(self, identity: dict[str, str]) -> _Note:
+        to, note = self._to, self._read_note()
+        present, size = _stamp(to.path), os.fstat(self._file.fileno()).st_size
+        if note and note.identity == identity:
+            if present and note.finished == present and not to.overwrite:
+                self._file.truncate(0)  # Parquet's batches, if a kill came just after the rename
+                return note
+            if size >= note.size and (present in (None, note.replaces) or (to.overwrite and note.finished != present)):
+                return replace(note, replaces=present, finished=None)
+        changed = [what for what in identity if note and note.identity.get(what) != identity[what]]
+        if not to.overwrite and (present or (size and (changed or not note))):
+            path = to.path if present else to.partial
+            own = note and changed and (note.finished == present or not present)
+            whose = f"is from a run with another {changed[0]}" if own else "exists, and is not this run's work"
+            raise SetupError(f"{path} {whose}; choose another name with -o, or pass --overwrite to replace it")
+        return _Note(FORMAT, identity, replaces=present)
+
+    def _append(self) -> None:
+        if self._pending:
+            size = self._write(self._writer.encode(self._pending))
+            # In one step, since Ctrl-C may come at any line and `save` is called after it.
+            self._note, self._pending = replace(self._note, rows=self.rows, failed=self.failed, size=size), []
+            self._pending_bytes = 0
+
+    def _write(self, data: bytes) -> int:
+        self._file.seek(self._note.size)
+        self._file.truncate()
+        self._file.write(data)
+        self._file.flush()
+        return self._note.size + len(data)
+
+    def _read_note(self) -> _Note | None:
+        try:
+            note = msgspec.json.decode(self._to.note.read_bytes(), type=_Note)
+        except (FileNotFoundError, msgspec.DecodeError):
+            return None
+        return note if note.format == FORMAT else None
+
+    def _write_note(self) -> None:
+        draft = self._to.note.with_suffix(".draft")
+        with draft.open("wb") as file:
+            file.write(msgspec.json.encode(self._note))
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, self._to.note)
+
+
+@contextlib.contextmanager
+def _locked(to: Destination) -> Iterator[IO[bytes]]:
+    with open(os.open(to.partial, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666), "r+b") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not os.path.samestat(os.fstat(file.fileno()), to.partial.stat()):  # its holder has just renamed it
+                raise BlockingIOError
+        except (BlockingIOError, FileNotFoundError):
+            raise SetupError(f"another run is writing {to.path}; wait for it, or stop it") from None
+        try:
+            yield file
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                if not to.partial.stat().st_size:
+                    to.partial.unlink()
+
+
+@contextlib.contextmanager
+def _writing(to: Destination) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SetupError(f"cannot write {to.path}: {error.strerror or error}") from None
+
+
+def _stamp(path: Path) -> Stamp | None:
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return None
+    return status.st_size, status.st_mtime_ns
