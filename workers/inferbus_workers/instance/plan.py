@@ -1,0 +1,114 @@
+"""Which processes a model version needs, and the device and instances of each."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from inferbus.config.as_json import config_to_json
+from inferbus.config.rules import MAX_INSTANCES
+from inferbus.errors import LoadError
+from inferbus.protos import Message
+from inferbus_workers.backends.base import ModelSpec
+from inferbus_workers.backends.catalog import BACKENDS, model_file
+from inferbus_workers.devices.groups import KIND
+from inferbus_workers.devices.inventory import Devices, GpuDevice
+from inferbus_workers.devices.parameters import MOST_INSTANCES, read_device_parameters
+from inferbus_workers.repository import ModelSource
+
+
+class Instance(NamedTuple):
+    name: str
+    group: Message
+    device: GpuDevice | None  # None is the CPU, or wherever a KIND_MODEL puts itself
+
+
+@dataclass(frozen=True, eq=False)
+class ProcessPlan:
+    spec: ModelSpec
+    instances: list[Instance]
+    visible_gpus: str | None  # for CUDA_VISIBLE_DEVICES; None leaves that as it is
+    process_group: str
+
+    @property
+    def device(self) -> GpuDevice | None:
+        return self.instances[0].device
+
+
+class Planner:
+    def __init__(self, source: ModelSource, config: Message, devices: Devices, cores: int) -> None:
+        """`config` has its groups settled."""
+        self._devices = devices
+        self._threaded = BACKENDS[config.backend].threaded
+        self._parameters = read_device_parameters(config)
+        self.instances = _named(list(_instances(config, devices)))
+        if not self.instances:
+            raise LoadError("every instance_group is passive, so nothing would answer")
+        if len(self.instances) > MAX_INSTANCES:
+            raise LoadError(f"instance_group comes to {len(self.instances)} instances; ask for {MAX_INSTANCES} at most")
+        if self._parameters.process_group and not self._threaded:
+            raise LoadError(f"the {config.backend} backend needs a process for each instance, so it cannot share one")
+        self.most_instances = max(len(self.instances), self._parameters.max_instances)
+        if 0 < self._parameters.max_instances < sum(group.count for group in config.instance_group):
+            raise LoadError(f"{MOST_INSTANCES} is below the count in instance_group, which is the minimum; raise it")
+        self._template = ModelSpec(
+            name=config.name,
+            version=source.version,
+            folder=str(source.folder),
+            file=str(model_file(config, source.folder / str(source.version))),
+            config=config_to_json(config),
+            instance_name="",
+            instance_kind="",
+            lanes=1,
+            cores=cores,
+            threads=max(1, cores // self.most_instances),
+        )
+
+    def processes(self) -> list[ProcessPlan]:
+        """Where the runtime frees the GIL, one for each device, with a thread for each instance. Else one each."""
+        together: dict[object, list[Instance]] = {}
+        for each in self.instances:
+            together.setdefault((each.device, each.group.kind) if self._threaded else each.name, []).append(each)
+        return [self.process_of(instances) for instances in together.values()]
+
+    def process_of(self, instances: list[Instance]) -> ProcessPlan:
+        name, group, device = instances[0]
+        # Users' code may count on seeing every GPU, as it does in Triton, even in an instance of KIND_CPU.
+        sees_all = group.kind == KIND.KIND_MODEL or not self._threaded
+        visible = self._devices.gpus if sees_all else [device] if device else []
+        spec = dataclasses.replace(
+            self._template,
+            instance_name=name,
+            instance_kind=KIND.Kind.Name(group.kind).removeprefix("KIND_"),
+            lanes=len(instances),
+            gpu=visible.index(device) if device else None,
+        )
+        uuids = ",".join(each.gpu.uuid for each in visible) if self._devices.restricts_cuda else None
+        return ProcessPlan(spec, instances, uuids, self._parameters.process_group)
+
+    def weight_bytes(self) -> int | None:
+        """What a process must put on its GPU. None for a Python model, whose files say nothing of that."""
+        if self._template.config["backend"] == "python":
+            return None
+        path = Path(self._template.file)
+        files = list(path.rglob("*")) if path.is_dir() else [path]
+        if path.is_file() and path.suffix == ".onnx":  # its external data
+            files += path.parent.glob("*.onnx?data*")
+        return sum(file.stat().st_size for file in files if file.is_file())
+
+
+def _instances(config: Message, devices: Devices) -> Iterator[Instance]:
+    """A group's count is for each of its GPUs."""
+    for group in config.instance_group:
+        places: list[GpuDevice | None] = [devices.gpus[index] for index in group.gpus]
+        for index in range(0 if group.passive else group.count):
+            yield from (Instance(f"{group.name}_{index}", group, device) for device in places or [None])
+
+
+def _named(instances: list[Instance]) -> list[Instance]:
+    named: dict[str, Instance] = {}
+    for each in instances:
+        name = f"{each.name}_{len(named)}" if each.name in named else each.name
+        named[name] = each._replace(name=name)
+    return list(named.values())
