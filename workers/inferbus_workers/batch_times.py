@@ -12,11 +12,12 @@ class BatchTimes:
 
     def __init__(self) -> None:
         self._weight = self._rows = self._seconds = self._rows_squared = self._rows_by_seconds = 0.0
-        self._largest = 0
+        self.batches = self._largest = 0
         # Kept while the batches are all of one size. With none, the time is taken to grow in step with the rows.
         self._fixed_in_rows: float | None = None
 
     def observe(self, rows: int, seconds: float) -> None:
+        self.batches += 1
         self._weight = self._weight * _KEPT + 1
         self._rows = self._rows * _KEPT + rows
         self._seconds = self._seconds * _KEPT + seconds

@@ -1,11 +1,13 @@
 """What all the models of one worker share."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from inferbus.bus.base import Bus
 from inferbus.memory.pool import Pool
 from inferbus_workers.cache.stores import Store
+from inferbus_workers.devices.inventory import Devices
+from inferbus_workers.instance.guest import Hosts
 from inferbus_workers.rate_limiter import RateLimiter
 from inferbus_workers.services import Services
 
@@ -21,3 +23,5 @@ class Facilities:
     rate_limiter: RateLimiter | None
     cache: Store | None
     on_state_change: Callable[[], None]
+    devices: Devices = field(default_factory=Devices)
+    hosts: Hosts = field(default_factory=dict)

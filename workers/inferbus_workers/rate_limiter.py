@@ -28,10 +28,15 @@ class RateLimiter:
         self._latest_turn = 0
         self._waking = False
 
-    def need_of(self, group: Message) -> Need | None:
-        resources = Counter({resource.name: resource.count for resource in group.rate_limiter.resources})
-        for name, count in resources.items():
-            if count > self._given.get(name, count):
+    def need_of(self, group: Message, gpu: int | None = None) -> Need | None:
+        """Each GPU has its own of a resource that is not global, under the key NAME:GPU."""
+        resources = Counter[str]()
+        for resource in group.rate_limiter.resources:
+            name, count = resource.name, resource.count
+            key = name if gpu is None or getattr(resource, "global") else f"{name}:{gpu}"
+            resources[key] = count
+            self._limits[key] = self._given.get(key, self._given.get(name, self._limits[key]))
+            if count > self._given.get(key, self._given.get(name, count)):
                 raise LoadError(f"an instance needs {count} of {quoted(name)}; --rate-limit-resource gives fewer")
         self._limits |= resources
         return Need(resources, max(1, group.rate_limiter.priority)) if resources else None

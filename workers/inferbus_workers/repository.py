@@ -31,6 +31,7 @@ class ModelSource:
     config_path: Path  # which need not exist
     config: Message
     config_text: str = ""  # as it was read; empty where no file gave the config
+    written_groups: Sequence[Message] = ()  # its instance_group before the defaults, which are those of a CPU
 
     def blamed(self) -> AbstractContextManager[None]:
         """Name the configuration file in the errors of a block, and the line where a rule points to one."""
@@ -97,8 +98,9 @@ def read_model(name: str, folder: Path, override: Message | None = None, config_
             raise_any(name_problems(config, name))
             config.name = name
             fill_backend(config, folder / str(number))
+            groups = [copy.deepcopy(group) for group in config.instance_group]
             fill_defaults(config)
-        sources.append(ModelSource(folder, number, path or folder / CONFIG_FILE, config, text))
+        sources.append(ModelSource(folder, number, path or folder / CONFIG_FILE, config, text, groups))
     return sources
 
 

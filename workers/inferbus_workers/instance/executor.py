@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from inferbus.arrays import to_array
-from inferbus.errors import Code, InferError
+from inferbus.errors import Code, InferError, sendable
 from inferbus.memory.pool import Pool
 from inferbus.memory.segments import Segment
 from inferbus.messages import Compute
@@ -15,17 +15,21 @@ from inferbus_workers.backends.base import (
     Arrays,
     Backend,
     Config,
+    DeviceLost,
     Item,
     Later,
     ModelSpec,
     WithParameters,
     describe_exception,
 )
-from inferbus_workers.instance.frames import Failure, Results, Task, resolve_references, to_tensors
+from inferbus_workers.instance.frames import Failure, Fatal, Results, Task, resolve_references, to_tensors
 from inferbus_workers.instance.line import Line
 from inferbus_workers.instance.padded import PaddedBackend
+from inferbus_workers.instance.splitting import SplittingBackend, may_use_gpu
 from inferbus_workers.instance.stream import ResponseStream
 from inferbus_workers.padding import read_padding
+
+_AT_MOST_ONCE = "inferbus.at_most_once"
 
 
 class Executor:
@@ -37,11 +41,19 @@ class Executor:
         self._execute = PaddedBackend(backend, padding).execute if padding else backend.execute
         self._decoupled = config.get("model_transaction_policy", {}).get("decoupled", False)
         self._paced = "sequence_batching" not in config  # there one waiting stream would hold up every slot
+        if may_use_gpu(spec):
+            runs_once = self._decoupled or "sequence_batching" in config or spec.switch_parameter(_AT_MOST_ONCE, False)
+            self._execute = SplittingBackend(spec.name, self._execute, may_rerun=not runs_once).execute
 
     def run(self, tasks: list[Task], fds: list[int]) -> None:
         watched = _map_inputs(tasks, fds) if fds else ()
         outputs: list[Segment] = []
-        results = self._run(tasks, outputs)
+        try:
+            results = self._run(tasks, outputs)
+        except DeviceLost as error:
+            describe_exception(error, self.spec)
+            self.line.send(Fatal(sendable(str(error))))
+            return
         tasks.clear()
         # A model that keeps an input keeps its memory, which the sender must then not fill again.
         results.retained = tuple(index for index, segment in enumerate(watched) if segment()) if fds else ()
@@ -72,6 +84,8 @@ class Executor:
                     item.stream.after_execute(answer)
                 if answer is Later.RESCHEDULED:
                     done.rescheduled += (index,)
+        except DeviceLost:
+            raise
         except Exception as error:
             return self._failed(list(items.values()), error)
         done.compute = Compute(decoded_ns - began_ns, executed_ns - decoded_ns, time.monotonic_ns() - executed_ns)

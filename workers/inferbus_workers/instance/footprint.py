@@ -33,6 +33,10 @@ class Footprint:
         self._added: dict[ProcessPlan, Claim] = {}
         self._evictions = 0
 
+    @property
+    def may_add_cpu(self) -> bool:
+        return self.parameters.cpu_fallback and self.planner.most_instances > len(self.planner.instances)
+
     async def claim(self) -> list[ProcessPlan]:
         """Set memory aside on every GPU at once, and give the processes to start. Raises `DoesNotFit`."""
         while True:
@@ -57,11 +61,20 @@ class Footprint:
     async def ran_out(self, device: GpuDevice, reason: str) -> None:
         """The estimate was too low. Returns if another attempt may do better, and else raises `DoesNotFit`."""
         wanted = max(CONTEXT_BYTES, device.memory.size_of(self._new_claim(1)))
-        await self._evict_or_leave(device, wanted, f"it ran out while loading, and {device.memory.describe()}: {reason}")
+        await self._evict_or_leave(
+            device, wanted, f"it ran out while loading, and {device.memory.describe()}: {reason}"
+        )
 
-    def loaded(self, processes: Collection[InstanceProcess]) -> None:
+    def follow(self, processes: Collection[InstanceProcess]) -> None:
+        """Note which processes stand for each claim now."""
+        for claim in (*self._claims.values(), *self._added.values()):
+            claim.pids = []
+        for process in processes:
+            if device := process.plan.device:
+                (self._added.get(process.plan) or self._claims[device]).pids += process.own_pids
+
+    def loaded(self) -> None:
         for device, claim in self._claims.items():
-            claim.pids = [pid for each in processes if each.plan.device is device for pid in each.own_pids]
             device.memory.measure(claim)
 
     def claim_another(self, name: str, running: Collection[ProcessPlan]) -> ProcessPlan | None:
@@ -83,10 +96,9 @@ class Footprint:
             return self.planner.process_of([Instance(name, cpu_group_like(instances[0].group), None)])
         return None
 
-    def added(self, process: InstanceProcess) -> None:
-        if (claim := self._added.get(process.plan)) and process.plan.device:
-            claim.pids = process.own_pids
-            process.plan.device.memory.measure(claim, remember=False)
+    def added(self, plan: ProcessPlan) -> None:
+        if (claim := self._added.get(plan)) and plan.device:
+            plan.device.memory.measure(claim, remember=False)
 
     def release_added(self, plan: ProcessPlan) -> None:
         if (claim := self._added.pop(plan, None)) and plan.device:

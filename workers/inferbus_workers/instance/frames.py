@@ -111,6 +111,13 @@ class Stop(_Frame):
 class Loaded(_Frame):
     json: str = "{}"  # the completed config, if it was asked for
     problem: str = ""
+    out_of_memory: bool = False  # on a GPU
+
+
+class Fatal(_Frame):
+    """In place of results: the process can run nothing more, and waits to be ended."""
+
+    reason: str
 
 
 class Results(_Frame):
@@ -177,6 +184,7 @@ Frame = (
     | Answer
     | Stop
     | Loaded
+    | Fatal
     | Results
     | Respond
     | Question

@@ -1,25 +1,27 @@
-"""All the instances of one model version. It starts them, and replaces any that die."""
+"""All the instances of one model version. It starts them, replaces any that die, and adds more where it may."""
 
 import asyncio
-import dataclasses
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from functools import partial
+from typing import Any
 
 from inferbus import tasks
 from inferbus.config.as_json import config_from_json, config_to_json
 from inferbus.config.rules import check_config, fill_defaults
 from inferbus.errors import LoadError
-from inferbus.protos import Message, model_config_pb2
-from inferbus_workers.backends.base import ModelSpec
-from inferbus_workers.backends.catalog import BACKENDS, model_file
+from inferbus.protos import Message
 from inferbus_workers.batch_times import BatchTimes
 from inferbus_workers.facilities import Facilities
+from inferbus_workers.instance.footprint import Footprint
 from inferbus_workers.instance.frames import Frame
-from inferbus_workers.instance.lane import Lane
+from inferbus_workers.instance.guest import Guest
+from inferbus_workers.instance.lane import Lane, RanOutOfMemory
+from inferbus_workers.instance.plan import ProcessPlan
 from inferbus_workers.instance.process import FINALIZE_S, InstanceProcess
-from inferbus_workers.instance.warmup import Sample, read_samples, warm_up
+from inferbus_workers.instance.seating import Seating
+from inferbus_workers.instance.warmup import Sample, read_samples
 from inferbus_workers.padding import read_padding
 from inferbus_workers.rate_limiter import Need
 from inferbus_workers.repository import ModelSource
@@ -34,18 +36,18 @@ HANG_CHECK_S = 0.5
 
 class InstanceGroup:
     def __init__(self, source: ModelSource, facilities: Facilities) -> None:
-        self.config = source.config
         self.idle: list[Lane] = []
         self.batch_times = BatchTimes()
         self.on_idle: Callable[[], None] = lambda: None  # when an instance may run; a batch has its own callback
         self.on_lost: Callable[[Lane, str], None] = lambda _lane, _reason: None
-        instances, limiter = _instances(source.config), facilities.rate_limiter
         with source.blamed():
-            self._specs = _plan_processes(source, instances, facilities.cores)
-            self._needs = {name: limiter.need_of(group) if limiter else None for name, group in instances.items()}
+            self.footprint = Footprint(source, facilities.devices, facilities.cores)
             self._hang_timeout_s = hang_timeout_s(source.config, facilities.hang_timeout_s)
-        self.count = len(instances)
-        self.shares_process = self._specs[0].lanes > 1
+        self.config = self.footprint.config
+        self.seating = Seating(self.config, facilities.devices, self.batch_times, lambda: self.on_idle())
+        self.plans: list[ProcessPlan] = []  # of the processes that it should have
+        self.count = 0
+        self.shares_process = False
         self._hang_check: asyncio.TimerHandle | None = None
         self._back_off_s = 0.0
         self._source = source
@@ -54,7 +56,7 @@ class InstanceGroup:
         self._lane_needs: dict[Lane, Need] = {}
         self._processes: set[InstanceProcess] = set()
         self._serving: dict[InstanceProcess, float] = {}  # since when
-        self._restarts: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
         self._last_trouble = ""
 
     @property
@@ -67,29 +69,33 @@ class InstanceGroup:
 
     async def start(self) -> None:
         """Load every instance, or raise `LoadError` and leave none."""
-        try:
-            completes = self._facilities.completes_configs
-            first = self._new_process(dataclasses.replace(self._specs[0], completes_config=completes))
-            completed = await first.open()
-            with self._source.blamed():
-                self._adopt(config_from_json(completed) if completes else self.config)
-            async with asyncio.TaskGroup() as starting:
-                starting.create_task(self._start_opened(first))
-                for spec in self._specs[1:]:
-                    starting.create_task(self._start_process(spec))
-        except BaseException as error:
-            await self.stop()
-            raise error.exceptions[0] if isinstance(error, ExceptionGroup) else error from None
+        while True:
+            try:
+                await self._start_all()
+                return
+            except BaseException as raised:
+                await self.stop()
+                error = raised.exceptions[0] if isinstance(raised, ExceptionGroup) else raised
+                if not isinstance(error, RanOutOfMemory) or error.gpu is None:
+                    raise error from None
+            await self.footprint.ran_out(self._facilities.devices.gpus[error.gpu], str(error))
 
     async def stop(self) -> None:
         serving, self._serving = self._serving, {}
         busy = {process for process in serving if any(lane not in self.idle for lane in process.lanes)}
         self.idle.clear()
-        await tasks.cancel(*self._restarts)
-        await asyncio.gather(*(p.stop(FINALIZE_S if p in serving and p not in busy else 0) for p in self._processes))
+        self.seating.leave()
+        try:
+            await tasks.cancel(*self._tasks)
+            patience = {p: FINALIZE_S if p in serving and p not in busy else 0 for p in self._processes}
+            await asyncio.gather(*(process.stop(patience_s) for process, patience_s in patience.items()))
+        finally:
+            self.footprint.release()
 
-    def reserve(self, lane: Lane) -> bool:
-        """Take an idle instance for a batch. If the rate limiter says no, `on_idle` tells when to ask again."""
+    def reserve(self, lane: Lane, rows: int = 1, background: bool = False) -> bool:
+        """Take an idle instance for a batch. If it is not its turn, `on_idle` tells when to ask again."""
+        if (background or lane.turns.ranked) and not self.seating.may_start(lane, background, rows):
+            return False
         need, limiter = self._lane_needs.get(lane), self._facilities.rate_limiter
         if need and limiter and not limiter.acquire(need, self.on_idle):
             return False
@@ -111,6 +117,56 @@ class InstanceGroup:
             for lane in process.lanes[:1]:
                 lane.send(frame)
 
+    def keep_running(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        """Until it ends, or the group stops."""
+        self._tasks.add(task := tasks.spawn(coroutine))
+        task.add_done_callback(self._tasks.discard)
+
+    async def add(self, plan: ProcessPlan) -> None:
+        """Raises `LoadError` or `OSError`."""
+        try:
+            await self._start_process(plan)
+        except BaseException:
+            self.footprint.release_added(plan)
+            raise
+        self.footprint.follow(self._processes)
+        self.footprint.added(plan)
+        self._follow([*self.plans, plan])
+
+    async def remove(self, plan: ProcessPlan) -> bool:
+        """End a process, unless it is in use."""
+        process = next((each for each in self._serving if each.plan is plan), None)
+        if process is None or any(lane not in self.idle or lane.streams for lane in process.lanes):
+            return False
+        del self._serving[process]
+        self._withdraw(process)
+        self._follow([other for other in self.plans if other is not plan])
+        await process.stop(FINALIZE_S)
+        self.footprint.release_added(plan)
+        return True
+
+    def _follow(self, plans: list[ProcessPlan]) -> None:
+        self.plans, self.count = plans, sum(plan.spec.lanes for plan in plans)
+        self.shares_process = any(plan.spec.lanes > 1 for plan in plans)
+
+    async def _start_all(self) -> None:
+        self._follow(await self.footprint.claim())
+        self.seating.spans_devices = len({plan.device for plan in self.plans}) > 1 or self.footprint.may_add_cpu
+        completes, (plan, *others) = self._facilities.completes_configs, self.plans
+        with self._source.blamed():
+            for each in self.plans:
+                self._needs_of(each)
+        first = self._new_process(plan)
+        completed = await first.open(completes)
+        with self._source.blamed():
+            self._adopt(config_from_json(completed) if completes else self.footprint.config)
+        async with asyncio.TaskGroup() as starting:
+            starting.create_task(self._start_opened(first))
+            for other in others:
+                starting.create_task(self._start_process(other))
+        self.footprint.follow(self._processes)
+        self.footprint.loaded()
+
     def _end_hung_processes(self) -> None:
         for process in self._serving:
             if any(lane.silent_s() > self._hang_timeout_s for lane in process.lanes):
@@ -127,13 +183,21 @@ class InstanceGroup:
         read_padding(config_to_json(config))
         self.config, self._samples = config, read_samples(config, self._source.folder)
 
-    def _new_process(self, spec: ModelSpec) -> InstanceProcess:
+    def _needs_of(self, plan: ProcessPlan) -> list[Need | None]:
+        limiter, gpu = self._facilities.rate_limiter, plan.device.index if plan.device else None
+        return [limiter.need_of(instance.group, gpu) if limiter else None for instance in plan.instances]
+
+    def _new_process(self, plan: ProcessPlan) -> InstanceProcess:
         new_lane = partial(Lane, self._facilities.pool, self._facilities.services.handle)
-        self._processes.add(process := InstanceProcess(spec, new_lane, self._exited))
+        if plan.process_group:
+            process: InstanceProcess = Guest(plan, new_lane, self._exited, self._facilities.hosts)
+        else:
+            process = InstanceProcess(plan, new_lane, self._exited)
+        self._processes.add(process)
         return process
 
-    async def _start_process(self, spec: ModelSpec) -> None:
-        process = self._new_process(dataclasses.replace(spec, completes_config=False))
+    async def _start_process(self, plan: ProcessPlan) -> None:
+        process = self._new_process(plan)
         try:
             await process.open()
             await self._start_opened(process)
@@ -142,18 +206,20 @@ class InstanceGroup:
             raise
 
     async def _start_opened(self, process: InstanceProcess) -> None:
-        await process.start(config_to_json(self.config))
-        for lane in process.lanes:
-            for sample in self._samples:
-                await warm_up(lane, self.config, sample)
+        await process.start(self.config, self._samples)
         if process not in self._processes:
             raise LoadError(self._last_trouble)
         self._serving[process] = time.monotonic()
-        for lane in process.lanes:  # only now, since warm-up batches are slow
-            lane.times = self.batch_times
-        needs = self._needs.values() if process.spec.lanes > 1 else [self._needs[process.spec.instance_name]]
+        needs = self._needs_of(process.plan)
         self._lane_needs |= {lane: need for lane, need in zip(process.lanes, needs, strict=True) if need}
+        self.seating.add(process)
         self.idle.extend(process.lanes)
+
+    def _withdraw(self, process: InstanceProcess) -> None:
+        for lane in set(process.lanes).intersection(self.idle):
+            self.idle.remove(lane)
+            self._lane_needs.pop(lane, None)
+        self.seating.remove(process)
 
     def _exited(self, process: InstanceProcess, reason: str) -> None:
         self._processes.discard(process)
@@ -164,59 +230,24 @@ class InstanceGroup:
         # One that a request killed comes back at once, or bad requests could keep a model down for everyone.
         by_itself = all(lane in self.idle for lane in process.lanes) and time.monotonic() - since < MAX_BACK_OFF_S
         self._back_off_s = min(max(2 * self._back_off_s, FIRST_BACK_OFF_S), MAX_BACK_OFF_S) if by_itself else 0
-        self.idle[:] = [lane for lane in self.idle if lane not in process.lanes]
+        self._withdraw(process)
         for lane in process.lanes:
             self.on_lost(lane, reason)
         self._facilities.on_state_change()
-        restart = tasks.spawn(self._restart(process.spec, lived_s=time.monotonic() - since))
-        self._restarts.add(restart)
-        restart.add_done_callback(self._restarts.discard)
+        self.keep_running(self._restart(process.plan, lived_s=time.monotonic() - since))
 
-    async def _restart(self, spec: ModelSpec, lived_s: float) -> None:
+    async def _restart(self, plan: ProcessPlan, lived_s: float) -> None:
         back_off_s = FIRST_BACK_OFF_S
         await asyncio.sleep(max(back_off_s, self._back_off_s) - lived_s)
         while True:
             try:
-                await self._start_process(spec)
+                await self._start_process(plan)
                 break
             except (LoadError, OSError) as error:
                 self._last_trouble = str(error)
-                log.error("cannot restart %s: %s", spec.instance_name, error)
+                log.error("cannot restart %s: %s", plan.spec.instance_name, error)
                 self._facilities.on_state_change()
                 await asyncio.sleep(back_off_s := min(back_off_s * 2, MAX_BACK_OFF_S))
+        self.footprint.follow(self._processes)
         self._facilities.on_state_change()
         self.on_idle()
-
-
-def _instances(config: Message) -> dict[str, Message]:
-    """Each instance's group, by the instance's name."""
-    instances: dict[str, Message] = {}
-    for group in config.instance_group:
-        for index in range(0 if group.passive else group.count):
-            name = f"{group.name}_{index}"
-            instances[f"{name}_{len(instances)}" if name in instances else name] = group
-    return instances
-
-
-def _plan_processes(source: ModelSource, instances: dict[str, Message], cores: int) -> list[ModelSpec]:
-    """One process with a thread for each instance where the runtime frees the GIL, and else a process each."""
-    if not instances:
-        raise LoadError("every instance_group is passive, so nothing would answer")
-    config = source.config
-    threaded = BACKENDS[config.backend].threaded
-    path = model_file(config, source.folder / str(source.version))
-    return [
-        ModelSpec(
-            name=config.name,
-            version=source.version,
-            folder=str(source.folder),
-            file=str(path),
-            config=config_to_json(config),
-            instance_name=name,
-            instance_kind=model_config_pb2.ModelInstanceGroup.Kind.Name(group.kind).removeprefix("KIND_"),
-            lanes=len(instances) if threaded else 1,
-            cores=cores,
-            threads=max(1, cores // len(instances)),
-        )
-        for name, group in list(instances.items())[: 1 if threaded else None]
-    ]

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import json
 import logging
+import math
 import os
 import socket
 import time
@@ -18,13 +19,19 @@ from inferbus.errors import Code, InferError, LoadError
 from inferbus.memory.pool import SHARE_FROM_BYTES, Pool
 from inferbus.memory.segments import Segment
 from inferbus.tensors import Tensor, fit_inline
-from inferbus_workers.batch_times import BatchTimes
+from inferbus_workers.devices.turns import Turns
 from inferbus_workers.instance import frames
 from inferbus_workers.instance.frames import Failure, Respond, Results, Task
 
 log = logging.getLogger(__name__)
 
 OnDone = Callable[[Results, bool], None]  # and whether the process died
+
+
+class RanOutOfMemory(LoadError):
+    def __init__(self, problem: str, gpu: int | None) -> None:
+        super().__init__(problem)
+        self.gpu = gpu
 
 
 class Lane(asyncio.Protocol):
@@ -38,7 +45,12 @@ class Lane(asyncio.Protocol):
         self.streams: dict[int, Callable[[Respond], None]] = {}  # by task, until each has had its final response
         self.at_end: dict[object, Callable[[], None]] = {}  # undoes what the instance has asked for
         self.grants: dict[int, Callable[[int], None]] = {}  # for the streams that the instance reads
-        self.times: BatchTimes | None = None  # is told of each batch that succeeds
+        self.gpu: int | None = None  # as the worker counts them
+        self.turns = Turns(one_at_a_time=False)  # its device's, once it serves
+        self.observers: list[Callable[[int, float], None]] = []  # of the rows and seconds of each batch that succeeds
+        self.on_fatal: Callable[[str], None] = lambda _why: None
+        self.occupies = False  # its device, which it does not while it waits for another model
+        self.live_at = -math.inf
         self._rows = 0
         self.background = False  # of the batch that it runs, and so of the calls that the model makes
         self._active_at = 0.0
@@ -65,6 +77,9 @@ class Lane(asyncio.Protocol):
     def execute(self, tasks: list[Task], on_done: OnDone) -> None:
         self._on_done, self._active_at, self._told_crowded = on_done, time.monotonic(), False
         self._rows = tasks[0].rows if len(tasks) == 1 else sum(task.rows for task in tasks)
+        self.occupies = True
+        if not self.background:
+            self.live_at = self._active_at
         try:
             sent = [task if fit_inline(task.inputs, SHARE_FROM_BYTES) else self._shared(task) for task in tasks]
             self.send(frames.Execute(sent), self._inputs)
@@ -139,13 +154,15 @@ class Lane(asyncio.Protocol):
                 self._inputs[index].spoil()
             for result in frame.results if segments else ():
                 _resolve(result, segments)
-            if self.times is not None and frame.failure is None:
+            if frame.failure is None:
                 spent = frame.compute
-                self.times.observe(self._rows, (spent.input_ns + spent.infer_ns + spent.output_ns) / 1e9)
+                for observe in self.observers:
+                    observe(self._rows, (spent.input_ns + spent.infer_ns + spent.output_ns) / 1e9)
             self._finish(frame, crashed=False)
         elif isinstance(frame, Respond):
             self._active_at = time.monotonic()
             _resolve(frame.result, segments)
+            self._leave_device()  # a stream may last for minutes, and would hold the others back that long
             if respond := self.streams.pop(frame.number, None) if frame.final else self.streams.get(frame.number):
                 respond(frame)
         elif isinstance(frame, frames.Stalled):
@@ -153,10 +170,16 @@ class Lane(asyncio.Protocol):
         elif isinstance(frame, frames.Credit):
             self.grants.get(frame.number, lambda _: None)(frame.taken)
         elif isinstance(frame, frames.Question):
-            _resolve(frame.request.inputs if isinstance(frame, frames.Infer) else None, segments)
+            if isinstance(frame, frames.Infer):
+                _resolve(frame.request.inputs, segments)
+                self._leave_device()
             self._on_question(self, frame)
+        elif isinstance(frame, frames.Fatal):
+            self.on_fatal(f"was ended after a fatal CUDA error ({frame.reason})")
         elif isinstance(frame, frames.Loaded) and self._answer is not None and not self._answer.done():
-            if frame.problem:
+            if frame.out_of_memory:
+                self._answer.set_exception(RanOutOfMemory(frame.problem, self.gpu))
+            elif frame.problem:
                 self._answer.set_exception(LoadError(frame.problem))
             else:
                 self._answer.set_result(frame.json)
@@ -164,7 +187,13 @@ class Lane(asyncio.Protocol):
     def _finish(self, results: Results, crashed: bool) -> None:
         on_done, self._on_done, self._inputs = self._on_done, None, []
         if on_done is not None:
+            self._leave_device()
             on_done(results, crashed)
+
+    def _leave_device(self) -> None:
+        self.occupies = False
+        if self.turns.held:  # not at once, since this model may have another batch
+            self._loop.call_soon(self.turns.retry_held)
 
     def _release(self, fd: int, number: int, reusable: bool) -> None:
         os.close(fd)

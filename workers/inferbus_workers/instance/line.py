@@ -44,6 +44,10 @@ class Line:
         self._reading = self._closed = False
         self._sending = threading.RLock()  # the garbage collector may end a stream while it is held
 
+    def close(self) -> None:
+        self._frames.close()
+        self._fds.close()
+
     def next_order(self) -> tuple[Frame, list[int]]:
         self.wait_until(self._orders.__len__)
         return self._orders.popleft() if self._orders else (frames.Stop(), [])

@@ -1,27 +1,47 @@
 """An instance process. Its arguments: a name for `ps`, its parent's id, and two sockets for each instance."""
 
+import contextlib
 import gc
 import json
 import os
 import signal
 import sys
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 from inferbus.errors import LoadError, sendable
 from inferbus.host import die_with_parent
 from inferbus.memory.pool import Pool
-from inferbus_workers.backends.base import Backend, Config, ModelSpec, describe_exception
+from inferbus_workers.backends.base import (
+    Backend,
+    Config,
+    DeviceLost,
+    ModelSpec,
+    OutOfDeviceMemory,
+    describe_exception,
+    device_error,
+)
 from inferbus_workers.backends.catalog import create_backend
 from inferbus_workers.backends.tracebacks import log_exception, withhold_messages
 from inferbus_workers.instance.executor import Executor
-from inferbus_workers.instance.frames import Execute, Load, Loaded
+from inferbus_workers.instance.frames import Execute, Fatal, Load, Loaded
 from inferbus_workers.instance.line import Line
 from inferbus_workers.instance.server import WorkerServer
+from inferbus_workers.instance.splitting import may_use_gpu
 from triton_python_backend_utils import _host
 
 
 def main() -> None:
+    fds = follow_worker()
+    lines = [Line(*pair) for pair in zip(fds[::2], fds[1::2], strict=True)]
+    pool = Pool()
+    _host.server = WorkerServer(lines[0], pool)
+    run_model(lines, pool, alone=True)
+
+
+def follow_worker() -> list[int]:
+    """Leave it to the worker when this process ends. Gives the descriptors that it was passed."""
     parent, *fds = map(int, sys.argv[2:])
     del sys.argv[1:]  # models that parse arguments must not find ours
     die_with_parent(parent)
@@ -30,11 +50,18 @@ def main() -> None:
         # A handler, unlike SIG_IGN, is not inherited by the programs that a model starts.
         signal.signal(number, lambda *_: None)
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
-    lines = [Line(*pair) for pair in zip(fds[::2], fds[1::2], strict=True)]
-    spec = ModelSpec(**_next_step(lines[0]))
-    pool = Pool()
-    _host.server = WorkerServer(lines[0], pool)
-    backend, config = _load(spec, lines[0])
+    return fds
+
+
+def run_model(lines: list[Line], pool: Pool, alone: bool) -> None:
+    """Load a model, and run its batches until it is told to stop."""
+    try:
+        spec = ModelSpec(**_next_step(lines[0]))
+        backend, config = _load(spec, lines[0])
+    except _Stopped:
+        return
+    if alone:
+        gc.freeze()  # the model's objects live as long as this process
     first, *others = (Executor(backend, spec, config, pool, line) for line in lines)
     threads = [threading.Thread(target=_serve, args=(executor,), daemon=True) for executor in others]
     for thread in threads:
@@ -45,10 +72,25 @@ def main() -> None:
     backend.stop()
 
 
+@contextlib.contextmanager
+def fatal_unless_left() -> Iterator[None]:
+    try:
+        yield
+    except ConnectionError:  # the worker has closed the line, and waits for nothing on it
+        pass
+    except BaseException as error:  # a thread that ended quietly would leave its requests waiting
+        log_exception(error)
+        os._exit(1)
+
+
+class _Stopped(BaseException):
+    """Before the model had loaded."""
+
+
 def _next_step(line: Line) -> Any:
     frame, _ = line.next_order()
     if not isinstance(frame, Load):
-        sys.exit()
+        raise _Stopped
     return json.loads(frame.json)
 
 
@@ -59,25 +101,24 @@ def _load(spec: ModelSpec, line: Line) -> tuple[Backend, Config]:
         backend.start(config := _next_step(line))
     except Exception as error:
         reason = str(error) if isinstance(error, LoadError) else describe_exception(error, spec)
-        line.send(Loaded(problem=sendable(reason)))
+        failure = device_error(error) if may_use_gpu(spec) else None
+        line.send(Loaded(problem=sendable(reason), out_of_memory=isinstance(failure, OutOfDeviceMemory)))
+        if isinstance(failure, DeviceLost):  # for the sake of any other models in this process
+            line.send(Fatal(sendable(str(failure))))
         line.next_order()  # the worker reads the reason before it sees this process end
-        sys.exit(1)
+        raise _Stopped from None
     withhold_messages()
     line.send(Loaded())
-    gc.freeze()  # the model's objects live as long as this process
     return backend, config
 
 
 def _serve(executor: Executor) -> None:
-    try:
+    with fatal_unless_left():
         while True:
             frame, fds = executor.line.next_order()
             if not isinstance(frame, Execute):
                 return
             executor.run(frame.tasks, fds)
-    except BaseException as error:  # a thread that ended quietly would leave its requests waiting
-        log_exception(error)
-        os._exit(1)
 
 
 if __name__ == "__main__":

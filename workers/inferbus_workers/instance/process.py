@@ -1,124 +1,99 @@
 """Starts, watches and ends one instance process."""
 
 import asyncio
-import contextlib
 import dataclasses
-import fcntl
-import os
-import signal
 import socket
-import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from inferbus.errors import LoadError, quoted
-from inferbus.host import describe_exit
-from inferbus.processes import wait_for_exit
-from inferbus.tasks import spawn
-from inferbus_workers.backends.base import ModelSpec
+from inferbus.config.as_json import config_to_json
+from inferbus.errors import quoted
+from inferbus.protos import Message
+from inferbus_workers.devices.choice import VISIBLE
 from inferbus_workers.environments.choice import interpreter_for
 from inferbus_workers.environments.interpreter import Interpreter
+from inferbus_workers.instance.child import Child
 from inferbus_workers.instance.frames import Stop
 from inferbus_workers.instance.lane import Lane
-from inferbus_workers.instance.output import Output
+from inferbus_workers.instance.plan import ProcessPlan
 from inferbus_workers.instance.variables import variables_for
+from inferbus_workers.instance.warmup import Sample, warm_up
 
 FINALIZE_S = 10
 _LAST_WORDS_S = 0.5  # for a process that has closed its lines to show how it ended
 
 
 NewLane = Callable[[socket.socket, Callable[[], None]], Lane]
+OnExit = Callable[["InstanceProcess", str], None]
 
 
 class InstanceProcess:
-    def __init__(self, spec: ModelSpec, new_lane: NewLane, on_exit: Callable[["InstanceProcess", str], None]) -> None:
-        self.spec = spec
+    def __init__(self, plan: ProcessPlan, new_lane: NewLane, on_exit: OnExit) -> None:
+        self.plan = plan
         self.lanes: list[Lane] = []
         self._new_lane = new_lane
         self._on_exit = on_exit
-        self._killed_for = ""
-        self._output = Output(spec.instance_name)
-        self._child: subprocess.Popen[bytes] | None = None
-        self._watcher: asyncio.Task[None] | None = None
+        self._child: Child | None = None
 
-    async def open(self) -> dict[str, Any]:
+    @property
+    def own_pids(self) -> list[int]:
+        """None where it runs other models too."""
+        return [self._child.pid] if self._child else []
+
+    async def open(self, completes_config: bool = False) -> dict[str, Any]:
         """Start the process and read the model's files. Gives the config as the backend completes it."""
-        interpreter = await interpreter_for(self.spec, variables_for(self.spec))
+        spec, visible = dataclasses.replace(self.plan.spec, completes_config=completes_config), self.plan.visible_gpus
+        interpreter = await interpreter_for(spec, variables_for(spec) | ({} if visible is None else {VISIBLE: visible}))
         loop = asyncio.get_running_loop()
-        lines = [(socket.socketpair(), socket.socketpair(type=socket.SOCK_SEQPACKET)) for _ in range(self.spec.lanes)]
+        lines = [(socket.socketpair(), socket.socketpair(type=socket.SOCK_SEQPACKET)) for _ in range(spec.lanes)]
         theirs = [pair[1] for line in lines for pair in line]
         try:
             for (frames, _), (fds, _) in lines:
                 fds.setblocking(False)
-                self.lanes.append(lane := self._new_lane(fds, self._kill_soon))
+                self.lanes.append(lane := self._new_lane(fds, self._lost_line))
+                lane.on_fatal, lane.gpu = self.kill, self.plan.device.index if self.plan.device else None
                 await loop.create_unix_connection(lambda lane=lane: lane, sock=frames)  # type: ignore[misc]
             self._launch(interpreter, [end.fileno() for end in theirs])
         finally:
             for end in theirs:
                 end.close()
-        config: dict[str, Any] = await self.lanes[0].load(dataclasses.asdict(self.spec))
+        config: dict[str, Any] = await self.lanes[0].load(dataclasses.asdict(spec))
         return config
 
-    async def start(self, config: dict[str, Any]) -> None:
-        await self.lanes[0].load(config)
+    async def start(self, config: Message, samples: Sequence[Sample]) -> None:
+        await self.lanes[0].load(config_to_json(config))
+        for lane in self.lanes:
+            for sample in samples:
+                await warm_up(lane, config, sample)
 
     async def stop(self, patience_s: float) -> None:
-        if self._watcher is None:
+        if self._child is None:
             self._end("it was never started")
             return
         for lane in self.lanes:
             lane.send(Stop())
-        await asyncio.wait([self._watcher], timeout=patience_s)
-        self._kill()
-        await asyncio.wait([self._watcher])
+        await self._wait_until_gone(self._child, patience_s)
 
-    def kill(self, why: str) -> None:
-        self._killed_for = why
-        self._kill()
+    def kill(self, why: str = "") -> None:
+        if self._child is not None:
+            self._child.kill(why)
+
+    def exited(self, ending: str) -> None:
+        self._end(f"the process of model {quoted(self.plan.spec.name)} {ending}; see the server's log")
 
     def _launch(self, interpreter: Interpreter, fds: list[int]) -> None:
-        # -P keeps the working directory off the import path. The model's name is there for `ps`.
-        command = interpreter.command("-P", "-m", "inferbus_workers.instance.main", self.spec.instance_name)
-        try:
-            self._child = self._output.launch(
-                [*command, str(os.getpid()), *map(str, fds)],
-                interpreter.variables,
-                fds,
-                stdin=subprocess.DEVNULL,
-                process_group=0,
-            )
-            fuse = _fuse_for(self._child.pid)
-        except (OSError, ValueError) as error:
-            raise LoadError(f"cannot start a process: {error}") from None
-        self._watcher = spawn(self._watch(self._child, fuse))
+        name = self.plan.spec.instance_name
+        self._child = Child(interpreter, "inferbus_workers.instance.main", name, fds, self.exited)
 
-    async def _watch(self, child: "subprocess.Popen[bytes]", fuse: tuple[int, int]) -> None:
-        ending = describe_exit(await wait_for_exit(child))
-        for end in fuse:
-            os.close(end)
-        ending = self._killed_for or ending
-        self._end(f"the process of model {quoted(self.spec.name)} {ending}; see the server's log")
-        await self._output.finish()
+    async def _wait_until_gone(self, child: Child, patience_s: float) -> None:
+        await asyncio.wait([child.watcher], timeout=patience_s)
+        child.kill()
+        await asyncio.wait([child.watcher])
 
     def _end(self, reason: str) -> None:
         self._on_exit(self, reason)
         for lane in self.lanes:
             lane.end(reason)
 
-    def _kill_soon(self) -> None:
-        asyncio.get_running_loop().call_later(_LAST_WORDS_S, self._kill)
-
-    def _kill(self) -> None:
-        if self._child is not None:
-            with contextlib.suppress(ProcessLookupError):
-                self._child.kill()
-
-
-def _fuse_for(group: int) -> tuple[int, int]:
-    """A pipe whose closing kills a process group. The kernel sends the signal, so it works after a SIGKILL too."""
-    ends = os.pipe()
-    for end in ends:  # whichever closes first sets off the other
-        fcntl.fcntl(end, fcntl.F_SETOWN, -group)
-        fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
-    return ends
+    def _lost_line(self) -> None:
+        asyncio.get_running_loop().call_later(_LAST_WORDS_S, self.kill)

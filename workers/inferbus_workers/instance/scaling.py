@@ -2,9 +2,7 @@
 
 from collections import deque
 
-LOOK_EVERY_S = 0.1
 GROW_AFTER_S = 1.0
-RETRY_AFTER_S = 10.0  # once an instance could not be added
 _SHRINK_AT = 0.6  # how busy one instance fewer may be; the gap to 1 keeps the count from swinging
 
 

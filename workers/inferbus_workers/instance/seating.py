@@ -5,7 +5,6 @@ import contextlib
 import os
 import time
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 from inferbus.protos import Message, model_config_pb2
@@ -17,19 +16,19 @@ from inferbus_workers.instance.lane import Lane
 from inferbus_workers.instance.process import InstanceProcess
 
 _POLICY = model_config_pb2.ModelOptimizationPolicy
+_TRIAL_BATCHES = 16  # enough to outweigh a slow first one
 _NICENESS = {Level.DEFAULT: 12, Level.MIN: 19}
 
 
 class Seating:
     def __init__(self, config: Message, devices: Devices, times: BatchTimes, retry: Callable[[], None]) -> None:
-        self.spans_devices = False
+        self.spans_devices = False  # set it before the first process is added
         self._config = config
         self._devices = devices
         self._times = times
         self._retry = retry
         self._rank = _rank_of(config)
         self._seats: dict[Turns, Seat] = {}
-        self._places: dict[Lane, tuple[Turns, Seat]] = {}
         self._timer: asyncio.TimerHandle | None = None
 
     def add(self, process: InstanceProcess) -> None:
@@ -37,59 +36,59 @@ class Seating:
         device = process.plan.device
         turns = device.turns if device else self._devices.cpu_turns
         if (seat := self._seats.get(turns)) is None:
+            times = BatchTimes() if self.spans_devices else self._times
             delay_s = self._config.dynamic_batching.max_queue_delay_microseconds / 1e6
-            seat = self._seats[turns] = Seat(self._config.name, self._rank, BatchTimes(), self._retry, delay_s)
+            seat = self._seats[turns] = Seat(self._config.name, self._rank, times, self._retry, delay_s)
             turns.add(seat)
-        self.spans_devices = len(self._seats) > 1
         for lane in process.lanes:
             seat.runners.append(lane)
-            self._places[lane] = turns, seat
-            lane.live_at = time.monotonic()
-            lane.observers = [self._times.observe, seat.times.observe] + ([seat.observe] if self._rank[1] else [])
-            lane.on_free = partial(_retry_soon, turns)
+            lane.turns, lane.observers = turns, [times.observe for times in {self._times, seat.times}]
+            if self._rank[1]:
+                lane.observers.append(seat.observe)
+            if self._rank[0] < Level.DEFAULT:  # so that its very first request is protected too
+                lane.live_at = time.monotonic()
         if device is None:
             seat.pids += process.own_pids
             _yield_cores(turns)
 
     def remove(self, process: InstanceProcess) -> None:
         for lane in process.lanes:
-            if place := self._places.pop(lane, None):
-                turns, seat = place
+            if seat := self._seats.get(lane.turns):
                 seat.runners.remove(lane)
                 seat.pids = [pid for pid in seat.pids if pid not in process.own_pids]
-                _retry_soon(turns)
 
     def leave(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        self._places.clear()
         while self._seats:
             turns, seat = self._seats.popitem()
             turns.remove(seat)
-            _retry_soon(turns)
+            asyncio.get_running_loop().call_soon(turns.retry_held)
 
     def most_rows(self, lane: Lane, background: bool, rows: int) -> int:
-        turns, seat = self._places[lane]
-        return turns.most_rows(seat, background, rows, time.monotonic()) if turns.ranked or background else rows
-
-    def is_contested(self, lane: Lane) -> bool:
-        return self._places[lane][0].ranked
+        seat = self._seats.get(lane.turns)
+        return lane.turns.most_rows(seat, background, rows, time.monotonic()) if seat else rows
 
     def may_start(self, lane: Lane, background: bool, rows: int) -> bool:
         """If not, `retry` is called when that may have changed."""
-        turns, seat = self._places[lane]
-        if not (turns.ranked or background) or not (wait_s := turns.ask(seat, background, rows, time.monotonic())):
+        seat = self._seats.get(lane.turns)
+        if seat is None or not (wait_s := lane.turns.ask(seat, background, rows, time.monotonic())):
             return True
         if self._timer is not None:
             self._timer.cancel()
         self._timer = asyncio.get_running_loop().call_later(wait_s, self._retry)
         return False
 
-    def expected_s(self, lane: Lane) -> float:
-        """Until a row that starts here now is done. A device that is little known is worth a try."""
-        _, seat = self._places[lane]
-        sharers = 1 + sum(runner.occupies for runner in seat.runners)
-        return sharers * (seat.times.seconds_for(1) or 1e-6)
+    def quickest_first(self, idle: list[Lane]) -> list[Lane]:
+        """By when a row would be done on each, if those before it had one too. An unknown device is worth a try."""
+        sharers = {turns: sum(runner.occupies for runner in seat.runners) for turns, seat in self._seats.items()}
+        done_in_s = {}
+        for lane in idle:
+            if seat := self._seats.get(lane.turns):
+                sharers[lane.turns] += 1
+                known_s = seat.times.seconds_for(1) if seat.times.batches > _TRIAL_BATCHES else None
+                done_in_s[lane] = sharers[lane.turns] * (known_s or 1e-9)
+        return sorted(done_in_s, key=done_in_s.__getitem__)
 
 
 def _rank_of(config: Message) -> tuple[Level, float]:
@@ -99,12 +98,6 @@ def _rank_of(config: Message) -> tuple[Level, float]:
     if target_s:
         return Level.TARGETED, target_s
     return Level.MIN if priority == _POLICY.PRIORITY_MIN else Level.DEFAULT, 0
-
-
-def _retry_soon(turns: Turns) -> None:
-    """Not at once: the model whose batch has just ended may have another."""
-    if turns.held:
-        asyncio.get_running_loop().call_soon(turns.retry_held)
 
 
 def _yield_cores(turns: Turns) -> None:

@@ -3,12 +3,13 @@
 import copy
 import logging
 import math
+import os
 import time
 from collections.abc import Callable, Sequence
 
 from inferbus.errors import Code, InferError, quoted
 from inferbus.logs import add_handler
-from inferbus_workers.backends.base import Arrays, DeviceLost, Item, Later, OutOfDeviceMemory, device_error
+from inferbus_workers.backends.base import Arrays, DeviceLost, Item, Later, ModelSpec, OutOfDeviceMemory, device_error
 
 _log = logging.getLogger("inferbus.instance")
 _log.propagate = False  # runtimes put handlers of their own on the root
@@ -73,6 +74,11 @@ class SplittingBackend:
     def _exhausted(self, rows: int, fix: str, reason: str) -> InferError:
         message = f"model {self._model} ran out of GPU memory on {rows} rows; {fix}, or free some memory: {reason}"
         return InferError(Code.RESOURCE_EXHAUSTED, message)
+
+
+def may_use_gpu(spec: ModelSpec) -> bool:
+    """A model of KIND_MODEL may, and so may Python code of any kind, if it can see one."""
+    return spec.gpu is not None or bool(os.environ.get("CUDA_VISIBLE_DEVICES"))
 
 
 def _input_bytes(batch: Sequence[Item]) -> int:

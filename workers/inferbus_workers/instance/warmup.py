@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from inferbus.config.rules import datatype_of
-from inferbus.errors import LoadError, quoted
+from inferbus.errors import Code, LoadError, quoted
 from inferbus.protos import Message
 from inferbus.tensors import Tensor
 from inferbus_workers import samples
 from inferbus_workers.instance.frames import Failure, Respond, Results, Task, task_numbers
-from inferbus_workers.instance.lane import Lane
+from inferbus_workers.instance.lane import Lane, RanOutOfMemory
 from inferbus_workers.signature import Signature
 
 
@@ -39,7 +39,8 @@ async def warm_up(lane: Lane, config: Message, sample: Sample) -> None:
     for _ in range(sample.times):
         batch = [Task(next(task_numbers), sample.inputs, outputs, 1, "", None) for _ in range(sample.requests)]
         if failure := await _run(lane, batch, config.model_transaction_policy.decoupled):
-            raise LoadError(f"the model_warmup sample {quoted(sample.name)} failed: {failure.message}")
+            problem = f"the model_warmup sample {quoted(sample.name)} failed: {failure.message}"
+            raise RanOutOfMemory(problem, lane.gpu) if failure.code is Code.RESOURCE_EXHAUSTED else LoadError(problem)
 
 
 async def _run(lane: Lane, batch: list[Task], decoupled: bool) -> Failure | None:

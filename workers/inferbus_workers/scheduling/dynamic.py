@@ -1,5 +1,7 @@
 """The scheduler of a model without sequences. It owns the timers; the batcher and the queue rules decide."""
 
+import bisect
+import itertools
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,6 +15,7 @@ from inferbus.tensors import has_handles
 from inferbus_workers.instance.frames import Results
 from inferbus_workers.instance.group import InstanceGroup
 from inferbus_workers.instance.lane import Lane
+from inferbus_workers.instance.scaler import follow_queue
 from inferbus_workers.padding import Padding, read_padding
 from inferbus_workers.scheduling.background import BackgroundShare, read_background_policy
 from inferbus_workers.scheduling.batcher import Batcher, BatchPolicy
@@ -41,6 +44,8 @@ class DynamicScheduler(InstanceScheduler):
         self._gathering_until_ns: int | None = None
         self._suspect_runs = False
         self.sweeps = self._rules is not None
+        if instances.footprint.planner.most_instances > instances.count:
+            instances.keep_running(follow_queue(instances, lambda: self.waiting, lambda: self.on_window_change()))
 
     @property
     def window(self) -> int:
@@ -136,7 +141,8 @@ class DynamicScheduler(InstanceScheduler):
         self.statistics.on_change()
         if self._wake_up is not None:
             self._dispatch_at(None)
-        for lane in self._instances.idle[::-1]:
+        idle, seating = self._instances.idle, self._instances.seating
+        for lane in seating.quickest_first(idle) if seating.spans_devices else idle[::-1]:
             now_ns = time.monotonic_ns()
             batcher = self._batcher
             if self._background:
@@ -148,7 +154,11 @@ class DynamicScheduler(InstanceScheduler):
             # In a shared process a second crash names its cause only if nothing else runs.
             if self._running and self._instances.shares_process and (self._suspect_runs or batch[0].crashes):
                 return
-            if self._instances.reserve(lane):
+            # Not with live requests behind it, which would have to wait for other models too.
+            lowest, rows = batcher is self._background and not self._batcher, 1
+            if lowest or lane.turns.ranked:
+                batch, rows = _first_rows(batch, seating.most_rows(lane, lowest, sum(job.rows for job in batch)))
+            if self._instances.reserve(lane, rows, lowest):
                 self._suspect_runs = bool(batch[0].crashes)
                 batcher.pop(batch)
                 if batcher is self._background:
@@ -187,6 +197,13 @@ class DynamicScheduler(InstanceScheduler):
                 self._batcher_of(job).add_alone_and_first(job)
             else:
                 self._fail_in_model(job, error)
+
+
+def _first_rows(batch: list[Job], most: int) -> tuple[list[Job], int]:
+    """The requests that fit, at least one, and their rows."""
+    totals = list(itertools.accumulate(job.rows for job in batch))
+    count = max(1, bisect.bisect_right(totals, most))
+    return batch[:count], totals[count - 1]
 
 
 def _batch_policy(config: Message, padding: Padding | None) -> BatchPolicy:
