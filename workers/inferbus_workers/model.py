@@ -62,6 +62,8 @@ class Model:
         for replaced in set(self.versions.values()) - set(versions):
             self.retiring[replaced] = tasks.spawn(self._retire(replaced))
         self.versions = {version.number: version for version in versions}
+        for version in versions:
+            version.on_window_change = self._resize
         self.expected_versions, self._latest = list(self.versions), self.versions[max(self.versions)]
         if self._consumer is None:
             self._consumer = await bus.consume(self.name, self._window, self._deliver)

@@ -13,6 +13,7 @@ from inferbus.errors import InferError
 from inferbus.registry.base import LEASE_S, Registry
 from inferbus.registry.records import WAITING, Counter, Counts, Outcome, WorkerRecord
 from inferbus_workers.custom_metrics import CustomMetrics
+from inferbus_workers.devices.inventory import Devices
 from inferbus_workers.model import Model
 
 log = logging.getLogger(__name__)
@@ -23,7 +24,9 @@ RETRY_S = 0.25
 
 
 class Reporter:
-    def __init__(self, registry: Registry, models: Mapping[str, Model], metrics: CustomMetrics) -> None:
+    def __init__(
+        self, registry: Registry, models: Mapping[str, Model], metrics: CustomMetrics, devices: Devices
+    ) -> None:
         self.started = self.takes_orders = False
         self.outcomes: dict[str, Outcome] = {}
         self._metrics = metrics
@@ -32,6 +35,7 @@ class Reporter:
         self._id = secrets.token_hex(8)
         self._registry = registry
         self._models = models
+        self._devices = devices
         self._state_changed, self._counted = asyncio.Event(), asyncio.Event()
         self._sequences = itertools.count()
         self._unsent: tuple[int, Counts] | None = None
@@ -109,6 +113,7 @@ class Reporter:
             host=socket.gethostname(),
             started=self.started,
             models=models,
+            devices=self._devices.records(),
             takes_orders=self.takes_orders,
             outcomes=dict(self.outcomes),
         )

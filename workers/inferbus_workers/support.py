@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from inferbus.config.rules import is_ensemble
 from inferbus.errors import LoadError, quoted
-from inferbus.protos import Message, model_config_pb2
+from inferbus.protos import Message
+from inferbus_workers.devices.parameters import DEVICE_PARAMETERS, read_device_parameters
 from inferbus_workers.ensemble.graph import RUN_IF
 from inferbus_workers.padding import PAD
 from inferbus_workers.safety import AT_MOST_ONCE, HANG_TIMEOUT, hang_timeout_s, runs_at_most_once
@@ -16,13 +17,12 @@ _IGNORED = (
     "cc_model_filenames",
     "ensemble_scheduling.max_inflight_requests",
     "optimization.execution_accelerators",
-    "optimization.priority",
     "optimization.cuda",
     "optimization.gather_kernel_buffer_threshold",
     "optimization.eager_batching",
 )
 _IGNORED_IN_GROUPS = ("secondary_devices", "profile", "host_policy")
-_OWN_PARAMETERS = (PAD, f"{RUN_IF}STEP", BATCH_MS, MIN_SHARE, AT_MOST_ONCE, HANG_TIMEOUT)
+_OWN_PARAMETERS = (PAD, f"{RUN_IF}STEP", BATCH_MS, MIN_SHARE, AT_MOST_ONCE, HANG_TIMEOUT, *DEVICE_PARAMETERS)
 
 
 def refuse_unsupported(config: Message) -> None:
@@ -34,13 +34,12 @@ def refuse_unsupported(config: Message) -> None:
     for tensor in (*config.input, *config.output):
         if tensor.is_shape_tensor or tensor.is_non_linear_format_io:
             raise LoadError(f"tensor {quoted(tensor.name)} has a TensorRT layout, and this release has no TensorRT")
-    if any(group.kind == model_config_pb2.ModelInstanceGroup.KIND_GPU for group in config.instance_group):
-        raise LoadError("instance_group asks for KIND_GPU, but this release runs models on the CPU; use KIND_CPU")
     for key in config.parameters:
         if key.startswith("inferbus.") and key not in _OWN_PARAMETERS and not key.startswith((PAD, RUN_IF)):
             raise LoadError(f"parameter {quoted(key)} is not known; ours are {', '.join(_OWN_PARAMETERS)}")
     runs_at_most_once(config)
     read_background_policy(config)
+    read_device_parameters(config)
     hang_timeout_s(config, 0)
 
 
@@ -49,7 +48,9 @@ def ignored_fields(config: Message) -> Iterator[str]:
     for name in _IGNORED_IN_GROUPS:
         if any(_is_set(group, name) for group in config.instance_group):
             yield f"instance_group.{name}"
-    misplaced = (BATCH_MS, MIN_SHARE, PAD, HANG_TIMEOUT) if is_ensemble(config) else RUN_IF
+    if is_ensemble(config) and config.optimization.priority:
+        yield "optimization.priority"
+    misplaced = (BATCH_MS, MIN_SHARE, PAD, HANG_TIMEOUT, *DEVICE_PARAMETERS) if is_ensemble(config) else RUN_IF
     yield from (f"parameters.{key}" for key in sorted(config.parameters) if key.startswith(misplaced))
 
 

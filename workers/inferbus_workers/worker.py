@@ -16,6 +16,8 @@ from inferbus.registry.base import Registry
 from inferbus_workers.cache.stores import Store
 from inferbus_workers.control import Control
 from inferbus_workers.custom_metrics import CustomMetrics
+from inferbus_workers.devices.inventory import DeviceOptions, Devices
+from inferbus_workers.devices.monitor import GpuMonitor
 from inferbus_workers.facilities import Facilities
 from inferbus_workers.instance.frames import Configure
 from inferbus_workers.loader import Loader, LoadOptions
@@ -42,6 +44,7 @@ class WorkerOptions:
     resource_limits: Mapping[str, int] | None = None  # none turns the rate limiter off
     cache: Store | None = None
     summarises_latency: bool = False
+    devices: DeviceOptions = field(default_factory=DeviceOptions)
 
 
 class Worker:
@@ -50,7 +53,9 @@ class Worker:
         self._models: dict[str, Model] = {}
         self._sources = Sources([FolderSource(each) for each in options.repositories])
         metrics = CustomMetrics()
-        self._reporter = Reporter(registry, self._models, metrics)
+        devices = Devices(options.devices, options.cores)
+        self._reporter = Reporter(registry, self._models, metrics, devices)
+        self._gpu_monitor = GpuMonitor(devices, metrics, self._reporter.note_state_change)
         self._services = Services(bus, registry, metrics, self._takes_calls)
         facilities = Facilities(
             bus,
@@ -62,6 +67,7 @@ class Worker:
             None if options.resource_limits is None else RateLimiter(options.resource_limits),
             options.cache,
             self._reporter.note_state_change,
+            devices,
         )
         new_statistics = partial(Statistics, self._reporter.note_count, options.summarises_latency)
         self._loader = Loader(self._models, facilities, options.loading, new_statistics)
@@ -73,6 +79,7 @@ class Worker:
         """Load the named models, or all of them."""
         names = await self._control.start(self._options.mode, names)
         self._reporter.start()
+        self._gpu_monitor.start()
         failed = [name for name in names if name not in self._models]
         for name in failed:
             log.error("cannot load model %s: the repository has only %s", quoted(name), quoted(list(self._models)))
@@ -98,6 +105,7 @@ class Worker:
                 await self._drain()
         except TimeoutError:
             log.warning("stopping with requests or sequences unfinished after %g s", drain_s)
+        await self._gpu_monitor.stop()
         await self._reporter.leave()
         await asyncio.gather(*(model.stop() for model in self._models.values()))
 

@@ -1,4 +1,4 @@
-"""The metrics that Python models keep, added up over the workers."""
+"""The metrics that Python models keep, added up over the workers, and those of the workers' GPUs."""
 
 import math
 from collections.abc import Collection, Iterable
@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from prometheus_client import Metric
 from pydantic import TypeAdapter
 
-from inferbus.registry.records import CustomMetric
+from inferbus.registry.records import GPU_METRICS, CustomMetric
 from inferbus_gateway.metrics.series import add_histogram, family_of
 
 _AS_LIST = TypeAdapter(list[CustomMetric])
@@ -28,7 +28,9 @@ def _summed(metrics: Iterable[CustomMetric]) -> Iterable[CustomMetric]:
     sums: dict[object, CustomMetric] = {}
     for metric in metrics:
         first = sums.setdefault((metric.name, frozenset(metric.labels.items())), metric)
-        if first is not metric and (first.kind, first.bounds) == (metric.kind, metric.bounds):
+        if metric.name in GPU_METRICS:
+            first.value = max(first.value, metric.value)
+        elif first is not metric and (first.kind, first.bounds) == (metric.kind, metric.bounds):
             first.value += metric.value
             first.counts = [one + other for one, other in zip(first.counts, metric.counts, strict=True)]
     return sums.values()

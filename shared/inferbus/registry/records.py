@@ -47,12 +47,23 @@ class Outcome(BaseModel):
     found: bool = True  # in this worker's repository
 
 
+class DeviceRecord(BaseModel):
+    kind: str  # cpu or gpu
+    index: int  # as its worker's models count them
+    name: str
+    uuid: str = ""
+    memory_total_bytes: int = 0  # 0 if the device does not say
+    memory_used_bytes: int = 0  # by every program
+    bytes_by_model: dict[str, int] = {}  # on a GPU
+
+
 class WorkerRecord(BaseModel):
     format: int = FORMAT
     id: str
     host: str
     started: bool = False  # it has tried every model that it was asked to load
     models: dict[str, ModelRecord] = {}
+    devices: list[DeviceRecord] = []
     takes_orders: bool = False
     outcomes: dict[str, Outcome] = {}  # of the latest order for each model
 
@@ -67,6 +78,17 @@ class CustomMetric(BaseModel, ser_json_inf_nan="strings"):
     value: float = 0  # a histogram's sum
     bounds: list[float] = []
     counts: list[int] = []  # at or under each bound, and last in all
+
+
+# Triton's, which workers report the way they do their models' own. Several workers may report the same GPU.
+GPU_METRICS = {
+    "nv_gpu_utilization": "Share of a GPU's time in use",
+    "nv_gpu_memory_total_bytes": "A GPU's memory",
+    "nv_gpu_memory_used_bytes": "A GPU's memory in use",
+    "nv_gpu_power_usage": "Watts that a GPU draws",
+    "nv_gpu_power_limit": "Watts that a GPU may draw",
+    "nv_energy_consumption": "Joules that a GPU has used since its worker started",
+}
 
 
 class Counter(NamedTuple):

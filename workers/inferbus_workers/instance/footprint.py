@@ -62,7 +62,7 @@ class Footprint:
         """The estimate was too low. Returns if another attempt may do better, and else raises `DoesNotFit`."""
         wanted = max(CONTEXT_BYTES, device.memory.size_of(self._new_claim(1)))
         await self._evict_or_leave(
-            device, wanted, f"it ran out while loading, and {device.memory.describe()}: {reason}"
+            device, wanted, f"it ran out while loading, though {device.memory.describe()}: {reason}"
         )
 
     def follow(self, processes: Collection[InstanceProcess]) -> None:

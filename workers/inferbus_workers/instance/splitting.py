@@ -1,19 +1,16 @@
 """Runs a batch in halves when a GPU has too little memory for the whole."""
 
 import copy
-import logging
 import math
 import os
 import time
 from collections.abc import Callable, Sequence
 
 from inferbus.errors import Code, InferError, quoted
-from inferbus.logs import add_handler
+from inferbus.logs import own_logger
 from inferbus_workers.backends.base import Arrays, DeviceLost, Item, Later, ModelSpec, OutOfDeviceMemory, device_error
 
-_log = logging.getLogger("inferbus.instance")
-_log.propagate = False  # runtimes put handlers of their own on the root
-add_handler(_log, logging.INFO)
+_log = own_logger("inferbus.backend")
 
 REMEMBER_S = 60  # then a whole batch is tried again, since another model may have left
 

@@ -2,6 +2,7 @@
 
 import abc
 import time
+from collections.abc import Callable
 from functools import partial
 
 from inferbus import counters
@@ -38,6 +39,7 @@ class ServedVersion(abc.ABC):
         self.cache: ResponseCache | None = None
         self.digest = b""  # of its files, where a cache may need it
         self.load_s = 0.0
+        self.on_window_change: Callable[[], None] = lambda: None
         self._preparing = 0  # requests that wait for their inputs, or for the cache
         in_order = config.dynamic_batching.preserve_ordering or config.sequence_batching.oldest.preserve_ordering
         self._order = ReplyOrder() if in_order else None
