@@ -1,5 +1,6 @@
 """Reads the tritonserver flags that hold several settings, such as --cache-config=local,size=1048576."""
 
+import re
 from collections.abc import Iterable
 from typing import Annotated, Literal, TypeVar
 
@@ -93,6 +94,18 @@ def read_resources(entries: Iterable[str]) -> dict[str, int]:
         if not (name and count.isascii() and count.isdigit() and len(device) <= 1):
             raise ValueError(f"--rate-limit-resource is {quoted(entry)}; expected NAME:COUNT or NAME:COUNT:DEVICE")
         limits[name] = max(limits.get(name, 0), int(count))
+        if device:
+            limits[f"{name}:{device[0]}"] = int(count)
+    return limits
+
+
+def read_gpu_limits(entries: Iterable[str]) -> dict[int, float]:
+    limits: dict[int, float] = {}
+    for entry in entries:
+        match = re.fullmatch(r"\s*([0-9]{1,4}):([0-9]*\.?[0-9]+)\s*", entry)
+        if not match or float(match[2]) > 1:
+            raise ValueError(f"--model-load-gpu-limit is {quoted(entry)}; expected GPU:FRACTION, such as 0:0.8")
+        limits[int(match[1])] = float(match[2])
     return limits
 
 

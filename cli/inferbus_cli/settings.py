@@ -136,7 +136,16 @@ class Models(Common):
     model_env: list[Annotated[str, Field(pattern=r"^[^=\x00]+(=[^\x00]*)?$")]] = Field(
         [], description="a variable for models, as NAME=VALUE, or a withheld one's NAME or pattern; may be repeated"
     )
-    rate_limit_resource: list[str] = Field([], description="how much there is of a resource, as NAME:COUNT")
+    rate_limit_resource: list[str] = Field([], description="how much there is of a resource, as NAME:COUNT[:GPU]")
+    gpus: str = Field("auto", description="the GPUs to use: auto, all, none, or numbers or UUIDs with commas between")
+    gpu_models_on_cpu: bool = Field(False, description="run KIND_GPU instances on the CPU where their GPU is lacking")
+    gpu_reload_room: bool = Field(True, description="keep GPU memory free for a reload, in poll and explicit mode")
+    model_load_gpu_limit: list[str] = Field(
+        [], description="the share of a GPU's memory that loads may fill, as GPU:FRACTION; may be repeated"
+    )
+    device_sharing: bool = Field(True, description="order and size batches for the more urgent models on a device")
+    allow_gpu_metrics: bool = Field(True, description="report the workers' GPUs")
+    metrics_interval_ms: float = Field(2000, ge=1, description="how often the GPUs are read")
 
     @model_validator(mode="after")
     def _check_load_model(self) -> Self:
@@ -148,6 +157,7 @@ class Models(Common):
     def _check_compound_flags(self) -> Self:
         compound_flags.read_backend_config(self.backend_config)
         compound_flags.read_resources(self.rate_limit_resource)
+        compound_flags.read_gpu_limits(self.model_load_gpu_limit)
         self.cache()
         return self
 

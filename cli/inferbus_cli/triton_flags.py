@@ -7,13 +7,12 @@ from inferbus.errors import SetupError, quoted
 
 _ONE_LOOP = "a gateway serves every connection from one event loop"
 _NO_PINGS = "the gateway answers every ping, sends none, and keeps a connection until it is idle for an hour"
-_NO_GPU = "this release runs models on the CPU"
+_OWN_POOLS = "each model's process has its own pools, which grow as they are needed"
 _NO_LIBRARIES = "Triton's shared libraries are not loaded"
 _SWITCHED_OFF = "it belongs to a feature that is switched off"
 
 _NO_EFFECT = {
     "id": "the server's name is always inferbus",
-    "metrics-interval-ms": "metrics are read when they are asked for",
     "grpc-infer-response-compression-level": "gRPC responses are not compressed",
     "host-policy": "pin a worker with taskset or numactl instead",
     **dict.fromkeys(("http-thread-count", "grpc-infer-thread-count", "buffer-manager-thread-count"), _ONE_LOOP),
@@ -24,9 +23,10 @@ _NO_EFFECT = {
     **dict.fromkeys(("grpc-http2-max-pings-without-data", "grpc-http2-max-ping-strikes"), _NO_PINGS),
     **dict.fromkeys(("grpc-http2-min-recv-ping-interval-without-data",), _NO_PINGS),
     **dict.fromkeys(("grpc-max-connection-age", "grpc-max-connection-age-grace"), _NO_PINGS),
-    **dict.fromkeys(("allow-gpu-metrics", "enable-peer-access", "min-supported-compute-capability"), _NO_GPU),
-    **dict.fromkeys(("pinned-memory-pool-byte-size", "cuda-memory-pool-byte-size"), _NO_GPU),
-    **dict.fromkeys(("cuda-virtual-address-size", "model-load-gpu-limit"), _NO_GPU),
+    "enable-peer-access": "tensors pass between models through the host's memory",
+    "min-supported-compute-capability": "choose the GPUs with --gpus instead",
+    **dict.fromkeys(("pinned-memory-pool-byte-size", "cuda-memory-pool-byte-size"), _OWN_POOLS),
+    **dict.fromkeys(("cuda-virtual-address-size",), _OWN_POOLS),
     **dict.fromkeys(("backend-directory", "repoagent-directory", "cache-directory"), _NO_LIBRARIES),
     **dict.fromkeys(("grpc-server-cert", "grpc-server-key", "grpc-root-cert"), _SWITCHED_OFF),
     **dict.fromkeys(("sagemaker-address", "sagemaker-port", "sagemaker-safe-port-range"), _SWITCHED_OFF),

@@ -33,8 +33,8 @@ def test_quantiles_are_read_without_their_errors():
     assert compound_flags.read_metrics_config(["summary_quantiles=0.5:0.05,1:0"]).summary_quantiles == (0.5, 1)
 
 
-def test_a_resource_has_the_most_that_any_device_is_given():
-    assert compound_flags.read_resources(["a:4:0", "a:2:1", "b:1"]) == {"a": 4, "b": 1}
+def test_a_resource_is_given_by_gpu_and_elsewhere_has_the_most_that_any_has():
+    assert compound_flags.read_resources(["a:4:0", "a:2:1", "b:1"]) == {"a": 4, "a:0": 4, "a:1": 2, "b": 1}
 
 
 def test_trace_levels_add_up_and_the_newer_flag_wins():
@@ -57,6 +57,7 @@ def test_trace_levels_add_up_and_the_newer_flag_wins():
         "--backend-config=default-max-batch-size=many",
         "--rate-limit-resource=a",
         "--rate-limit-resource=a:1:2:3",
+        "--model-load-gpu-limit=0:80",
         "--trust-peers=everyone",
         "--http-header-forward-pattern=(",
     ],

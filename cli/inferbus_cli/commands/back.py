@@ -6,10 +6,18 @@ from inferbus.bus.base import Bus
 from inferbus.host import usable_cores
 from inferbus.memory.pool import Pool
 from inferbus.registry.base import Registry
-from inferbus_cli.compound_flags import LocalCache, RedisCache, read_backend_config, read_metrics_config, read_resources
+from inferbus_cli.compound_flags import (
+    LocalCache,
+    RedisCache,
+    read_backend_config,
+    read_gpu_limits,
+    read_metrics_config,
+    read_resources,
+)
 from inferbus_cli.settings import Models
 from inferbus_workers.backends.base import DEFAULT_MAX_BATCH_VARIABLE
 from inferbus_workers.cache.stores import LocalStore, RedisStore, Store
+from inferbus_workers.devices.inventory import DeviceOptions
 from inferbus_workers.instance.variables import give_to_models
 from inferbus_workers.loader import LoadOptions
 from inferbus_workers.worker import Worker, WorkerOptions
@@ -29,8 +37,21 @@ def new_worker(settings: Models, bus: Bus, registry: Registry, pool: Pool) -> Wo
         resource_limits=None if settings.rate_limit == "off" else read_resources(settings.rate_limit_resource),
         cache=_store(settings.cache()),
         summarises_latency=read_metrics_config(settings.metrics_config).summary_latencies,
+        devices=_device_options(settings),
     )
     return Worker(bus, registry, pool, options)
+
+
+def _device_options(settings: Models) -> DeviceOptions:
+    return DeviceOptions(
+        settings.gpus,
+        settings.gpu_models_on_cpu,
+        keeps_reload_room=settings.gpu_reload_room and settings.model_control_mode != "none",
+        usable_shares=read_gpu_limits(settings.model_load_gpu_limit),
+        shares_fairly=settings.device_sharing,
+        reports_metrics=settings.allow_gpu_metrics,
+        read_every_s=settings.metrics_interval_ms / 1000,
+    )
 
 
 def _store(cache: LocalCache | RedisCache | None) -> Store | None:
