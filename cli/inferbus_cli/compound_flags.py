@@ -52,6 +52,8 @@ class TraceConfig(BaseModel, extra="ignore"):  # and those of OpenTelemetry's ex
 
 class BackendConfig(BaseModel, extra="ignore"):
     default_max_batch_size: int = Field(4, ge=0)
+    plugins: str = ""  # these two are TensorRT's
+    version_compatible: bool = False
 
 
 def read_metrics_config(entries: Iterable[str]) -> MetricsConfig:

@@ -11,6 +11,7 @@ _OWN_POOLS = "each model's process has its own pools, which grow as they are nee
 _NO_LIBRARIES = "Triton's shared libraries are not loaded"
 _SWITCHED_OFF = "it belongs to a feature that is switched off"
 
+_BACKEND_CONFIG = ("default-max-batch-size", "tensorrt,plugins", "tensorrt,version-compatible")
 _NO_EFFECT = {
     "id": "the server's name is always inferbus",
     "grpc-infer-response-compression-level": "gRPC responses are not compressed",
@@ -57,5 +58,6 @@ def warnings_for(flags: argparse.Namespace) -> Iterator[str]:
             raise SetupError(f"--{name} is not supported, and ignoring it would not be safe; {way_forward}")
     yield from (f"--{name} has no effect: {why}" for name, why in _NO_EFFECT.items() if getattr(flags, name))
     for entry in getattr(flags, "backend_config", None) or ():
-        if "default-max-batch-size=" not in entry:
-            yield f"--backend-config {quoted(entry.partition('=')[0])} has no effect: only default-max-batch-size has"
+        if not any(f"{key}=" in entry for key in _BACKEND_CONFIG):
+            read = " and ".join(_BACKEND_CONFIG)
+            yield f"--backend-config {quoted(entry.partition('=')[0])} has no effect: only {read} have"

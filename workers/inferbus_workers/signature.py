@@ -21,6 +21,7 @@ class _Port:
     model_dims: Shape | None  # what the model sees instead, where there is a reshape
     optional: bool = False
     ragged: bool = False
+    is_shape: bool = False  # a TensorRT shape tensor, which has no batch dimension
 
 
 class Accepted(NamedTuple):
@@ -43,7 +44,7 @@ class Signature:
         self._model = quoted(config.name)
         self._max_rows: int = config.max_batch_size
         self._batch_rank = 1 if config.max_batch_size else 0
-        self._inputs = {t.name: _port(t, t.optional, t.allow_ragged_batch) for t in config.input}
+        self._inputs = {t.name: _port(t, t.optional, t.allow_ragged_batch, t.is_shape_tensor) for t in config.input}
         self._outputs = {t.name: _port(t) for t in config.output}
         self._reshapes_inputs = any(port.model_dims is not None for port in self._inputs.values())
         # Requests come in few shapes, so most have been judged before.
@@ -87,7 +88,7 @@ class Signature:
         Between a model that batches and one that does not, a batch dimension of 1 comes or goes.
         """
         shape, port = tensor.shape, (self._outputs if as_output else self._inputs)[name]
-        if len(shape) != len(port.dims) + self._batch_rank:
+        if len(shape) != len(port.dims) + self._batch_rank and not port.is_shape:
             if self._batch_rank and len(shape) == len(port.dims):
                 shape = (1, *shape)
             elif len(shape) == len(port.dims) + 1 and shape[0] == 1:
@@ -101,12 +102,13 @@ class Signature:
             port = self._port_for(tensor)
             if tensor.name in shapes:
                 raise invalid(f"input {quoted(tensor.name)} is given twice; model {self._model} expects it once")
-            shapes[tensor.name] = None if port.ragged else tensor.shape[self._batch_rank :]
+            shapes[tensor.name] = None if port.ragged or port.is_shape else tensor.shape[self._batch_rank :]
         self._check_none_missing(list(shapes))
         for name in outputs:
             if name not in self._outputs:
                 raise invalid(f"model {self._model} has no output {quoted(name)}; it has {list(self._outputs)}")
-        return Accepted(tuple(dict.fromkeys(outputs or self._outputs)), self._rows(inputs), frozenset(shapes.items()))
+        rows = self._rows([tensor for tensor in inputs if not self._inputs[tensor.name].is_shape])
+        return Accepted(tuple(dict.fromkeys(outputs or self._outputs)), rows, frozenset(shapes.items()))
 
     def _port_for(self, tensor: _Described) -> _Port:
         port = self._inputs.get(tensor.name)
@@ -115,7 +117,11 @@ class Signature:
         check_declaration(tensor.name, tensor.datatype, tensor.shape)
         if tensor.datatype != port.datatype:
             raise self._bad_input(tensor, f"datatype {tensor.datatype}", port.datatype)
-        if not self._fits(tensor.shape, port.dims):
+        if port.is_shape and self._batch_rank:
+            if tensor.shape not in (port.dims, tuple(size + 1 for size in port.dims)):
+                expected = f"{list(port.dims)}, or one more value if the first is the batch's size"
+                raise self._bad_input(tensor, f"shape {list(tensor.shape)}", expected)
+        elif not self._fits(tensor.shape, port.dims):
             hint = ", where the first dimension is the batch" if self._batch_rank else ""
             raise self._bad_input(tensor, f"shape {list(tensor.shape)}", self._shown(port.dims) + hint)
         check_size(*tensor)
@@ -158,6 +164,6 @@ class Signature:
         )
 
 
-def _port(tensor: Message, optional: bool = False, ragged: bool = False) -> _Port:
+def _port(tensor: Message, optional: bool = False, ragged: bool = False, is_shape: bool = False) -> _Port:
     model_dims = tuple(tensor.reshape.shape) if tensor.HasField("reshape") else None
-    return _Port(datatype_of(tensor), tuple(tensor.dims), model_dims, optional, ragged)
+    return _Port(datatype_of(tensor), tuple(tensor.dims), model_dims, optional, ragged, is_shape)

@@ -15,7 +15,7 @@ from inferbus_cli.compound_flags import (
     read_resources,
 )
 from inferbus_cli.settings import Models
-from inferbus_workers.backends.base import DEFAULT_MAX_BATCH_VARIABLE
+from inferbus_workers.backends.base import DEFAULT_MAX_BATCH_VARIABLE, PLUGINS_VARIABLE, VERSION_COMPATIBLE_VARIABLE
 from inferbus_workers.cache.stores import LocalStore, RedisStore, Store
 from inferbus_workers.devices.inventory import DeviceOptions
 from inferbus_workers.instance.variables import give_to_models
@@ -24,7 +24,10 @@ from inferbus_workers.worker import Worker, WorkerOptions
 
 
 def new_worker(settings: Models, bus: Bus, registry: Registry, pool: Pool) -> Worker:
-    os.environ[DEFAULT_MAX_BATCH_VARIABLE] = str(read_backend_config(settings.backend_config).default_max_batch_size)
+    backends = read_backend_config(settings.backend_config)
+    os.environ[DEFAULT_MAX_BATCH_VARIABLE] = str(backends.default_max_batch_size)
+    os.environ[PLUGINS_VARIABLE] = backends.plugins
+    os.environ[VERSION_COMPATIBLE_VARIABLE] = str(backends.version_compatible)
     give_to_models(settings.model_env)
     options = WorkerOptions(
         settings.model_repository,

@@ -101,6 +101,10 @@ def _read_file(file: ConfigFile, config: Message, folder: Path, version: int) ->
         file.report("error", [Problem(message or fix, fix, ("default_model_filename",))])
         return Verdict()
     info = BACKENDS[config.backend]
+    if config.backend == "tensorrt":
+        message = "was not read, since only the GPU that a plan was built for can read it"
+        file.report("warning", [Problem(message, "load it there with inferbus serve")], path)
+        return Verdict()
     if info.runtime and importlib.util.find_spec(info.runtime) is None:
         message = f"was not read, since the {config.backend} backend needs the {quoted(info.extra)} extra"
         file.report("warning", [Problem(message, f"run: {install_command(info.extra)}")], path)
