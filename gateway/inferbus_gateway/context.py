@@ -5,7 +5,7 @@ import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from inferbus.errors import Code, InferError
 from inferbus.memory.pool import Pool
@@ -13,6 +13,9 @@ from inferbus.messages import PROTOCOL_PARAMETERS, Request, checked_parameters
 from inferbus_gateway.access.guard import AUTHORIZATION, Guard
 from inferbus_gateway.access.identity import ANYONE
 from inferbus_gateway.trust import Network, Peer
+
+if TYPE_CHECKING:
+    from inferbus.jobs.store import JobStore
 
 log = logging.getLogger(__name__)
 
@@ -78,6 +81,7 @@ class Context:
     grpc_forwards: re.Pattern[str] | None = None
     http_guard: Guard = field(default_factory=Guard)
     grpc_guard: Guard = field(default_factory=Guard)
+    jobs: "JobStore | None" = None
     connections: set[Connection] = field(default_factory=set)
     to_parse: Backlog = field(default_factory=Backlog)
     to_write: Backlog = field(default_factory=Backlog)

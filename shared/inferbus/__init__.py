@@ -6,15 +6,16 @@ from inferbus.errors import Code, InferError
 
 if TYPE_CHECKING:
     from inferbus.client import AsyncClient, Client
+    from inferbus.jobs.records import Job
     from inferbus.mapping.rows import RowResult
 
 __version__ = "0.1.0"
-__all__ = ["AsyncClient", "Client", "Code", "InferError", "RowResult", "__version__"]
+__all__ = ["AsyncClient", "Client", "Code", "InferError", "Job", "RowResult", "__version__"]
 
 
 def __getattr__(name: str) -> object:
     # Model processes import this package too, and must not pay for a NATS client.
-    if name in ("AsyncClient", "Client", "RowResult"):
+    if name in ("AsyncClient", "Client", "Job", "RowResult"):
         from inferbus import client
 
         return getattr(client, name)

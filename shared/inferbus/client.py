@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import AsyncGenerator, AsyncIterable, Coroutine, Generator, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,6 +17,9 @@ from inferbus.bus.nats import NatsBus
 from inferbus.caller import Caller
 from inferbus.cluster_file import read_cluster_file
 from inferbus.errors import Code, InferError, SetupError, invalid
+from inferbus.jobs.clients import AsyncJobs, Jobs
+from inferbus.jobs.producer import Producer
+from inferbus.jobs.records import Job as Job
 from inferbus.mapping.feeding import feed, feed_async
 from inferbus.mapping.mapper import MapOptions, Mapper
 from inferbus.mapping.rows import RowResult
@@ -39,6 +42,7 @@ class AsyncClient:
         self._caller: Caller | None = None
         self._connecting = asyncio.Lock()
         self._mappers = weakref.WeakSet[Mapper]()
+        self.jobs = AsyncJobs(self._producer)
 
     async def infer(
         self,
@@ -110,6 +114,9 @@ class AsyncClient:
         self._mappers.add(mapper := await Mapper.open(await self._connect(), model, options))
         return mapper
 
+    async def _producer(self) -> Producer:
+        return Producer(cast(NatsBus, (await self._connect()).bus))
+
     async def _connect(self) -> Caller:
         async with self._connecting:
             if self._caller is None:
@@ -129,6 +136,7 @@ class Client:
         self._lock = threading.Lock()
         self._thread = threading.Thread(target=self._loop.run_forever, name="inferbus-client", daemon=True)
         self._thread.start()
+        self.jobs = Jobs(self._client._producer, self._run)
 
     def infer(
         self,

@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING
 
 from inferbus import logs
 from inferbus.bus.base import Bus
@@ -23,6 +24,9 @@ from inferbus_gateway.live_settings import NO_TRACES, LiveSettings
 from inferbus_gateway.metrics.page import MetricsOptions
 from inferbus_gateway.service import Service
 
+if TYPE_CHECKING:
+    from inferbus.jobs.store import JobStore
+
 log = logging.getLogger(__name__)
 
 MAX_TABLE_ROWS = 40
@@ -32,11 +36,12 @@ _SHOWN_AS = {"http": "HTTP     http://{}", "grpc": "gRPC     {}", "metrics": "me
 
 @asynccontextmanager
 async def listening(
-    settings: Front, bus: Bus, registry: Registry, pool: Pool, min_workers: int
+    settings: Front, bus: Bus, registry: Registry, pool: Pool, min_workers: int, jobs: "JobStore | None" = None
 ) -> AsyncIterator[Gateway]:
     forwards = (settings.http_header_forward_pattern, settings.grpc_header_forward_pattern)
     http_forwards, grpc_forwards = (re.compile(pattern, re.IGNORECASE) if pattern else None for pattern in forwards)
     context = Context(pool, _limits(settings), settings.trust_peers, http_forwards, grpc_forwards)
+    context.jobs = jobs
     admission = Admission(
         settings.max_queued_requests, settings.max_queued_bytes or pool.limit_bytes // 4, time.monotonic
     )

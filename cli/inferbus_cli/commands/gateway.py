@@ -2,6 +2,7 @@
 
 import asyncio
 
+from inferbus.jobs.office import keeping_jobs
 from inferbus.memory.pool import Pool
 from inferbus_cli.commands.brokers import joined
 from inferbus_cli.commands.front import announce_when_started, listening
@@ -13,7 +14,8 @@ async def run(settings: GatewaySettings, stopping: asyncio.Event) -> None:
     pool = Pool(settings.tensor_memory_bytes)
     async with (
         joined(settings, pool) as (bus, registry),
-        listening(settings, bus, registry, pool, settings.min_workers) as gateway,
+        keeping_jobs(bus) as jobs,
+        listening(settings, bus, registry, pool, settings.min_workers, jobs) as gateway,
     ):
         await unless_stopped(announce_when_started(gateway), stopping)
         await stopping.wait()

@@ -3,12 +3,14 @@
 import asyncio
 import logging
 
+from inferbus.jobs.office import keeping_jobs
 from inferbus.memory.pool import Pool
 from inferbus_cli.commands.back import new_worker
 from inferbus_cli.commands.brokers import joined
 from inferbus_cli.health import answering_probes
 from inferbus_cli.lifecycle import settle_heap, unless_stopped
 from inferbus_cli.settings import WorkerSettings
+from inferbus_workers.jobs.runner import JobRunner
 
 log = logging.getLogger(__name__)
 
@@ -25,14 +27,18 @@ async def run(settings: WorkerSettings, stopping: asyncio.Event) -> None:
 
     async with (
         joined(settings, pool) as (bus, registry),
+        keeping_jobs(bus) as jobs,
         answering_probes(settings.health_address, settings.health_port, why_not_ready),
     ):
         worker = new_worker(settings, bus, registry, pool)
+        runner = JobRunner(bus, registry, jobs)
         try:
             if await unless_stopped(worker.start(settings.models_to_load(), settings.exit_on_error), stopping):
+                await runner.start()
                 settle_heap()
                 started = True
                 log.info("the worker is ready")
                 await stopping.wait()
         finally:
+            await runner.stop()
             await worker.stop(settings.exit_timeout_secs)

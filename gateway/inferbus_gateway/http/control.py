@@ -45,27 +45,27 @@ class Control:
         self._service = service
 
     def index(self, exchange: Exchange) -> list[Json]:
-        return self._service.repository_index(_read(exchange, _Index).ready, exchange.identity)
+        return self._service.repository_index(read_body(exchange, _Index).ready, exchange.identity)
 
     def load(self, exchange: Exchange, model: str) -> Awaitable[None]:
-        parameters = _read(exchange, _Load).parameters
+        parameters = read_body(exchange, _Load).parameters
         config = parameters.pop("config", "")
         return self._service.load(
             model, config, {key: _decoded(key, text) for key, text in parameters.items()}, exchange
         )
 
     def unload(self, exchange: Exchange, model: str) -> Awaitable[None]:
-        with_dependents = _read(exchange, _Unload).parameters.get("unload_dependents", False)
+        with_dependents = read_body(exchange, _Unload).parameters.get("unload_dependents", False)
         return self._service.unload(model, with_dependents, exchange)
 
     def statistics(self, exchange: Exchange, model: str, version: str) -> Awaitable[Json]:
         return self._service.model_statistics(model, version, exchange.identity)
 
     def log_settings(self, exchange: Exchange) -> Awaitable[Json]:
-        return self._service.log_settings(_read(exchange, dict[str, Any]), exchange)
+        return self._service.log_settings(read_body(exchange, dict[str, Any]), exchange)
 
     def trace_settings(self, exchange: Exchange, model: str, _version: str) -> Awaitable[Json]:
-        return self._service.trace_settings(model, _read(exchange, dict[str, Any]), exchange)
+        return self._service.trace_settings(model, read_body(exchange, dict[str, Any]), exchange)
 
     def region_status(self, exchange: Exchange, kind: str, name: str) -> list[Json]:
         if kind == "cuda" and name:
@@ -75,14 +75,14 @@ class Control:
     def register_region(self, exchange: Exchange, kind: str, name: str) -> Awaitable[None]:
         if kind == "cuda":
             raise no_cuda_regions(name)
-        asked = _read(exchange, _Registration)
+        asked = read_body(exchange, _Registration)
         return self._service.register_region(name, asked.key, asked.offset, asked.byte_size, exchange)
 
     def unregister_region(self, exchange: Exchange, kind: str, name: str) -> Awaitable[None] | None:
         return None if kind == "cuda" else self._service.unregister_region(name, exchange)
 
 
-def _read(exchange: Exchange, kind: type[T]) -> T:
+def read_body(exchange: Exchange, kind: type[T]) -> T:
     body = view_of(exchange.inflated_body()) if exchange.head.method == b"POST" else b""
     try:
         return msgspec.convert(parse_object(body) if len(body) else {}, kind)

@@ -16,6 +16,7 @@ from inferbus_gateway.http.connection import JSON_TYPE, Exchange
 from inferbus_gateway.http.control import Control
 from inferbus_gateway.http.generate import Events, OneAnswer
 from inferbus_gateway.http.inference import Inference
+from inferbus_gateway.http.jobs import CANCEL_JOB, Jobs
 from inferbus_gateway.http.json_tensors import encode_json
 from inferbus_gateway.metrics import page
 from inferbus_gateway.service import Service
@@ -37,6 +38,7 @@ class Route(NamedTuple):
 class HttpRoutes:
     def __init__(self, service: Service, context: Context) -> None:
         inference, control = Inference(service, context), Control(service)
+        jobs = Jobs(service, context.jobs)
         self._admit, self._auditor = context.http_guard.admit, service.auditor
         trace, logging = (
             Route(may.TRACE, _as_json(control.trace_settings)),
@@ -46,6 +48,12 @@ class HttpRoutes:
             f"{_MODEL}/infer": {_POST: Route(may.INFER, inference.infer)},
             f"{_MODEL}/generate": {_POST: Route(may.INFER, partial(inference.generate, OneAnswer))},
             f"{_MODEL}/generate_stream": {_POST: Route(may.INFER, partial(inference.generate, Events))},
+            f"{_MODEL}/jobs": {_POST: Route(may.INFER, _as_json(jobs.submit))},
+            "/v2/jobs": {_GET: Route(may.INFER, _as_json(jobs.listing))},
+            "/v2/jobs/([^/]+)": {_GET: Route(may.INFER, _as_json(jobs.status))},
+            "/v2/jobs/([^/]+)/rows": {_POST: Route(may.INFER, _as_json(jobs.add))},
+            "/v2/jobs/([^/]+)/results": {_GET: Route(may.INFER, _as_json(jobs.results))},
+            "/v2/jobs/([^/]+)/cancel": {_POST: Route(CANCEL_JOB, _as_json(jobs.cancel))},
             "/v2/health/live": {_GET: Route(may.PROBE, _yes_or_no(lambda: True))},
             "/v2/health/ready": {_GET: Route(may.PROBE, _yes_or_no(service.is_ready))},
             "/v2/?": {_GET: Route(may.METADATA, _description(service.server_metadata))},

@@ -19,10 +19,10 @@ from inferbus.tensors import Tensor
 class NatsBus:
     def __init__(self, urls: str, pool: Pool) -> None:
         self.link = Link(urls)
-        self._lender = Lender(self.link, pool)
-        self._borrower = Borrower(self.link, self._lender, pool)
-        self._submitter = Submitter(self.link, self._lender)
-        self._replier = Replier(self.link, self._lender, self._submitter)
+        self.lender = Lender(self.link, pool)
+        self._borrower = Borrower(self.link, self.lender, pool)
+        self._submitter = Submitter(self.link, self.lender)
+        self._replier = Replier(self.link, self.lender, self._submitter)
         self._presence = Presence(self.link)
         self._consumers: dict[str, PullConsumer] = {}
 
@@ -37,7 +37,7 @@ class NatsBus:
 
     async def start(self) -> None:
         """Connect in the background, however long NATS takes to appear."""
-        await self._lender.start()
+        await self.lender.start()
         await self._submitter.start()
         await self._presence.start()
         self.link.start()
@@ -53,6 +53,9 @@ class NatsBus:
         await consumer.start()
         return consumer
 
+    def consumes(self, model: str) -> bool:
+        return model in self._consumers and not self._consumers[model].leaving
+
     async def fetch(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return await self._borrower.fetch(tensors)
 
@@ -63,5 +66,5 @@ class NatsBus:
         for consumer in self._consumers.values():
             await consumer.close()
         await self._submitter.close()
-        await self._lender.close()
+        await self.lender.close()
         await self.link.close()

@@ -36,6 +36,7 @@ class PullConsumer:
         window: int,
         on_delivery: Callable[[Delivery], None],
     ) -> None:
+        self.leaving = False
         self._link = link
         self.replier = replier
         self._presence = presence
@@ -70,6 +71,7 @@ class PullConsumer:
         self._background.resize(window, sweeps=False)
 
     async def drain(self) -> None:
+        self.leaving = True
         await asyncio.gather(self._puller.stop(), self._background.stop())
         await self.holdings.wait_until_idle()
         await self._background.holdings.wait_until_idle()

@@ -68,6 +68,7 @@ class Link:
         self._opened: Client | None = None
         self._handlers: dict[str, Handler] = {self._echo: self._receive_echo}
         self._subscriptions: dict[str, Subscription] = {}
+        self._groups: dict[str, str] = {}
         self._changed: set[str] = set()
         self._outbox: list[tuple[str, bytes, str]] = []
         self._gatherers: dict[Callable[[], None], None] = {}
@@ -120,13 +121,18 @@ class Link:
                     await asyncio.sleep(0.001)
                 await client.flush(CONNECT_TIMEOUT_S)
 
-    async def request(self, subject: str, payload: bytes, timeout_s: float) -> bytes:
+    async def request(
+        self, subject: str, payload: bytes, timeout_s: float, headers: dict[str, str] | None = None
+    ) -> bytes:
         """Raises one of `LINK_ERRORS`."""
         if self._nats is None:
             raise nats.errors.ConnectionClosedError
-        return (await self._nats.request(subject, payload, timeout_s)).data
+        return (await self._nats.request(subject, payload, timeout_s, headers=headers)).data
 
-    async def subscribe(self, subject: str, handler: Handler) -> None:
+    async def subscribe(self, subject: str, handler: Handler, group: str = "") -> None:
+        """Of all who subscribe with one `group`, only one gets each message."""
+        if group:
+            self._groups[subject] = group
         async with self._subscribing:
             self._handlers[subject] = handler
             if self._nats is not None:
@@ -165,7 +171,7 @@ class Link:
             except Exception:
                 log.exception("handling a message on %s failed", subject)
 
-        self._subscriptions[subject] = await client.subscribe(subject, cb=receive)
+        self._subscriptions[subject] = await client.subscribe(subject, self._groups.get(subject, ""), receive)
 
     async def _keep_connected(self) -> None:
         reported = ""

@@ -1,0 +1,23 @@
+"""What every gateway and worker of a cluster does for jobs."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from inferbus import tasks
+from inferbus.bus.nats import NatsBus
+from inferbus.jobs.desk import Desk
+from inferbus.jobs.shelf import Shelf
+from inferbus.jobs.store import JobStore
+from inferbus.jobs.sweeper import keep_sweeping
+
+
+@asynccontextmanager
+async def keeping_jobs(bus: NatsBus) -> AsyncIterator[JobStore]:
+    desk = Desk(bus, store := JobStore(Shelf(bus.link)))
+    await desk.start()
+    sweeper = tasks.spawn(keep_sweeping(store))
+    try:
+        yield store
+    finally:
+        await tasks.end_loops(sweeper)
+        await desk.stop()

@@ -1,0 +1,201 @@
+"""What can be done to a job. Every step may be cut short, repeated, or taken by two processes at once."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+
+import msgspec
+
+from inferbus import tasks
+from inferbus.errors import Code, InferError, invalid, quoted
+from inferbus.jobs import queue, records, subjects
+from inferbus.jobs.records import Content, Job, Order, Part, Record
+from inferbus.jobs.shelf import NEW, Shelf
+
+DEQUEUE_S = 1  # that a cancellation waits for; the rest goes on behind it
+PAGE_JOBS = 200
+PAGE_ROWS = 4096
+PAGE_BYTES = 512 * 1024
+
+_decode_content = msgspec.msgpack.Decoder(Content).decode
+
+
+class JobStore:
+    def __init__(self, shelf: Shelf, clock: Callable[[], float] = time.time) -> None:
+        self.shelf = shelf
+        self.clock = clock
+
+    async def open(self, owner: str, key: str, order: Order, keep_s: float) -> Record:
+        """The job that has this key, made now if there is none."""
+        new = records.new_record(owner, key, order, keep_s, self.clock())
+        subject = subjects.record(owner, records.slot_of(new.id))
+        while True:
+            found = await self.shelf.get(subjects.RECORDS, subject, Record)
+            if found is None:
+                await self._make_room(owner)
+            elif found[0].has_expired(self.clock()):
+                await self.purge(owner, found[0])
+            elif msgspec.json.encode(found[0].order, order="sorted") == msgspec.json.encode(order, order="sorted"):
+                return found[0]
+            else:
+                raise records.key_taken(key, "another model, version, outputs or parameters")
+            if await self.shelf.put(subject, new, found[1] if found else NEW):
+                return new
+
+    async def add(self, owner: str, job_id: str, first: int, rows: Sequence[bytes], more: bool) -> Job:
+        """Store rows from number `first` on. Those that the job has already are passed over."""
+        record, _ = await self.read(owner, job_id)
+        end, stored, checksum = first + len(rows), record.rows, record.checksum
+        _check_addition(record, first, rows, more)
+        while stored < end:
+            part = await self._add_part(
+                owner, record, stored, records.next_part(stored, rows, stored - first), checksum
+            )
+            stored, checksum = stored + part.count, part.checksum
+        self.shelf.link.post(subjects.NOTICES, b"")
+        while True:
+            record, revision = await self.read(owner, job_id)
+            _check_takes(record, end, more)
+            if record.sealed or (record.rows >= stored and more):
+                break
+            if stored > record.rows:
+                record.rows, record.checksum = stored, checksum
+            if not more and record.rows != end:
+                raise records.key_taken(record.key, f"{record.rows} rows, and these are only {end}")
+            record.sealed = not more
+            if await self._write(owner, record, revision):
+                break
+        return await self.status(owner, job_id)
+
+    async def status(self, owner: str, job_id: str) -> Job:
+        return (await self.settle(owner, job_id)).as_job()
+
+    async def page_of_jobs(self, owner: str, after: str) -> tuple[list[Job], str]:
+        """Some of an owner's jobs, and what to ask after for the rest, if there may be any."""
+        names = await self.shelf.counts(subjects.RECORDS, subjects.record(owner, "*"))
+        slots = sorted(slot for name in names if (slot := name.rpartition(".")[2]) > after)
+        reads = (self.shelf.get(subjects.RECORDS, subjects.record(owner, slot), Record) for slot in slots[:PAGE_JOBS])
+        found = [each[0] for each in await asyncio.gather(*reads) if each and not each[0].has_expired(self.clock())]
+        return [record.as_job() for record in found], slots[PAGE_JOBS - 1] if len(slots) > PAGE_JOBS else ""
+
+    async def results(self, owner: str, job_id: str, start: int) -> tuple[Job, list[bytes]]:
+        """A page of packed answers from row `start` on. It has one at least, if that row is answered."""
+        record = await self.settle(owner, job_id)
+        page: list[bytes] = []
+        room = min(PAGE_BYTES, self.shelf.link.max_message_bytes // 2)
+        while (row := start + len(page)) < record.answered and len(page) < PAGE_ROWS:
+            first, part = await self._part_with(job_id, row)
+            for stowed in (await self.content_of(part)).answers[row - first :]:
+                answer = await self.shelf.unstow(stowed) if isinstance(stowed, bytes) or not page else None
+                if answer is None or ((room := room - len(answer)) < 0 and page):
+                    return record.as_job(), page
+                page.append(answer)
+        return record.as_job(), page
+
+    async def cancel(self, owner: str, job_id: str) -> Job:
+        """What has been answered stays readable. A job that is done stays so."""
+        await self.settle(owner, job_id)
+        while True:
+            record, revision = await self.read(owner, job_id)
+            if record.as_job().state == "done":
+                return record.as_job()
+            was_cancelled, record.cancelled = record.cancelled, True
+            if was_cancelled or await self._write(owner, record, revision):
+                self.shelf.link.post(subjects.NOTICES, job_id.encode())
+                await asyncio.wait([tasks.spawn(self.dequeue(owner, record))], timeout=DEQUEUE_S)
+                return record.as_job()
+
+    async def settle(self, owner: str, job_id: str) -> Record:
+        """Count the answers that follow those counted. It looks again after writing, so none is ever missed."""
+        while True:
+            record, revision = await self.read(owner, job_id)
+            counted = record.answered
+            while record.has_work and record.answered < counted + PAGE_ROWS:
+                found = await self.part(job_id, record.answered)
+                if found is None or not found[0].done:
+                    break
+                record.answered, record.failed = record.answered + found[0].count, record.failed + found[0].failed
+            if record.answered == counted:
+                return record
+            await self._write(owner, record, revision)
+
+    async def read(self, owner: str, job_id: str) -> tuple[Record, int]:
+        found = await self.shelf.get(subjects.RECORDS, subjects.record(owner, records.slot_of(job_id)), Record)
+        if found is None or found[0].id != job_id or found[0].has_expired(self.clock()):
+            raise records.no_such_job(job_id)
+        return found
+
+    async def part(self, job_id: str, first: int) -> tuple[Part, int] | None:
+        return await self.shelf.get(subjects.DATA, subjects.data(job_id, first), Part)
+
+    async def content_of(self, part: Part) -> Content:
+        return _decode_content(await self.shelf.unstow(part.content))
+
+    async def put_part(self, job_id: str, first: int, part: Part, content: Content, replacing: int) -> int | None:
+        """The new revision, or None if another process was first."""
+        old, part.content = part.content, await self.shelf.stow(job_id, msgspec.msgpack.encode(content))
+        revision = await self.shelf.put(subjects.data(job_id, first), part, replacing)
+        await self.shelf.drop(old if revision else part.content)
+        return revision
+
+    async def dequeue(self, owner: str, record: Record) -> None:
+        with contextlib.suppress(InferError):  # workers drop what is left, and so does a sweep
+            await self.shelf.delete_each(subjects.WORK, subjects.work(record.order.model, owner, record.id))
+
+    async def purge(self, owner: str, record: Record) -> None:
+        """All but its record, which goes last so that this can be done again."""
+        await self.dequeue(owner, record)
+        await self.shelf.purge(subjects.DATA, subjects.data(record.id, "*"))
+
+    async def _make_room(self, owner: str) -> None:
+        await self.shelf.ensure_streams()
+        if len(await self.shelf.counts(subjects.RECORDS, subjects.record(owner, "*"))) >= records.MAX_JOBS:
+            problem = f"this owner has {records.MAX_JOBS} jobs, which is the limit"
+            raise InferError(Code.RESOURCE_EXHAUSTED, f"{problem}; let some expire, and put more rows in each")
+
+    async def _add_part(self, owner: str, record: Record, first: int, rows: Sequence[bytes], checksum: int) -> Part:
+        """An attempt that was cut short may have left a part here, of another length. That one stands."""
+        part = Part(len(rows), records.checksum_of(rows, checksum))
+        if not await self.put_part(record.id, first, part, Content([], list(rows)), NEW):
+            if (found := await self.part(record.id, first)) is None:
+                raise InferError(Code.ABORTED, "the job was being changed by another process; retry")
+            if found[0].count <= part.count and found[0].checksum != records.checksum_of(
+                rows[: found[0].count], checksum
+            ):
+                raise records.key_taken(record.key, "other rows")
+            part = found[0]
+        await queue.enqueue(self.shelf, owner, record, first, part.count)
+        return part
+
+    async def _part_with(self, job_id: str, row: int) -> tuple[int, Part]:
+        if found := await self.part(job_id, row):
+            return row, found[0]
+        first = row - row % records.PART_ROWS
+        while found := await self.part(job_id, first):
+            if row < first + found[0].count:
+                return first, found[0]
+            first += found[0].count
+        raise InferError(Code.INTERNAL, f"row {row} of job {job_id} is no longer in JetStream's files")
+
+    async def _write(self, owner: str, record: Record, revision: int) -> int | None:
+        record.changed_at = self.clock()
+        return await self.shelf.put(subjects.record(owner, records.slot_of(record.id)), record, revision)
+
+
+def _check_takes(record: Record, end: int, more: bool) -> None:
+    if record.cancelled:
+        raise InferError(Code.CANCELLED, f"the job with key {quoted(record.key)} was cancelled; choose another key")
+    if record.sealed and (end > record.rows or (end < record.rows and not more)):
+        raise records.key_taken(record.key, f"{record.rows} rows in all, not {end}")
+
+
+def _check_addition(record: Record, first: int, rows: Sequence[bytes], more: bool) -> None:
+    _check_takes(record, end := first + len(rows), more)
+    if not 0 <= first <= record.rows:
+        raise invalid(f"these rows begin at number {first}, but job {record.id} has {record.rows}; send those between")
+    if not first and end >= record.rows and records.checksum_of(rows[: record.rows]) != record.checksum:
+        raise records.key_taken(record.key, "other rows")
+    for number, row in enumerate(rows, first):
+        if len(row) > records.MAX_ROW_BYTES:
+            raise invalid(f"row {number} has {len(row)} bytes; the limit is {records.MAX_ROW_BYTES}")

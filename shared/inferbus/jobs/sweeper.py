@@ -1,0 +1,66 @@
+"""Removes the jobs that have expired, and queues again the parts that a crash of NATS has left in no queue."""
+
+import asyncio
+import logging
+import random
+
+from inferbus.errors import InferError
+from inferbus.jobs import queue, subjects
+from inferbus.jobs.records import Record
+from inferbus.jobs.shelf import NEW
+from inferbus.jobs.store import JobStore
+
+log = logging.getLogger(__name__)
+
+SWEEP_EVERY_S = 60
+
+
+async def keep_sweeping(store: JobStore) -> None:
+    """Every gateway and worker does this, and one of them sweeps each time."""
+    while True:
+        await asyncio.sleep(SWEEP_EVERY_S * random.uniform(0.25, 0.5))
+        try:
+            if await store.shelf.api(f"STREAM.INFO.{subjects.RECORDS}") and await _takes_turn(store):
+                await sweep(store)
+        except InferError as error:
+            log.debug("cannot sweep the jobs now: %s", error)
+
+
+async def sweep(store: JobStore) -> None:
+    shelf = store.shelf
+    queued = {each.job_id for each in await queue.waiting(shelf)}
+    began_at = store.clock()
+    for subject in await shelf.counts(subjects.RECORDS, subjects.record("*", "*")):
+        owner = subject.split(".")[-2]
+        try:
+            if (found := await shelf.get(subjects.RECORDS, subject, Record)) is None:
+                continue
+            record, revision = found
+            if record.has_expired(store.clock()):
+                await store.purge(owner, record)
+                await shelf.delete(subjects.RECORDS, revision)
+            elif record.cancelled and record.id in queued:
+                await store.dequeue(owner, record)
+            elif record.has_work and record.id not in queued and record.changed_at < began_at - SWEEP_EVERY_S / 4:
+                await _queue_again(store, owner, await store.settle(owner, record.id))
+        except InferError as error:
+            if not shelf.link.connected:
+                raise
+            log.warning("cannot sweep %s: %s", subject, error)
+
+
+async def _takes_turn(store: JobStore) -> bool:
+    swept_at, revision = await store.shelf.get(subjects.RECORDS, subjects.SWEEP, float) or (0, NEW)
+    due = abs(store.clock() - swept_at) >= SWEEP_EVERY_S
+    return due and bool(await store.shelf.put(subjects.SWEEP, store.clock(), revision))
+
+
+async def _queue_again(store: JobStore, owner: str, record: Record) -> None:
+    first = record.answered
+    while first < record.rows:
+        if (found := await store.part(record.id, first)) is None:
+            log.error("job %s has lost its rows from number %d on; cancel it, and submit it again", record.id, first)
+            return
+        if not found[0].done:
+            await queue.enqueue(store.shelf, owner, record, first, found[0].count)
+        first += found[0].count

@@ -1,0 +1,110 @@
+"""Starts a shift for each model and owner whose rows wait."""
+
+import asyncio
+import logging
+import time
+
+from inferbus import tasks
+from inferbus.bus.nats import NatsBus
+from inferbus.bus.nats.subjects import model_token
+from inferbus.caller import Caller
+from inferbus.errors import InferError, quoted
+from inferbus.jobs import queue, subjects
+from inferbus.jobs.store import JobStore
+from inferbus.registry.base import Registry
+from inferbus_workers.jobs.shift import Shift
+
+log = logging.getLogger(__name__)
+
+TICK_S = 1
+IDLE_LOOK_S = 5  # a notice may be lost
+MIN_PAUSE_S = 0.05
+LOOKING_SHARE = 0.05  # of the time, at most, however many jobs wait
+MAX_SHIFTS = 16
+TURN_S = 30  # of a shift, while more than that many have work
+STOP_PATIENCE_S = 3
+
+_Key = tuple[str, str]  # a model and an owner
+
+
+class JobRunner:
+    def __init__(self, bus: NatsBus, registry: Registry, store: JobStore) -> None:
+        self._bus = bus
+        self._registry = registry
+        self._caller = Caller(bus)
+        self._store = store
+        self._shifts: dict[_Key, tuple[Shift, asyncio.Task[None]]] = {}
+        self._began_at: dict[_Key, float] = {}
+        self._news = asyncio.Event()
+        self._loops: list[asyncio.Task[None]] = []
+        self._reported = ""
+
+    async def start(self) -> None:
+        await self._store.shelf.link.subscribe(subjects.NOTICES, lambda notice: self._note(notice.data))
+        self._store.shelf.link.on_connect.append(self._news.set)
+        self._loops = [tasks.spawn(self._keep_looking()), tasks.spawn(self._keep_claims())]
+
+    async def stop(self) -> None:
+        """Store what has been answered, and give the rest back."""
+        await tasks.end_loops(*self._loops)
+        for shift, _ in self._shifts.values():
+            shift.interrupt()
+        await tasks.poll_until(lambda: not self._shifts, STOP_PATIENCE_S)
+        await tasks.end_loops(*(task for _, task in self._shifts.values()))
+
+    def _serves(self, model: str) -> bool:
+        record = self._registry.catalog.models.get(model)
+        return record is not None and record.pulling and self._bus.consumes(model)
+
+    def _note(self, cancelled: bytes) -> None:
+        self._news.set()
+        for shift, _ in self._shifts.values():
+            if cancelled and shift.holds(cancelled.decode("latin-1")):
+                shift.interrupt()
+
+    async def _keep_claims(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_S)
+            for (model, _), (shift, _) in self._shifts.items():
+                shift.show_progress()
+                if not self._serves(model):
+                    shift.interrupt()
+
+    async def _keep_looking(self) -> None:
+        while True:
+            self._news.clear()
+            began_at = time.monotonic()
+            try:
+                waiting = await queue.waiting(self._store.shelf)
+            except InferError:  # the link and the models' queues say what is wrong with NATS
+                await asyncio.sleep(TICK_S)
+                continue
+            spent_s = time.monotonic() - began_at
+            self._begin_shifts(waiting)
+            await asyncio.sleep(min(max(MIN_PAUSE_S, spent_s / LOOKING_SHARE), TICK_S))
+            await tasks.wait_for(self._news, TICK_S if waiting else IDLE_LOOK_S)
+
+    def _begin_shifts(self, waiting: list[queue.Waiting]) -> None:
+        names = (
+            {subjects.tenant_of(model_token(name)): name for name in self._registry.catalog.models} if waiting else {}
+        )
+        keys = {(names[each.model], each.owner) for each in waiting if self._serves(names.get(each.model, ""))}
+        self._began_at = {key: self._began_at.get(key, 0) for key in keys | self._shifts.keys()}
+        for key in sorted(keys - self._shifts.keys(), key=self._began_at.__getitem__):
+            if len(self._shifts) == MAX_SHIFTS:
+                oldest = min(self._shifts, key=self._began_at.__getitem__)
+                self._shifts[oldest][0].winding_down |= time.monotonic() - self._began_at[oldest] > TURN_S
+                return
+            shift = Shift(self._caller, self._store, *key, self._serves)
+            self._shifts[key], self._began_at[key] = (shift, tasks.spawn(self._work(key, shift))), time.monotonic()
+
+    async def _work(self, key: _Key, shift: Shift) -> None:
+        try:
+            await shift.run()
+        except InferError as error:
+            if error.message != self._reported and not shift.interrupted:
+                log.warning("the jobs of model %s must wait: %s", quoted(key[0]), error)
+            self._reported = error.message
+            await asyncio.sleep(0 if shift.interrupted else TICK_S)
+        finally:
+            del self._shifts[key]
