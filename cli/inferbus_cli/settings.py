@@ -6,6 +6,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, IPvAnyNetwork, model_validator
 
+from inferbus.labels import read_labels
+from inferbus.sizes import read_size
 from inferbus_cli import compound_flags
 from inferbus_cli.broker_settings import Brokers, Producers
 from inferbus_cli.compound_flags import LocalCache, RedisCache, TraceConfig
@@ -22,13 +24,21 @@ def _switch_as_number(value: object) -> object:
     return {"true": 1, "on": 1, "false": 0, "off": 0}.get(str(value).lower(), value)
 
 
+def _checked_labels(text: str) -> str:
+    read_labels(text)
+    return text
+
+
 AnyCase = BeforeValidator(lambda value: str(value).lower())
 Level = Annotated[int, BeforeValidator(_switch_as_number)]
 Port = Annotated[int, Field(ge=0, le=65535)]
+Size = Annotated[int, BeforeValidator(lambda value: read_size(str(value)))]
 Pattern = Annotated[str, AfterValidator(_checked_pattern)]
 
 LOOPBACK = "127.0.0.1"
 ABANDONED_WORK_S = 1.0  # how long a worker drains once its own gateway has
+
+_PLACEMENT = "leave the models that this host cannot run to other workers, instead of failing"
 
 
 class Common(BaseModel, protected_namespaces=()):
@@ -137,6 +147,13 @@ class Models(Common):
         [], description="a variable for models, as NAME=VALUE, or a withheld one's NAME or pattern; may be repeated"
     )
     rate_limit_resource: list[str] = Field([], description="how much there is of a resource, as NAME:COUNT[:GPU]")
+    placement: bool = Field(False, description=_PLACEMENT)
+    labels: Annotated[str, AfterValidator(_checked_labels)] = Field(
+        "", description="what this host offers to models that ask, as KEY=VALUE with commas between"
+    )
+    model_memory: Size = Field(0, ge=0, description="host memory for each worker's models, such as 8GiB; 0 is no limit")
+    load_on_demand: bool = Field(False, description="load a model when a request comes for it, unless it is pinned")
+    idle_unload_secs: float = Field(900, ge=0, description="unload a model on demand after this long unused; 0 never")
     gpus: str = Field("auto", description="the GPUs to use: auto, all, none, or numbers or UUIDs with commas between")
     gpu_models_on_cpu: bool = Field(False, description="run KIND_GPU instances on the CPU where their GPU is lacking")
     gpu_reload_room: bool = Field(True, description="keep GPU memory free for a reload, in poll and explicit mode")
@@ -177,12 +194,17 @@ class ServeSettings(Front, Models):
 class GatewaySettings(Front, Brokers):
     """Take HTTP and gRPC requests, and publish them for a cluster's workers."""
 
-    min_workers: int = Field(1, ge=1, description="how many workers must have started before the gateway is ready")
+    min_workers: int = Field(
+        1,
+        ge=0,
+        description="how many workers must have started before the gateway is ready; with 0, requests wait for one",
+    )
 
 
 class WorkerSettings(Models, Brokers):
     """Load a model repository, and serve a cluster's queues."""
 
+    placement: bool = Field(True, description=_PLACEMENT)
     health_port: Port = Field(0, description="port for a worker's /v2/health/live and /v2/health/ready; 0 is none")
     health_address: str = Field(LOOPBACK, description="address for that port")
 

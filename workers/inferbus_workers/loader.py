@@ -1,35 +1,40 @@
 """Loads, reloads and unloads models. An ensemble's steps load before it, and what has not changed is kept."""
 
 import asyncio
-import copy
 import logging
+import math
 import tempfile
 import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from inferbus import tasks
-from inferbus.config.rules import check_config, check_instances, is_ensemble
+from inferbus.config.rules import is_ensemble
 from inferbus.errors import LoadError, quoted
 from inferbus.protos import Message
-from inferbus_workers.cache.lookup import ResponseCache, digest_of
+from inferbus_workers.backends.catalog import UnknownBackendError
+from inferbus_workers.building import Builder, LoadOptions
+from inferbus_workers.devices.memory import DoesNotFit
 from inferbus_workers.ensemble.graph import Step, steps_of
+from inferbus_workers.ensemble.part import Part
 from inferbus_workers.ensemble.scheduler import EnsembleScheduler
 from inferbus_workers.facilities import Facilities
-from inferbus_workers.instance.group import InstanceGroup
+from inferbus_workers.fleet.placement import NoRoomError, UnfitError
+from inferbus_workers.fleet.remote import RemoteParts
+from inferbus_workers.fleet.versions import pick_for
+from inferbus_workers.fleet.view import View
 from inferbus_workers.model import Model
-from inferbus_workers.repository import ModelSource, files_of, labels_of, read_model
-from inferbus_workers.scheduling.dynamic import DynamicScheduler
-from inferbus_workers.scheduling.sequences import SequenceScheduler
+from inferbus_workers.repository import ModelSource, layout_of, read_model
 from inferbus_workers.scheduling.version import ServedVersion
-from inferbus_workers.sources.base import Checkout, Offer
+from inferbus_workers.sources.base import Offer
 from inferbus_workers.sources.folder import FolderOffer
-from inferbus_workers.statistics import Statistics
-from inferbus_workers.support import ignored_fields, refuse_unsupported
 
 log = logging.getLogger(__name__)
+
+ROOM_RETRY_S = 30  # how often a model that was declined for lack of memory is tried again
 
 
 @dataclass(frozen=True)
@@ -38,13 +43,6 @@ class Override:
 
     config: Message
     scratch: "tempfile.TemporaryDirectory[str] | None" = None
-
-
-@dataclass(frozen=True)
-class LoadOptions:
-    config_name: str = ""
-    at_once: int = 4
-    retries: int = 0
 
 
 @dataclass
@@ -61,17 +59,21 @@ class Loader:
         models: Mapping[str, Model],
         facilities: Facilities,
         options: LoadOptions,
-        new_statistics: Callable[[], Statistics],
+        builder: Builder,
+        view: View,
+        why_unfit: Callable[[Message], str] | None,
     ) -> None:
+        """With `why_unfit`, models that this host cannot run are left to other workers. Without, they fail."""
         self._models = models
         self._facilities = facilities
         self._options = options
-        self._new_statistics = new_statistics
-        self._slots = asyncio.Semaphore(options.at_once)
+        self._builder = builder
+        self._view = view
+        self._why_unfit = why_unfit
+        self._remote = RemoteParts(view)
         self._steps: dict[str, set[str]] = {}
         self._overrides: dict[str, Override | None] = {}
         self._origins = weakref.WeakKeyDictionary[ServedVersion, tuple[object, ...]]()  # also keeps scratch files
-        self._checkouts = weakref.WeakKeyDictionary[ServedVersion, Checkout]()
         self._unloads: set[asyncio.Task[None]] = set()
 
     async def load(
@@ -88,13 +90,31 @@ class Loader:
             raise
         return {name: load.result() for name, load in attempt.loads.items() if load.result()}
 
+    async def reload(self, model: Model) -> None:
+        """Load it again, unless it has been unloaded meanwhile."""
+        if model.wanted:
+            await self._load_model(model, _Attempt(), only_if_wanted=True)
+
+    async def hand_over(self, model: Model) -> None:
+        """Stop serving a model that no longer fits this host, now that others serve it."""
+        async with model.lock:
+            if model.declined and model.serving:
+                model.begin_unloading()
+                self._rewire()
+                await model.unload(self._facilities.bus, empties_queue=False)
+        self._facilities.on_state_change()
+
+    def follow_steps(self, changed_here: bool) -> None:
+        if self._remote.refresh() or changed_here:
+            self._rewire()
+
     async def unload(self, name: str, with_steps: bool = False) -> None:
         """Returns once the model takes no more requests. It finishes those that it has in the background."""
         model = self._models[name]
         await model.lock.acquire()
         steps = self._steps.pop(name, set())
         self._overrides.pop(name, None)
-        model.wanted = False
+        model.wanted, model.declined, model.lacks_steps = False, "", ()
         model.begin_unloading()
         self._rewire()
         self._unloads.add(unloading := tasks.spawn(self._finish_unloading(model, steps if with_steps else set())))
@@ -117,7 +137,7 @@ class Loader:
             model.lock.release()
         log.info("unloaded model %s", quoted(model.name))
         self._facilities.on_state_change()
-        for step in steps - {step for others in self._steps.values() for step in others}:
+        for step in (steps & self._models.keys()) - {step for others in self._steps.values() for step in others}:
             await self.unload(step, with_steps=True)
 
     def _load_once(self, name: str, attempt: _Attempt) -> "asyncio.Task[str]":
@@ -125,67 +145,101 @@ class Loader:
             attempt.loads[name] = asyncio.create_task(self._load_model(self._models[name], attempt))
         return attempt.loads[name]
 
-    async def _load_model(self, model: Model, attempt: _Attempt) -> str:
+    async def _load_model(self, model: Model, attempt: _Attempt, only_if_wanted: bool = False) -> str:
         async with model.lock:
+            if only_if_wanted and not model.wanted:
+                return ""
             override = attempt.overrides.get(model.name, self._overrides.get(model.name))
             steps_before = self._steps.get(model.name)
             for _ in range(1 + self._options.retries):
                 if not (problem := await self._try_loading(model, override, attempt)):
-                    self._overrides[model.name] = override
                     break
-            else:
+            if problem and (rollout := model.rollout) and rollout.on_trial is not None:
+                reason = f"version {rollout.candidate} did not load: {problem}"
+                self._view.roll_back(model.name, rollout, model.newest, reason)
+                problem = await self._try_loading(model, override, attempt)
+            if problem:
                 self._steps[model.name] = steps_before or set()
                 model.give_up(problem)
+            else:
+                self._overrides[model.name] = override
             self._rewire()
             return problem
 
     async def _try_loading(self, model: Model, override: Override | None, attempt: _Attempt) -> str:
-        versions: list[ServedVersion] = []
-        before = set(model.versions.values())
-        offer = model.offer
+        offer, rollout, before = model.offer, self._view.rollout(model.name), set(model.versions.values())
         if override and override.scratch:
             offer = FolderOffer(model.name, Path(override.scratch.name, model.name))
-        if offer is None:
-            log.error("cannot load model %s: it is not in the model repository", quoted(model.name))
-            return "it is not in the model repository"
+        versions: list[ServedVersion] = []
         try:
-            config, config_name = override.config if override else None, self._options.config_name
-            outline = await offer.outline()
-            sources = read_model(model.name, outline.folder, config, config_name)
-            model.begin_loading(numbers := [source.version for source in sources])
+            if offer is None:
+                raise LoadError("it is not in the model repository")
+            folder = (outline := await offer.outline()).folder
+            model.newest = max(layout_of(folder).versions, default=0)
+            pick = partial(pick_for, rollout, model.versions)
+            sources = read_model(model.name, folder, override and override.config, self._options.config_name, pick)
+            self._check_fit(sources)
+            model.begin_loading([source.version for source in sources])
             self._facilities.on_state_change()
-            if (checkout := await offer.fetch(numbers)).folder != outline.folder:
-                sources = read_model(model.name, checkout.folder, config, config_name)
-            await self._load_steps(model.name, sources, attempt)
+            await self._load_steps(model, sources, attempt)
             for source in sources:
-                versions.append(await self._reuse_or_load(model, offer, source, override))
-                self._checkouts.setdefault(versions[-1], checkout)
-            await model.serve(versions, self._facilities.bus)
+                versions.append(await self._reuse_or_build(model, offer, source, override))
+            del outline  # it has kept the folder until now
+            model.rollout, model.declined = rollout, ""
+            await model.serve(versions, self._facilities.bus, self._view)
         except BaseException as error:
             await asyncio.gather(*(version.stop() for version in versions if version not in before))
             if not isinstance(error, Exception):
                 raise
-            expected = isinstance(error, LoadError)
-            problem = str(error) if expected else f"{offer.where}: {error!r}"
-            log.error("cannot load model %s: %s", quoted(model.name), problem, exc_info=not expected)
-            return problem
+            model.rollout = rollout
+            return self._note_failure(model, error)
         if set(versions) != before:
-            log.info("loaded model %s, version %s", quoted(model.name), ", ".join(map(str, model.versions)))
+            log.info("loaded model %s, version %s", quoted(model.name), ", ".join(str(v.number) for v in versions))
         return ""
 
-    async def _load_steps(self, name: str, sources: list[ModelSource], attempt: _Attempt) -> None:
+    def _check_fit(self, sources: list[ModelSource]) -> None:
+        for source in sources:
+            with source.blamed():
+                reason = self._why_unfit(source.config) if self._why_unfit else ""
+            if reason:
+                raise UnfitError(reason)
+
+    def _note_failure(self, model: Model, error: Exception) -> str:
+        causes = (error, error.__context__)  # an error that names its file stands in for the first
+        unsuited = any(isinstance(each, UnfitError | UnknownBackendError) for each in causes)
+        full = any(isinstance(each, NoRoomError | DoesNotFit) for each in causes)
+        # A reload that lacks only room has failed. One that asks for another kind of host moves the model there.
+        if self._why_unfit and (unsuited or (full and not model.serving)):
+            model.retry_at = time.monotonic() + ROOM_RETRY_S if full else math.inf
+            if model.declined != str(error):
+                log.warning("leaving model %s to other workers: %s", quoted(model.name), error)
+            model.give_up("")
+            model.declined, model.wanted = str(error), True
+            return ""
+        expected = isinstance(error, LoadError)
+        problem = str(error) if expected else f"{model.offer and model.offer.where}: {error!r}"
+        log.error("cannot load model %s: %s", quoted(model.name), problem, exc_info=not expected)
+        model.declined = ""
+        return problem
+
+    async def _load_steps(self, model: Model, sources: list[ModelSource], attempt: _Attempt) -> None:
         steps = {step.model: (step, source) for source in sources for step in _steps_in(source)}
-        self._steps[name] = set(steps)
+        self._steps[model.name] = set(steps)
         for step, source in steps.values():
             with source.blamed():
-                if step.model not in self._models:
+                if step.model not in self._models and not self._why_unfit:
                     raise LoadError(f"{step} is not in the model repository")
-                if name in self.reachable_from(step.model):
+                if model.name in self.reachable_from(step.model):
                     raise LoadError(f"{step} leads back to this ensemble")
-        if steps:
-            await asyncio.wait([self._load_once(step, attempt) for step in steps])
+        if own := steps.keys() & self._models.keys():
+            await asyncio.wait([self._load_once(step, attempt) for step in own])
+        elsewhere = [step for name, (step, _) in steps.items() if name not in own or self._models[name].declined]
+        if lacking := [step.model for step in elsewhere if not self._remote.find(step)]:
+            model.lacks_steps = lacking
+            raise UnfitError(f"no worker serves its step {quoted(lacking[0])} yet")
+        model.lacks_steps = ()
 
-    async def _reuse_or_load(
+    async def _reuse_or_build(
         self, model: Model, offer: Offer, source: ModelSource, override: Override | None
     ) -> ServedVersion:
         stamp = await offer.stamp(source.version)
@@ -193,45 +247,19 @@ class Loader:
         current = model.versions.get(source.version)
         if current and self._origins[current] == origin and not (current.trouble or is_ensemble(source.config)):
             return current
-        for path in ignored_fields(source.config):
-            log.warning("%s: %s has no effect in this release", source.config_path, path)
-        began, store = time.monotonic(), self._facilities.cache
-        # Also for a model that is not cached, since an ensemble around it may be.
-        files = (
-            await asyncio.to_thread(digest_of, source.folder, files_of(source.folder, source.version)) if store else b""
-        )
-        version = await self._load_version(source, model.statistics.setdefault(source.version, self._new_statistics()))
-        version.load_s, version.digest, self._origins[version] = time.monotonic() - began, files + origin[1], origin
-        if version.config.response_cache.enable and store is None:
-            log.warning("%s: response_cache has no effect without --cache-config", source.config_path)
-        elif version.config.response_cache.enable and store is not None:
-            version.cache = ResponseCache(store, self._facilities.bus)
+        version = await self._builder.build(model, offer, source, self._find_part, partial(self._note_waking, model))
+        self._origins[version] = origin
         return version
 
-    async def _load_version(self, source: ModelSource, statistics: Statistics) -> ServedVersion:
-        bus, labels = self._facilities.bus, labels_of(source, source.config)
-        with source.blamed():
-            refuse_unsupported(source.config)
-            check_instances(source.config)
-            if is_ensemble(source.config):
-                check_config(config := copy.deepcopy(source.config))
-                return EnsembleScheduler(source.version, config, labels, statistics, bus, self._find_part)
-            if not (self._facilities.completes_configs or source.config.output):
-                raise LoadError("it lists no output, and --disable-auto-complete-config leaves it so; list the tensors")
-        instances = InstanceGroup(source, self._facilities)
-        async with self._slots:
-            await instances.start()
-        try:
-            if instances.config.HasField("sequence_batching"):
-                return SequenceScheduler(source.version, instances, labels, statistics, bus, source.folder)
-            return DynamicScheduler(source.version, instances, labels, statistics, bus)
-        except BaseException:
-            await instances.stop()
-            raise
+    def _note_waking(self, model: Model) -> None:
+        model.resize()
+        self._rewire()
 
-    def _find_part(self, step: Step) -> ServedVersion:
+    def _find_part(self, step: Step) -> Part:
         model = self._models.get(step.model)
         if model is None or not model.serving:
+            if self._why_unfit and (model is None or model.wanted) and (remote := self._remote.find(step)):
+                return remote
             raise LoadError(
                 f"{step} did not load: {model.problem}" if model and model.problem else f"{step} is unloaded"
             )

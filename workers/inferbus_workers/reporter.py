@@ -32,7 +32,9 @@ class Reporter:
         self._metrics = metrics
         self._metrics_changed = False
         metrics.on_change = self._note_metrics
-        self._id = secrets.token_hex(8)
+        self.id = secrets.token_hex(8)
+        self.labels: dict[str, str] = {}
+        self.memory_budget_bytes = 0
         self._registry = registry
         self._models = models
         self._devices = devices
@@ -53,7 +55,7 @@ class Reporter:
             if self._unsent is not None:
                 await self._send_counts()
             await self._send_counts()
-            await self._registry.leave(self._id)
+            await self._registry.leave(self.id)
 
     def _note_metrics(self) -> None:
         self._metrics_changed = True
@@ -65,7 +67,7 @@ class Reporter:
             changed = await tasks.wait_for(self._state_changed, RENEW_EVERY_S)
             self._state_changed.clear()
             try:
-                if changed or not await self._registry.renew(self._id):
+                if changed or not await self._registry.renew(self.id):
                     await self._registry.announce(self._record())
                     if not changed:  # the registry has lost what it was told
                         self._note_metrics()
@@ -86,7 +88,7 @@ class Reporter:
                 await self._send_counts()
                 if self._metrics_changed:
                     self._metrics_changed = False
-                    await self._registry.put_metrics(self._id, self._metrics.as_json())
+                    await self._registry.put_metrics(self.id, self._metrics.as_json())
             except InferError:
                 self._metrics_changed = True
                 self.note_count()
@@ -94,7 +96,7 @@ class Reporter:
 
     async def _send_counts(self) -> None:
         self._unsent = self._unsent or (next(self._sequences), self._take_counts())
-        await self._registry.add_counts(self._id, *self._unsent)
+        await self._registry.add_counts(self.id, *self._unsent)
         self._unsent = None
 
     def _take_counts(self) -> Counts:
@@ -109,10 +111,12 @@ class Reporter:
     def _record(self) -> WorkerRecord:
         models = {name: model.record() for name, model in self._models.items()}
         return WorkerRecord(
-            id=self._id,
+            id=self.id,
             host=socket.gethostname(),
             started=self.started,
             models=models,
+            labels=self.labels,
+            memory_budget_bytes=self.memory_budget_bytes,
             devices=self._devices.records(),
             takes_orders=self.takes_orders,
             outcomes=dict(self.outcomes),

@@ -3,7 +3,7 @@
 import copy
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +17,8 @@ from inferbus_workers.backends.catalog import fill_backend
 from inferbus_workers.files import find_file
 
 CONFIG_FILE = "config.pbtxt"
+
+Pick = Callable[[Message, list[int]], list[int]]  # given the config, and the versions on disk
 
 _VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
 _STRAY_FOLDERS = {"__pycache__", "__MACOSX", "lost+found"}
@@ -77,8 +79,10 @@ def layout_of(folder: Path, config_name: str = "") -> Layout:
     return Layout(on_disk, shared or (own[max(own)] if own else None), own)
 
 
-def read_model(name: str, folder: Path, override: Message | None = None, config_name: str = "") -> list[ModelSource]:
-    """Give the versions that the version policy picks, lowest first."""
+def read_model(
+    name: str, folder: Path, override: Message | None = None, config_name: str = "", pick: Pick | None = None
+) -> list[ModelSource]:
+    """Give the versions that the version policy picks, or `pick` does, lowest first."""
     layout = layout_of(folder, config_name)
 
     def read(path: Path | None) -> tuple[str, Message]:
@@ -89,7 +93,7 @@ def read_model(name: str, folder: Path, override: Message | None = None, config_
 
     text, governing = read(layout.governing)
     with _blaming(layout.governing or folder, text):
-        versions = pick_versions(governing, layout.versions)
+        versions = (pick or pick_versions)(governing, layout.versions)
     sources = []
     for number in versions:
         path = layout.config_of(number)

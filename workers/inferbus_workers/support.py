@@ -7,6 +7,7 @@ from inferbus.errors import LoadError, quoted
 from inferbus.protos import Message
 from inferbus_workers.devices.parameters import DEVICE_PARAMETERS, read_device_parameters
 from inferbus_workers.ensemble.graph import RUN_IF
+from inferbus_workers.fleet import terms
 from inferbus_workers.padding import PAD
 from inferbus_workers.safety import AT_MOST_ONCE, HANG_TIMEOUT, hang_timeout_s, runs_at_most_once
 from inferbus_workers.scheduling.background import BATCH_MS, MIN_SHARE, read_background_policy
@@ -22,7 +23,17 @@ _IGNORED = (
     "optimization.eager_batching",
 )
 _IGNORED_IN_GROUPS = ("secondary_devices", "profile", "host_policy")
-_OWN_PARAMETERS = (PAD, f"{RUN_IF}STEP", BATCH_MS, MIN_SHARE, AT_MOST_ONCE, HANG_TIMEOUT, *DEVICE_PARAMETERS)
+_OWN_PARAMETERS = (
+    terms.LABELS,
+    *terms.OF_INSTANCES,
+    PAD,
+    f"{RUN_IF}STEP",
+    BATCH_MS,
+    MIN_SHARE,
+    AT_MOST_ONCE,
+    HANG_TIMEOUT,
+    *DEVICE_PARAMETERS,
+)
 
 
 def refuse_unsupported(config: Message) -> None:
@@ -38,6 +49,7 @@ def refuse_unsupported(config: Message) -> None:
         if key.startswith("inferbus.") and key not in _OWN_PARAMETERS and not key.startswith((PAD, RUN_IF)):
             raise LoadError(f"parameter {quoted(key)} is not known; ours are {', '.join(_OWN_PARAMETERS)}")
     runs_at_most_once(config)
+    terms.read_terms(config)
     read_background_policy(config)
     read_device_parameters(config)
     hang_timeout_s(config, 0)
@@ -50,7 +62,11 @@ def ignored_fields(config: Message) -> Iterator[str]:
             yield f"instance_group.{name}"
     if is_ensemble(config) and config.optimization.priority:
         yield "optimization.priority"
-    misplaced = (BATCH_MS, MIN_SHARE, PAD, HANG_TIMEOUT, *DEVICE_PARAMETERS) if is_ensemble(config) else RUN_IF
+    misplaced = (
+        (*terms.OF_INSTANCES, BATCH_MS, MIN_SHARE, PAD, HANG_TIMEOUT, *DEVICE_PARAMETERS)
+        if is_ensemble(config)
+        else RUN_IF
+    )
     yield from (f"parameters.{key}" for key in sorted(config.parameters) if key.startswith(misplaced))
 
 

@@ -13,23 +13,38 @@ from inferbus.bus.base import Bus
 from inferbus.errors import SetupError, quoted
 from inferbus.memory.pool import Pool
 from inferbus.registry.base import Registry
+from inferbus_workers.building import Builder, LoadOptions
 from inferbus_workers.cache.stores import Store
 from inferbus_workers.control import Control
 from inferbus_workers.custom_metrics import CustomMetrics
 from inferbus_workers.devices.inventory import DeviceOptions, Devices
 from inferbus_workers.devices.monitor import GpuMonitor
 from inferbus_workers.facilities import Facilities
+from inferbus_workers.fleet.follower import Follower
+from inferbus_workers.fleet.keeper import Keeper
+from inferbus_workers.fleet.placement import why_unfit
+from inferbus_workers.fleet.residency import Residency
+from inferbus_workers.fleet.view import View
 from inferbus_workers.instance.frames import Configure
-from inferbus_workers.loader import Loader, LoadOptions
+from inferbus_workers.loader import Loader
 from inferbus_workers.model import Model
 from inferbus_workers.rate_limiter import RateLimiter
 from inferbus_workers.reporter import Reporter
+from inferbus_workers.scheduling.version import ServedVersion
 from inferbus_workers.services import Services
 from inferbus_workers.sources.folder import FolderSource
 from inferbus_workers.sources.merged import Sources
 from inferbus_workers.statistics import Statistics
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class FleetOptions:
+    places: bool = False  # models that this host cannot run are left to others
+    labels: Mapping[str, str] = field(default_factory=dict)
+    memory_bytes: int = 0
+    idle_unload_s: float = 0
 
 
 @dataclass(frozen=True)
@@ -45,6 +60,7 @@ class WorkerOptions:
     cache: Store | None = None
     summarises_latency: bool = False
     devices: DeviceOptions = field(default_factory=DeviceOptions)
+    fleet: FleetOptions = field(default_factory=FleetOptions)
 
 
 class Worker:
@@ -70,7 +86,15 @@ class Worker:
             devices,
         )
         new_statistics = partial(Statistics, self._reporter.note_count, options.summarises_latency)
-        self._loader = Loader(self._models, facilities, options.loading, new_statistics)
+        fleet, view = options.fleet, View(registry, self._reporter.id)
+        self._reporter.labels, self._reporter.memory_budget_bytes = dict(fleet.labels), fleet.memory_bytes
+        residency = Residency(self._all_versions, fleet.memory_bytes)
+        devices.make_room = residency.free_gpu
+        keeper = Keeper(self._models, bus, view, fleet.idle_unload_s)
+        self._builder = Builder(facilities, options.loading, residency, new_statistics, keeper.role_of)
+        judge = partial(why_unfit, fleet.labels, devices) if fleet.places else None
+        self._loader = Loader(self._models, facilities, options.loading, self._builder, view, judge)
+        self._follower = Follower(self._models, view, self._loader, keeper, residency, self._sources.refresh)
         self._control = Control(self._models, self._sources, self._loader, registry, self._reporter)
         self._log_settings = logs.current
         registry.on_change.append(self._pass_log_settings_on)
@@ -80,6 +104,7 @@ class Worker:
         names = await self._control.start(self._options.mode, names)
         self._reporter.start()
         self._gpu_monitor.start()
+        self._follower.start()
         failed = [name for name in names if name not in self._models]
         for name in failed:
             log.error("cannot load model %s: the repository has only %s", quoted(name), quoted(list(self._models)))
@@ -94,11 +119,12 @@ class Worker:
                 "to serve the other models anyway, pass --exit-on-error=false"
             )
         self._control.follow(self._options.poll_s)
-        self._reporter.started = True
+        self._reporter.started = self._builder.tries_everything = True
         self._reporter.note_state_change()
 
     async def stop(self, drain_s: float) -> None:
         await self._control.stop()
+        await self._follower.stop()
         await self._loader.cancel()
         try:
             async with asyncio.timeout(drain_s):
@@ -119,12 +145,14 @@ class Worker:
         for depth in sorted(set(depths.values()), reverse=True):
             await asyncio.gather(*(model.drain() for model in depths if depths[model] == depth))
 
+    def _all_versions(self) -> list[ServedVersion]:
+        return [version for model in self._models.values() for version in model.all_versions]
+
     def _takes_calls(self, name: str) -> bool:
         return name in self._models and self._models[name].pulling
 
     def _pass_log_settings_on(self) -> None:
         if logs.current != self._log_settings:
             self._log_settings = logs.current
-            for model in self._models.values():
-                for version in model.all_versions:
-                    version.tell_instances(Configure(logs.current))
+            for version in self._all_versions():
+                version.tell_instances(Configure(logs.current))

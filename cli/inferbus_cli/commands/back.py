@@ -4,6 +4,7 @@ import os
 
 from inferbus.bus.base import Bus
 from inferbus.host import usable_cores
+from inferbus.labels import read_labels
 from inferbus.memory.pool import Pool
 from inferbus.registry.base import Registry
 from inferbus_cli.compound_flags import (
@@ -16,11 +17,11 @@ from inferbus_cli.compound_flags import (
 )
 from inferbus_cli.settings import Models
 from inferbus_workers.backends.base import DEFAULT_MAX_BATCH_VARIABLE, PLUGINS_VARIABLE, VERSION_COMPATIBLE_VARIABLE
+from inferbus_workers.building import LoadOptions
 from inferbus_workers.cache.stores import LocalStore, RedisStore, Store
 from inferbus_workers.devices.inventory import DeviceOptions
 from inferbus_workers.instance.variables import give_to_models
-from inferbus_workers.loader import LoadOptions
-from inferbus_workers.worker import Worker, WorkerOptions
+from inferbus_workers.worker import FleetOptions, Worker, WorkerOptions
 
 
 def new_worker(settings: Models, bus: Bus, registry: Registry, pool: Pool) -> Worker:
@@ -34,13 +35,21 @@ def new_worker(settings: Models, bus: Bus, registry: Registry, pool: Pool) -> Wo
         settings.cores or usable_cores(),
         settings.model_control_mode,
         settings.repository_poll_secs,
-        LoadOptions(settings.model_config_name, settings.model_load_thread_count, settings.model_load_retry_count),
+        LoadOptions(
+            settings.model_config_name,
+            settings.model_load_thread_count,
+            settings.model_load_retry_count,
+            settings.load_on_demand,
+        ),
         completes_configs=not (settings.disable_auto_complete_config or settings.strict_model_config),
         hang_timeout_s=settings.hang_timeout_secs,
         resource_limits=None if settings.rate_limit == "off" else read_resources(settings.rate_limit_resource),
         cache=_store(settings.cache()),
         summarises_latency=read_metrics_config(settings.metrics_config).summary_latencies,
         devices=_device_options(settings),
+        fleet=FleetOptions(
+            settings.placement, read_labels(settings.labels), settings.model_memory, settings.idle_unload_secs
+        ),
     )
     return Worker(bus, registry, pool, options)
 

@@ -12,7 +12,7 @@ import msgspec
 from inferbus import logs, tasks
 from inferbus.errors import Code, InferError, invalid, quoted
 from inferbus.registry.base import Registry
-from inferbus.registry.records import ModelOrder, Outcome
+from inferbus.registry.records import ModelOrder, ModelRecord, Outcome
 
 LOG = "log"
 MODEL_PREFIX = "model:"
@@ -20,6 +20,7 @@ MAX_CONFIG_CHARS = 2**20
 PATIENCE_S = 3600  # a load may have to build an environment
 _TURN_LEASE_S = 10
 _POLL_S = 0.01
+_SETTLE_S = 3  # longer means that their repositories differ
 
 
 async def load_model(registry: Registry, name: str, config: str = "", files: Mapping[str, bytes] | None = None) -> None:
@@ -60,7 +61,7 @@ async def _place(registry: Registry, name: str, order: ModelOrder, files: bytes 
     if name.startswith(".") or not 0 < len(name.encode()) < 256 or "/" in name or "\0" in name:
         raise invalid(f"the model's name is {quoted(name)}; expected that of a folder in the repository")
     key = MODEL_PREFIX + name
-    async with _turn(registry, key):
+    async with turn(registry, key):
         order.revision, order.placed_ns = secrets.token_hex(12), time.time_ns()
         earlier = registry.catalog.orders.get(key)
         try:
@@ -68,12 +69,22 @@ async def _place(registry: Registry, name: str, order: ModelOrder, files: bytes 
                 await registry.put_files(order.revision, files)
             await registry.put_order(key, order.model_dump_json())
             _raise_failure(name, await _outcomes(registry, name, order.revision))
+            if order.load:
+                await settled(registry, name)
         except InferError:
             await registry.put_order(key, earlier)  # or a worker that joins would load what is known to be broken
             await registry.put_files(order.revision, b"")
             raise
         if earlier:
             await registry.put_files(ModelOrder.model_validate_json(earlier).revision, b"")
+
+
+async def settled(registry: Registry, name: str) -> None:
+    """Wait for the workers, which have all loaded a model, to change over to its new versions together."""
+    models = registry.catalog.models
+    if name in models and models[name].declined:
+        raise invalid(f"no worker can serve model {quoted(name)}: {models[name].declined}")
+    await tasks.poll_until(lambda: not registry.catalog.models.get(name, ModelRecord()).settling, _SETTLE_S)
 
 
 def _check_mode(registry: Registry) -> None:
@@ -84,7 +95,7 @@ def _check_mode(registry: Registry) -> None:
 
 
 @contextlib.asynccontextmanager
-async def _turn(registry: Registry, key: str) -> AsyncIterator[None]:
+async def turn(registry: Registry, key: str) -> AsyncIterator[None]:
     """One order for a model at a time, whichever gateways they come through."""
     holder = secrets.token_hex(8)
 

@@ -23,6 +23,11 @@ class VersionRecord(BaseModel):
     config: dict[str, Any] = {}  # empty until the version has loaded
     labels: dict[str, list[str]] = {}  # by output
     load_s: float = 0
+    token: str = ""  # new with each load
+    asleep: bool = False  # it loads when it is needed
+    memory_bytes: int = 0
+    keeps_state: bool = False
+    runs_once: bool = False
 
 
 class ModelRecord(BaseModel):
@@ -30,6 +35,25 @@ class ModelRecord(BaseModel):
     pulling: bool = False  # requests are taken, though they may wait for a restart
     reason: str = ""  # why it did not load
     versions: dict[int, VersionRecord] = {}
+    default: int = 0  # the version for requests that name none
+    newest: int = 0  # the highest version in the repository, at the last load
+    declined: str = ""  # why this host leaves the model to others
+    eligible: bool = False  # for one of its replicas
+    settling: bool = False  # it keeps an old version until all workers have the new one
+    rollout: str = ""  # the revision that its versions were chosen for
+    parked: bool = False  # no worker has it, and its requests wait for one
+
+    @property
+    def awake(self) -> bool:
+        return self.pulling and self.default in self.versions and not self.versions[self.default].asleep
+
+
+class Parked(BaseModel):
+    """What is remembered of a model, for when the fleet has scaled to zero."""
+
+    format: Literal[1] = 1
+    labels: dict[str, str]  # of a worker that served it
+    model: ModelRecord
 
 
 class ModelOrder(BaseModel):
@@ -64,6 +88,8 @@ class WorkerRecord(BaseModel):
     started: bool = False  # it has tried every model that it was asked to load
     models: dict[str, ModelRecord] = {}
     devices: list[DeviceRecord] = []
+    labels: dict[str, str] = {}
+    memory_budget_bytes: int = 0
     takes_orders: bool = False
     outcomes: dict[str, Outcome] = {}  # of the latest order for each model
 

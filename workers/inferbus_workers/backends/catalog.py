@@ -114,6 +114,14 @@ def model_file(config: Any, version_folder: Path) -> Path:
     )
 
 
+def missing_runtime(name: str) -> str:
+    """What this host must install to run a backend, if anything."""
+    info = _BUILT_IN.get(name)
+    if info and info.runtime and importlib.util.find_spec(info.runtime) is None:
+        return f"the {name} backend needs the {info.extra!r} extra; run: {install_command(info.extra)}"
+    return ""
+
+
 def create_backend(spec: ModelSpec) -> Backend:
     name = _backend_named(spec.config["backend"], "backend")
     if (info := _BUILT_IN.get(name)) is None:
@@ -122,8 +130,8 @@ def create_backend(spec: ModelSpec) -> Backend:
         raise LoadError(
             "a TensorRT plan runs only on a GPU; ask for KIND_GPU, or serve the ONNX file that it came from"
         )
-    if info.runtime and importlib.util.find_spec(info.runtime) is None:
-        raise LoadError(f"the {name} backend needs the {info.extra!r} extra; run: {install_command(info.extra)}")
+    if missing := missing_runtime(name):
+        raise LoadError(missing)
     module, factory = info.factory.split(":")
     backend: Backend = getattr(importlib.import_module(f"{__package__}.{module}"), factory)(spec)
     return backend

@@ -14,6 +14,7 @@ from inferbus.errors import Code, InferError, invalid, quoted
 from inferbus.messages import NO_COMPUTE, Compute, Reply, Request, sequence_of
 from inferbus.tensors import ALWAYS_INLINE_BYTES, Tensor
 from inferbus_workers.ensemble.graph import Plan, Step
+from inferbus_workers.ensemble.part import Part
 from inferbus_workers.scheduling.version import CANCELLED, ServedVersion
 from inferbus_workers.signature import Accepted
 
@@ -21,7 +22,7 @@ from inferbus_workers.signature import Accepted
 class Wiring(NamedTuple):
     ensemble: ServedVersion
     caller: Caller
-    parts: Mapping[Step, ServedVersion]
+    parts: Mapping[Step, Part]
     plan: Callable[[tuple[str, ...]], Plan]
 
 

@@ -9,12 +9,13 @@ from inferbus.caller import Caller
 from inferbus.errors import Code, InferError, LoadError, quoted
 from inferbus.protos import Message
 from inferbus_workers.ensemble.graph import Graph, Step, steps_of
+from inferbus_workers.ensemble.part import Part
 from inferbus_workers.ensemble.run import Run, Wiring
 from inferbus_workers.scheduling.version import ServedVersion
 from inferbus_workers.signature import Accepted
 from inferbus_workers.statistics import Statistics
 
-FindPart = Callable[[Step], ServedVersion]  # raises LoadError
+FindPart = Callable[[Step], Part]  # raises LoadError
 
 
 class EnsembleScheduler(ServedVersion):

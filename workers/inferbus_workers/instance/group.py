@@ -64,6 +64,10 @@ class InstanceGroup:
         return "" if self._serving else f"restarting: {self._last_trouble}"
 
     @property
+    def pids(self) -> list[int]:
+        return [pid for process in self._processes for pid in process.own_pids]
+
+    @property
     def lanes(self) -> list[Lane]:
         return [lane for process in self._serving for lane in process.lanes]
 

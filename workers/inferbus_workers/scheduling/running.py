@@ -66,6 +66,10 @@ class InstanceScheduler(ServedVersion):
         return super().busy or bool(self._running or self._streaming)
 
     @property
+    def pids(self) -> list[int]:
+        return self._instances.pids
+
+    @property
     def trouble(self) -> str:
         return self._instances.trouble
 

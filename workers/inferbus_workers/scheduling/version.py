@@ -1,9 +1,11 @@
 """What every scheduler of a loaded model version has in common."""
 
 import abc
+import secrets
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from inferbus import counters
 from inferbus.bus.base import Delivery
@@ -38,8 +40,12 @@ class ServedVersion(abc.ABC):
         self.runs_once = runs_at_most_once(config)
         self.cache: ResponseCache | None = None
         self.digest = b""  # of its files, where a cache may need it
+        self.trial = b""  # while a candidate answers some of its requests
+        self.token = secrets.token_hex(8)
         self.load_s = 0.0
+        self.memory_bytes, self.memory_is_stated = 0, False
         self.on_window_change: Callable[[], None] = lambda: None
+        self._described: tuple[object, dict[str, Any]] = None, {}
         self._preparing = 0  # requests that wait for their inputs, or for the cache
         in_order = config.dynamic_batching.preserve_ordering or config.sequence_batching.oldest.preserve_ordering
         self._order = ReplyOrder() if in_order else None
@@ -67,7 +73,23 @@ class ServedVersion(abc.ABC):
     @property
     def identity(self) -> bytes:
         """Changes whenever its answers might."""
-        return f"{self.number} {self.config.name} ".encode() + self.digest
+        return f"{self.number} {self.config.name} ".encode() + self.digest + self.trial
+
+    @property
+    def config_json(self) -> dict[str, Any]:
+        """Kept, because every model's is announced whenever any model loads."""
+        if self._described[0] != (state := (id(self.config), self.decoupled)):
+            self._described = state, config_to_json(self.config)
+        return self._described[1]
+
+    @property
+    def loaded(self) -> "list[ServedVersion]":
+        """What holds memory on its behalf."""
+        return [self]
+
+    @property
+    def pids(self) -> list[int]:
+        return []
 
     def has_sequence(self, sequence_id: object) -> bool:
         return False

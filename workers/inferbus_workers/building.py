@@ -1,0 +1,160 @@
+"""Makes one version of a model ready to serve, now or when it is first needed."""
+
+import asyncio
+import copy
+import dataclasses
+import logging
+import time
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from inferbus.config.problems import ConfigError
+from inferbus.config.rules import check_config, check_instances, is_ensemble
+from inferbus.errors import LoadError
+from inferbus_workers.cache.lookup import ResponseCache, digest_of
+from inferbus_workers.ensemble.scheduler import EnsembleScheduler, FindPart
+from inferbus_workers.facilities import Facilities
+from inferbus_workers.fleet.dormant import Dormant, Role
+from inferbus_workers.fleet.residency import Residency
+from inferbus_workers.fleet.terms import read_terms
+from inferbus_workers.instance.group import InstanceGroup
+from inferbus_workers.model import Model
+from inferbus_workers.repository import ModelSource, files_of, labels_of
+from inferbus_workers.scheduling.dynamic import DynamicScheduler
+from inferbus_workers.scheduling.sequences import SequenceScheduler
+from inferbus_workers.scheduling.version import ServedVersion
+from inferbus_workers.sources.base import Checkout, Offer
+from inferbus_workers.statistics import Statistics
+from inferbus_workers.support import ignored_fields, refuse_unsupported
+
+log = logging.getLogger(__name__)
+
+FIRST_OVERHEAD_BYTES = 32 * 2**20  # of a backend's process beside its model's files, until one has been measured
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    config_name: str = ""
+    at_once: int = 4
+    retries: int = 0
+    on_demand: bool = False  # for the models that do not say
+
+
+class Builder:
+    def __init__(
+        self,
+        facilities: Facilities,
+        options: LoadOptions,
+        residency: Residency,
+        new_statistics: Callable[[], Statistics],
+        role_of: Callable[[Model, Dormant], Role],
+    ) -> None:
+        self.tries_everything = False  # once the worker has started, so that a bad version never replaces a good one
+        self._facilities = facilities
+        self._options = options
+        self._residency = residency
+        self._new_statistics = new_statistics
+        self._role_of = role_of
+        self._slots = asyncio.Semaphore(options.at_once)
+        self._checkouts = weakref.WeakKeyDictionary[ServedVersion, Checkout]()
+        self._overheads: dict[str, int] = {}  # by backend
+
+    async def build(
+        self, model: Model, offer: Offer, source: ModelSource, find_part: FindPart, on_change: Callable[[], None]
+    ) -> ServedVersion:
+        """`source` may be from an outline. `on_change` tells when the result has loaded or unloaded by itself."""
+        for path in ignored_fields(source.config):
+            log.warning("%s: %s has no effect in this release", source.config_path, path)
+        if source.config.response_cache.enable and self._facilities.cache is None:
+            log.warning("%s: response_cache has no effect without --cache-config", source.config_path)
+        with source.blamed():
+            refuse_unsupported(source.config)
+            check_instances(source.config)
+            terms = read_terms(source.config)
+        statistics = model.statistics.setdefault(source.version, self._new_statistics())
+        load = partial(self._load, model, offer, source, statistics, find_part)
+        if terms.on_demand is None:
+            terms = dataclasses.replace(terms, on_demand=self._options.on_demand)
+        if is_ensemble(source.config) or not (terms.on_demand or terms.replicas):
+            return await load()
+        labels = labels_of(source, source.config)
+        dormant = Dormant(source.version, source.config, labels, statistics, terms, load, on_change)
+        dormant.role = self._role_of(model, dormant)
+        needed = dormant.role is Role.KEPT or (dormant.role is Role.ON_DEMAND and self.tries_everything)
+        if needed or not _describes_itself(source):
+            await dormant.wake()
+            if not needed:
+                await dormant.sleep()
+        return dormant
+
+    async def _load(
+        self, model: Model, offer: Offer, outlined: ModelSource, statistics: Statistics, find_part: FindPart
+    ) -> ServedVersion:
+        began, store = time.monotonic(), self._facilities.cache
+        checkout = await offer.fetch([outlined.version])
+        config_path = checkout.folder / outlined.config_path.relative_to(outlined.folder)
+        source = dataclasses.replace(outlined, folder=checkout.folder, config_path=config_path)
+        files, labels = (
+            await asyncio.to_thread(files_of, source.folder, source.version),
+            labels_of(source, source.config),
+        )
+        # Also for a model that is not cached, since an ensemble around it may be.
+        digest = await asyncio.to_thread(digest_of, source.folder, files) if store else b""
+        version: ServedVersion
+        if is_ensemble(source.config):
+            with source.blamed():
+                check_config(config := copy.deepcopy(source.config))
+                version = EnsembleScheduler(source.version, config, labels, statistics, self._facilities.bus, find_part)
+        else:
+            size = await asyncio.to_thread(lambda: sum(path.stat().st_size for path in files if path.is_file()))
+            version = await self._start_within_memory(model, source, labels, statistics, size)
+        self._checkouts[version] = checkout
+        version.load_s = time.monotonic() - began
+        version.digest = digest + source.config.SerializeToString(deterministic=True)
+        if version.config.response_cache.enable and store is not None:
+            version.cache = ResponseCache(store, self._facilities.bus)
+        return version
+
+    async def _start_within_memory(
+        self, model: Model, source: ModelSource, labels: dict[str, list[str]], statistics: Statistics, files_bytes: int
+    ) -> ServedVersion:
+        stated, backend = read_terms(source.config).memory_bytes, source.config.backend
+        guess = model.memory_bytes or files_bytes + self._overheads.get(backend, FIRST_OVERHEAD_BYTES)
+        async with self._slots, self._residency.room_for(stated or guess):
+            version = await self._start(source, labels, statistics)
+            version.memory_bytes, version.memory_is_stated = stated or guess, bool(stated)
+            try:
+                await self._residency.measure(version)
+            except BaseException:
+                await version.stop()
+                raise
+        if version.pids and not stated:
+            model.memory_bytes, overhead = version.memory_bytes, max(0, version.memory_bytes - files_bytes)
+            self._overheads[backend] = min(overhead, self._overheads.get(backend, overhead))
+        return version
+
+    async def _start(self, source: ModelSource, labels: dict[str, list[str]], statistics: Statistics) -> ServedVersion:
+        bus = self._facilities.bus
+        if not (self._facilities.completes_configs or source.config.output):
+            with source.blamed():
+                raise LoadError("it lists no output, and --disable-auto-complete-config leaves it so; list the tensors")
+        instances = InstanceGroup(source, self._facilities)
+        await instances.start()
+        try:
+            if instances.config.HasField("sequence_batching"):
+                return SequenceScheduler(source.version, instances, labels, statistics, bus, source.folder)
+            return DynamicScheduler(source.version, instances, labels, statistics, bus)
+        except BaseException:
+            await instances.stop()
+            raise
+
+
+def _describes_itself(source: ModelSource) -> bool:
+    """Whether clients can be told of its tensors before a backend has read its file."""
+    try:
+        check_config(copy.deepcopy(source.config))
+    except ConfigError:
+        return False
+    return bool(source.config.input and source.config.output)

@@ -1,0 +1,21 @@
+"""What an ensemble knows of a step's model, which may be on any host."""
+
+from typing import Protocol
+
+from inferbus.protos import Message
+from inferbus_workers.signature import Signature
+
+
+class Part(Protocol):
+    config: Message
+    signature: Signature
+    labels: dict[str, list[str]]
+    decoupled: bool
+    runs_once: bool
+    keeps_state: bool
+
+    @property
+    def trouble(self) -> str: ...
+
+    @property
+    def identity(self) -> bytes: ...

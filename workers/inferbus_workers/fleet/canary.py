@@ -1,0 +1,157 @@
+"""Shares a model's requests between its stable version and a candidate. The candidate's failures stay unseen."""
+
+import asyncio
+import copy
+import hashlib
+import random
+import time
+from collections.abc import Callable
+from functools import partial
+
+import msgspec
+
+from inferbus.bus.base import Delivery
+from inferbus.bus.local import LocalDelivery
+from inferbus.errors import Code, InferError
+from inferbus.memory.segments import Handle
+from inferbus.messages import Reply, Request, sequence_of
+from inferbus.registry.rollouts import Rollout
+from inferbus_workers.fleet.guard import Guard
+from inferbus_workers.scheduling.relay import Relay
+from inferbus_workers.scheduling.version import ServedVersion
+
+JUDGE_EVERY_S = 0.25
+
+_BLAMELESS = (Code.CANCELLED, Code.ABORTED)  # the caller left, or its tensor was lost
+
+
+class Split:
+    """Which requests the candidate gets. Raising its share moves no key back to the stable version."""
+
+    def __init__(self, rollout: Rollout) -> None:
+        self._share, self._key, self._salt = rollout.trial.percent / 100, rollout.trial.key, rollout.candidate
+        self._owed = random.random()
+
+    def takes(self, request: Request) -> bool:
+        if request.parameters:
+            value = request.parameters.get(self._key, sequence_of(request)) if self._key else sequence_of(request)
+            if value is not None:
+                digest = hashlib.sha256(f"{self._salt} {value}".encode(errors="surrogatepass")).digest()
+                return int.from_bytes(digest[:6]) < self._share * 2**48
+        # A step of the golden ratio is as even as counting, and cannot fall in with a pattern in the traffic.
+        self._owed = (self._owed + 0.6180339887498949) % 1
+        return self._owed < self._share
+
+
+class Canary:
+    def __init__(
+        self, rollout: Rollout, stable: ServedVersion, candidate: ServedVersion, on_failure: Callable[[str], None]
+    ) -> None:
+        self.rollout, self.stable, self.candidate = rollout, stable, candidate
+        self._on_failure = on_failure
+        self._split, self._guard = Split(rollout), Guard(rollout.trial)
+        self._repeatable = not any(each.decoupled or each.keeps_state or each.runs_once for each in (stable, candidate))
+        self._trying: dict[Delivery, tuple[Delivery | None, float]] = {}  # each with its caller's, and since when
+        self._shadows = 0
+        self._judging = asyncio.get_running_loop().call_later(JUDGE_EVERY_S, self._judge)
+
+    def submit(self, delivery: Delivery) -> None:
+        began_at, chosen = time.monotonic(), self._split.takes(delivery.request)
+        if chosen and self.rollout.trial.shadow:
+            self._shadow(delivery.request, began_at)
+        elif chosen and self._repeatable:
+            relay = Relay(delivery, lambda reply: self._tried(relay, reply))
+            relay.request, self._trying[relay] = _copy_of(delivery.request), (delivery, began_at)
+            self.candidate.submit(relay)
+            return
+        elif chosen:
+            self.candidate.submit(Relay(delivery, partial(self._observe, True, began_at, delivery)))
+            return
+        self.stable.submit(Relay(delivery, partial(self._observe, False, began_at, delivery)))
+
+    def end(self, lost: bool) -> None:
+        """If the candidate has lost, the stable version takes over what it has yet to answer."""
+        self._judging.cancel()
+        for attempt in list(self._trying) if lost else ():
+            if attempt in self._trying:
+                self._give_up(attempt, None)
+
+    def _shadow(self, request: Request, began_at: float) -> None:
+        if not self._repeatable or self._shadows >= max(self.candidate.window, 1):  # one that lags gets fewer copies
+            return
+        attempt = LocalDelivery(_copy_of(request), lambda reply: self._tried(attempt, reply))
+        _keep_from_reuse(request)
+        self._shadows += 1
+        self._trying[attempt] = None, began_at
+        self.candidate.submit(attempt)
+
+    def _observe(self, by_candidate: bool, began_at: float, delivery: Delivery, reply: Reply) -> None:
+        error, arm = reply.error, self._guard.candidate if by_candidate else self._guard.stable
+        if reply.final and not delivery.request.background:
+            if error is None:
+                arm.note(False, time.monotonic() - began_at)
+            elif error.code not in (*_BLAMELESS, Code.INVALID_ARGUMENT) and not self._judged_by_rerun:
+                arm.note(True, 0)
+                self._guard.last_error = error.message if by_candidate else self._guard.last_error
+        delivery.respond(reply)
+
+    @property
+    def _judged_by_rerun(self) -> bool:
+        """Then only what the stable version can answer counts against the candidate, and its own errors do not."""
+        return self._repeatable and not self.rollout.trial.shadow
+
+    def _tried(self, attempt: Delivery, reply: Reply) -> None:
+        if attempt not in self._trying:
+            return
+        if reply.error is not None and reply.error.code not in _BLAMELESS:
+            self._give_up(attempt, reply.error)
+            return
+        delivery, began_at = self._forget(attempt)
+        if reply.error is None and not attempt.request.background:
+            self._guard.candidate.note(False, time.monotonic() - began_at)
+        if delivery is not None:
+            delivery.respond(reply)
+
+    def _give_up(self, attempt: Delivery, error: InferError | None) -> None:
+        delivery, _ = self._forget(attempt)
+        _keep_from_reuse(attempt.request)
+        attempt.mark_cancelled()
+        if delivery is not None:
+            self.stable.submit(Relay(delivery, partial(self._answered_instead, error, delivery)))
+        elif error is not None and error.code is not Code.INVALID_ARGUMENT:
+            self._blame(error)
+
+    def _answered_instead(self, error: InferError | None, delivery: Delivery, reply: Reply) -> None:
+        if error is not None and reply.error is None:
+            self._blame(error)
+        delivery.respond(reply)
+
+    def _blame(self, error: InferError) -> None:
+        self._guard.candidate.note(True, 0)
+        self._guard.last_error = error.message
+
+    def _forget(self, attempt: Delivery) -> tuple[Delivery | None, float]:
+        delivery, began_at = self._trying.pop(attempt)
+        self._shadows -= delivery is None
+        return delivery, began_at
+
+    def _judge(self) -> None:
+        self._judging = asyncio.get_running_loop().call_later(JUDGE_EVERY_S, self._judge)
+        patience_s, now = self._guard.stuck_after_s, time.monotonic()
+        for attempt, (_, began_at) in list(self._trying.items()):
+            if now - began_at > patience_s and attempt in self._trying and not attempt.request.background:
+                self._give_up(attempt, InferError(Code.DEADLINE_EXCEEDED, f"no answer within {patience_s:.0f} s"))
+        if reason := self._guard.verdict():
+            self._on_failure(f"version {self.candidate.number} was rolled back, because {reason}")
+
+
+def _copy_of(request: Request) -> Request:
+    """A version may reshape the inputs that it is given."""
+    return msgspec.structs.replace(request, inputs=[copy.copy(tensor) for tensor in request.inputs])
+
+
+def _keep_from_reuse(request: Request) -> None:
+    """The candidate may still be reading the sender's memory when the sender gets its answer."""
+    for tensor in request.inputs:
+        if isinstance(tensor.data, Handle) and (lease := getattr(tensor.data, "lease", None)):
+            lease.spoil()

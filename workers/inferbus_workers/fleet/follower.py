@@ -1,0 +1,88 @@
+"""Keeps a worker in step with the fleet's records, and with the passing of time."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Mapping
+
+from inferbus import tasks
+from inferbus_workers.fleet.keeper import Keeper
+from inferbus_workers.fleet.residency import Residency
+from inferbus_workers.fleet.view import View
+from inferbus_workers.loader import Loader
+from inferbus_workers.model import Model
+
+TICK_S = 0.5
+MEASURE_EVERY_S = 5
+
+
+class Follower:
+    def __init__(
+        self,
+        models: Mapping[str, Model],
+        view: View,
+        loader: Loader,
+        keeper: Keeper,
+        residency: Residency,
+        rescan: Callable[[], Awaitable[None]],
+    ) -> None:
+        self._models = models
+        self._view = view
+        self._loader = loader
+        self._keeper = keeper
+        self._residency = residency
+        self._rescan = rescan
+        self._reloads: dict[Model, asyncio.Task[None]] = {}
+        self._ticking: asyncio.Task[None] | None = None
+
+    def start(self) -> None:
+        self._view.registry.on_change.append(self._follow)
+        self._ticking = tasks.spawn(self._keep_ticking())
+
+    async def stop(self) -> None:
+        if self._ticking is not None:
+            self._view.registry.on_change.remove(self._follow)
+            await tasks.end_loops(self._ticking)
+            await tasks.cancel(*self._reloads.values())
+
+    def _follow(self) -> None:
+        changed = False
+        for model in self._models.values():
+            changed |= model.follow()
+            if model not in self._reloads and not model.lock.locked() and self._must_reload(model):
+                self._reloads[model] = tasks.spawn(self._reload(model))
+        self._keeper.look()
+        self._loader.follow_steps(changed)
+
+    def _must_reload(self, model: Model) -> bool:
+        if not model.wanted:
+            return False
+        if model.declined and model.serving:
+            return bool(self._view.peers(model.name))
+        if model.lacks_steps:
+            served = self._view.registry.catalog.models
+            return all(step in served and served[step].pulling for step in model.lacks_steps)
+        if model.declined:
+            return time.monotonic() > model.retry_at
+        return model.serving and model.rollout != self._view.rollout(model.name)
+
+    async def _reload(self, model: Model) -> None:
+        try:
+            if model.declined and model.serving:
+                await self._loader.hand_over(model)
+            else:
+                await self._rescan()
+                await self._loader.reload(model)
+            await asyncio.sleep(TICK_S if model.lacks_steps else 0)
+        finally:
+            del self._reloads[model]
+
+    async def _keep_ticking(self) -> None:
+        measured_at = time.monotonic()
+        while True:
+            self._follow()
+            self._view.tell_rollbacks()
+            await self._keeper.help_out()
+            if time.monotonic() - measured_at > MEASURE_EVERY_S:
+                await self._residency.review()
+                measured_at = time.monotonic()
+            await asyncio.sleep(TICK_S)

@@ -1,0 +1,78 @@
+"""Decides, again and again, which of a worker's dormant versions should be awake."""
+
+import asyncio
+import time
+from collections.abc import Mapping
+
+from inferbus.bus.base import Bus
+from inferbus_workers.fleet.dormant import RETRY_S, Dormant, Role
+from inferbus_workers.fleet.placement import holds_replica
+from inferbus_workers.fleet.view import View
+from inferbus_workers.model import Model
+
+BACKLOG_TICKS = 3  # a queue that stays for this many looks has outgrown the workers that have its model loaded
+
+
+class Keeper:
+    def __init__(self, models: Mapping[str, Model], bus: Bus, view: View, idle_unload_s: float) -> None:
+        self._models = models
+        self._bus = bus
+        self._view = view
+        self._idle_unload_s = idle_unload_s
+        self._backlogs: dict[Model, int] = {}
+
+    def role_of(self, model: Model, version: Dormant) -> Role:
+        if replicas := version.terms.replicas:
+            me, others = self._view.worker_id, self._view.others(model.name)
+            eligible = [worker for worker, record in others.items() if record.eligible]
+            loaded = [worker for worker, record in others.items() if record.awake] + [me] * bool(version.awake)
+            if version.problem and any(others[worker].pulling for worker in eligible):
+                return Role.SPARE if time.monotonic() - version.failed_at < 12 * RETRY_S else Role.KEPT
+            if not holds_replica(me, model.name, replicas, eligible, loaded):
+                return Role.SPARE
+        # One that has failed must still take requests, to refuse them.
+        return Role.ON_DEMAND if version.terms.on_demand or version.problem else Role.KEPT
+
+    def look(self) -> None:
+        now = time.monotonic()
+        for model, versions in self._dormant():
+            elsewhere = any(record.awake for record in self._view.peers(model.name))
+            windows = [version.window for version in versions]
+            for version in versions:
+                version.role, version.stands_by = self.role_of(model, version), elsewhere
+                if version.busy:
+                    version.used_at = now
+                elif version.awake and now - version.used_at > self._patience_s(version):
+                    version.sleep()
+                if version.role is Role.KEPT and (not version.problem or version is model.default):
+                    version.begin_waking()
+            if windows != [version.window for version in versions]:
+                model.resize()
+
+    async def help_out(self) -> None:
+        """Load here too a model whose queue the other workers do not empty."""
+        standing_by = [
+            (model, version)
+            for model, _ in self._dormant()
+            if isinstance(version := model.default, Dormant) and version.role is Role.ON_DEMAND
+            if version.stands_by and not (version.awake or version.problem)
+        ]
+        backlogs = await asyncio.gather(*(self._bus.backlog(model.name) for model, _ in standing_by))
+        before, self._backlogs = self._backlogs, {}
+        for (model, version), backlog in zip(standing_by, backlogs, strict=True):
+            self._backlogs[model] = before.get(model, 0) + 1 if backlog else 0
+            if self._backlogs[model] >= BACKLOG_TICKS and model.serving and version is model.default:
+                version.begin_waking()
+
+    def _patience_s(self, version: Dormant) -> float:
+        if version.role is Role.SPARE:
+            return RETRY_S  # for the requests that it had already asked for
+        idle_s = self._idle_unload_s if version.terms.idle_unload_s is None else version.terms.idle_unload_s
+        return idle_s if idle_s and version.role is Role.ON_DEMAND else float("inf")
+
+    def _dormant(self) -> list[tuple[Model, list[Dormant]]]:
+        return [
+            (model, versions)
+            for model in self._models.values()
+            if model.serving and (versions := [each for each in model.versions.values() if isinstance(each, Dormant)])
+        ]
