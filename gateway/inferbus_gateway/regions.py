@@ -1,5 +1,6 @@
-"""Triton's system shared memory. Tensors are copied in and out, so no worker ever touches a client's memory."""
+"""Triton's shared memory. Tensors are copied in and out, so no worker ever touches a client's memory."""
 
+import asyncio
 import os
 import stat
 from collections.abc import Mapping
@@ -10,9 +11,11 @@ from inferbus.errors import Code, InferError, invalid, quoted
 from inferbus.memory.pool import SHARE_FROM_BYTES, Pool
 from inferbus.memory.segments import Shared
 from inferbus.tensors import Tensor
+from inferbus_gateway.cuda_regions import CudaMemory
 
 REGION = "shared_memory_region"
 MAX_REGIONS = 16384
+SYSTEM, CUDA = "system", "cuda"
 
 _FOLDER = "/dev/shm"
 
@@ -23,67 +26,90 @@ class Part(NamedTuple):
     size: int
 
 
+class _SystemMemory:
+    def __init__(self, region: str, file: FileIO) -> None:
+        self._region = quoted(region)
+        self._file = file  # not a mapping: a client that shrank its memory would end this process with SIGBUS
+
+    def read_into(self, view: memoryview, start: int) -> None:
+        done = 0
+        while done < len(view):
+            if not (count := os.preadv(self._file.fileno(), [view[done:]], start + done)):
+                raise invalid(f"the memory of region {self._region} has shrunk; register it again")
+            done += count
+
+    def write(self, view: memoryview, start: int) -> None:
+        done = 0
+        try:
+            while done < len(view):
+                done += os.pwrite(self._file.fileno(), view[done:], start + done)
+        except OSError as error:
+            problem = f"cannot write an output to region {self._region}"
+            raise InferError(Code.INTERNAL, f"{problem}: {error.strerror}; check the size of {_FOLDER}") from None
+
+    def release(self) -> None:
+        """The file closes with its last `Place`, so a request outlives the unregistering of its region."""
+
+
 class _Region(NamedTuple):
-    key: str
+    kind: str
     offset: int
     size: int
-    file: FileIO  # not a mapping: a client that shrank its memory would end this process with SIGBUS
+    memory: _SystemMemory | CudaMemory
+    described: dict[str, Any]
 
 
 class Place(NamedTuple):
-    """It keeps its file open, so a request outlives the unregistering of its region."""
-
-    file: FileIO
+    memory: _SystemMemory | CudaMemory
     start: int
     part: Part
 
     def read(self, pool: Pool) -> memoryview | Shared:
         size = self.part.size
         data = pool.allocate(size) if size >= SHARE_FROM_BYTES else memoryview(bytearray(size))
-        view, done = data.view() if isinstance(data, Shared) else data, 0
-        while done < size:
-            if not (count := os.preadv(self.file.fileno(), [view[done:]], self.start + done)):
-                raise invalid(f"the memory of region {quoted(self.part.region)} has shrunk; register it again")
-            done += count
+        self.memory.read_into(data.view() if isinstance(data, Shared) else data, self.start)
         return data
 
     def write(self, tensor: Tensor) -> None:
-        view, done = memoryview(tensor.view()), 0
+        view = memoryview(tensor.view())
         if len(view) > self.part.size:
             raise invalid(
                 f"output {quoted(tensor.name)} has {len(view)} bytes; its shared_memory_byte_size in region "
                 f"{quoted(self.part.region)} allows {self.part.size}"
             )
-        try:
-            while done < len(view):
-                done += os.pwrite(self.file.fileno(), view[done:], self.start + done)
-        except OSError as error:
-            problem = f"cannot write output {quoted(tensor.name)} to region {quoted(self.part.region)}"
-            raise InferError(Code.INTERNAL, f"{problem}: {error.strerror}; check the size of {_FOLDER}") from None
+        self.memory.write(view, self.start)
 
 
 class Regions:
+    """Of both kinds, SYSTEM and CUDA, which share their names as in Triton."""
+
     def __init__(self) -> None:
         self._regions: dict[str, _Region] = {}
 
     def register(self, name: str, key: str, offset: int, size: int) -> None:
-        if name in self._regions:
-            raise InferError(Code.ALREADY_EXISTS, f"region {quoted(name)} is already registered; unregister it first")
-        if not name or len(self._regions) >= MAX_REGIONS:
-            raise invalid(f"a region needs a name, and a gateway holds at most {MAX_REGIONS}")
+        self._require_room(name)
         file = _open(name, key)
         if offset + size > (found := os.fstat(file.fileno()).st_size):
             raise invalid(f"region {quoted(name)} would end at byte {offset + size}; {quoted(key)} has only {found}")
-        self._regions[name] = _Region(key, offset, size, file)
+        self._regions[name] = _Region(SYSTEM, offset, size, _SystemMemory(name, file), {"key": key, "offset": offset})
 
-    def unregister(self, name: str) -> None:
+    async def register_cuda(self, name: str, handle: bytes, device: int, size: int) -> None:
+        self._require_room(name)
+        memory = await asyncio.to_thread(CudaMemory, name, handle, device, size)
+        self._require_room(name)  # again, after the wait
+        self._regions[name] = _Region(CUDA, 0, size, memory, {"device_id": device})
+
+    def unregister(self, name: str, kind: str) -> None:
         """No name means all."""
         for each in [name] if name else list(self._regions):
-            self._regions.pop(each, None)
+            if each in self._regions and self._regions[each].kind == kind:
+                self._regions.pop(each).memory.release()
 
-    def status(self, name: str) -> list[dict[str, Any]]:
+    def status(self, name: str, kind: str) -> list[dict[str, Any]]:
+        if name and self._find(name).kind != kind:
+            raise InferError(Code.NOT_FOUND, f"region {quoted(name)} is {self._find(name).kind} memory, not {kind}")
         chosen = {name: self._find(name)} if name else self._regions
-        return [{"name": each, "key": r.key, "offset": r.offset, "byte_size": r.size} for each, r in chosen.items()]
+        return [{"name": each, **r.described, "byte_size": r.size} for each, r in chosen.items() if r.kind == kind]
 
     def locate(self, tensor: str, part: Part) -> Place:
         region = self._find(part.region)
@@ -92,7 +118,13 @@ class Regions:
                 f"tensor {quoted(tensor)} ends at byte {part.offset + part.size} of region {quoted(part.region)}, "
                 f"which has {region.size}"
             )
-        return Place(region.file, region.offset + part.offset, part)
+        return Place(region.memory, region.offset + part.offset, part)
+
+    def _require_room(self, name: str) -> None:
+        if name in self._regions:
+            raise InferError(Code.ALREADY_EXISTS, f"region {quoted(name)} is already registered; unregister it first")
+        if not name or len(self._regions) >= MAX_REGIONS:
+            raise invalid(f"a region needs a name, and a gateway holds at most {MAX_REGIONS}")
 
     def _find(self, name: str) -> _Region:
         if name not in self._regions:
@@ -110,10 +142,6 @@ def read_part(tensor: str, parameters: Mapping[str, Any]) -> Part:
             "shared_memory_byte_size and perhaps a shared_memory_offset, of 0 or more"
         )
     return part
-
-
-def no_cuda_regions(name: str) -> InferError:
-    return InferError(Code.UNIMPLEMENTED, f"region {quoted(name)} is CUDA memory; use system shared memory instead")
 
 
 def _open(name: str, key: str) -> FileIO:

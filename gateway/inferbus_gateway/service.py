@@ -24,6 +24,7 @@ from inferbus_gateway.access.identity import ANYONE, Identity, Role
 from inferbus_gateway.admission import Admission
 from inferbus_gateway.classification import classify
 from inferbus_gateway.context import Context, as_infer_error
+from inferbus_gateway.cuda_regions import has_cupy
 from inferbus_gateway.live_settings import LiveSettings
 from inferbus_gateway.open_sequences import OpenSequences
 from inferbus_gateway.regions import Place, Regions
@@ -90,7 +91,8 @@ class Service:
         return found.state is State.READY and self.bus.connected and not self._draining
 
     def server_metadata(self) -> Json:
-        return {"name": "inferbus", "version": __version__, "extensions": EXTENSIONS}
+        extensions = [*EXTENSIONS, "cuda_shared_memory"] if has_cupy() else EXTENSIONS
+        return {"name": "inferbus", "version": __version__, "extensions": extensions}
 
     def model_metadata(self, name: str, version: str) -> Json:
         number, found = self._find_version(name, parse_version(version))
@@ -188,9 +190,13 @@ class Service:
         async with self.auditor.recording(peer, may.REGISTER, name, key):
             self.regions_for(peer).register(name, key, offset, size)
 
-    async def unregister_region(self, name: str, peer: Peer) -> None:
+    async def register_cuda_region(self, name: str, handle: bytes, device: int, size: int, peer: Peer) -> None:
+        async with self.auditor.recording(peer, may.REGISTER, name, f"GPU {device}"):
+            await self.regions_for(peer).register_cuda(name, handle, device, size)
+
+    async def unregister_region(self, name: str, kind: str, peer: Peer) -> None:
         async with self.auditor.recording(peer, may.UNREGISTER, name or "all"):
-            self.regions_for(peer).unregister(name)
+            self.regions_for(peer).unregister(name, kind)
 
     def regions_for(self, peer: Peer) -> Regions:
         """Those of the peer's tenant."""

@@ -3,7 +3,6 @@
 from inferbus.errors import invalid, quoted
 from inferbus.protos import Message
 from inferbus_gateway.grpc.codec import plain_parameters
-from inferbus_gateway.regions import no_cuda_regions
 from inferbus_gateway.service import Json, Service
 from inferbus_gateway.trust import Peer
 
@@ -42,16 +41,14 @@ class Control:
         settings = await self._service.trace_settings(asked.model_name, changes, peer)
         return {"settings": {key: {"value": v if isinstance(v, list) else [v]} for key, v in settings.items()}}
 
-    def region_status(self, asked: Message, peer: Peer) -> Json:
-        return {"regions": {each["name"]: each for each in self._service.regions_for(peer).status(asked.name)}}
+    def region_status(self, kind: str, asked: Message, peer: Peer) -> Json:
+        return {"regions": {each["name"]: each for each in self._service.regions_for(peer).status(asked.name, kind)}}
 
     async def register_region(self, asked: Message, peer: Peer) -> None:
         await self._service.register_region(asked.name, asked.key, asked.offset, asked.byte_size, peer)
 
-    async def unregister_region(self, asked: Message, peer: Peer) -> None:
-        await self._service.unregister_region(asked.name, peer)
+    async def register_cuda_region(self, asked: Message, peer: Peer) -> None:
+        await self._service.register_cuda_region(asked.name, asked.raw_handle, asked.device_id, asked.byte_size, peer)
 
-
-def refuse_cuda_region(asked: Message, _: Peer) -> None:
-    if asked.name:
-        raise no_cuda_regions(asked.name)
+    async def unregister_region(self, kind: str, asked: Message, peer: Peer) -> None:
+        await self._service.unregister_region(asked.name, kind, peer)

@@ -15,11 +15,12 @@ from inferbus_gateway.access import identity as may
 from inferbus_gateway.access.identity import ANYONE, Permission
 from inferbus_gateway.context import Context, forward_headers
 from inferbus_gateway.grpc.codec import decode_request, fill_response, parse_message
-from inferbus_gateway.grpc.control import Control, refuse_cuda_region
+from inferbus_gateway.grpc.control import Control
 from inferbus_gateway.grpc.frames import Headers
 from inferbus_gateway.grpc.protocol import GrpcCall, Method
 from inferbus_gateway.grpc.streams import InferStream
 from inferbus_gateway.grpc.transport import Receiver, Stream
+from inferbus_gateway.regions import CUDA, SYSTEM
 from inferbus_gateway.service import Json, Service
 from inferbus_gateway.trust import Peer
 
@@ -117,10 +118,10 @@ def _descriptions(service: Service) -> dict[str, tuple[Permission, _Describe]]:
         "RepositoryModelUnload": (may.UNLOAD, control.unload),
         "LogSettings": (may.LOGGING, control.log_settings),
         "TraceSetting": (may.TRACE, control.trace_settings),
-        "SystemSharedMemoryStatus": (may.LIST_REGIONS, control.region_status),
+        "SystemSharedMemoryStatus": (may.LIST_REGIONS, partial(control.region_status, SYSTEM)),
         "SystemSharedMemoryRegister": (may.REGISTER, control.register_region),
-        "SystemSharedMemoryUnregister": (may.UNREGISTER, control.unregister_region),
-        "CudaSharedMemoryStatus": (may.LIST_REGIONS, refuse_cuda_region),
-        "CudaSharedMemoryRegister": (may.REGISTER, refuse_cuda_region),
-        "CudaSharedMemoryUnregister": (may.UNREGISTER, lambda *_: None),
+        "SystemSharedMemoryUnregister": (may.UNREGISTER, partial(control.unregister_region, SYSTEM)),
+        "CudaSharedMemoryStatus": (may.LIST_REGIONS, partial(control.region_status, CUDA)),
+        "CudaSharedMemoryRegister": (may.REGISTER, control.register_cuda_region),
+        "CudaSharedMemoryUnregister": (may.UNREGISTER, partial(control.unregister_region, CUDA)),
     }

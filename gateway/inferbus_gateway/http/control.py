@@ -14,7 +14,7 @@ from inferbus.errors import invalid, quoted
 from inferbus.memory.segments import view_of
 from inferbus_gateway.http.connection import Exchange
 from inferbus_gateway.http.json_tensors import parse_object
-from inferbus_gateway.regions import no_cuda_regions
+from inferbus_gateway.regions import CUDA
 from inferbus_gateway.service import Json, Service
 
 T = TypeVar("T")
@@ -38,6 +38,16 @@ class _Registration(Struct):
     key: str
     byte_size: _Size
     offset: _Size = 0
+
+
+class _Handle(Struct):
+    b64: bytes  # msgspec decodes it
+
+
+class _CudaRegistration(Struct):
+    raw_handle: _Handle
+    device_id: _Size
+    byte_size: _Size
 
 
 class Control:
@@ -68,18 +78,19 @@ class Control:
         return self._service.trace_settings(model, read_body(exchange, dict[str, Any]), exchange)
 
     def region_status(self, exchange: Exchange, kind: str, name: str) -> list[Json]:
-        if kind == "cuda" and name:
-            raise no_cuda_regions(name)
-        return [] if kind == "cuda" else self._service.regions_for(exchange).status(name)
+        return self._service.regions_for(exchange).status(name, kind)
 
     def register_region(self, exchange: Exchange, kind: str, name: str) -> Awaitable[None]:
-        if kind == "cuda":
-            raise no_cuda_regions(name)
+        if kind == CUDA:
+            cuda = _read(exchange, _CudaRegistration)
+            return self._service.register_cuda_region(
+                name, cuda.raw_handle.b64, cuda.device_id, cuda.byte_size, exchange
+            )
         asked = read_body(exchange, _Registration)
         return self._service.register_region(name, asked.key, asked.offset, asked.byte_size, exchange)
 
-    def unregister_region(self, exchange: Exchange, kind: str, name: str) -> Awaitable[None] | None:
-        return None if kind == "cuda" else self._service.unregister_region(name, exchange)
+    def unregister_region(self, exchange: Exchange, kind: str, name: str) -> Awaitable[None]:
+        return self._service.unregister_region(name, kind, exchange)
 
 
 def read_body(exchange: Exchange, kind: type[T]) -> T:
