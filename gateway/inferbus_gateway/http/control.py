@@ -82,7 +82,7 @@ class Control:
 
     def register_region(self, exchange: Exchange, kind: str, name: str) -> Awaitable[None]:
         if kind == CUDA:
-            cuda = _read(exchange, _CudaRegistration)
+            cuda = read_body(exchange, _CudaRegistration)
             return self._service.register_cuda_region(
                 name, cuda.raw_handle.b64, cuda.device_id, cuda.byte_size, exchange
             )
