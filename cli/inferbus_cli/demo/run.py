@@ -3,21 +3,15 @@
 import argparse
 import os
 import shlex
-import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from inferbus.arrays import Array
-from inferbus.errors import SetupError
-from inferbus.host import die_with_parent
-from inferbus_cli import OWN_COMMAND
 from inferbus_cli.demo.repository import HUB_MODEL, MODEL, OfflineError, build_pretrained, build_toy
 from inferbus_cli.http_client import ModelEndpoint
+from inferbus_cli.own_server import own_server
 
 OTHER_SENTENCES = (
     "A cat is sleeping in the sun.",
@@ -39,7 +33,7 @@ def run(flags: argparse.Namespace) -> None:
         print(f"Offline: cannot download {HUB_MODEL} from Hugging Face ({error}).")
         repository, described = build_toy(), "a bundled toy model, which compares spelling and not meaning"
     print(f"Serving {described}.", flush=True)
-    with _serving(repository) as url:
+    with own_server("HTTP", [f"--model-repository={repository}"], print) as url:
         embedding, *others = _embed(url, [os.fsencode(sentence).decode(errors="replace"), *OTHER_SENTENCES])
     print(f"sentence   {sentence!r}")
     print(f"embedding  [{', '.join(f'{value:.4f}' for value in embedding[:5])}, ...] ({len(embedding)} numbers)")
@@ -48,33 +42,6 @@ def run(flags: argparse.Namespace) -> None:
         print(f"  {score:5.2f}  {other}")
     print(f"\nTo keep it running:  {_command()} serve --model-repository {shlex.quote(str(repository))}")
     print(f"and to call it:      {_command()} infer {MODEL} text='Hello there'")
-
-
-@contextmanager
-def _serving(repository: Path) -> Iterator[str]:
-    """Give the server's HTTP address. Its ports are free ones, since the usual ones may be another server's."""
-    command = [*OWN_COMMAND, "serve", f"--model-repository={repository}"]
-    with subprocess.Popen(
-        [*command, "--http-port=0", "--allow-grpc=false", "--allow-metrics=false"],
-        stdout=subprocess.PIPE,
-        text=True,
-        env={name: value for name, value in os.environ.items() if not name.startswith("INFERBUS_")},
-        preexec_fn=partial(die_with_parent, os.getpid()),
-    ) as server:
-        try:
-            yield _echo_until_ready(server)
-        finally:
-            server.terminate()
-            server.communicate()
-
-
-def _echo_until_ready(server: "subprocess.Popen[str]") -> str:
-    for line in server.stdout or ():
-        if line.startswith("HTTP"):
-            print(line)
-            return line.split()[1]
-        print(line, end="")
-    raise SetupError("the server did not start, for the reasons above")
 
 
 def _embed(url: str, texts: list[str]) -> Array:

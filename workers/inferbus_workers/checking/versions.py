@@ -9,9 +9,7 @@ from inferbus.config.problems import Problem
 from inferbus.config.rules import config_problems, fill_defaults, is_ensemble
 from inferbus.errors import LoadError, quoted
 from inferbus.extras import install_command
-from inferbus.host import usable_cores
 from inferbus.protos import Message
-from inferbus_workers.backends.base import ModelSpec
 from inferbus_workers.backends.catalog import BACKENDS, fill_backend, model_file
 from inferbus_workers.checking import settings
 from inferbus_workers.checking.data_files import data_file_problems, missing_labels
@@ -20,6 +18,7 @@ from inferbus_workers.checking.probe import probe
 from inferbus_workers.checking.python_source import source_problems
 from inferbus_workers.checking.verdict import Verdict
 from inferbus_workers.repository import name_problems
+from inferbus_workers.trial import lone_spec
 
 
 def check_alone(file: ConfigFile) -> Message:
@@ -113,23 +112,7 @@ def _read_file(file: ConfigFile, config: Message, folder: Path, version: int) ->
     if path.suffix == ".py" and not has_own_python and (problems := list(source_problems(path))):
         file.report("error", problems, path)
         return Verdict()
-    verdict = probe(_spec(config, folder, version, path))
+    verdict = probe(lone_spec(config_to_json(config), folder, version, path))
     file.report("error", filter(None, [verdict.failure]), path)
     file.report("warning", filter(None, [verdict.missing_package]), path)
     return verdict
-
-
-def _spec(config: Message, folder: Path, version: int, path: Path) -> ModelSpec:
-    return ModelSpec(
-        name=config.name,
-        version=version,
-        folder=str(folder.absolute()),
-        file=str(path.absolute()),
-        config=config_to_json(config),
-        instance_name=f"{config.name}_0",
-        instance_kind="CPU",
-        lanes=1,
-        cores=usable_cores(),
-        threads=usable_cores(),
-        completes_config=True,
-    )

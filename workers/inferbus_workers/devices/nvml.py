@@ -21,6 +21,11 @@ class Memory(NamedTuple):
     used: int  # with what the driver sets aside, so the rest is free
 
 
+class Driver(NamedTuple):
+    version: str
+    cuda: tuple[int, int]  # the latest that it runs
+
+
 class Gpu:
     """A whole GPU, or a MIG slice of one. A reading is None where the device or the caller's rights do not give it."""
 
@@ -32,6 +37,9 @@ class Gpu:
 
     def memory(self) -> Memory | None:
         return self._read(self._nvml.nvmlDeviceGetMemoryInfo, lambda info: Memory(info.total, info.used))
+
+    def compute_capability(self) -> str | None:
+        return self._read(self._nvml.nvmlDeviceGetCudaComputeCapability, lambda parts: "{}.{}".format(*parts))
 
     def bytes_by_process(self) -> dict[int, int]:
         """In a container these may be the host's process ids, which match none of ours."""
@@ -61,6 +69,17 @@ class Gpu:
 def has_driver() -> bool:
     """Far quicker than importing NVML to find that there is none."""
     return any(Path(file).exists() for file in _DRIVER_FILES)
+
+
+def driver() -> Driver | None:
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        major, rest = divmod(pynvml.nvmlSystemGetCudaDriverVersion(), 1000)
+        return Driver(pynvml.nvmlSystemGetDriverVersion(), (major, rest // 10))
+    except pynvml.NVMLError:
+        return None
 
 
 def find_gpus() -> list[Gpu]:

@@ -1,0 +1,1 @@
+"""`inferbus optimize`."""

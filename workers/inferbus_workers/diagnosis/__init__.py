@@ -1,0 +1,1 @@
+"""`inferbus doctor`: what is installed, what clashes, and whether each backend computes the right answer."""
