@@ -1,0 +1,48 @@
+"""A light model's latency beside a heavy model that is saturated, against what each does alone."""
+
+import asyncio
+import math
+from dataclasses import dataclass
+
+from inferbus_loadtest.bench.kit.load import Call, Timings, closed_loop, open_loop
+
+WARM_UP_S = 2
+
+
+@dataclass(frozen=True)
+class Load:
+    rate: float  # of the light model's requests
+    callers: int  # of the heavy model
+    seconds: float
+
+    async def alone(self, light: Call, heavy: Call) -> tuple[Timings, Timings]:
+        """Measure this on a server that holds nothing back for the light model."""
+        return await self._trickle(light, self.seconds / 2), await self._saturate(heavy, self.seconds)
+
+    async def together(self, light: Call, heavy: Call) -> tuple[Timings, Timings]:
+        return await asyncio.gather(self._trickle(light, self.seconds), self._saturate(heavy, self.seconds))
+
+    async def _trickle(self, call: Call, seconds: float) -> Timings:
+        return await open_loop(call, self.rate, seconds, WARM_UP_S)
+
+    async def _saturate(self, call: Call, seconds: float) -> Timings:
+        return await closed_loop(call, self.callers, seconds, WARM_UP_S)
+
+
+def row_of(server: str, case: str, found: tuple[Timings, Timings], alone: tuple[Timings, Timings]) -> dict[str, object]:
+    (light, heavy), (light_alone, heavy_alone) = found, alone
+    return {
+        "server": server,
+        "models": case,
+        "light p50, ms": light.percentile_ms(50),
+        "light p99, ms": light.percentile_ms(99),
+        "p50, times alone": _ratio(light.percentile_ms(50), light_alone.percentile_ms(50)),
+        "p99, times alone": _ratio(light.percentile_ms(99), light_alone.percentile_ms(99)),
+        "heavy rows a second": round(heavy.throughput, 1),
+        "of alone": _ratio(heavy.throughput, heavy_alone.throughput),
+        "failed": light.errors.total() + heavy.errors.total(),
+    }
+
+
+def _ratio(value: float, base: float) -> float:
+    return round(value / base, 2) if base else math.nan
