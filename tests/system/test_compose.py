@@ -1,0 +1,108 @@
+"""compose.yaml, as Compose itself resolves it. No container is run."""
+
+import json
+import re
+import urllib.request
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+import yaml
+
+import inferbus
+from kit.containers import CAN_SYNC, ROOT, Container, Network, tool
+from kit.processes import eventually
+from kit.server import floats
+
+
+def resolved(*flags, **variables):
+    compose = ("docker-compose", "--file", ROOT / "compose.yaml", "--env-file", "/dev/null")
+    return json.loads(tool(*compose, *flags, "config", "--format", "json", **variables).stdout)["services"]
+
+
+@pytest.fixture(scope="module")
+def services():
+    return resolved("--profile", "*", SYNC_EACH_WRITE=CAN_SYNC, PRODUCERS="alice,bob", ENCRYPT_AT_REST="true")
+
+
+def container(network, name, service):
+    mounts = {
+        each["target"]: each["source"] if each["type"] == "bind" else network.volume(each["source"])
+        for each in service["volumes"]
+    }
+    return Container(network, name, service["command"], service.get("environment", {}), mounts)
+
+
+def is_healthy(running, service):
+    kind, *words = (word.replace("$$", "$") for word in service["healthcheck"]["test"])
+    return running.run(*(["sh", "-c"] if kind == "CMD-SHELL" else []), *words).returncode == 0
+
+
+def test_with_no_variable_set_it_serves_the_examples_on_loopback():
+    services = resolved()
+    assert set(services) == {"setup", "nats", "redis", "gateway", "worker"}
+    assert str(ROOT / "examples/models") in [each["source"] for each in services["worker"]["volumes"]]
+    assert {port["host_ip"] for service in services.values() for port in service.get("ports", [])} == {"127.0.0.1"}
+
+
+def test_nothing_runs_as_root_and_whatever_stays_up_has_a_health_check(services):
+    for name, service in services.items():
+        assert service["user"].partition(":")[0] not in ("0", "root"), name
+        assert "healthcheck" in service or service["restart"] == "no", name
+
+
+def test_redis_is_not_published_and_workers_can_be_scaled(services):
+    for name in ("redis", "worker", "gpu-worker"):
+        assert not {"ports", "container_name"} & services[name].keys()
+
+
+def test_each_volume_that_setup_fills_starts_as_the_users_own(services):
+    made = re.search(r"install -d -o inferbus -g inferbus (.*?)\nUSER", (ROOT / "Dockerfile").read_text(), re.DOTALL)
+    assert {each["target"] for each in services["setup"]["volumes"]} <= set(made[1].split())
+
+
+def test_a_worker_sees_no_secret_but_its_own(services):
+    assert [each["source"] for each in services["worker"]["volumes"] if "secrets" in each["source"]] == [
+        "worker-secrets"
+    ]
+
+
+def test_a_gpu_worker_is_a_worker_with_gpus(services):
+    worker, with_gpus = services["worker"], services["gpu-worker"]
+    assert {key for key in with_gpus if with_gpus[key] != worker.get(key)} == {"profiles", "build", "deploy"}
+    assert with_gpus["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+
+
+def test_grafana_reads_a_prometheus_that_scrapes_the_gateway(services):
+    def config_of(name):
+        (path,) = (each["source"] for each in services[name]["volumes"] if each["type"] == "bind")
+        return yaml.safe_load(Path(path).read_text())
+
+    assert config_of("prometheus")["scrape_configs"][0]["static_configs"] == [{"targets": ["gateway:8002"]}]
+    assert (
+        config_of("grafana")["datasources"][0]["url"]
+        == f"http://prometheus:{services['prometheus']['ports'][0]['target']}"
+    )
+
+
+def test_the_services_own_commands_make_a_working_cluster(services, tmp_path):
+    network = Network(tmp_path)
+    names = ["setup", "nats", "redis", "gateway", "worker", "gpu-worker", "operator"]
+    here = {name: container(network, name, services[name]) for name in names}
+    assert (setup := here["setup"].run()).returncode == 0, setup.stderr
+    password = (network.volume("secrets") / "producer-bob/nats.password").read_text().strip()
+    assert here["setup"].run().returncode == 0  # as at the next start, which must keep that password
+    assert not is_healthy(here["redis"], services["redis"]) and not is_healthy(here["worker"], services["worker"])
+    with ExitStack() as stack:
+        for name in ("nats", "redis", "worker", "gpu-worker", "gateway"):
+            process = stack.enter_context(here[name].start())
+        process.wait_for_log("HTTP +http")
+        for name in ("redis", "worker", "gpu-worker", "gateway"):
+            eventually(lambda name=name: is_healthy(here[name], services[name]))
+        request = {"inputs": [{"name": "values", "datatype": "FP32", "shape": [1, 2], "data": [1, 2]}]}
+        url = f"http://127.0.0.1:{here['gateway'].ports[8000]}/v2/models/scaled_total/infer"
+        with urllib.request.urlopen(url, json.dumps(request).encode()) as response:
+            assert json.load(response)["outputs"][0]["data"] == [30]
+        with inferbus.Client(f"nats://producer-bob:{password}@127.0.0.1:{network.ports[4222]}") as client:
+            assert client.infer("scaled_total", {"values": floats([1, 2])})["total"].item() == 30
+        assert (ran := here["operator"].run()).returncode == 0, ran.stderr
