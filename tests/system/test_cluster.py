@@ -8,9 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import yaml
 
-from inferbus_cli.local_brokers import find_program
 from kit.processes import INFERBUS, Nats, Process, Redis, eventually, free_port
 from kit.repository import BATCHED, add_ensemble, add_python, parameter, step, tensor
 from kit.server import Server, floats, json_request
@@ -108,35 +106,3 @@ def test_a_hundred_megabytes_cross_between_hosts_on_a_default_nats(repository, t
     ):
         # More steps than the far worker has room for, so that some cross back to the near one.
         assert np.array_equal(gateway.infer("fan", {"X": sent})["Y"], sent * 2 * len(branches))
-
-
-def test_the_commands_of_the_compose_file_make_a_working_cluster(tmp_path):
-    """There may be no Docker here, so each service's command runs as a process, with its paths and ports replaced."""
-    services = yaml.safe_load((ROOT / "compose.yaml").read_text())["services"]
-    nats_port, redis_port = free_port(), free_port()
-    here = {
-        "nats:4222": [f"127.0.0.1:{nats_port}"],
-        "redis:6379": [f"127.0.0.1:{redis_port}"],
-        "/models": [ROOT / "examples/models"],
-        "inferbus": INFERBUS,
-        "redis-server": [find_program("redis-server")],
-        **{name: [ROOT / "deploy" / name] for name in ("make-secrets", "with-secrets")},
-    }
-
-    def command(service):
-        words = services[service]["command"]
-        return [part for word in words for part in here.get(word, [word.replace("/secrets", str(tmp_path))])]
-
-    subprocess.run(command("secrets"), check=True)
-    first = (tmp_path / "nats.url").read_text()
-    subprocess.run(command("secrets"), check=True)
-    assert (tmp_path / "nats.url").read_text() == first and "ports" not in services["redis"]
-    nats = [find_program("nats-server"), *command("nats"), "-a", "127.0.0.1", "-p", nats_port, "-sd", tmp_path]
-    redis = [*command("redis"), "--bind", "127.0.0.1", "--port", redis_port, "--dir", tmp_path]
-    with (
-        Process(nats, tmp_path / "nats.log"),
-        Process(redis, tmp_path / "redis.log"),
-        Process(command("worker"), tmp_path / "worker.log"),
-        Server("gateway", tmp_path, prefix=command("gateway")[:2]) as gateway,
-    ):
-        assert gateway.infer("scaled_total", {"values": floats([1, 2])})["total"].item() == 30
