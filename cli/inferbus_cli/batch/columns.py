@@ -73,7 +73,7 @@ class Columns:
             return value
         if port.datatype != "BYTES":
             return parse_cell(port, value, self.decimal, alone) if value.strip() else None
-        if port.optional and not value and self.table.all_text:
+        if not value and self.table.all_text:  # as in the row of totals under a table
             return None
         return _listed_texts(value) if alone and math.prod(map(abs, port.dims)) > 1 else value
 

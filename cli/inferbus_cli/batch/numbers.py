@@ -23,6 +23,8 @@ _WITH_MARK = {
     for mark, other in (".,", ",.")
 }
 _GROUPING = re.compile(r"[., '\u2019\xa0\u202f]")
+_ACCOUNTANTS_NEGATIVE = re.compile(r"\((\d.*)\)|(\d.*)-")
+_TO_ASCII = {0x2212: ord("-")} | {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)}  # a minus, and full widths
 _TRUTHS = {"true": True, "yes": True, "false": False, "no": False}
 
 
@@ -95,7 +97,10 @@ def ambiguity(cell: str) -> str:
 
 
 def _tidied(cell: str) -> str:
-    return cell.strip().replace("\u2212", "-")
+    text = (cell if cell.isascii() else cell.translate(_TO_ASCII)).strip()
+    if text.endswith((")", "-")) and (negative := _ACCOUNTANTS_NEGATIVE.fullmatch(text)):
+        return f"-{negative[1] or negative[2]}"
+    return text
 
 
 def _plain(text: str) -> int | float:

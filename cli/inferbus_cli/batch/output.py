@@ -149,9 +149,11 @@ class Output:
         present, size = _stamp(to.path), os.fstat(self._file.fileno()).st_size
         if note and note.identity == identity:
             if present and note.finished == present and not to.overwrite:
-                self._file.truncate(0)  # Parquet's batches, if a kill came just after the rename
+                if self._writer.converts:  # a kill may have come between the rename and the tidying
+                    self._file.truncate(0)
                 return note
             if size >= note.size and (present in (None, note.replaces) or (to.overwrite and note.finished != present)):
+                self._file.truncate(note.size)
                 return replace(note, replaces=present, finished=None)
         changed = [what for what in identity if note and note.identity.get(what) != identity[what]]
         if not to.overwrite and (present or (size and (changed or not note))):

@@ -8,7 +8,7 @@ import math
 MIN_REQUESTS = 4  # unanswered, however slow the model: enough to keep the steps of an ensemble busy
 MAX_REQUEST_BYTES = 8 * 2**20
 MAX_BLOCK_ROWS = 1024
-BLOCK_WORTH_S = 2.0
+BLOCK_WORTH_S = 3.0
 MEASURE_S = 0.1
 SPARE_S = 0.25  # of queued work, which covers this process's own pauses
 _FREE_GROWTH = 1.5  # where even the quickest batch is over the target, a request may take this much longer
@@ -55,7 +55,7 @@ class Pace:
         fitting = min(weight * limit_s / compute_s, MAX_REQUEST_BYTES)
         self._too_heavy *= _FORGETTING
         if compute_s > limit_s:
-            self._too_heavy = min(self._too_heavy, weight)
+            self._too_heavy = min(self._too_heavy, weight / _FREE_GROWTH)
             self.request_weight = max(self.request_weight / 2, min(self.request_weight, fitting))
         else:  # where a batch's cost is mostly fixed, only trying shows that more rows are almost free
             untried = weight * 2 < min(self._too_heavy, MAX_REQUEST_BYTES) and compute_s < limit_s / _NEAR_LIMIT
