@@ -43,7 +43,8 @@ class Layout:
             return taken[-1]
 
         outputs = {column_for(name): ports[name] for name in dict.fromkeys(only or ports)}
-        return cls(carried, outputs, column_for("error"), columns and columns.table, columns and columns.decimal)
+        style = (columns.table, columns.decimal) if columns else (None, None)
+        return cls(carried, outputs, column_for("error"), *style)
 
     @property
     def names(self) -> list[str]:

@@ -7,7 +7,7 @@ import shutil
 import sys
 import tempfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from inferbus.description import Description
@@ -18,7 +18,7 @@ from inferbus_cli.batch.csv_files import CsvTable
 from inferbus_cli.batch.tables import Hints, Table
 from inferbus_cli.batch.text_files import JsonLinesTable, LinesTable
 
-_READERS = {
+_READERS: dict[str, Callable[[Path, Hints], Table]] = {
     "jsonl": JsonLinesTable,
     "csv": CsvTable,
     "parquet": ParquetTable,
@@ -64,8 +64,7 @@ def read_columns(flags: argparse.Namespace, model: Description, own_files: Seque
                     shutil.copyfileobj(pipe, copy)
                 copy.flush()
                 path = Path(f"/proc/self/fd/{copy.fileno()}")  # so that not even a kill leaves the copy behind
-            table: Table = reader(path, hints)
-            columns = Columns(table, model, choices, flags.decimal, flags.keep_inputs)
+            columns = Columns(reader(path, hints), model, choices, flags.decimal, flags.keep_inputs)
         except (OSError, EOFError, zlib.error) as error:
             raise SetupError(f"cannot read {flags.input}: {getattr(error, 'strerror', None) or error}") from None
         except SetupError as error:

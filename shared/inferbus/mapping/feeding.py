@@ -13,11 +13,12 @@ from collections.abc import (
     Coroutine,
     Generator,
     Iterable,
+    Mapping,
 )
 from typing import Any
 
 from inferbus.description import Description
-from inferbus.errors import InferError
+from inferbus.errors import InferError, invalid
 from inferbus.mapping.mapper import Block, Mapper
 from inferbus.mapping.rows import RowResult, encode_row
 
@@ -28,7 +29,9 @@ Run = Callable[[Coroutine[Any, Any, Any]], Any]  # on the mapper's loop, from an
 
 
 class _Blocks:
-    def __init__(self, model: Description) -> None:
+    def __init__(self, model: Description, rows: object) -> None:
+        if isinstance(rows, Mapping | str | bytes):
+            raise invalid(f"the rows are one {type(rows).__name__}; expected an iterable with an item for each row")
         self._model = model
         self._indexes = itertools.count()
         self.begin(0)
@@ -56,7 +59,7 @@ class _Blocks:
 
 
 def feed(mapper: Mapper, rows: Iterable[object], run: Run) -> Generator[RowResult, None, None]:
-    blocks, source, ended = _Blocks(mapper.model), iter(rows), False
+    blocks, source, ended = _Blocks(mapper.model, rows), iter(rows), False
     try:
         while True:
             results, room = run(mapper.exchange(blocks.block, ended))
@@ -79,7 +82,7 @@ async def feed_async(
     open_mapper: Callable[[], Awaitable[Mapper]], rows: Iterable[object] | AsyncIterable[object]
 ) -> AsyncGenerator[RowResult, None]:
     mapper = await open_mapper()
-    blocks, ended = _Blocks(mapper.model), False
+    blocks, ended = _Blocks(mapper.model, rows), False
     source = aiter(rows) if isinstance(rows, AsyncIterable) else _as_async(rows)
     # A source that waits must hold up neither the rows that it has given nor their results.
     reading: asyncio.Future[object] | None = None

@@ -133,7 +133,7 @@ def _range_of(datatype: str) -> str:
         return "true or false"
     if dtype.kind in "iu":
         return f"whole numbers from {np.iinfo(dtype).min} to {np.iinfo(dtype).max}"
-    return f"numbers up to {float(ml_dtypes.finfo(dtype).max):g}"
+    return f"numbers up to {float(ml_dtypes.finfo(dtype).max):g}"  # type: ignore[no-untyped-call]
 
 
 def _fitted(port: Port, shape: Shape) -> Shape:

@@ -21,7 +21,7 @@ def main(model: str, vocabulary: str, source: str, target: str, rows: str, order
     tokenizer.enable_padding()
     texts = Path(source).read_text().splitlines()
     places = sorted(range(len(texts)), key=lambda place: len(texts[place]) if order == "sorted" else place)
-    embeddings = {}
+    embeddings: dict[int, np.ndarray] = {}
     for start in range(0, len(texts), int(rows)):
         batch = places[start : start + int(rows)]
         tokens = tokenizer.encode_batch([texts[place] for place in batch])
