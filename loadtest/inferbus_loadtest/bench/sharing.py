@@ -11,7 +11,7 @@ from inferbus_loadtest.bench.kit.simulated import call_doubler, write_simulated
 from inferbus_loadtest.bench.kit.testbed import Testbed
 from inferbus_loadtest.chaos.calls import Line
 
-HEAVY_ROWS = 32
+MOST_ROWS = 32
 
 
 class Settings(BaseModel):
@@ -23,9 +23,11 @@ class Settings(BaseModel):
 
 async def run(bed: Testbed, settings: Settings) -> Report:
     device, target = bed.folder / "device", {"inferbus.latency_target_ms": str(settings.target_ms)}
-    write_simulated(bed.repository, "light", batch_ms=3, row_ms=0, parameters=target, device=device)
-    write_simulated(bed.repository, "heavy", batch_ms=5, row_ms=8, max_batch_size=HEAVY_ROWS, device=device)
-    serve, load = [*bed.programs.inferbus, "serve"], Load(settings.rate, 2 * HEAVY_ROWS, settings.seconds)
+    write_simulated(
+        bed.repository, "light", batch_ms=3, row_ms=0, max_batch_size=MOST_ROWS, parameters=target, device=device
+    )
+    write_simulated(bed.repository, "heavy", batch_ms=5, row_ms=8, max_batch_size=MOST_ROWS, device=device)
+    serve, load = [*bed.programs.inferbus, "serve"], Load(settings.rate, 2 * MOST_ROWS, settings.seconds)
     servers = {"inferbus, sharing off": [*serve, "--device-sharing=false"], "inferbus": serve}
     if settings.other:
         servers["the other"] = shlex.split(settings.other)
