@@ -10,27 +10,24 @@ from typing import Any
 import numpy as np
 
 from inferbus.arrays import Array, from_array
-from inferbus.cluster_file import read_cluster_file
 from inferbus.datatypes import from_config_type
 from inferbus.errors import SetupError, quoted
-from inferbus_cli.http_client import ModelEndpoint
-
-DEFAULT_URL = "127.0.0.1:8000"
+from inferbus_cli.http_client import ModelEndpoint, add_server_flags, server_from
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model")
     parser.add_argument("inputs", nargs="*", metavar="NAME=VALUE", help="text, numbers, a JSON list, or @FILE")
-    parser.add_argument("--url", help="the HTTP address (default: that of a running `inferbus up`, or 127.0.0.1:8000)")
-    parser.add_argument("--model-version", default="", metavar="N", help="the version (default: the highest)")
+    add_server_flags(parser)
+    parser.add_argument(
+        "--model-version", default="", metavar="N", help="the version (default: the one that answers unless asked)"
+    )
     parser.add_argument("--output", action="append", metavar="NAME", help="an output to give; may be repeated")
     parser.add_argument("--classes", type=int, metavar="N", help="give only each output's N highest scores, labelled")
 
 
 def run(flags: argparse.Namespace) -> None:
-    cluster = read_cluster_file()
-    url = flags.url or os.environ.get("INFERBUS_URL") or (cluster.http if cluster else DEFAULT_URL)
-    endpoint = ModelEndpoint(url, flags.model, flags.model_version)
+    endpoint = ModelEndpoint(server_from(flags), flags.model, flags.model_version)
     config = endpoint.config()
     inputs = [_read_input(argument, config) for argument in flags.inputs]
     outputs = flags.output or [output["name"] for output in config["output"]]

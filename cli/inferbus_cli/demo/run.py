@@ -10,7 +10,7 @@ import numpy as np
 
 from inferbus.arrays import Array
 from inferbus_cli.demo.repository import HUB_MODEL, MODEL, OfflineError, build_pretrained, build_toy
-from inferbus_cli.http_client import ModelEndpoint
+from inferbus_cli.http_client import ModelEndpoint, Server
 from inferbus_cli.own_server import own_server
 
 OTHER_SENTENCES = (
@@ -46,7 +46,7 @@ def run(flags: argparse.Namespace) -> None:
 
 def _embed(url: str, texts: list[str]) -> Array:
     request = {"inputs": [{"name": "text", "datatype": "BYTES", "shape": [len(texts), 1], "data": texts}]}
-    (output,) = ModelEndpoint(url, MODEL).infer(request)["outputs"]
+    (output,) = ModelEndpoint(Server(url), MODEL).infer(request)["outputs"]
     return np.reshape(output["data"], output["shape"])
 
 
