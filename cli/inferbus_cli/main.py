@@ -32,6 +32,7 @@ _TOOLS = {
     ),
     "optimize": ("inferbus_cli.optimize.command", "Add a version of an ONNX model in FP16 or INT8, or as a plan."),
     "doctor": ("inferbus_cli.doctor", "Show versions, GPUs and clashing packages, and try every installed backend."),
+    "models": ("inferbus_cli.models", "Push models to a cluster, list them, or remove them."),
     "audit": ("inferbus_cli.audit", "List who loaded, unloaded or changed what in a cluster."),
     "brokers": ("inferbus_cli.broker_setup", "Write passwords, users and configuration for a NATS and a Redis."),
     "demo": ("inferbus_cli.demo.run", "Serve a pretrained text model, and send it a sentence."),

@@ -1,7 +1,6 @@
 """Every server setting. Each field is a flag, and an INFERBUS_ variable of the same name."""
 
 import re
-from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, IPvAnyNetwork, model_validator
@@ -34,7 +33,9 @@ Level = Annotated[int, BeforeValidator(_switch_as_number)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 Size = Annotated[int, BeforeValidator(lambda value: read_size(str(value)))]
 Pattern = Annotated[str, AfterValidator(_checked_pattern)]
+Repository = Annotated[str, BeforeValidator(str), Field(min_length=1)]
 
+_REPOSITORY = "a folder of models, or one at s3://, gs:// or as://; may be repeated"
 LOOPBACK = "127.0.0.1"
 ABANDONED_WORK_S = 1.0  # how long a worker drains once its own gateway has
 
@@ -118,7 +119,14 @@ class Front(Common):
 
 
 class Models(Common):
-    model_repository: list[Path] = Field(min_length=1, description="a folder of models; may be repeated")
+    model_repository: list[Repository] = Field([], description=f"{_REPOSITORY}. With none, the fleet's are served")
+    model_cache_dir: str = Field("", description="where fetched models are kept; ~/.cache/inferbus/models if not given")
+    model_cache_bytes: int = Field(
+        20 * 2**30, ge=0, description="the size of that folder, beyond which models that are not in use are removed"
+    )
+    cloud_identity: bool = Field(
+        False, description="where a bucket has no credentials, ask the cloud's metadata service for this machine's"
+    )
     model_control_mode: Annotated[Literal["none", "poll", "explicit"], AnyCase] = Field(
         "none",
         description="none loads every model, poll also follows changes, and explicit loads only what is asked for",
@@ -190,6 +198,8 @@ class Models(Common):
 class ServeSettings(Front, Models):
     """Serve a model repository from one process, with no broker."""
 
+    model_repository: list[Repository] = Field(min_length=1, description=_REPOSITORY)
+
 
 class GatewaySettings(Front, Brokers):
     """Take HTTP and gRPC requests, and publish them for a cluster's workers."""
@@ -202,7 +212,7 @@ class GatewaySettings(Front, Brokers):
 
 
 class WorkerSettings(Models, Brokers):
-    """Load a model repository, and serve a cluster's queues."""
+    """Serve a cluster's queues, with a model repository or with the fleet's models."""
 
     placement: bool = Field(True, description=_PLACEMENT)
     health_port: Port = Field(0, description="port for a worker's /v2/health/live and /v2/health/ready; 0 is none")

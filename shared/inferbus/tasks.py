@@ -3,10 +3,12 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Coroutine
-from typing import Any
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from typing import Any, TypeVar
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _running: set[asyncio.Task[None]] = set()
 
@@ -32,6 +34,21 @@ async def cancel(*tasks: asyncio.Task[None]) -> None:
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def each(items: Iterable[T], work: Callable[[T], Awaitable[None]], at_once: int) -> None:
+    """The first failure ends the rest, and is raised as it is."""
+    waiting = iter(items)
+
+    async def take() -> None:
+        for item in waiting:
+            await work(item)
+
+    takers = [asyncio.create_task(take()) for _ in range(at_once)]
+    try:
+        await asyncio.gather(*takers)
+    finally:
+        await end_loops(*takers)
 
 
 async def wait_for(event: asyncio.Event, timeout_s: float) -> bool:

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from inferbus import tasks
 from inferbus.errors import InferError
 from inferbus.registry.base import LEASE_S, Registry
+from inferbus.registry.fleet_records import FleetRecord
 from inferbus.registry.records import WAITING, Counter, Counts, Outcome, WorkerRecord
 from inferbus_workers.custom_metrics import CustomMetrics
 from inferbus_workers.devices.inventory import Devices
@@ -29,6 +30,7 @@ class Reporter:
     ) -> None:
         self.started = self.takes_orders = False
         self.outcomes: dict[str, Outcome] = {}
+        self.fleet: FleetRecord | None = None
         self._metrics = metrics
         self._metrics_changed = False
         metrics.on_change = self._note_metrics
@@ -120,4 +122,5 @@ class Reporter:
             devices=self._devices.records(),
             takes_orders=self.takes_orders,
             outcomes=dict(self.outcomes),
+            fleet=self.fleet,
         )

@@ -5,7 +5,6 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Literal
 
 from inferbus import logs
@@ -32,8 +31,7 @@ from inferbus_workers.rate_limiter import RateLimiter
 from inferbus_workers.reporter import Reporter
 from inferbus_workers.scheduling.version import ServedVersion
 from inferbus_workers.services import Services
-from inferbus_workers.sources.folder import FolderSource
-from inferbus_workers.sources.merged import Sources
+from inferbus_workers.sources.merged import SourceOptions, Sources
 from inferbus_workers.statistics import Statistics
 
 log = logging.getLogger(__name__)
@@ -49,7 +47,7 @@ class FleetOptions:
 
 @dataclass(frozen=True)
 class WorkerOptions:
-    repositories: Sequence[Path]
+    sources: SourceOptions
     cores: int
     mode: Literal["none", "poll", "explicit"] = "none"
     poll_s: float = 15
@@ -67,7 +65,7 @@ class Worker:
     def __init__(self, bus: Bus, registry: Registry, pool: Pool, options: WorkerOptions) -> None:
         self._options = options
         self._models: dict[str, Model] = {}
-        self._sources = Sources([FolderSource(each) for each in options.repositories])
+        self._sources = Sources(options.sources)
         metrics = CustomMetrics()
         devices = Devices(options.devices, options.cores)
         self._reporter = Reporter(registry, self._models, metrics, devices)
@@ -119,6 +117,7 @@ class Worker:
                 "to serve the other models anyway, pass --exit-on-error=false"
             )
         self._control.follow(self._options.poll_s)
+        await self._control.caught_up()
         self._reporter.started = self._builder.tries_everything = True
         self._reporter.note_state_change()
 

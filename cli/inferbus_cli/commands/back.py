@@ -1,6 +1,8 @@
 """Makes a worker from its settings."""
 
 import os
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from inferbus.bus.base import Bus
 from inferbus.host import usable_cores
@@ -20,18 +22,26 @@ from inferbus_workers.backends.base import DEFAULT_MAX_BATCH_VARIABLE, PLUGINS_V
 from inferbus_workers.building import LoadOptions
 from inferbus_workers.cache.stores import LocalStore, RedisStore, Store
 from inferbus_workers.devices.inventory import DeviceOptions
+from inferbus_workers.environments.cache import cache_home
 from inferbus_workers.instance.variables import give_to_models
+from inferbus_workers.sources.cache import ModelCache
+from inferbus_workers.sources.merged import SourceOptions
 from inferbus_workers.worker import FleetOptions, Worker, WorkerOptions
 
+if TYPE_CHECKING:
+    from inferbus.bus.nats.content import ContentStore
 
-def new_worker(settings: Models, bus: Bus, registry: Registry, pool: Pool) -> Worker:
+
+def new_worker(
+    settings: Models, bus: Bus, registry: Registry, pool: Pool, content: "ContentStore | None" = None
+) -> Worker:
     backends = read_backend_config(settings.backend_config)
     os.environ[DEFAULT_MAX_BATCH_VARIABLE] = str(backends.default_max_batch_size)
     os.environ[PLUGINS_VARIABLE] = backends.plugins
     os.environ[VERSION_COMPATIBLE_VARIABLE] = str(backends.version_compatible)
     give_to_models(settings.model_env)
     options = WorkerOptions(
-        settings.model_repository,
+        SourceOptions(settings.model_repository, _model_cache(settings), settings.cloud_identity, content),
         settings.cores or usable_cores(),
         settings.model_control_mode,
         settings.repository_poll_secs,
@@ -64,6 +74,12 @@ def _device_options(settings: Models) -> DeviceOptions:
         reports_metrics=settings.allow_gpu_metrics,
         read_every_s=settings.metrics_interval_ms / 1000,
     )
+
+
+def _model_cache(settings: Models) -> ModelCache:
+    tritons = (os.environ.get(f"TRITON_{cloud}_MOUNT_DIRECTORY") for cloud in ("AWS", "GCS", "AZURE"))
+    chosen = settings.model_cache_dir or next(filter(None, tritons), "")
+    return ModelCache(Path(chosen) if chosen else cache_home() / "models", settings.model_cache_bytes)
 
 
 def _store(cache: LocalCache | RedisCache | None) -> Store | None:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 
+from inferbus.bus.nats.content import ContentStore
 from inferbus.jobs.office import keeping_jobs
 from inferbus.memory.pool import Pool
 from inferbus_cli.commands.back import new_worker
@@ -30,7 +31,7 @@ async def run(settings: WorkerSettings, stopping: asyncio.Event) -> None:
         keeping_jobs(bus) as jobs,
         answering_probes(settings.health_address, settings.health_port, why_not_ready),
     ):
-        worker = new_worker(settings, bus, registry, pool)
+        worker = new_worker(settings, bus, registry, pool, ContentStore(bus.link))
         runner = JobRunner(bus, registry, jobs)
         try:
             if await unless_stopped(worker.start(settings.models_to_load(), settings.exit_on_error), stopping):

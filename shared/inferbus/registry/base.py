@@ -21,6 +21,9 @@ class Registry(Protocol):
     def follow(self) -> None:
         """Keep `catalog` current from now on."""
 
+    async def refresh(self) -> None:
+        """Bring `catalog` up to date now."""
+
     async def announce(self, worker: WorkerRecord) -> None:
         """Store a worker's record, and renew its lease."""
 

@@ -26,6 +26,9 @@ class MemoryRegistry:
     def follow(self) -> None:
         """The catalog is always current."""
 
+    async def refresh(self) -> None:
+        """It is always up to date."""
+
     async def announce(self, worker: WorkerRecord) -> None:
         self._live[worker.id] = worker
         self._update_catalog()

@@ -39,6 +39,18 @@ async def unload_model(registry: Registry, name: str, with_dependents: bool = Fa
         await _place(registry, name, ModelOrder(load=False, with_dependents=with_dependents), None)
 
 
+async def withdraw(registry: Registry, name: str) -> None:
+    """Forget a model's last order."""
+    if text := registry.catalog.orders.get(MODEL_PREFIX + name):
+        await registry.put_order(MODEL_PREFIX + name, None)
+        await registry.put_files(ModelOrder.model_validate_json(text).revision, b"")
+
+
+async def is_free(registry: Registry, key: str) -> bool:
+    """Whether nobody has that `turn` just now."""
+    return await registry.claim(key, secrets.token_hex(8), 0.001)
+
+
 async def read_files(registry: Registry, order: ModelOrder) -> dict[str, bytes]:
     if not (packed := await registry.read_files(order.revision)):
         raise InferError(Code.UNAVAILABLE, "the files of this load are no longer in the registry; load it again")
@@ -96,7 +108,7 @@ def _check_mode(registry: Registry) -> None:
 
 @contextlib.asynccontextmanager
 async def turn(registry: Registry, key: str) -> AsyncIterator[None]:
-    """One order for a model at a time, whichever gateways they come through."""
+    """One holder of a key at a time in the whole fleet, such as one order for a model."""
     holder = secrets.token_hex(8)
 
     async def keep() -> None:

@@ -5,6 +5,8 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel
 
+from inferbus.registry.fleet_records import FleetRecord
+
 FORMAT = 1
 
 
@@ -92,6 +94,7 @@ class WorkerRecord(BaseModel):
     memory_budget_bytes: int = 0
     takes_orders: bool = False
     outcomes: dict[str, Outcome] = {}  # of the latest order for each model
+    fleet: FleetRecord | None = None  # none under `serve`, and once it is leaving
 
 
 class CustomMetric(BaseModel, ser_json_inf_nan="strings"):

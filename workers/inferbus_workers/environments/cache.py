@@ -18,10 +18,13 @@ _CHUNK_BYTES = 16 << 20
 _digests: dict[Path, tuple[tuple[int, ...], str]] = {}
 
 
-def entry(kind: str, *key: object) -> Path:
+def cache_home() -> Path:
     home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "inferbus")
-    root = Path(os.environ.get("INFERBUS_CACHE_DIR") or home).absolute()
-    return root / "environments" / f"{kind}-{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}"
+    return Path(os.environ.get("INFERBUS_CACHE_DIR") or home).absolute()
+
+
+def entry(kind: str, *key: object) -> Path:
+    return cache_home() / "environments" / f"{kind}-{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}"
 
 
 def is_built(folder: Path) -> bool:

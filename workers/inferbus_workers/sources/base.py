@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+SETTLE_S = 0.25  # how long a folder's files must rest before they are taken as whole
+
 
 @dataclass(frozen=True, eq=False)
 class Checkout:
@@ -27,6 +29,10 @@ class Offer(Protocol):
     def from_fleet(self) -> bool:
         """It was pushed, or another worker shares it. Its changes are followed in every model-control mode."""
 
+    @property
+    def stalled(self) -> bool:
+        """Its files last failed to arrive, so trying again may help."""
+
     async def size(self) -> int:
         """In bytes."""
 
@@ -43,6 +49,10 @@ class Offer(Protocol):
 class Source(Protocol):
     @property
     def where(self) -> str: ...
+
+    @property
+    def remote(self) -> bool:
+        """A scan is slow, and costs money."""
 
     async def scan(self) -> Mapping[str, Offer]:
         """What it has now, by name. Raises `SetupError` if it cannot be read."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from inferbus_workers.repository import files_of, find_models, stamp_of
+from inferbus_workers.sources import checksums
 from inferbus_workers.sources.base import Checkout, Offer
 
 
@@ -14,7 +15,7 @@ from inferbus_workers.sources.base import Checkout, Offer
 class FolderOffer:
     name: str
     folder: Path
-    from_fleet = False
+    from_fleet = stalled = False
 
     @property
     def where(self) -> str:
@@ -30,10 +31,13 @@ class FolderOffer:
         return Checkout(self.folder)
 
     async def fetch(self, versions: Collection[int] | None = None) -> Checkout:
+        await checksums.verify(self.folder, self.where, versions)
         return Checkout(self.folder)
 
 
 class FolderSource:
+    remote = False
+
     def __init__(self, repository: Path) -> None:
         self._repository = repository
         self.where = str(repository)

@@ -3,47 +3,87 @@
 import asyncio
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from inferbus.errors import SetupError, quoted
+from inferbus.registry.base import Registry
+from inferbus_workers.sources.addresses import is_bucket, read_address
 from inferbus_workers.sources.base import Offer, Source
+from inferbus_workers.sources.bucket import BucketSource
+from inferbus_workers.sources.bucket_client import BucketClient
+from inferbus_workers.sources.cache import ModelCache
+from inferbus_workers.sources.folder import FolderSource
+
+if TYPE_CHECKING:
+    from inferbus.bus.nats.content import ContentStore
+    from inferbus_workers.sources.fleet import Fleet
 
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class SourceOptions:
+    repositories: Sequence[str]
+    cache: ModelCache
+    cloud_identity: bool = False
+    content: "ContentStore | None" = None  # only a cluster has one
+
+
 class Sources:
-    def __init__(self, repositories: Sequence[Source]) -> None:
-        self.offers: Mapping[str, Offer] = {}
+    def __init__(self, options: SourceOptions) -> None:
+        self.offers: Mapping[str, Offer] = {}  # the fleet's win
+        self.own: Mapping[str, Offer] = {}  # the repositories'
         self.on_change: list[Callable[[], None]] = []  # `offers` has; a folder's offer outlasts changes to its files
-        self._repositories = repositories
+        self._options = options
+        self._fleet: Fleet | None = None
+        self._found: dict[Source, Mapping[str, Offer]] = {self._open(each): {} for each in options.repositories}
         self._scanning = asyncio.Lock()
-        self._problem = ""
+        self._problems: dict[Source, str] = {}
+
+    def join_fleet(self, worker_id: str, registry: Registry, tell: Callable[[], None]) -> "Fleet | None":
+        if self._options.content is not None:
+            from inferbus_workers.sources.fleet import Fleet  # `serve` starts without NATS's library
+
+            places, options = [source.where for source in self._found], self._options
+            content, cache = self._options.content, options.cache
+            self._fleet = Fleet(worker_id, places, registry, content, cache, options.cloud_identity, tell)
+            self._fleet.on_change.append(self._merge)
+        return self._fleet
 
     async def start(self) -> None:
-        self._offer(await self._scan())
+        for source in self._found:
+            await self._scan(source)
+        self._merge()
 
-    async def refresh(self) -> None:
+    async def refresh(self, buckets: bool = True) -> None:
         async with self._scanning:  # or an older reading could land last
-            try:
-                self._offer(await self._scan())
-                self._problem = ""
-            except SetupError as error:  # a repository that cannot be read is no reason to unload anything
-                if str(error) != self._problem:
-                    log.error("%s; the models stay as they are", error)
-                self._problem = str(error)
+            for source in [source for source in self._found if buckets or not source.remote]:
+                try:
+                    await self._scan(source)
+                    self._problems.pop(source, None)
+                except SetupError as error:  # a repository that cannot be read is no reason to unload anything
+                    if str(error) != self._problems.get(source):
+                        log.error("%s; its models stay as they are", error)
+                    self._problems[source] = str(error)
+            self._merge()
 
-    async def _scan(self) -> dict[str, Offer]:
-        offers: dict[str, Offer] = {}
-        holders: dict[str, Source] = {}
-        for source in self._repositories:
-            for name, offer in (await source.scan()).items():
-                if name in offers:
-                    first = holders[name].where
-                    raise SetupError(f"model {quoted(name)} is in both {first} and {source.where}; keep one")
-                offers[name], holders[name] = offer, source
-        return offers
+    def _open(self, repository: str) -> Source:
+        if not is_bucket(repository):
+            return FolderSource(Path(repository).absolute())
+        return BucketSource(BucketClient(read_address(repository), self._options.cloud_identity), self._options.cache)
 
-    def _offer(self, offers: Mapping[str, Offer]) -> None:
-        if offers != self.offers:
+    async def _scan(self, source: Source) -> None:
+        offers = await source.scan()
+        for other, found in self._found.items():
+            for name in sorted(found.keys() & offers.keys()) if other is not source else ():
+                raise SetupError(f"model {quoted(name)} is in both {other.where} and {source.where}; keep one")
+        self._found[source] = offers
+        self.own = {name: offer for found in self._found.values() for name, offer in found.items()}
+
+    def _merge(self) -> None:
+        if (offers := {**self.own, **(self._fleet.offers if self._fleet else {})}) != self.offers:
             self.offers = offers
             for callback in self.on_change:
                 callback()

@@ -91,6 +91,10 @@ class Link:
     async def connect(self) -> None:
         self._opened = await self._open()
 
+    async def open_another(self) -> Client:
+        """A plain connection to the same servers, which its caller closes. It does not reconnect."""
+        return await self._open(own=False)
+
     def start(self) -> None:
         self._keeper = tasks.spawn(self._keep_connected())
 
@@ -189,11 +193,11 @@ class Link:
                 await self._use(client)
             log.warning(reported := "lost the connection to NATS")
 
-    async def _open(self) -> Client:
+    async def _open(self, own: bool = True) -> Client:
         problems = []
         for url in list(self._urls):
             self._urls.append(self._urls.pop(0))  # if this server fails, the others are tried first
-            client = _TolerantClient()
+            client = _TolerantClient() if own else Client()
             try:
                 # nats-py's own reconnection gives up after some server errors, and replays stale acks.
                 await client.connect(
@@ -203,12 +207,12 @@ class Link:
                     reconnect_time_wait=0,
                     connect_timeout=CONNECT_TIMEOUT_S,
                     inbox_prefix=subjects.private(self.id, "request"),
-                    error_cb=self._note_error,
-                    closed_cb=self._note_closed,
+                    error_cb=self._note_error if own else _ignore,
+                    closed_cb=self._note_closed if own else None,
                 )
                 return client
             except (*LINK_ERRORS, ValueError, SetupError) as error:
-                await _close(client)
+                await close_client(client)
                 problems.append(f"{without_credentials(url)}: {_cause(error)}")
         raise InferError(Code.UNAVAILABLE, f"cannot connect to NATS at {'; '.join(sorted(problems))}")
 
@@ -240,7 +244,7 @@ class Link:
                 callback()
             if writer is not None:
                 writer.cancel()
-            await _close(client)
+            await close_client(client)
 
     async def _write(self, client: Client) -> None:
         with contextlib.suppress(*LINK_ERRORS):
@@ -278,13 +282,17 @@ def _cause(error: Exception) -> str:
     return str(error) or repr(error)
 
 
+async def _ignore(error: Exception) -> None:
+    """The call that it concerns fails too."""
+
+
 async def _drain(subscription: Subscription) -> None:
     with contextlib.suppress(*LINK_ERRORS):
         async with asyncio.timeout(CONNECT_TIMEOUT_S):
             await subscription.drain()  # type: ignore[no-untyped-call]
 
 
-async def _close(client: Client) -> None:
+async def close_client(client: Client) -> None:
     with contextlib.suppress(Exception):  # a broken connection fails to close in many ways
         async with asyncio.timeout(1):
             await client.close()

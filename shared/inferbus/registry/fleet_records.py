@@ -1,0 +1,36 @@
+"""What workers tell each other so that models can travel between them."""
+
+from pydantic import BaseModel
+
+
+class Share(BaseModel, frozen=True):
+    """A model in a worker's repository."""
+
+    repository: str
+    stamp: int
+    size: int
+    load: bool  # its worker loads it without an order
+
+
+class Ask(BaseModel, frozen=True):
+    """That a worker put a shared model's files in the fleet's store."""
+
+    owner: str
+    model: str
+    outline: bool = False
+    versions: tuple[int, ...] | None = None
+
+
+class Answer(BaseModel, frozen=True):
+    manifest: str = ""  # its digest
+    problem: str = ""
+
+
+class FleetRecord(BaseModel):
+    repositories: list[str] = []  # a worker with none is "bare", and serves what the others share
+    shares: dict[str, Share] | None = None  # listed only once there is a bare worker
+    asks: dict[str, Ask] = {}  # by an id that is never used again
+    answers: dict[str, Answer] = {}  # by the ask's id
+    published: dict[str, list[str]] = {}  # by model: the manifests whose content must stay in the store
+    pushes: str = ""  # the state of the pushed models that it has acted on
+    push_problems: dict[str, str] = {}  # by model

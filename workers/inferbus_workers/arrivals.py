@@ -1,0 +1,120 @@
+"""Loads and unloads the models that come from the fleet as they change, whatever the model-control mode."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+from inferbus import tasks
+from inferbus.errors import InferError, LoadError
+from inferbus_workers.loader import Loader, Override
+from inferbus_workers.model import Model
+from inferbus_workers.sources.base import Offer
+
+if TYPE_CHECKING:
+    from inferbus_workers.sources.fleet import Fleet
+
+log = logging.getLogger(__name__)
+
+FIRST_RETRY_S, LAST_RETRY_S = 2, 60
+
+
+class Wishes(NamedTuple):
+    """What flags and orders say of a model. A push on trial goes before both."""
+
+    wants: Callable[[str], bool]
+    override: Callable[[str], Awaitable[Override | None]]
+
+
+class Arrivals:
+    def __init__(
+        self, models: Mapping[str, Model], loader: Loader, fleet: "Fleet", wishes: Wishes, tell: Callable[[], None]
+    ) -> None:
+        self._models, self._loader, self._fleet, self._wishes, self._tell = models, loader, fleet, wishes, tell
+        self._seen: dict[str, tuple[Offer, str]] = {}  # each with the revision of its trial, if it is on one
+        self._state = ""
+        self._problems: dict[str, str] = {}  # of the models on trial
+        self._rounds: dict[asyncio.Task[None], Mapping[str, Offer | None]] = {}
+        self._retrying: asyncio.Task[None] | None = None
+
+    def start(self) -> None:
+        self._fleet.on_change.append(self._notice)
+        self._retrying = tasks.spawn(self._keep_retrying())
+        self._notice()
+
+    async def caught_up(self) -> None:
+        await self._fleet.wait_for_owners()
+        while self._rounds:
+            await asyncio.wait(list(self._rounds))
+
+    async def stop(self) -> None:
+        if self._retrying is not None:
+            self._fleet.on_change.remove(self._notice)
+            await tasks.cancel(self._retrying, *self._rounds)
+
+    def _notice(self) -> None:
+        trial, offers = self._fleet.pushed.trial, self._fleet.offers
+        now = {name: (offer, trial.revision if name in trial.models else "") for name, offer in offers.items()}
+        changed = {name: offers.get(name) for name in {*now, *self._seen} if now.get(name) != self._seen.get(name)}
+        withdrawn = {name for name, (old, tried) in self._seen.items() if tried and offers.get(name) is not old}
+        for running, names in self._rounds.items():
+            if names and withdrawn.issuperset(names):  # it may be stuck, and the next push would wait for it
+                running.cancel()
+        if changed or self._state != self._fleet.pushed.state:
+            self._seen, self._state = now, self._fleet.pushed.state
+            self._begin(changed)
+
+    def _begin(self, changed: Mapping[str, Offer | None]) -> None:
+        concerned = {*changed, *self._fleet.pushed.trial.models}
+        earlier = [running for running, names in self._rounds.items() if not concerned.isdisjoint(names)]
+        self._rounds[running := tasks.spawn(self._follow(changed, earlier, self._state))] = changed
+        running.add_done_callback(self._rounds.pop)
+
+    async def _follow(self, names: Collection[str], earlier: list["asyncio.Task[None]"], state: str) -> None:
+        if earlier:
+            await asyncio.wait(earlier)
+        on_trial = self._fleet.pushed.trial.models.keys() & names
+        whole = self._whole_ensembles() if on_trial else set()
+        problems = await self._apply([name for name in names if name in self._models], on_trial)
+        for name in whole - self._whole_ensembles() - on_trial:
+            broken = next((each.broken for each in self._models[name].ensembles if each.broken), "")
+            problems |= {name: f"the pushed models do not fit it: {broken}"} if broken else {}
+        if on_trial:
+            self._problems = {name: text for name, text in problems.items() if name in on_trial or name in whole}
+        if state == self._state:
+            record = self._fleet.record
+            record.pushes, record.push_problems = state, self._problems if self._fleet.pushed.trial.models else {}
+            self._tell()
+
+    async def _apply(self, names: list[str], on_trial: Collection[str]) -> dict[str, str]:
+        steps = {step.model for model in self._models.values() for each in model.ensembles for step in each.steps}
+        wanted: dict[str, Override | None] = {}
+        for name in names:
+            if name in on_trial:
+                wanted[name] = None
+            elif self._wishes.wants(name) or (name in steps and self._models[name].offer):
+                try:
+                    wanted[name] = await self._wishes.override(name)
+                except (LoadError, InferError, OSError) as error:
+                    log.error("leaving model %r as it is: %s", name, error)
+            elif (model := self._models[name]).wanted or model.problem or model.expected_versions:
+                await self._loader.unload(name)
+        # A model that failed may have lacked only another: a step, or one that it calls as it starts.
+        failed = [name for name, model in self._models.items() if model.problem and not model.serving]
+        again = [name for name in failed if wanted and self._wishes.wants(name)]
+        return await self._loader.load([name for name in {*wanted, *again} if name in self._models], wanted)
+
+    def _whole_ensembles(self) -> set[str]:
+        ensembles = {name: model.ensembles for name, model in self._models.items() if model.serving}
+        return {name for name, versions in ensembles.items() if versions and not any(x.broken for x in versions)}
+
+    async def _keep_retrying(self) -> None:
+        delay_s = FIRST_RETRY_S
+        while True:
+            await asyncio.sleep(delay_s)
+            busy = {name for names in self._rounds.values() for name in names}
+            stalled = {name: offer for name, (offer, tried) in self._seen.items() if offer.stalled and not tried}
+            failed = {name: offer for name, offer in stalled.items() if self._models[name].problem and name not in busy}
+            delay_s = min(2 * delay_s, LAST_RETRY_S) if failed else FIRST_RETRY_S
+            if failed:
+                self._begin(failed)

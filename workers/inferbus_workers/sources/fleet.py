@@ -1,0 +1,93 @@
+"""A worker's part in moving models about: it follows pushes, and either shares its models or takes others'."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Mapping, Sequence
+
+from inferbus import tasks
+from inferbus.bus.nats.content import ContentStore
+from inferbus.errors import InferError
+from inferbus.registry.base import Registry
+from inferbus.registry.fleet_records import FleetRecord
+from inferbus_workers.sources.base import Offer
+from inferbus_workers.sources.cache import ModelCache
+from inferbus_workers.sources.pushed import PushedModels
+from inferbus_workers.sources.shared import SharedModels
+from inferbus_workers.sources.sharer import Sharer
+
+log = logging.getLogger(__name__)
+
+START_PATIENCE_S = 3  # a worker starts on its own repository if the brokers are away for longer
+OWNER_PATIENCE_S = 30
+CHECK_EVERY_S = 1
+
+
+class Fleet:
+    def __init__(
+        self,
+        worker_id: str,
+        repositories: Sequence[str],
+        registry: Registry,
+        content: ContentStore,
+        cache: ModelCache,
+        cloud_identity: bool,
+        tell: Callable[[], None],
+    ) -> None:
+        """`tell` has `record` announced."""
+        self.record = FleetRecord(repositories=list(repositories))
+        self.is_bare = not repositories
+        self.on_change: list[Callable[[], None]] = []
+        self.pushed = PushedModels(registry, content, cache)
+        self.shared = SharedModels(self.record, registry, content, cache, cloud_identity, tell)
+        self.sharer = Sharer(worker_id, self.record, registry, content, tell)
+        self._registry, self._content = registry, content
+        self._recovered = asyncio.Event()
+        self._tasks: list[asyncio.Task[None]] = []
+
+    @property
+    def offers(self) -> Mapping[str, Offer]:
+        return {**self.shared.offers, **self.pushed.offers}
+
+    async def start(self) -> None:
+        """Returns once the pushed models are known, since they win over a repository's."""
+        self._registry.on_change.append(self._update)
+        self._tasks.append(tasks.spawn(self._keep_tidying()))
+        await tasks.wait_for(self._recovered, START_PATIENCE_S)
+        self._update()
+
+    def begin_sharing(self) -> None:
+        self._tasks.append(tasks.spawn(self.sharer.run()))
+
+    async def wait_for_owners(self) -> None:
+        def all_listed() -> bool:
+            return all(worker.fleet and worker.fleet.shares is not None for worker in self.shared.owners)
+
+        if self.is_bare:
+            await tasks.poll_until(all_listed, OWNER_PATIENCE_S)
+            if not self.offers:
+                log.info("this worker has no repository; it will serve what is pushed, and what other workers have")
+
+    async def stop(self) -> None:
+        if self._update in self._registry.on_change:
+            self._registry.on_change.remove(self._update)
+        await tasks.end_loops(*self._tasks)
+        await self._content.close()
+
+    def _update(self) -> None:
+        self.pushed.update()
+        if self.is_bare:
+            self.shared.update()
+        self.sharer.wake.set()
+        for callback in self.on_change:
+            callback()
+
+    async def _keep_tidying(self) -> None:
+        while not self._recovered.is_set():
+            try:
+                await self.pushed.recover()
+                self._recovered.set()
+            except InferError:  # the bus and the registry report their own outages
+                await asyncio.sleep(CHECK_EVERY_S / 4)
+        while True:
+            await asyncio.sleep(CHECK_EVERY_S)
+            await self.pushed.end_abandoned_trial()

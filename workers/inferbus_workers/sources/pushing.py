@@ -1,0 +1,106 @@
+"""Pushes models to the fleet, and removes them."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections.abc import Callable, Collection, Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import NamedTuple
+
+from inferbus.bus.nats.content import ContentStore
+from inferbus.errors import Code, InferError, SetupError, quoted
+from inferbus.registry import orders
+from inferbus.registry.base import Registry
+from inferbus.registry.records import WorkerRecord
+from inferbus_workers.sources.manifest import Manifest
+from inferbus_workers.sources.pushed import INDEX, PUSH_TURN, TRIAL, Entry, Index, collect, restore, state_of
+from inferbus_workers.sources.transfer import STORE_TURN, upload
+
+TIDY_PATIENCE_S = 30  # for workers to follow what no longer depends on them
+_POLL_S = 0.02
+
+
+class Parcel(NamedTuple):
+    folder: Path
+    listing: Manifest
+
+
+async def push(
+    registry: Registry,
+    content: ContentStore,
+    models: Mapping[str, Parcel],
+    advance: Callable[[int], object],
+    patience_s: float,
+) -> int:
+    """All of them or none. Gives the number of workers that have taken them."""
+    async with orders.turn(registry, PUSH_TURN):
+        index, trial = await restore(registry, content), Index(revision=secrets.token_hex(12))
+        now = datetime.now(UTC).isoformat(timespec="seconds")
+        try:
+            async with orders.turn(registry, STORE_TURN):
+                for name, (folder, listing) in models.items():
+                    digest = await upload(content, folder, listing, advance=advance)
+                    trial.models[name] = Entry(manifest=digest, size=listing.size, pushed_at=now)
+                await registry.put_order(TRIAL, trial.model_dump_json())
+            workers = await _tried(registry, trial, patience_s)
+        except BaseException as error:
+            with contextlib.suppress(InferError):  # then a worker ends the trial, once this turn has lapsed
+                await registry.put_order(TRIAL, None)
+                if isinstance(error, SetupError):
+                    await _followed(registry)
+            raise
+        await _store(registry, content, index.models | trial.models)
+        for name in models:
+            await orders.withdraw(registry, name)
+        await registry.put_order(TRIAL, None)
+        await collect(registry, content)
+        return workers
+
+
+async def remove(registry: Registry, content: ContentStore, names: Collection[str]) -> None:
+    async with orders.turn(registry, PUSH_TURN):
+        pushed = (await restore(registry, content)).models
+        for name in set(names) - pushed.keys():
+            raise SetupError(f"model {quoted(name)} was not pushed; those that were are {quoted(sorted(pushed))}")
+        await _store(registry, content, {name: entry for name, entry in pushed.items() if name not in names})
+        await _followed(registry)
+        await collect(registry, content)
+
+
+async def _store(registry: Registry, content: ContentStore, models: dict[str, Entry]) -> None:
+    text = Index(revision=secrets.token_hex(12), models=models).model_dump_json()
+    await content.write_index(text)
+    await registry.put_order(INDEX, text)
+
+
+async def _tried(registry: Registry, trial: Index, patience_s: float) -> int:
+    give_up_at = time.monotonic() + patience_s
+    while True:
+        if trial.revision not in registry.catalog.orders.get(TRIAL, ""):
+            raise InferError(Code.UNAVAILABLE, "the registry lost this push before it was done; push again")
+        done, busy = _progress(registry)
+        for worker in done:
+            for name, problem in worker.fleet.push_problems.items() if worker.fleet else ():
+                raise SetupError(f"nothing was pushed, as model {quoted(name)} fails on {worker.host}: {problem}")
+        if not busy:
+            return len(done)
+        if time.monotonic() > give_up_at:
+            hosts = quoted(sorted({worker.host for worker in busy}))
+            message = f"nothing was pushed, as {hosts} had not loaded it after {patience_s:g} s; see --timeout-secs"
+            raise InferError(Code.DEADLINE_EXCEEDED, message)
+        await asyncio.sleep(_POLL_S)
+
+
+async def _followed(registry: Registry) -> None:
+    give_up_at = time.monotonic() + TIDY_PATIENCE_S
+    while _progress(registry)[1] and time.monotonic() < give_up_at:
+        await asyncio.sleep(_POLL_S)
+
+
+def _progress(registry: Registry) -> tuple[list[WorkerRecord], list[WorkerRecord]]:
+    """The workers that have acted on what is pushed now, and those that have yet to."""
+    state = state_of(registry)
+    reports = [(worker, worker.fleet.pushes == state) for worker in registry.catalog.workers if worker.fleet]
+    return [worker for worker, done in reports if done], [worker for worker, done in reports if not done]

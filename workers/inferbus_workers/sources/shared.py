@@ -1,0 +1,153 @@
+"""The models that other workers have in their repositories, for a worker that has none."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
+
+from inferbus.bus.nats.content import ContentStore
+from inferbus.errors import Code, InferError, LoadError, SetupError, quoted
+from inferbus.registry.base import Registry
+from inferbus.registry.fleet_records import Ask, FleetRecord, Share
+from inferbus.registry.records import WorkerRecord
+from inferbus_workers.sources.addresses import is_bucket, read_address
+from inferbus_workers.sources.base import Checkout
+from inferbus_workers.sources.bucket import BucketOffer, list_model
+from inferbus_workers.sources.bucket_client import BucketClient
+from inferbus_workers.sources.cache import ModelCache
+from inferbus_workers.sources.manifest import File, Manifest, is_plain_name, read_manifest
+from inferbus_workers.sources.remote import RemoteOffer
+from inferbus_workers.sources.transfer import pieces_of
+
+log = logging.getLogger(__name__)
+
+BUCKET_PATIENCE_S = 10
+BUCKET_RETRY_S = 300
+_POLL_S = 0.02
+
+
+class SharedModels:
+    def __init__(
+        self,
+        record: FleetRecord,
+        registry: Registry,
+        content: ContentStore,
+        cache: ModelCache,
+        cloud_identity: bool,
+        tell: Callable[[], None],
+    ) -> None:
+        self.offers: Mapping[str, SharedOffer] = {}
+        self.content, self.cache = content, cache
+        self._record, self._registry, self._tell = record, registry, tell
+        self._cloud_identity = cloud_identity
+        self._clients: dict[str, BucketClient] = {}
+        self._unreachable: set[str] = set()
+
+    @property
+    def owners(self) -> list[WorkerRecord]:
+        return [worker for worker in self._registry.catalog.workers if worker.fleet and worker.fleet.repositories]
+
+    def update(self) -> None:
+        """A model outlasts the worker that shared it, until one with the same repository turns out to lack it."""
+        holders: dict[str, dict[str, tuple[WorkerRecord, Share]]] = {}
+        listed = set()
+        for worker in sorted(self.owners, key=lambda worker: worker.id):
+            if worker.fleet and worker.fleet.shares is not None:
+                listed.update(worker.fleet.repositories)
+                for name, share in worker.fleet.shares.items():
+                    if is_plain_name(name) and not name.startswith("."):
+                        holders.setdefault(name, {})[worker.id] = worker, share
+        offers = {name: offer for name, offer in self.offers.items() if offer.share.repository not in listed}
+        for name, choices in holders.items():
+            known = self.offers.get(name)
+            owner, share = choices.get(known.owner if known else "") or next(iter(choices.values()))
+            unchanged = known and (known.owner, known.share) == (owner.id, share)
+            offers[name] = known if known and unchanged else SharedOffer(name, owner, share, self)
+        self.offers = offers
+
+    async def ask(self, ask: Ask) -> Manifest:
+        self._record.asks[key := secrets.token_hex(8)] = ask
+        self._tell()
+        try:
+            while owner := next((worker.fleet for worker in self.owners if worker.id == ask.owner), None):
+                if (answer := owner.answers.get(key)) and answer.problem:
+                    raise InferError(Code.UNAVAILABLE, answer.problem)
+                if answer:
+                    return read_manifest(await self.content.get(answer.manifest))
+                await asyncio.sleep(_POLL_S)
+            raise InferError(Code.UNAVAILABLE, "that worker has gone; start it again, or push the model")
+        finally:
+            del self._record.asks[key]
+            self._tell()
+
+    async def in_bucket(self, name: str, share: Share) -> BucketOffer | None:
+        """The same model, if this worker can read it where its owner does."""
+        if not is_bucket(share.repository) or share.repository in self._unreachable:
+            return None
+        try:
+            if share.repository not in self._clients:
+                self._clients[share.repository] = BucketClient(read_address(share.repository), self._cloud_identity)
+            async with asyncio.timeout(BUCKET_PATIENCE_S):
+                objects = await list_model(self._clients[share.repository], name)
+        except (SetupError, InferError, TimeoutError) as error:
+            if share.repository not in self._unreachable:
+                log.info("fetching the models of %s through NATS: %s", share.repository, str(error) or "no answer")
+                self._unreachable.add(share.repository)
+                asyncio.get_running_loop().call_later(BUCKET_RETRY_S, self._unreachable.discard, share.repository)
+            return None
+        offer = BucketOffer(name, objects, self._clients[share.repository], self.cache)
+        return offer if await offer.stamp() == share.stamp else None
+
+
+class SharedOffer(RemoteOffer):
+    def __init__(self, name: str, owner: WorkerRecord, share: Share, source: SharedModels) -> None:
+        where = f"{share.repository}/{name} of the worker on {quoted(owner.host)}"
+        super().__init__(name, where, share.size, share.stamp, source.cache)
+        self.owner, self.share = owner.id, share
+        self._source = source
+        self._manifests: dict[Ask, Manifest] = {}
+        self._direct: BucketOffer | None = None
+        self._tried_bucket = False
+        self._trying = asyncio.Lock()
+
+    async def stamp(self, version: int | None = None) -> int:
+        direct = version is not None and await self._bucket()
+        return await (direct.stamp(version) if direct else super().stamp(version))
+
+    async def outline(self) -> Checkout:
+        if direct := await self._bucket():
+            with contextlib.suppress(LoadError):
+                return await direct.outline()
+            self._direct = None
+        return await super().outline()
+
+    async def fetch(self, versions: Collection[int] | None = None) -> Checkout:
+        if direct := await self._bucket():
+            with contextlib.suppress(LoadError):  # it may be allowed to list, but not to read
+                return await direct.fetch(versions)
+            self._direct = None
+        return await super().fetch(versions)
+
+    async def _bucket(self) -> BucketOffer | None:
+        async with self._trying:
+            if not self._tried_bucket:
+                self._direct, self._tried_bucket = await self._source.in_bucket(self.name, self.share), True
+        return self._direct
+
+    async def _manifest(self, versions: Collection[int] | None = None, outline: bool = False) -> Manifest:
+        for ask, manifest in self._manifests.items():
+            has_versions = ask.versions is None or (versions is not None and {*versions} <= {*ask.versions})
+            if ask.outline == outline and has_versions:
+                return manifest
+        numbers = None if versions is None else tuple(versions)
+        ask = Ask(owner=self.owner, model=self.name, outline=outline, versions=numbers)
+        manifest = self._manifests[ask] = await self._source.ask(ask)
+        return manifest
+
+    def _read(self, file: File) -> AsyncIterator[bytes]:
+        return pieces_of(self._source.content, file)
+
+    def _note_failure(self, error: InferError) -> str:
+        self._manifests.clear()  # asked again, the owner replaces whatever NATS has lost
+        return ""

@@ -1,0 +1,110 @@
+"""Lets workers without a repository have this one's models. Until one asks, nothing is read or sent."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Mapping
+
+from inferbus import tasks
+from inferbus.bus.nats.content import ContentStore
+from inferbus.errors import InferError, LoadError
+from inferbus.registry import orders
+from inferbus.registry.base import LEASE_S, Registry
+from inferbus.registry.fleet_records import Answer, Ask, FleetRecord, Share
+from inferbus_workers.sources.base import SETTLE_S, Offer
+from inferbus_workers.sources.manifest import File, describe
+from inferbus_workers.sources.pushed import collect
+from inferbus_workers.sources.transfer import STORE_TURN, upload
+
+COLLECT_AFTER_S = 30  # without an ask
+RETRY_S = 1
+
+
+class Sharer:
+    def __init__(
+        self, worker_id: str, record: FleetRecord, registry: Registry, content: ContentStore, tell: Callable[[], None]
+    ) -> None:
+        self._id, self._record, self._tell = worker_id, record, tell
+        self._registry, self._content = registry, content
+        self._offers: dict[str, tuple[Offer, bool]] = {}
+        self._sent: dict[str, dict[File, File]] = {}  # by model, so that the next bare worker costs no reading
+        self._listing = asyncio.Lock()
+        self._left_garbage = True  # an earlier worker may have
+        self.wake = asyncio.Event()
+
+    @property
+    def names(self) -> set[str]:
+        return set(self._offers)
+
+    async def share(self, offers: Mapping[str, tuple[Offer, bool] | None]) -> None:
+        """The fleet should have these as they are now, each with whether it loads unasked; or no longer have them."""
+        async with self._listing:
+            self._offers = {name: each for name, each in {**self._offers, **offers}.items() if each}
+            if self._record.shares is not None:
+                await self._list(set(offers))
+
+    async def run(self) -> None:
+        while True:
+            due = self._left_garbage and self._record.published
+            try:
+                if await tasks.wait_for(self.wake, COLLECT_AFTER_S):
+                    self.wake.clear()
+                    await self._attend()
+                elif due:
+                    await collect(self._registry, self._content)
+                    self._left_garbage = False
+            except InferError:  # the registry reports its own outages
+                await asyncio.sleep(RETRY_S)
+                self.wake.set()
+
+    async def _attend(self) -> None:
+        bare = [each.fleet for each in self._registry.catalog.workers if each.fleet and not each.fleet.repositories]
+        if bare and self._record.shares is None:
+            async with self._listing:
+                await self._list(set(self._offers))
+        asks = {key: ask for record in bare for key, ask in record.asks.items() if ask.owner == self._id}
+        self._record.answers = {key: answer for key, answer in self._record.answers.items() if key in asks}
+        if not (unanswered := [key for key in asks if key not in self._record.answers]):
+            return
+        async with orders.turn(self._registry, STORE_TURN):
+            for key in sorted(unanswered, key=lambda key: not asks[key].outline):
+                self._record.answers[key] = await self._answer(asks[key])
+                self._tell()
+            await tasks.poll_until(self._is_announced, LEASE_S)
+
+    def _is_announced(self) -> bool:
+        records = (worker.fleet for worker in self._registry.catalog.workers if worker.id == self._id)
+        return any(record and record.published == self._record.published for record in records)
+
+    async def _list(self, names: set[str]) -> None:
+        shares = dict(self._record.shares or {})
+        for name in names:
+            earlier = shares.pop(name, None)
+            if name in self._offers:
+                offer, load = self._offers[name]
+                stamp, size = await offer.stamp(), await offer.size()
+                shares[name] = Share(repository=offer.where.rpartition("/")[0], stamp=stamp, size=size, load=load)
+            if earlier != shares.get(name) and self._record.published.pop(name, None):
+                self._sent.pop(name, None)
+                self._left_garbage = True
+        self._record.shares = shares
+        self._tell()
+
+    async def _answer(self, ask: Ask) -> Answer:
+        def wanted(file: File) -> bool:
+            return file.in_outline if ask.outline else file.needed_for(ask.versions)
+
+        try:
+            if ask.model not in self._offers:
+                raise LoadError("it has left the repository")
+            offer = self._offers[ask.model][0]
+            checkout = await (offer.outline() if ask.outline else offer.fetch(ask.versions))
+            listing = await asyncio.to_thread(describe, checkout.folder)
+            with contextlib.suppress(KeyError):
+                if await offer.stamp() != (self._record.shares or {})[ask.model].stamp:
+                    await asyncio.sleep(SETTLE_S)  # a copy may be under way, which `upload` then notices
+            sent = self._sent.setdefault(ask.model, {})
+            digest = await upload(self._content, checkout.folder, listing, wanted, sent_before=sent)
+        except (LoadError, InferError) as error:
+            return Answer(problem=str(error))
+        self._record.published[ask.model] = sorted({*self._record.published.get(ask.model, ()), digest})
+        return Answer(manifest=digest)
