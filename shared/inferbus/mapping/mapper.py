@@ -28,6 +28,7 @@ PROBE_TIMEOUT_S = 10.0
 
 # These may be the fleet's doing rather than the row's.
 _PASSING = frozenset((Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED, Code.RESOURCE_EXHAUSTED, Code.NOT_FOUND))
+_DISCONNECTED = InferError(Code.UNAVAILABLE, "the connection to NATS is lost; see that it runs, then retry")
 
 Block = list[Row | RowResult]  # a row that could not be encoded is its own result
 
@@ -240,7 +241,7 @@ class Mapper:
             try:
                 await describe(self._caller, self.model.name, self._options.version, PROBE_TIMEOUT_S)
             except InferError as error:
-                trouble = error
+                trouble = error if self._caller.bus.connected else _DISCONNECTED
                 await asyncio.sleep(MAX_PAUSE_S / 2)
             else:
                 failed, self._failed = self._failed, []
