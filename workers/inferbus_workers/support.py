@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from inferbus.config.rules import is_ensemble
 from inferbus.errors import LoadError, quoted
 from inferbus.protos import Message
+from inferbus_workers.backends.catalog import GPU_BACKENDS
 from inferbus_workers.devices.parameters import DEVICE_PARAMETERS, read_device_parameters
 from inferbus_workers.ensemble.graph import RUN_IF
 from inferbus_workers.fleet import terms
@@ -15,14 +16,17 @@ from inferbus_workers.scheduling.background import BATCH_MS, MIN_SHARE, read_bac
 _IGNORED = (
     "model_operations",
     "model_metrics",
-    "cc_model_filenames",
     "ensemble_scheduling.max_inflight_requests",
-    "optimization.execution_accelerators",
-    "optimization.cuda",
+    "optimization.execution_accelerators.cpu_execution_accelerator",
     "optimization.gather_kernel_buffer_threshold",
-    "optimization.eager_batching",
 )
-_IGNORED_IN_GROUPS = ("secondary_devices", "profile", "host_policy")
+_READ_ONLY_BY = {
+    "cc_model_filenames": GPU_BACKENDS,
+    "optimization.cuda": GPU_BACKENDS,
+    "optimization.eager_batching": GPU_BACKENDS,
+    "optimization.execution_accelerators.gpu_execution_accelerator": ("onnxruntime",),
+}
+_IGNORED_IN_GROUPS = ("secondary_devices", "host_policy")
 _OWN_PARAMETERS = (
     terms.LABELS,
     *terms.OF_INSTANCES,
@@ -43,8 +47,12 @@ def refuse_unsupported(config: Message) -> None:
     if config.runtime:
         raise LoadError(f"runtime {quoted(config.runtime)} cannot be used; remove it, and name a backend")
     for tensor in (*config.input, *config.output):
-        if tensor.is_shape_tensor or tensor.is_non_linear_format_io:
-            raise LoadError(f"tensor {quoted(tensor.name)} has a TensorRT layout, and this release has no TensorRT")
+        if tensor.is_non_linear_format_io:
+            raise LoadError(f"tensor {quoted(tensor.name)} is_non_linear_format_io; build the plan with LINEAR tensors")
+        if tensor.is_shape_tensor and config.backend != "tensorrt" and not is_ensemble(config):
+            raise LoadError(
+                f"tensor {quoted(tensor.name)} is_shape_tensor, which only TensorRT plans have; remove that"
+            )
     for key in config.parameters:
         if key.startswith("inferbus.") and key not in _OWN_PARAMETERS and not key.startswith((PAD, RUN_IF)):
             raise LoadError(f"parameter {quoted(key)} is not known; ours are {', '.join(_OWN_PARAMETERS)}")
@@ -57,7 +65,10 @@ def refuse_unsupported(config: Message) -> None:
 
 def ignored_fields(config: Message) -> Iterator[str]:
     yield from (path for path in _IGNORED if _is_set(config, path))
-    for name in _IGNORED_IN_GROUPS:
+    yield from (path for path, by in _READ_ONLY_BY.items() if config.backend not in by and _is_set(config, path))
+    if any(spec.HasField("graph_lower_bound") for spec in config.optimization.cuda.graph_spec):
+        yield "optimization.cuda.graph_spec.graph_lower_bound"
+    for name in (*_IGNORED_IN_GROUPS, *(() if config.backend == "tensorrt" else ("profile",))):
         if any(_is_set(group, name) for group in config.instance_group):
             yield f"instance_group.{name}"
     if is_ensemble(config) and config.optimization.priority:

@@ -17,6 +17,7 @@ from inferbus_workers.backends.tracebacks import log_exception
 DEFAULT_MAX_BATCH_VARIABLE = "INFERBUS_DEFAULT_MAX_BATCH_SIZE"  # the server sets it from --backend-config
 PLUGINS_VARIABLE = "INFERBUS_TENSORRT_PLUGINS"  # and these two
 VERSION_COMPATIBLE_VARIABLE = "INFERBUS_TENSORRT_VERSION_COMPATIBLE"
+BACKEND_VARIABLES = (DEFAULT_MAX_BATCH_VARIABLE, PLUGINS_VARIABLE, VERSION_COMPATIBLE_VARIABLE)
 
 Arrays = dict[str, Array]
 Config = dict[str, Any]  # in Triton's JSON form

@@ -45,6 +45,7 @@ _BUILT_IN = {
     "openvino": BackendInfo("openvino:OpenVinoBackend", {"model.xml": ""}, True, "openvino", "openvino"),
     "python": BackendInfo("python:PythonBackend", {"model.py": ""}, False),
 }
+GPU_BACKENDS = ("onnxruntime", "pytorch", "tensorrt")  # those that move their batches to a GPU themselves
 _PLATFORMS = {platform: name for name, info in _BUILT_IN.items() for platform in info.files.values() if platform}
 _NICKNAMES = {
     "onnx": "onnxruntime",

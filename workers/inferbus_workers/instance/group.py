@@ -189,7 +189,8 @@ class InstanceGroup:
 
     def _needs_of(self, plan: ProcessPlan) -> list[Need | None]:
         limiter, gpu = self._facilities.rate_limiter, plan.device.index if plan.device else None
-        return [limiter.need_of(instance.group, gpu) if limiter else None for instance in plan.instances]
+        instances = plan.instances + plan.instances[: plan.spec.spare_lanes]
+        return [limiter.need_of(instance.group, gpu) if limiter else None for instance in instances]
 
     def _new_process(self, plan: ProcessPlan) -> InstanceProcess:
         new_lane = partial(Lane, self._facilities.pool, self._facilities.services.handle)

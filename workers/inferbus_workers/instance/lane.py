@@ -50,6 +50,8 @@ class Lane(asyncio.Protocol):
         self.observers: list[Callable[[int, float], None]] = []  # of the rows and seconds of each batch that succeeds
         self.on_fatal: Callable[[str], None] = lambda _why: None
         self.occupies = False  # its device, which it does not while it waits for another model
+        self.partners: Sequence[Lane] = ()  # the other lanes of a process that has one more of them than instances
+        self._waited = False
         self.live_at = -math.inf
         self._rows = 0
         self.background = False  # of the batch that it runs, and so of the calls that the model makes
@@ -68,6 +70,11 @@ class Lane(asyncio.Protocol):
         self._inputs: list[Segment] = []  # held until the instance has done with them
         self._on_done: OnDone | None = None
 
+    @property
+    def would_wait(self) -> bool:
+        """A batch sent now would be copied to the GPU, and then wait there for an instance."""
+        return bool(self.partners) and all(other.occupies for other in self.partners)
+
     async def load(self, argument: object) -> Any:
         """Take one step of loading. Raises `LoadError`."""
         self._answer = self._loop.create_future()
@@ -77,7 +84,7 @@ class Lane(asyncio.Protocol):
     def execute(self, tasks: list[Task], on_done: OnDone) -> None:
         self._on_done, self._active_at, self._told_crowded = on_done, time.monotonic(), False
         self._rows = tasks[0].rows if len(tasks) == 1 else sum(task.rows for task in tasks)
-        self.occupies = True
+        self.occupies, self._waited = True, self.would_wait if self.partners else False
         if not self.background:
             self.live_at = self._active_at
         try:
@@ -154,7 +161,7 @@ class Lane(asyncio.Protocol):
                 self._inputs[index].spoil()
             for result in frame.results if segments else ():
                 _resolve(result, segments)
-            if frame.failure is None:
+            if frame.failure is None and not self._waited:
                 spent = frame.compute
                 for observe in self.observers:
                     observe(self._rows, (spent.input_ns + spent.infer_ns + spent.output_ns) / 1e9)

@@ -11,7 +11,7 @@ from inferbus.config.rules import MAX_INSTANCES
 from inferbus.errors import LoadError
 from inferbus.protos import Message
 from inferbus_workers.backends.base import ModelSpec
-from inferbus_workers.backends.catalog import BACKENDS, model_file
+from inferbus_workers.backends.catalog import BACKENDS, GPU_BACKENDS, model_file
 from inferbus_workers.devices.groups import KIND
 from inferbus_workers.devices.inventory import Devices, GpuDevice
 from inferbus_workers.devices.parameters import MOST_INSTANCES, read_device_parameters
@@ -52,6 +52,9 @@ class Planner:
         self.most_instances = max(len(self.instances), self._parameters.max_instances)
         if 0 < self._parameters.max_instances < sum(group.count for group in config.instance_group):
             raise LoadError(f"{MOST_INSTANCES} is below the count in instance_group, which is the minimum; raise it")
+        # A sequence belongs to its lane, and the count of a model that follows its queue is that of its busy lanes.
+        steady = not config.HasField("sequence_batching") and self.most_instances == len(self.instances)
+        self._spare_lanes = 1 if config.backend in GPU_BACKENDS and steady else 0
         self._template = ModelSpec(
             name=config.name,
             version=source.version,
@@ -77,11 +80,13 @@ class Planner:
         # Users' code may count on seeing every GPU, as it does in Triton, even in an instance of KIND_CPU.
         sees_all = group.kind == KIND.KIND_MODEL or not self._threaded
         visible = self._devices.gpus if sees_all else [device] if device else []
+        spare_lanes = self._spare_lanes if device else 0
         spec = dataclasses.replace(
             self._template,
             instance_name=name,
             instance_kind=KIND.Kind.Name(group.kind).removeprefix("KIND_"),
-            lanes=len(instances),
+            lanes=len(instances) + spare_lanes,
+            spare_lanes=spare_lanes,
             gpu=visible.index(device) if device else None,
         )
         uuids = ",".join(each.gpu.uuid for each in visible) if self._devices.restricts_cuda else None

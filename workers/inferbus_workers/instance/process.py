@@ -53,6 +53,8 @@ class InstanceProcess:
                 self.lanes.append(lane := self._new_lane(fds, self._lost_line))
                 lane.on_fatal, lane.gpu = self.kill, self.plan.device.index if self.plan.device else None
                 await loop.create_unix_connection(lambda lane=lane: lane, sock=frames)  # type: ignore[misc]
+            for lane in self.lanes if spec.spare_lanes else ():
+                lane.partners = [other for other in self.lanes if other is not lane]
             self._launch(interpreter, [end.fileno() for end in theirs])
         finally:
             for end in theirs:

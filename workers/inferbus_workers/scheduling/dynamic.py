@@ -151,6 +151,8 @@ class DynamicScheduler(InstanceScheduler):
                 if self._batcher:
                     self._dispatch_at(self._batcher.due_ns())
                 return
+            if lane.partners and lane.would_wait and not self._may_go_early(lane, batch):
+                continue
             # In a shared process a second crash names its cause only if nothing else runs.
             if self._running and self._instances.shares_process and (self._suspect_runs or batch[0].crashes):
                 return
@@ -171,6 +173,13 @@ class DynamicScheduler(InstanceScheduler):
         if self.decoupled and self._batcher:
             for lane in self._instances.lanes:
                 lane.say_crowded()
+
+    def _may_go_early(self, lane: Lane, batch: Sequence[Job]) -> bool:
+        """So that its copy overlaps the running batch. Not one that could still grow, or be overtaken."""
+        if lane.turns.ranked or self._background or self._rules is not None:
+            return False
+        is_full = len(self._batcher) > len(batch) or sum(job.rows for job in batch) >= self._policy.max_rows
+        return is_full or self.config.optimization.eager_batching
 
     def _finished(self, lane: Lane, batch: Sequence[Job], started_ns: int, outcome: Results, crashed: bool) -> None:
         if self._background and not batch[0].delivery.request.background:
