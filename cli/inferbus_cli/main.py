@@ -26,6 +26,7 @@ _SERVERS: dict[str, tuple[type[Common], str]] = {
 _TOOLS = {
     "infer": ("inferbus_cli.infer", "Call a model, and print its outputs as JSON."),
     "batch": ("inferbus_cli.batch.command", "Run a model on every row of a file, and resume if interrupted."),
+    "keys": ("inferbus_cli.keys", "Make, list and revoke API keys, and set tenants' limits."),
     "check": (
         "inferbus_cli.check",
         "Find the mistakes in a model repository, a model or a config, without serving it.",

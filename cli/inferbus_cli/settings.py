@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, IPvAnyNe
 from inferbus.labels import read_labels
 from inferbus.sizes import read_size
 from inferbus_cli import compound_flags
+from inferbus_cli.access_settings import Access
 from inferbus_cli.broker_settings import Brokers, Producers
 from inferbus_cli.compound_flags import LocalCache, RedisCache, TraceConfig
 
@@ -67,7 +68,7 @@ class Common(BaseModel, protected_namespaces=()):
         return self
 
 
-class Front(Common):
+class Front(Access, Common):
     http_address: str = Field(LOOPBACK, description="address for HTTP")
     http_port: Port = Field(8000, description="port for HTTP")
     grpc_address: str = Field(LOOPBACK, description="address for gRPC")

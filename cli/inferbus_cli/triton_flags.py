@@ -29,7 +29,6 @@ _NO_EFFECT = {
     **dict.fromkeys(("pinned-memory-pool-byte-size", "cuda-memory-pool-byte-size"), _OWN_POOLS),
     **dict.fromkeys(("cuda-virtual-address-size",), _OWN_POOLS),
     **dict.fromkeys(("backend-directory", "repoagent-directory", "cache-directory"), _NO_LIBRARIES),
-    **dict.fromkeys(("grpc-server-cert", "grpc-server-key", "grpc-root-cert"), _SWITCHED_OFF),
     **dict.fromkeys(("sagemaker-address", "sagemaker-port", "sagemaker-safe-port-range"), _SWITCHED_OFF),
     **dict.fromkeys(("sagemaker-thread-count", "vertex-ai-port", "vertex-ai-thread-count"), _SWITCHED_OFF),
     **dict.fromkeys(("vertex-ai-default-model",), _SWITCHED_OFF),
@@ -37,10 +36,6 @@ _NO_EFFECT = {
 
 # Going on without these would change who gets in, or what is answered.
 _REFUSED = {
-    **dict.fromkeys(("grpc-use-ssl", "grpc-use-ssl-mutual"), "end TLS in a proxy before the gateway"),
-    **dict.fromkeys(
-        ("http-restricted-api", "grpc-restricted-protocol"), "restrict routes in a proxy before the gateway"
-    ),
     **dict.fromkeys(("allow-sagemaker", "allow-vertex-ai"), "call the KServe v2 routes instead"),
     "model-namespacing": "give each model a name that no other repository uses",
 }

@@ -1,8 +1,10 @@
 """What the HTTP and gRPC front ends share."""
 
 import asyncio
+import contextlib
 import logging
 import re
+import socket
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
@@ -82,6 +84,7 @@ class Context:
     http_guard: Guard = field(default_factory=Guard)
     grpc_guard: Guard = field(default_factory=Guard)
     jobs: "JobStore | None" = None
+    metrics_guard: Guard = field(default_factory=Guard)
     connections: set[Connection] = field(default_factory=set)
     to_parse: Backlog = field(default_factory=Backlog)
     to_write: Backlog = field(default_factory=Backlog)
@@ -101,6 +104,15 @@ class Context:
 def peer_host(transport: asyncio.BaseTransport) -> str:
     """A peer that has already gone has no address."""
     return str((transport.get_extra_info("peername") or ["0.0.0.0"])[0])
+
+
+def hang_up(transport: asyncio.Transport) -> None:
+    """Close once all is written. TLS would also wait for the peer's goodbye, which an idle client never sends."""
+    secured = transport.get_extra_info("ssl_object") and transport.get_extra_info("socket")
+    transport.close()
+    if secured:
+        with contextlib.suppress(OSError):
+            secured.shutdown(socket.SHUT_RD)
 
 
 def forward_headers(pattern: re.Pattern[str], headers: Mapping[bytes, bytes], request: Request, peer: Peer) -> None:

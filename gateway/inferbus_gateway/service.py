@@ -9,7 +9,7 @@ from typing import Any
 
 from inferbus import __version__, tasks
 from inferbus.bus.base import Bus
-from inferbus.caller import Call, Caller
+from inferbus.caller import Call, Caller, OnEnd
 from inferbus.datatypes import from_config_type
 from inferbus.errors import Code, InferError, invalid, quoted
 from inferbus.messages import Reply, Request, sequence_of
@@ -21,6 +21,7 @@ from inferbus_gateway import statistics
 from inferbus_gateway.access import identity as may
 from inferbus_gateway.access.auditor import Auditor
 from inferbus_gateway.access.identity import ANYONE, Identity, Role
+from inferbus_gateway.access.tenancy import Handle, Tenancy
 from inferbus_gateway.admission import Admission
 from inferbus_gateway.classification import classify
 from inferbus_gateway.context import Context, as_infer_error
@@ -60,7 +61,9 @@ class Service:
         settings: LiveSettings,
         min_workers: int,
         strict_readiness: bool,
+        tenancy: Tenancy,
     ) -> None:
+        self.tenancy = tenancy
         self.settings = settings
         self._pool = context.pool
         self._limits = context.limits
@@ -146,7 +149,15 @@ class Service:
         models = self.registry.catalog.models
         return [(name, number) for name, model in models.items() for number in _loaded_versions(model)]
 
-    def infer(self, request: Request, wishes: Wishes, peer: Peer, on_done: Callable[[Reply], None]) -> Call:
+    def infer(self, request: Request, wishes: Wishes, peer: Peer, on_done: Callable[[Reply], None]) -> Handle:
+        if peer.identity is ANYONE:
+            return self._start(request, wishes, peer, on_done, None)
+        model, start = self.registry.catalog.serving(request.model), partial(self._start, request, wishes, peer)
+        return self.tenancy.call(request, peer.identity, model, start, on_done)
+
+    def _start(
+        self, request: Request, wishes: Wishes, peer: Peer, on_done: Callable[[Reply], None], on_end: OnEnd | None
+    ) -> Call:
         if self._draining and not self._continues_sequence(request):
             raise InferError(Code.UNAVAILABLE, "this server is shutting down; retry on another")
         model = self.registry.catalog.serving(request.model)
@@ -157,7 +168,7 @@ class Service:
             on_done = partial(_finish_reply, model, wishes.classes, targets, on_done)
         leave = self._admission.enter(request.model, self._checked_size(request))
         try:
-            return self._caller.call(request, on_done, leave)
+            return self._caller.call(request, on_done, partial(_call_both, leave, on_end) if on_end else leave)
         except BaseException:
             leave(True)
             raise
@@ -207,6 +218,7 @@ class Service:
     async def drain(self, timeout_s: float) -> None:
         """Refuse new work, and see that what has been accepted gets an answer or an error."""
         self._draining = True
+        await tasks.poll_until(lambda: not self.tenancy.limiter.waiters, timeout_s)
         await tasks.poll_until(lambda: not (self._caller.unanswered() or self._sequences), timeout_s)
         for call in self._caller.unanswered():
             call.abort(InferError(Code.UNAVAILABLE, "this server shut down before the answer came; retry on another"))
@@ -276,6 +288,11 @@ def parse_version(text: str) -> int | None:
 
 def is_decoupled(config: Json) -> bool:
     return bool(config.get("model_transaction_policy", {}).get("decoupled"))
+
+
+def _call_both(first: OnEnd, second: OnEnd, answered: bool) -> None:
+    first(answered)
+    second(answered)
 
 
 def _require_admin(peer: Peer, action: str) -> None:

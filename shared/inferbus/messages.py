@@ -14,10 +14,12 @@ MAX_PARAMETERS = 1024
 
 Parameters = dict[str, str | int | float | bool]
 SequenceId = str | int | float
-# Triton's own, which models are not shown.
+TENANT = "inferbus.tenant"  # a gateway with keys sets it, whatever the caller sent
+TENANTS_SEQUENCE_IDS = range(2**62, 2**63)  # where that gateway moves its callers' numbers
+# Triton's own and ours, which models are not shown.
 PROTOCOL_PARAMETERS = frozenset(
     ("priority", "timeout", "sequence_id", "sequence_start", "sequence_end", "triton_enable_empty_final_response")
-)
+) | {TENANT}
 
 
 class Request(Struct):

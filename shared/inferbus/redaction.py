@@ -17,6 +17,8 @@ _PATTERNS = [
         r"(\bbearer[ \t]{1,8})(?=[\w.~+/=-]{16}|[a-z]{0,16}\d)[\w.~+/=-]+",
         r"(\bauthorization['\"]?[:=,] ?b?['\"]?(?:(?:basic|bearer) )?)(?!(?:basic|bearer) )[^\s'\"]+",
         r"()(?<![\w-])eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*",  # a JWT
+        r"(ibk1_)[0-9a-f]{8,}",  # an API key
+        r"(restricted[_-](?:api|protocol)[= ][^\s=]{1,256}=)\S+",
         rf"((?:{_NAMES})['\"]?(?:=|: ?(?=b?['\"]))b?['\"]?)[^\s'\"&;]+",
         rf"([?&](?:{_QUERY_NAMES})=)[^\s'\"&]+",
     )

@@ -80,16 +80,14 @@ def test_compound_flags_reach_a_child_unchanged():
 
 def test_a_flag_without_meaning_here_is_warned_of_by_name():
     backends = "--backend-config=python,shm-default-byte-size=1", "--backend-config=default-max-batch-size=8"
-    warnings = warnings_for(parsed("--http-thread-count", "8", "--grpc-use-ssl=false", *backends))
+    warnings = warnings_for(parsed("--http-thread-count", "8", "--allow-sagemaker=false", *backends))
     assert [warning.partition(" has no effect")[0] for warning in warnings] == [
         "--http-thread-count",
         "--backend-config 'python,shm-default-byte-size'",
     ]
 
 
-@pytest.mark.parametrize(
-    "flag", ["--grpc-use-ssl", "--grpc-use-ssl-mutual=1", "--http-restricted-api=health:k=v", "--model-namespacing=on"]
-)
+@pytest.mark.parametrize("flag", ["--allow-sagemaker", "--allow-vertex-ai=1", "--model-namespacing=on"])
 def test_a_flag_that_would_change_who_gets_in_or_what_is_answered_is_refused(flag):
     with pytest.raises(SetupError, match=f"{flag.partition('=')[0]} is not supported"):
         list(warnings_for(parsed(flag)))

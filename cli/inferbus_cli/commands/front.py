@@ -13,10 +13,14 @@ from inferbus.bus.base import Bus
 from inferbus.memory.pool import Pool
 from inferbus.redaction import redacted
 from inferbus.registry.base import Registry
+from inferbus_cli.commands.access import following_keys, tls_of
 from inferbus_cli.compound_flags import TraceConfig, read_metrics_config
 from inferbus_cli.lifecycle import settle_heap
 from inferbus_cli.settings import Front
 from inferbus_cli.tables import as_table
+from inferbus_gateway.access.guard import Guard, grpc_restrictions, http_restrictions
+from inferbus_gateway.access.keyring import Keyring
+from inferbus_gateway.access.tenancy import Tenancy
 from inferbus_gateway.admission import Admission
 from inferbus_gateway.context import Context, Limits
 from inferbus_gateway.gateway import Address, Gateway
@@ -32,33 +36,54 @@ log = logging.getLogger(__name__)
 MAX_TABLE_ROWS = 40
 
 _SHOWN_AS = {"http": "HTTP     http://{}", "grpc": "gRPC     {}", "metrics": "metrics  http://{}/metrics"}
+_SHOWN_WITH_TLS = {"http": "HTTP     https://{}", "grpc": "gRPC     {} (TLS)"}
 
 
 @asynccontextmanager
 async def listening(
     settings: Front, bus: Bus, registry: Registry, pool: Pool, min_workers: int, jobs: "JobStore | None" = None
 ) -> AsyncIterator[Gateway]:
+    async with following_keys(settings, registry) as (keyring, tenancy):
+        context = _context(settings, pool, keyring)
+        context.jobs = jobs
+        gateway = _new_gateway(settings, bus, registry, context, tenancy, min_workers)
+        metrics_host = settings.metrics_address or settings.http_address
+        try:
+            await gateway.start(
+                Address(settings.http_address, settings.http_port) if settings.allow_http else None,
+                Address(settings.grpc_address, settings.grpc_port) if settings.allow_grpc else None,
+                Address(metrics_host, settings.metrics_port) if settings.allow_metrics else None,
+            )
+            yield gateway
+        finally:
+            await gateway.stop(settings.exit_timeout_secs)
+
+
+def _context(settings: Front, pool: Pool, keyring: Keyring) -> Context:
     forwards = (settings.http_header_forward_pattern, settings.grpc_header_forward_pattern)
     http_forwards, grpc_forwards = (re.compile(pattern, re.IGNORECASE) if pattern else None for pattern in forwards)
-    context = Context(pool, _limits(settings), settings.trust_peers, http_forwards, grpc_forwards)
-    context.jobs = jobs
+    return Context(
+        pool,
+        _limits(settings),
+        settings.trust_peers,
+        http_forwards,
+        grpc_forwards,
+        http_guard=Guard(keyring.identify, http_restrictions(settings.http_restricted_api)),
+        grpc_guard=Guard(keyring.identify, grpc_restrictions(settings.grpc_restricted_protocol)),
+        metrics_guard=Guard(keyring.identify) if settings.metrics_require_key else Guard(),
+    )
+
+
+def _new_gateway(
+    settings: Front, bus: Bus, registry: Registry, context: Context, tenancy: Tenancy, min_workers: int
+) -> Gateway:
     admission = Admission(
-        settings.max_queued_requests, settings.max_queued_bytes or pool.limit_bytes // 4, time.monotonic
+        settings.max_queued_requests, settings.max_queued_bytes or context.pool.limit_bytes // 4, time.monotonic
     )
     live_settings = LiveSettings(registry, _trace_flags(settings.tracing()))
-    service = Service(bus, registry, context, admission, live_settings, min_workers, settings.strict_readiness)
+    service = Service(bus, registry, context, admission, live_settings, min_workers, settings.strict_readiness, tenancy)
     shares_ports = ["http"] * settings.reuse_http_port + ["grpc"] * settings.reuse_grpc_port
-    gateway = Gateway(service, context, _metrics_options(settings), shares_ports)
-    metrics_host = settings.metrics_address or settings.http_address
-    try:
-        await gateway.start(
-            Address(settings.http_address, settings.http_port) if settings.allow_http else None,
-            Address(settings.grpc_address, settings.grpc_port) if settings.allow_grpc else None,
-            Address(metrics_host, settings.metrics_port) if settings.allow_metrics else None,
-        )
-        yield gateway
-    finally:
-        await gateway.stop(settings.exit_timeout_secs)
+    return Gateway(service, context, _metrics_options(settings), shares_ports, tls_of(settings))
 
 
 async def announce_when_started(gateway: Gateway) -> None:
@@ -74,7 +99,10 @@ async def announce_when_started(gateway: Gateway) -> None:
         *as_table([("model", "version", "status"), *rows[:MAX_TABLE_ROWS]]),
         *([f"... and {len(rows) - MAX_TABLE_ROWS} more"] if len(rows) > MAX_TABLE_ROWS else []),
         "",
-        *(_SHOWN_AS[name].format(address) for name, address in gateway.addresses.items()),
+        *(
+            (_SHOWN_WITH_TLS if name in gateway.tls else _SHOWN_AS)[name].format(address)
+            for name, address in gateway.addresses.items()
+        ),
     ]
     if logs.current.log_format == "json":  # a container's two streams are read as one
         log.info("%s", "\n".join(["the server has started", *lines]))

@@ -53,7 +53,8 @@ async def _listening(nats: LocalBroker, redis: LocalBroker, reused: bool) -> Non
 def _announce(stack: AsyncExitStack, settings: UpSettings, nats: LocalBroker, redis: LocalBroker) -> None:
     host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(settings.http_address, settings.http_address)
     producers = {user: url for user, url in nats.urls.items() if is_producer(user)}
-    cluster = Cluster(nats.url, redis.url, host_and_port(host, settings.http_port), producers)
+    http = "https://" * bool(settings.tls_files("http")) + host_and_port(host, settings.http_port)
+    cluster = Cluster(nats.url, redis.url, http, producers)
     try:
         path = stack.enter_context(announced(cluster))
     except OSError as error:

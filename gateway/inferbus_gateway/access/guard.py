@@ -1,11 +1,12 @@
 """Admits a request to a route, by its headers. No I/O."""
 
 import hmac
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
-from inferbus.errors import Code, InferError
+from inferbus.errors import Code, InferError, SetupError
 from inferbus_gateway.access.identity import ANYONE, Api, Identity, Permission
 from inferbus_gateway.trust import Peer
 
@@ -38,3 +39,29 @@ class Guard:
             identity = peer.identity = self.identify(headers.get(AUTHORIZATION))
             if identity.role < role:
                 identity.require_role(role)
+
+
+def http_restrictions(entries: Iterable[str]) -> dict[Api, Restriction]:
+    return _read_restrictions(entries, "--http-restricted-api", "", Code.PERMISSION_DENIED, "API")
+
+
+def grpc_restrictions(entries: Iterable[str]) -> dict[Api, Restriction]:
+    return _read_restrictions(
+        entries, "--grpc-restricted-protocol", "triton-grpc-protocol-", Code.UNAVAILABLE, "protocol"
+    )
+
+
+def _read_restrictions(entries: Iterable[str], flag: str, prefix: str, code: Code, noun: str) -> dict[Api, Restriction]:
+    """The codes and the words of a refusal are Triton's. An entry holds a secret, so no message repeats it."""
+    restrictions: dict[Api, Restriction] = {}
+    known = {api: api for api in get_args(Api)}
+    for entry in entries:
+        if not (match := re.fullmatch(r"([^:]+):([\w.-]+)=(.+)", entry.strip(), re.ASCII)):
+            raise SetupError(f"{flag} expects API,...:HEADER=VALUE")
+        header = prefix + match[2]
+        refusal = code, f"This {noun} is restricted, expecting header '{header}'"
+        for name in match[1].lower().split(","):
+            if (api := known.get(name.strip())) is None or api in restrictions:
+                raise SetupError(f"{flag} may name each of these once: {', '.join(known)}")
+            restrictions[api] = Restriction(header.lower().encode(), match[3].encode(), refusal)
+    return restrictions

@@ -50,6 +50,7 @@ METADATA = Permission("metadata", Role.READ)
 CONFIG = Permission("model-config", Role.READ)
 STATISTICS = Permission("statistics", Role.READ)
 INDEX = Permission("model-repository", Role.READ)
+METRICS = Permission("statistics", Role.ADMIN)
 INFER = Permission("inference", Role.INFER)
 LIST_REGIONS = Permission("shared-memory", Role.INFER)
 LOAD = Permission("model-repository", Role.DEPLOY, "model.load")
@@ -63,7 +64,7 @@ LOGGING = Permission("logging", Role.ADMIN, "settings.log")
 class Identity:
     """What a tenant makes (a job, a sequence, a region) belongs to `tenant`, whichever of its keys made it."""
 
-    __slots__ = ("_match", "expires_at", "models", "name", "role", "tenant")
+    __slots__ = ("_match", "expires_at", "models", "name", "revoked", "role", "tenant")
 
     def __init__(self, name: str, tenant: str, role: Role, models: Sequence[str], expires_at: float = math.inf) -> None:
         self.name = name  # of the key, or the subject of the token
@@ -71,6 +72,7 @@ class Identity:
         self.role = role
         self.models = tuple(models)
         self.expires_at = expires_at
+        self.revoked = False
         self._match = re.compile("|".join(map(fnmatch.translate, models)) or "(?!)").match
 
     def sees(self, model: str) -> bool:

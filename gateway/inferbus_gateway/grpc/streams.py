@@ -3,12 +3,12 @@
 from collections import deque
 from functools import partial
 
-from inferbus.caller import Call
 from inferbus.errors import Code, InferError, invalid
 from inferbus.messages import Reply, Request
 from inferbus.protos import service_pb2
 from inferbus.tensors import Buffer
 from inferbus_gateway.access.identity import ANYONE, INFER
+from inferbus_gateway.access.tenancy import Handle
 from inferbus_gateway.compression import too_large
 from inferbus_gateway.context import HOLD_AT_BYTES, MAX_UNSENT_BYTES, Context, as_infer_error, forward_headers
 from inferbus_gateway.grpc.codec import decode_request, fill_response, parse_message
@@ -26,7 +26,7 @@ class _Turn:
     def __init__(self) -> None:
         self.model = self.id = ""
         self.ordered, self.wants_empty_final = True, False
-        self.call: Call | None = None
+        self.call: Handle | None = None
         self.withheld = b""
 
 
@@ -39,7 +39,7 @@ class InferStream(BaseCall):
         self._unread = bytearray()
         self._open: set[_Turn] = set()
         self._in_order: deque[_Turn] = deque()
-        self._held: set[Call] = set()
+        self._held: set[Handle] = set()
         self._withheld_bytes = 0
         self._asking = True
         self._ends_at_error = headers.get(b"triton_grpc_error", b"").lower() == b"true"

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Protocol, cast
 
-from inferbus_gateway.context import IDLE_S, Context, peer_host
+from inferbus_gateway.context import IDLE_S, Context, hang_up, peer_host
 from inferbus_gateway.grpc import frames as h2
 from inferbus_gateway.grpc.frames import Headers, ProtocolError, Reason, Setting
 
@@ -336,7 +336,7 @@ class Http2Connection(asyncio.Protocol):
     def _close_if_done(self) -> None:
         if self._closing and not self._streams:
             self._flush()
-            self._transport.close()
+            hang_up(self._transport)
 
     def _send_headers(self, stream_id: int, block: bytes, flags: int) -> None:
         self._send(h2.frame(h2.HEADERS, flags, stream_id, self._table_update + block))

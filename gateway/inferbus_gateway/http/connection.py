@@ -14,7 +14,7 @@ from inferbus.tasks import spawn
 from inferbus.tensors import Buffer
 from inferbus_gateway.access.identity import NOBODY
 from inferbus_gateway.compression import inflate, too_large
-from inferbus_gateway.context import IDLE_S, MAX_UNSENT_BYTES, Context, as_infer_error, peer_host
+from inferbus_gateway.context import IDLE_S, MAX_UNSENT_BYTES, Context, as_infer_error, hang_up, peer_host
 from inferbus_gateway.http.framing import ChunkedBody, Head, take_head
 from inferbus_gateway.http.json_tensors import encode_json
 from inferbus_gateway.trust import require_trust
@@ -157,7 +157,7 @@ class HttpConnection(asyncio.BufferedProtocol):
     def close(self) -> None:
         self._closing = True
         if self._exchange is None:
-            self._transport.close()
+            hang_up(self._transport)
 
     def check_progress(self) -> None:
         unwritten, now, limits = self._transport.get_write_buffer_size(), time.monotonic(), self.context.limits
@@ -227,7 +227,7 @@ class HttpConnection(asyncio.BufferedProtocol):
 
     def end_stream(self, exchange: Exchange) -> None:
         if exchange is self._exchange and not exchange.head.knows_chunks:
-            self._transport.close()
+            hang_up(self._transport)
         elif exchange is self._exchange:
             self._response = (b"0\r\n\r\n",)
             self._write_response()
@@ -243,7 +243,7 @@ class HttpConnection(asyncio.BufferedProtocol):
             return
         self._transport.writelines(response)
         if self._closing or not exchange.head.keep_alive:
-            self._transport.close()
+            hang_up(self._transport)
         elif self._unread:
             self.context.to_parse.add(self._catch_up)
 

@@ -109,13 +109,15 @@ class HttpRoutes:
 
 
 class MetricsRoute:
-    def __init__(self, source: page.Metrics) -> None:
+    def __init__(self, source: page.Metrics, context: Context) -> None:
+        self._guard = context.metrics_guard
         self._source = source
 
     def handle(self, exchange: Exchange) -> None:
         if _path_of(exchange.head.target).rstrip("/") != "/metrics":
             raise InferError(Code.NOT_FOUND, "this port serves only /metrics")
         if _allowed(exchange, [_GET]):
+            self._guard.admit(exchange, exchange.head.headers, may.METRICS)
             exchange.respond_later(f"Content-Type: {page.CONTENT_TYPE}\r\n".encode(), self._page())
 
     def screen(self, _: Exchange) -> None:

@@ -17,6 +17,7 @@ from inferbus_gateway import statistics
 from inferbus_gateway.metrics.custom import custom_families
 from inferbus_gateway.metrics.latencies import Summaries, first_response_family
 from inferbus_gateway.metrics.series import Series, family_of
+from inferbus_gateway.metrics.usage import usage_families
 from inferbus_gateway.service import Service, is_decoupled
 from inferbus_gateway.statistics import VersionCounts
 
@@ -96,6 +97,7 @@ class Metrics:
             self._counts = statistics.by_version(await registry.counts())
             self._custom = await registry.metrics()
         families = list(_host_families()) if self._options.host else []
+        families += usage_families(self._service.tenancy.accounts)
         if self._exports_fleet:
             series = self._series()
             families += [*self._model_families(series), await self._pending_family(series)]

@@ -122,6 +122,10 @@ class RedisRegistry:
             await tasks.end_loops(self._follower)
         await self._redis.aclose()
 
+    async def run(self, script: str, *arguments: str | bytes, keys: Sequence[str]) -> Any:
+        """Run Lua, for those that keep records of their own beside the registry's."""
+        return await self._ask(self._redis.eval(script, len(keys), *keys, *arguments))
+
     async def _run(self, script: str, *arguments: str | int, keys: Sequence[str] = scripts.KEYS) -> Any:
         return await self._ask(self._redis.eval(script, len(keys), *keys, *arguments))
 

@@ -11,12 +11,13 @@ from msgspec import Struct
 from inferbus import wire
 from inferbus.bus.base import Bus
 from inferbus.errors import InferError
-from inferbus.messages import PROTOCOL_PARAMETERS, Parameters, Request
+from inferbus.messages import PROTOCOL_PARAMETERS, TENANT, Parameters, Request
 from inferbus.tensors import Tensor
 from inferbus_workers.cache.stores import Store
 
 _KEY_PREFIX = b"inferbus:v1:cache:"
 _THREAD_FROM_BYTES = 2**20
+_UNKEYED = PROTOCOL_PARAMETERS - {TENANT}  # a fast answer would tell one tenant what another has asked
 
 
 class Entry(Struct, array_like=True):
@@ -33,7 +34,7 @@ class ResponseCache:
         """Everything that a model could answer by. Raises `InferError` if an input is lost."""
         request.inputs = await self._bus.fetch(request.inputs)
         inputs = sorted(request.inputs, key=lambda tensor: tensor.name)
-        parameters = sorted(item for item in (request.parameters or {}).items() if item[0] not in PROTOCOL_PARAMETERS)
+        parameters = sorted(item for item in (request.parameters or {}).items() if item[0] not in _UNKEYED)
         described = [(tensor.name, tensor.datatype, tensor.shape, len(tensor.data)) for tensor in inputs]
         digest = hashlib.sha256(wire.pack((identity, described, outputs, parameters)))
         for tensor in inputs:

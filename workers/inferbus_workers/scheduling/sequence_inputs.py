@@ -1,5 +1,7 @@
 """The inputs that the server adds to a sequence's requests: controls, and implicit state."""
 
+import itertools
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +9,7 @@ import numpy as np
 from inferbus.arrays import DTYPES, from_array
 from inferbus.config.rules import datatype_of
 from inferbus.errors import invalid, quoted
-from inferbus.messages import SequenceId
+from inferbus.messages import TENANTS_SEQUENCE_IDS, SequenceId
 from inferbus.protos import Message, model_config_pb2
 from inferbus.tensors import Tensor
 from inferbus_workers import samples
@@ -38,8 +40,16 @@ class SequenceInputs:
         if isinstance(sequence_id, str) and datatype in (None, "BYTES"):
             return
         highest = np.iinfo(DTYPES[datatype if datatype and datatype != "BYTES" else "UINT64"]).max
-        if type(sequence_id) is not int or not 0 < sequence_id <= highest:
+        if type(sequence_id) is not int or not (0 < sequence_id <= highest or sequence_id in TENANTS_SEQUENCE_IDS):
             raise invalid(f"sequence_id is {quoted(sequence_id)}; model {self._model} expects a number up to {highest}")
+
+    def fitted_id(self, sequence_id: SequenceId, taken: Iterable[SequenceId]) -> SequenceId:
+        """A tenant's id is too long for a 32-bit control input, which then gets one that no open sequence has."""
+        if isinstance(sequence_id, str) or self._id is None or self._id[1] not in ("INT32", "UINT32"):
+            return sequence_id
+        in_use = set(taken)
+        first = sequence_id if sequence_id not in TENANTS_SEQUENCE_IDS else 2**29 + int(sequence_id) % 2**29
+        return next(number for number in itertools.chain([first], itertools.count(2**30)) if number not in in_use)
 
     def controls(self, sequence_id: SequenceId | None, start: bool, end: bool) -> list[Tensor]:
         """Without an id, those of an empty place in a batch."""

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from inferbus.bus.base import MAX_QUEUED, Bus, queue_full
 from inferbus.errors import Code, InferError, invalid, quoted
-from inferbus.messages import Parameters, SequenceId, sequence_of
+from inferbus.messages import TENANT, Parameters, SequenceId, sequence_of
 from inferbus.protos import Message
 from inferbus.tensors import Tensor, has_handles
 from inferbus_workers import samples
@@ -27,6 +27,8 @@ from inferbus_workers.statistics import Statistics
 @dataclass(eq=False)
 class _Open(Sequence[Job]):
     id: SequenceId
+    fitted_id: SequenceId = 0  # for the control input
+    tenant: object = None
     give_up_claim: Callable[[], None] = lambda: None
     takes_more: bool = True  # no END has come
     awaits_state: bool = False  # from the responses of a decoupled request, whose batch has ended
@@ -110,13 +112,16 @@ class SequenceScheduler(InstanceScheduler):
         if self._waiting >= MAX_QUEUED:
             raise queue_full(self.config.name)
         sequence = self._open.get(sequence_id)
+        if sequence is not None and sequence.tenant != parameters.get(TENANT):
+            raise invalid(f"sequence_id {quoted(sequence_id)} cannot be used with model {self._model} now; use another")
         if not _flag(job, "sequence_start") and not (sequence and sequence.takes_more):
             raise invalid(
                 f"sequence {quoted(sequence_id)} of model {self._model} is not open: it has ended, was idle for "
                 f"{self._idle_s:g} s, or was lost; its first request must set the START flag, sequence_start"
             )
         if sequence is None:
-            sequence = self._open[sequence_id] = _Open(sequence_id)
+            fitted_id = self._inputs.fitted_id(sequence_id, (each.fitted_id for each in self._open.values()))
+            sequence = self._open[sequence_id] = _Open(sequence_id, fitted_id=fitted_id, tenant=parameters.get(TENANT))
             if asked_id is not None:
                 sequence.give_up_claim = job.delivery.claim_sequence(partial(self._lose_link, sequence))
             self._slots.add(sequence)
@@ -195,7 +200,7 @@ class SequenceScheduler(InstanceScheduler):
     def _task(self, sequence: _Open, job: Job) -> Task:
         task, controls = (
             job.task,
-            self._inputs.controls(sequence.id, _flag(job, "sequence_start"), _flag(job, "sequence_end")),
+            self._inputs.controls(sequence.fitted_id, _flag(job, "sequence_start"), _flag(job, "sequence_end")),
         )
         inputs, outputs = [*task.inputs, *controls, *sequence.state.values()], {*task.outputs, *sequence.state}
         return Task(

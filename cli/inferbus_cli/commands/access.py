@@ -1,0 +1,64 @@
+"""Sets up a gateway's keys, limits and TLS from its settings."""
+
+import logging
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from inferbus import tasks
+from inferbus.registry.base import Registry
+from inferbus.registry.redis import RedisRegistry
+from inferbus_cli.access_settings import Access
+from inferbus_gateway.access.accounts import Accounts
+from inferbus_gateway.access.key_sources import KeySources
+from inferbus_gateway.access.key_store import KeyStore
+from inferbus_gateway.access.keyring import Keyring
+from inferbus_gateway.access.ledger import Ledger
+from inferbus_gateway.access.limiter import Limiter
+from inferbus_gateway.access.tenancy import Tenancy
+from inferbus_gateway.tls import Tls, TlsFiles
+
+log = logging.getLogger(__name__)
+
+
+@asynccontextmanager
+async def following_keys(settings: Access, registry: Registry) -> AsyncIterator[tuple[Keyring, Tenancy]]:
+    redis = registry if isinstance(registry, RedisRegistry) else None
+    keyring, accounts = Keyring(time.time), Accounts(time.monotonic)
+    sources, limiter = KeySources(keyring, accounts.set_limits), Limiter(Ledger(redis) if redis else None)
+    if settings.require_keys or settings.jwt_key_set:
+        keyring.close()
+    loops = []
+    try:
+        if settings.keys_file:
+            sources.read_file(path := Path(settings.keys_file))
+            loops.append(tasks.spawn(sources.follow_file(path)))
+        if settings.jwt_key_set:
+            from inferbus_gateway.access.tokens import Provider, Tokens  # its cryptography is slow to import
+
+            claims = settings.jwt_tenant_claim, settings.jwt_role_claim, settings.jwt_models_claim
+            provider = Provider(settings.jwt_key_set, settings.jwt_issuer, settings.jwt_audience, *claims)
+            await (tokens := Tokens(provider, keyring.forget)).start()
+            keyring.verify_token = tokens.verify
+            loops.append(tasks.spawn(tokens.follow()))
+        if redis is None:
+            keyring.open()
+        else:
+            await sources.read_redis(store := KeyStore(redis), registry)
+            loops += [tasks.spawn(sources.follow_redis(store, registry)), tasks.spawn(limiter.run())]
+        yield keyring, Tenancy(accounts, limiter)
+    finally:
+        await tasks.end_loops(*loops)
+        await limiter.close()
+
+
+def tls_of(settings: Access) -> dict[str, Tls]:
+    """By protocol."""
+    chosen = {}
+    for protocol in ("http", "grpc"):
+        if files := settings.tls_files(protocol):
+            chosen[protocol] = Tls(protocol, TlsFiles(*files))
+        elif getattr(settings, f"{protocol}_server_cert"):
+            log.warning("--%s-server-cert has no effect without --%s-use-ssl", protocol, protocol)
+    return chosen

@@ -1,0 +1,176 @@
+"""What a request with a key goes through before it is queued: it is marked as its tenant's, and it pays."""
+
+import asyncio
+import hashlib
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+from urllib.parse import quote
+
+from inferbus.caller import Call, OnEnd
+from inferbus.errors import InferError, invalid, quoted
+from inferbus.messages import TENANT, TENANTS_SEQUENCE_IDS, Parameters, Reply, Request, SequenceId
+from inferbus.registry.records import ModelRecord
+from inferbus_gateway.access.accounts import Accounts
+from inferbus_gateway.access.identity import Identity
+from inferbus_gateway.access.keyring import revoked
+from inferbus_gateway.access.limiter import Account, Limiter, Waiter
+from inferbus_gateway.context import as_infer_error
+
+OnReply = Callable[[Reply], None]
+Start = Callable[[OnReply, OnEnd], Call]
+
+
+class Handle(Protocol):
+    def cancel(self) -> None: ...
+
+    def hold(self, held: bool) -> None: ...
+
+
+class Tenancy:
+    def __init__(self, accounts: Accounts, limiter: Limiter) -> None:
+        self.accounts = accounts
+        self.limiter = limiter
+
+    def call(self, request: Request, identity: Identity, model: ModelRecord, start: Start, on_reply: OnReply) -> Handle:
+        account = self._account(identity, request.model)
+        if request.parameters:
+            on_reply = _confine(request.parameters, account, model, on_reply)
+            request.parameters[TENANT] = identity.tenant
+        else:
+            request.parameters = {TENANT: identity.tenant}
+        rows, call = _rows(request, model), _TenantCall(self.limiter, account, start, on_reply)
+        if request.streamed:
+            call.end_if_revoked(identity)
+        if self.limiter.enter(account, rows):
+            call.start()
+        else:
+            call.wait(rows)
+        return call
+
+    async def charge(self, request: Request, identity: Identity, model: ModelRecord) -> None:
+        """For work that is stored, and so not in flight. Raises if the tenant is over a limit."""
+        account, rows = self._account(identity, request.model), _rows(request, model)
+        request.parameters = request.parameters or {}
+        _confine(request.parameters, account, model, lambda _: None)
+        request.parameters[TENANT] = identity.tenant
+        decided: asyncio.Future[InferError | None] = asyncio.get_running_loop().create_future()
+
+        def on_decided(refusal: InferError | None) -> None:
+            if refusal is None:
+                self.limiter.leave(account.tenant.slots)
+            if not decided.done():
+                decided.set_result(refusal)
+
+        if self.limiter.enter(account, rows):
+            on_decided(None)
+        else:
+            self.limiter.wait(Waiter(account, rows, on_decided))
+        if refusal := await decided:
+            raise refusal
+
+    def _account(self, identity: Identity, model: str) -> Account:
+        return self.accounts.by_use.get((identity.tenant, model)) or self.accounts.open(identity.tenant, model)
+
+
+class _TenantCall:
+    __slots__ = ("_account", "_call", "_held", "_limiter", "_on_reply", "_start", "_waiter")
+
+    def __init__(self, limiter: Limiter, account: Account, start: Start, on_reply: OnReply) -> None:
+        self._limiter = limiter
+        self._account = account
+        self._start: Start | None = start
+        self._on_reply: OnReply | None = on_reply
+        self._call: Call | None = None
+        self._waiter: Waiter | None = None
+        self._held = False
+
+    def end_if_revoked(self, identity: Identity) -> None:
+        """A stream of responses can go on for ever."""
+        on_reply = self._on_reply
+        assert on_reply is not None
+
+        def check_and_pass_on(reply: Reply) -> None:
+            if identity.revoked and not reply.final:
+                self.cancel()
+                reply = Reply.failure(revoked())
+            on_reply(reply)
+
+        self._on_reply = check_and_pass_on
+
+    def start(self) -> None:
+        start, on_reply, self._start, self._on_reply = self._start, self._on_reply, None, None
+        assert start is not None and on_reply is not None
+        try:
+            self._call = start(on_reply, self._end)
+        except BaseException:
+            self._end(True)
+            raise
+
+    def wait(self, rows: int) -> None:
+        self._waiter = Waiter(self._account, rows, self._go_on)
+        self._limiter.wait(self._waiter)
+
+    def cancel(self) -> None:
+        if self._call is not None:
+            self._call.cancel()
+        elif self._waiter is not None:
+            self._waiter.on_decided = self._waiter = self._start = self._on_reply = None
+
+    def hold(self, held: bool) -> None:
+        self._held = held
+        if self._call is not None:
+            self._call.hold(held)
+
+    def _go_on(self, refusal: InferError | None) -> None:
+        on_reply, self._waiter = self._on_reply, None
+        assert on_reply is not None
+        try:
+            if refusal is None:
+                self.start()
+                self.hold(self._held)
+                return
+        except Exception as error:
+            refusal = as_infer_error(error)
+        self._start = self._on_reply = None
+        on_reply(Reply.failure(refusal))
+
+    def _end(self, _answered: bool) -> None:
+        self._call = None  # or a cycle would keep the request's tensors until the next collection
+        self._limiter.leave(self._account.tenant.slots)
+
+
+def own_sequence_id(tenant: str, asked: SequenceId) -> SequenceId:
+    """Models keep state by this id, and pass it on to others. So no two tenants may have the same."""
+    if isinstance(asked, str):
+        return f"{quote(tenant, safe='')}/{asked}"
+    if type(asked) is not int or asked < 0:
+        raise invalid(f"sequence_id is {quoted(asked)}; expected a string, or a whole number above 0")
+    digest = int.from_bytes(hashlib.sha256(f"{asked}/{tenant}".encode()).digest())
+    return TENANTS_SEQUENCE_IDS[digest % len(TENANTS_SEQUENCE_IDS)]
+
+
+def _confine(parameters: Parameters, account: Account, model: ModelRecord, on_reply: OnReply) -> OnReply:
+    best, claimed = account.tenant.best_priority, parameters.get("priority")
+    if type(claimed) is int and 0 < claimed < best:
+        # A level that the model lacks would mean its default, and that may be the best.
+        levels = (v.config.get("dynamic_batching", {}).get("priority_levels") for v in model.versions.values())
+        parameters["priority"] = min([best, *map(int, filter(None, levels))])
+    if not (asked := parameters.get("sequence_id")):
+        return on_reply
+    parameters["sequence_id"] = own = own_sequence_id(account.tenant.name, asked)
+    return partial(_in_callers_terms, quoted(own), quoted(asked), on_reply)
+
+
+def _in_callers_terms(own: str, asked: str, on_reply: OnReply, reply: Reply) -> None:
+    if reply.error is not None and own in reply.error.message:
+        reply.error = InferError(reply.error.code, reply.error.message.replace(own, asked))
+    on_reply(reply)
+
+
+def _rows(request: Request, model: ModelRecord) -> int:
+    """A request that claims more rows than a batch holds will be refused, and must not empty a bucket first."""
+    shape = request.inputs[0].shape if request.inputs else ()
+    if not shape or shape[0] <= 1:
+        return 1
+    return min(shape[0], max(1, 1, *(version.config.get("max_batch_size", 0) for version in model.versions.values())))
