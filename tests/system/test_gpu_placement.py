@@ -1,5 +1,7 @@
 """Real servers and processes, on pretended GPUs."""
 
+import json
+
 import pytest
 
 from kit.fake_nvml import MIB, Machine, gpu
@@ -8,6 +10,7 @@ from kit.repository import BATCHED, add_ensemble, add_python, parameter, step
 from kit.server import floats, json_request, serving
 
 ON_0, ON_1 = (f"{BATCHED}instance_group {{ kind: KIND_GPU gpus: {index} }}" for index in (0, 1))
+SIGNATURE = ("input", "output", "max_batch_size")
 WAITS_FOR_EIGHT = "dynamic_batching { max_queue_delay_microseconds: 600000000 }"
 
 
@@ -93,6 +96,14 @@ def test_a_model_that_runs_out_while_loading_is_refused_or_if_it_opts_in_runs_on
     assert control(server, "load", "modest").status == 200
     assert ask(server, "modest", do="name gpu") == -1
     assert [group["kind"] for group in server.get("/v2/models/modest/config").json["instance_group"]] == ["KIND_CPU"]
+
+
+def test_an_override_that_only_names_a_kind_moves_the_model(server):
+    config = {"backend": "python", **{key: server.get("/v2/models/first/config").json[key] for key in SIGNATURE}}
+    for group, on_gpu in (({}, True), ({"kind": "KIND_CPU"}, False)):
+        override = json.dumps(config | {"instance_group": [group]})
+        server.post("/v2/repository/models/modest/load", {"parameters": {"config": override}})
+        assert (ask(server, "modest", do="name gpu") >= 0) == on_gpu
 
 
 def test_the_workers_of_up_report_each_chosen_gpu_once(repository, tmp_path):

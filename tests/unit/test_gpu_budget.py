@@ -41,7 +41,7 @@ def needs(mib, group="gpus: 0"):
 
 
 def places(plans):
-    return [(plan.spec.instance_kind, plan.spec.gpu, plan.spec.lanes, plan.visible_gpus) for plan in plans]
+    return [(plan.spec.instance_kind, plan.spec.gpu, plan.spec.instances, plan.visible_gpus) for plan in plans]
 
 
 def loaded(memory, model, mib):
@@ -70,6 +70,12 @@ async def test_a_runtime_has_a_process_on_each_device_that_sees_only_that(footpr
 async def test_a_python_model_sees_every_gpu_and_is_told_its_own(footprint, group, expected):
     plans = await footprint(BATCHED + group).claim()
     assert places(plans) == [(*each, 1, "GPU-aaaaaaaa,GPU-bbbbbbbb") for each in expected]
+
+
+async def test_a_python_instance_on_a_mig_slice_sees_only_that(machine, footprint):
+    machine.change(0, slices=[gpu("x", uuid="MIG-x"), gpu("y", uuid="MIG-y")])
+    plans = await footprint(BATCHED + "instance_group { gpus: 1 }", on=Devices(DeviceOptions("all"))).claim()
+    assert places(plans) == [("GPU", 0, 1, "MIG-y")]
 
 
 async def test_a_model_without_a_kind_stays_on_the_cpu_if_its_runtime_has_no_cuda(footprint):
@@ -118,6 +124,8 @@ async def test_room_is_made_before_a_model_is_refused(machine, devices, footprin
 
     devices.make_room = make_room
     assert [plan.device.index for plan in await footprint(needs(6000)).claim()] == [0]
+    with pytest.raises(DoesNotFit):  # not even on the empty GPU
+        await footprint(needs(2001, "gpus: 1"), "other").claim()
     assert asked == [(0, 1000 * MIB)]
 
 

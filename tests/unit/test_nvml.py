@@ -36,8 +36,8 @@ def test_each_name_of_the_fake_is_the_real_librarys(name):
         needed = [name for name, each in inspect.signature(real).parameters.items() if each.default is each.empty]
         assert list(inspect.signature(fake).parameters) == needed
     else:
-        example = fake(*[1] * len(inspect.signature(fake).parameters))
-        known = vars(real(1)) if name == "NVMLError" else dict(real._fields_)
+        example = fake(*[1] * max(1, len(inspect.signature(fake.__init__).parameters) - 1))
+        known = vars(real(1)) if issubclass(fake, Exception) else dict(real._fields_)
         assert vars(example).keys() <= known.keys()
 
 
@@ -52,6 +52,8 @@ def test_readings_are_in_tritons_units_and_none_where_unsupported(machine_with):
     (found,) = nvml.find_gpus()
     assert (found.memory(), found.bytes_by_process()) == ((100 * MIB, 5 * MIB), {1: 4 * MIB})
     assert (found.utilization(), found.power_watts(), found.energy_joules()) == (0.37, 61.5, None)
+    machine.change(0, old_driver=True)
+    assert found.bytes_by_process() == {}
     machine.change(0, lost=True)
     assert (found.memory(), found.bytes_by_process(), found.utilization()) == (None, {}, None)
 

@@ -243,7 +243,8 @@ class Loader:
         self, model: Model, offer: Offer, source: ModelSource, override: Override | None
     ) -> ServedVersion:
         stamp = await offer.stamp(source.version)
-        origin = stamp, source.config.SerializeToString(deterministic=True), override and override.scratch
+        configs = [each.SerializeToString(deterministic=True) for each in (source.config, *source.written_groups)]
+        origin = stamp, configs, override and override.scratch
         current = model.versions.get(source.version)
         if current and self._origins[current] == origin and not (current.trouble or is_ensemble(source.config)):
             return current

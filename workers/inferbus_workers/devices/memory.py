@@ -38,10 +38,11 @@ class GpuMemory:
         return any(claim.loading for claim in self._claims)
 
     def by_model(self) -> Counter[str]:
-        """The bytes of each model that is here."""
+        """The bytes of each model that is here, leaving out any that is known to take none."""
         sizes = Counter[str]()
         for claim in self._claims:
-            sizes[claim.model] += self.size_of(claim)
+            if claim.measured != 0 or claim.declared:
+                sizes[claim.model] += self.size_of(claim)
         return sizes
 
     def size_of(self, claim: Claim) -> int:
@@ -68,6 +69,10 @@ class GpuMemory:
         ):
             words += [f"{_mib(amount)} is {purpose}"] if amount else []
         return lacking, "; ".join([*words, f"that is {_mib(lacking)} too little"])
+
+    def could_ever_hold(self, claim: Claim) -> bool:
+        memory = self._gpu.memory()
+        return memory is None or self.size_of(claim) <= memory.total * self._usable_share
 
     def describe(self) -> str:
         memory = self._gpu.memory()

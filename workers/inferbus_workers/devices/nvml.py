@@ -35,6 +35,10 @@ class Gpu:
         self._nvml = nvml
         self._handle = handle
 
+    @property
+    def is_slice(self) -> bool:
+        return self.uuid.startswith("MIG-")
+
     def memory(self) -> Memory | None:
         return self._read(self._nvml.nvmlDeviceGetMemoryInfo, lambda info: Memory(info.total, info.used))
 
@@ -62,7 +66,7 @@ class Gpu:
     def _read(self, query: Callable[[object], Any], convert: Callable[[Any], T]) -> T | None:
         try:
             return convert(query(self._handle))
-        except self._nvml.NVMLError:
+        except (self._nvml.NVMLError, self._nvml.NVMLLibraryMismatchError):  # the second, from an older driver
             return None
 
 

@@ -42,6 +42,8 @@ def read_device_parameters(config: Message) -> DeviceParameters:
     )
     if read.max_instances and config.HasField("sequence_batching"):
         raise LoadError(f"{MOST_INSTANCES} cannot be used with sequence_batching, which keeps its instances; remove it")
+    if 0 < read.max_instances < sum(group.count for group in config.instance_group if not group.passive):
+        raise LoadError(f"{MOST_INSTANCES} is below the count in instance_group, which is the minimum; raise it")
     if read.process_group and config.backend == "python":
         raise LoadError(f"{PROCESS_GROUP} cannot be used by a Python model, which needs its own process; remove it")
     if read.cpu_fallback and config.backend == "tensorrt":

@@ -50,7 +50,7 @@ class Footprint:
                     if not device.memory.loading:
                         break
                 if lacking:
-                    await self._evict_or_leave(device, lacking, sums)
+                    await self._evict_or_leave(device, lacking if device.memory.could_ever_hold(claim) else 0, sums)
                     break
             else:
                 for device, claim in claims.items():
@@ -118,8 +118,9 @@ class Footprint:
         return Claim(self.config.name, estimate, self.parameters.gpu_memory_bytes)
 
     async def _evict_or_leave(self, device: GpuDevice, lacking: int, sums: str) -> None:
+        """Nothing is evicted for 0 bytes."""
         self._evictions += 1
-        if self._evictions <= MAX_EVICTIONS and await self._devices.make_room(device, lacking):
+        if lacking and self._evictions <= MAX_EVICTIONS and await self._devices.make_room(device, lacking):
             return
         problem = f"model {quoted(self.config.name)} does not fit on {device}: {sums}"
         if not (outcome := leave_gpu(self.config, device.index, self._unlisted, self.parameters.cpu_fallback)):

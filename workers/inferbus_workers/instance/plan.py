@@ -14,7 +14,7 @@ from inferbus_workers.backends.base import ModelSpec
 from inferbus_workers.backends.catalog import BACKENDS, GPU_BACKENDS, model_file
 from inferbus_workers.devices.groups import KIND
 from inferbus_workers.devices.inventory import Devices, GpuDevice
-from inferbus_workers.devices.parameters import MOST_INSTANCES, read_device_parameters
+from inferbus_workers.devices.parameters import read_device_parameters
 from inferbus_workers.repository import ModelSource
 
 
@@ -50,8 +50,6 @@ class Planner:
         if self._parameters.process_group and not self._threaded:
             raise LoadError(f"the {config.backend} backend needs a process for each instance, so it cannot share one")
         self.most_instances = max(len(self.instances), self._parameters.max_instances)
-        if 0 < self._parameters.max_instances < sum(group.count for group in config.instance_group):
-            raise LoadError(f"{MOST_INSTANCES} is below the count in instance_group, which is the minimum; raise it")
         # A sequence belongs to its lane, and the count of a model that follows its queue is that of its busy lanes.
         steady = not config.HasField("sequence_batching") and self.most_instances == len(self.instances)
         self._spare_lanes = 1 if config.backend in GPU_BACKENDS and steady else 0
@@ -78,7 +76,8 @@ class Planner:
     def process_of(self, instances: list[Instance]) -> ProcessPlan:
         name, group, device = instances[0]
         # Users' code may count on seeing every GPU, as it does in Triton, even in an instance of KIND_CPU.
-        sees_all = group.kind == KIND.KIND_MODEL or not self._threaded
+        # But CUDA may show a process only the first of several MIG slices.
+        sees_all = (group.kind == KIND.KIND_MODEL or not self._threaded) and not (device and device.gpu.is_slice)
         visible = self._devices.gpus if sees_all else [device] if device else []
         spare_lanes = self._spare_lanes if device else 0
         spec = dataclasses.replace(

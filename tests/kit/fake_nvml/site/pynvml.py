@@ -21,6 +21,10 @@ class NVMLError(Exception):
         self.value = value
 
 
+class NVMLLibraryMismatchError(Exception):
+    pass
+
+
 class c_nvmlMemory_t:
     def __init__(self, total, used):
         self.total, self.free, self.used = total, total - used, used
@@ -41,6 +45,18 @@ def nvmlInit():
     if not _folder().joinpath("gpus.json").exists():
         raise NVMLError(NVML_ERROR_DRIVER_NOT_LOADED)
     _started = True
+
+
+def nvmlSystemGetDriverVersion():
+    return "580.65.06"
+
+
+def nvmlSystemGetCudaDriverVersion():
+    return 13000
+
+
+def nvmlDeviceGetCudaComputeCapability(handle):
+    return tuple(_field(handle, "capability"))
 
 
 def nvmlDeviceGetCount():
@@ -80,6 +96,8 @@ def nvmlDeviceGetMemoryInfo(handle):
 
 
 def nvmlDeviceGetComputeRunningProcesses(handle):
+    if _gpus()[handle[0]].get("old_driver"):
+        raise NVMLLibraryMismatchError
     offset = _field(handle, "pid_offset")  # as between a container and its host
     return [c_nvmlProcessInfo_v3_t(pid + offset, size) for pid, size in _taken(handle).items()]
 
