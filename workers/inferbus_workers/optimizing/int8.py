@@ -16,7 +16,7 @@ from inferbus_workers.optimizing import graphs
 from inferbus_workers.optimizing.job import Sample
 from inferbus_workers.optimizing.layers import CONVOLUTIONS, PRODUCTS, smooth_and_rank
 
-SHARES = (1, 0.75, 0.5, 0.25)  # of the layers, in the order tried
+SHARES = (1, 0.9, 0.75, 0.5, 0.25)  # of the layers, in the order tried
 
 _PER_CHANNEL_OPSET = 13
 _ACTIVATIONS = ("Relu", "Clip")  # which a convolution's output scale absorbs

@@ -2,7 +2,7 @@
 
 A few channels of a transformer's activations are far larger than the rest, which one 8-bit scale then flattens.
 Dividing each channel by a factor, and multiplying its weights by the same, changes no answer and shares the difficulty
-between the two. That is SmoothQuant (Xiao et al., 2022), at its default strength.
+between the two. The idea is SmoothQuant's; here the factors come from the activations alone.
 """
 
 from collections import Counter
@@ -21,6 +21,7 @@ from inferbus_workers.optimizing import graphs
 
 CONVOLUTIONS, PRODUCTS = ("Conv", "ConvTranspose"), ("MatMul", "Gemm")
 
+_STRENGTH = 0.6  # 0 leaves all the difficulty with the activations, and 1 gives it all to the weights
 _TINY = 1e-5
 
 
@@ -76,10 +77,9 @@ def _observe(path: Path, feeds: dict[tuple[str, int], _Feed], samples: Sequence[
 def _smooth(model: onnx.ModelProto, name: str, feed: _Feed, weights: dict[str, onnx.TensorProto]) -> Array:
     matrices = [numpy_helper.to_array(weights[layer.input[1]]) for layer in feed.layers]
     by_row = [m.T if _is_set(layer, "transB") else m for layer, m in zip(feed.layers, matrices, strict=True)]
-    weight_peaks = np.max([np.abs(matrix).max(1) for matrix in by_row], 0)
     # A channel that the samples hardly use would get a huge gain, and then overflow on the first request that does.
     peaks = np.maximum(feed.peaks, max(_TINY, float(np.median(feed.peaks)) / 4))
-    factors: Array = np.sqrt(peaks / np.maximum(weight_peaks, _TINY)).astype(np.float32)
+    factors: Array = (peaks**_STRENGTH).astype(np.float32)
     gains, smoothed = f"{name}_gains", f"{name}_smoothed"
     for layer, matrix in zip(feed.layers, by_row, strict=True):
         scaled = matrix * factors[:, None]
