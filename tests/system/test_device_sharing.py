@@ -71,7 +71,7 @@ def test_beside_a_model_with_a_target_others_run_small_batches_at_a_lower_priori
     assert batch_sizes(server, Gate(tmp_path / "alone again"), threads) == {4}
 
 
-def test_a_batch_is_held_while_an_urgent_one_runs_and_starts_when_that_ends(server, gate, tmp_path, threads):
+def test_a_batch_is_held_while_an_urgent_one_runs_but_not_for_ever(server, gate, tmp_path, threads):
     load(server, "light")
     slow = Gate(tmp_path / "slow")  # teaches the worker that this model's batches are worth a long wait
     teaching = threads.submit(ask, server, "heavy", **slow.parameters)
@@ -82,7 +82,7 @@ def test_a_batch_is_held_while_an_urgent_one_runs_and_starts_when_that_ends(serv
     urgent = threads.submit(ask, server, "light", **gate.parameters)
     gate.wait_until("entered")
     began = time.monotonic()
-    assert ask(server, "heavy") == 1  # it is not held for ever
+    assert ask(server, "heavy") == 1
     assert time.monotonic() - began > 0.03
     gate.open()
     assert urgent.result() == 1

@@ -64,3 +64,11 @@ async def test_small_needs_that_overlap_do_not_starve_a_large_one():
 def test_no_limit_is_passed_and_every_instance_keeps_getting_turns(asked):
     groups = [group(r=1), *(group(priority, **counts) for priority, counts in asked[:4])]
     assert min(asyncio.run(turns_of(groups, {"r": 3, "s": 3}, 100))) >= 3
+
+
+@pytest.mark.parametrize(("is_global", "expected"), [(False, [True, False, True, True]), (True, [True] + [False] * 3)])
+def test_each_gpu_has_its_own_amount_of_a_resource_that_is_not_global(is_global, expected):
+    limiter, asking = RateLimiter({"r:1": 2}), group(r=1)
+    setattr(asking.rate_limiter.resources[0], "global", is_global)
+    needs = [limiter.need_of(asking, gpu) for gpu in (0, 0, 1, 1)]
+    assert [limiter.acquire(need, list) for need in needs] == expected
