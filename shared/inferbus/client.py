@@ -21,7 +21,8 @@ from inferbus.jobs.clients import AsyncJobs, Jobs
 from inferbus.jobs.producer import Producer
 from inferbus.jobs.records import Job as Job
 from inferbus.mapping.feeding import feed, feed_async
-from inferbus.mapping.mapper import MapOptions, Mapper
+from inferbus.mapping.mapper import Mapper
+from inferbus.mapping.options import MapOptions
 from inferbus.mapping.rows import RowResult
 from inferbus.memory.pool import Pool
 from inferbus.messages import DEFAULT_TIMEOUT_S, MAX_TIMEOUT_S, Parameters, Request, checked_parameters

@@ -1,5 +1,6 @@
 """PyArrow, which only Parquet needs."""
 
+import os
 from typing import Any
 
 from inferbus.errors import SetupError
@@ -7,6 +8,8 @@ from inferbus.extras import install_command
 
 
 def import_arrow() -> tuple[Any, Any]:
+    # Arrow's own allocator keeps what it frees, so that memory would grow with the file.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     try:
         import pyarrow
         import pyarrow.parquet

@@ -12,7 +12,8 @@ from typing import Any
 
 from inferbus.errors import InferError, SetupError
 from inferbus.mapping.feeding import Run, feed
-from inferbus.mapping.mapper import MapOptions, Mapper
+from inferbus.mapping.mapper import Mapper
+from inferbus.mapping.options import MapOptions
 from inferbus.messages import DEFAULT_TIMEOUT_S
 from inferbus_cli.batch.columns import Columns
 from inferbus_cli.batch.engine import calling

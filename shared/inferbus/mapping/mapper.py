@@ -10,10 +10,11 @@ from functools import partial
 from inferbus import tasks
 from inferbus.caller import Call, Caller
 from inferbus.description import Description, describe
-from inferbus.errors import Code, InferError, invalid, quoted
+from inferbus.errors import Code, InferError, quoted
+from inferbus.mapping.options import MapOptions
 from inferbus.mapping.pace import MAX_BLOCK_ROWS, MIN_REQUESTS, Pace
 from inferbus.mapping.rows import Row, RowResult, as_tensors, check_takes_rows, split_outputs
-from inferbus.messages import DEFAULT_TIMEOUT_S, MAX_TIMEOUT_S, Parameters, Reply, Request, checked_parameters
+from inferbus.messages import Reply, Request
 
 MAX_UNANSWERED_ROWS = 4096
 MAX_HELD_ROWS = 16384  # read and not yet handed back
@@ -31,24 +32,6 @@ _PASSING = frozenset((Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED, Code.RESOURCE_EX
 _DISCONNECTED = InferError(Code.UNAVAILABLE, "the connection to NATS is lost; see that it runs, then retry")
 
 Block = list[Row | RowResult]  # a row that could not be encoded is its own result
-
-
-@dataclass(frozen=True)
-class MapOptions:
-    ordered: bool = True
-    outputs: tuple[str, ...] = ()
-    version: int | None = None
-    parameters: Parameters | None = None
-    batch_size: int | None = None
-    background: bool = True
-    timeout_s: float = DEFAULT_TIMEOUT_S
-
-    def __post_init__(self) -> None:
-        checked_parameters(self.parameters or {})
-        if not 0 < self.timeout_s <= MAX_TIMEOUT_S:
-            raise invalid(f"the timeout is {self.timeout_s} s; expected more than 0 and at most {MAX_TIMEOUT_S:g}")
-        if self.batch_size is not None and self.batch_size < 1:
-            raise invalid(f"the batch size is {self.batch_size}; expected 1 or more")
 
 
 @dataclass(eq=False, slots=True)
