@@ -13,7 +13,8 @@ from inferbus.jobs.queue import GIVE_BACK, Taker
 from inferbus.jobs.records import Order
 from inferbus.jobs.rows import unpack_row
 from inferbus.jobs.store import JobStore
-from inferbus.mapping.mapper import Block, MapOptions, Mapper
+from inferbus.mapping.mapper import Block, Mapper
+from inferbus.mapping.options import MapOptions
 from inferbus.mapping.rows import Row, RowResult, encode_row
 from inferbus_workers.jobs.hand import Hand
 
