@@ -1,3 +1,4 @@
+import contextlib
 import os
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -5,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from hypothesis import settings
 
+from inferbus.errors import SetupError
+from inferbus_loadtest.bench.kit import other_host as namespaces
 from kit.processes import Nats, Redis
 from kit.repository import Gate
 
@@ -45,6 +48,17 @@ def nats(tmp_path):
 def redis(tmp_path):
     with Redis(tmp_path) as server:
         yield server
+
+
+@pytest.fixture
+def other_host():
+    """Our address on the cable to a network namespace, and how to run a command there."""
+    with contextlib.ExitStack() as stack:
+        try:
+            host = stack.enter_context(namespaces.other_host())
+        except SetupError as error:
+            pytest.skip(str(error))
+        yield host
 
 
 @pytest.fixture

@@ -38,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     push.add_argument(
         "--timeout-secs", type=float, default=3600, metavar="SECS", help="how long workers may load (default: 3600)"
     )
+    push.add_argument("--allow-unserved", action="store_true", help="keep a model that no running worker is suited to")
     listing = add_action("list", "List the pushed models.")
     listing.add_argument("--json", action="store_true", help="print them as JSON")
     remove = add_action("remove", "Take pushed models out of the fleet.")
@@ -75,14 +76,17 @@ async def _push(flags: argparse.Namespace) -> None:
                 if bar.n >= size:
                     bar.close()
 
-            workers = await pushing.push(registry, content, parcels, advance, flags.timeout_secs)
+            workers = await pushing.push(
+                registry, content, parcels, advance, flags.timeout_secs, not flags.allow_unserved
+            )
     print(
         f"pushed {printable(', '.join(parcels))}: {_shown(size)}, of which {_shown(content.sent_bytes)} had to be sent"
     )
     if not workers:
         print("no worker is running, so nothing has tried to load it", file=sys.stderr)
     for name in parcels if workers else ():
-        print(f"{printable(name)}: served by {_serving(registry, name)} of {workers} worker{'s' * (workers != 1)}")
+        serving = pushing.count_serving(registry, name)
+        print(f"{printable(name)}: served by {serving} of {workers} worker{'s' * (workers != 1)}")
 
 
 def _models_in(folder: Path) -> dict[str, Path]:
@@ -114,7 +118,7 @@ async def _list(flags: argparse.Namespace) -> None:
                 "bytes": entry.size,
                 "pushed_at": entry.pushed_at,
                 "versions": ready_versions(registry.catalog.models.get(name, ModelRecord())),
-                "workers": _serving(registry, name),
+                "workers": pushing.count_serving(registry, name),
             }
             for name, entry in sorted(read_index(stored or registry.catalog.orders.get(INDEX, "")).models.items())
         ]
@@ -129,10 +133,6 @@ async def _remove(flags: argparse.Namespace) -> None:
     async with _fleet(flags) as (registry, content, _):
         await pushing.remove(registry, content, flags.names)
     print(f"removed {printable(', '.join(flags.names))}")
-
-
-def _serving(registry: Registry, name: str) -> int:
-    return sum(name in worker.models and worker.models[name].pulling for worker in registry.catalog.workers)
 
 
 def _shown(size: int) -> str:

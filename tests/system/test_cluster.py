@@ -1,13 +1,9 @@
 """Gateways and workers as separate commands, as they are deployed."""
 
-import os
-import shutil
-import subprocess
 from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 from kit.processes import INFERBUS, Nats, Process, Redis, eventually, free_port
 from kit.repository import BATCHED, add_ensemble, add_python, parameter, step, tensor
@@ -66,27 +62,6 @@ def test_the_last_worker_drains_a_model_before_the_one_that_it_calls(repository,
         eventually(lambda: gateway.get("/v2/models/echo/ready").status != 200)
         gate.open()
         assert held.result()["Y"].item() == 2
-
-
-@pytest.fixture
-def other_host():
-    """A network namespace, joined to this one by a cable. Gives our address on it, and how to run a command there."""
-    name, subnet = f"ib{os.getpid()}", f"10.213.{os.getpid() % 250}"
-    ip = shutil.which("ip", path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
-    if not ip or subprocess.run([ip, "netns", "add", name], capture_output=True).returncode:
-        pytest.skip("making a second host needs root and iproute2")
-    try:
-        for line in (
-            f"link add {name} type veth peer name cable netns {name}",
-            f"address add {subnet}.1/30 dev {name}",
-            f"link set {name} up",
-            f"-n {name} address add {subnet}.2/30 dev cable",
-            f"-n {name} link set cable up",
-        ):
-            subprocess.run([ip, *line.split()], check=True)
-        yield f"{subnet}.1", [ip, "netns", "exec", name]
-    finally:
-        subprocess.run([ip, "netns", "delete", name], check=True)
 
 
 def test_a_hundred_megabytes_cross_between_hosts_on_a_default_nats(repository, tmp_path, other_host):

@@ -51,7 +51,7 @@ class Control:
         if self._fleet is not None:
             await self._fleet.start()
             await self._share(self._sources.own)
-            self._fleet.begin_sharing()
+            self._fleet.begin_sharing(self.rescan)
         if mode == "poll":
             self._stamps = await self._read_stamps()
         # From now, since a model may load another as it starts.
@@ -76,6 +76,13 @@ class Control:
         """Returns once the fleet's models have been tried too. One that fails does not stop this worker."""
         if self._arrivals is not None:
             await self._arrivals.caught_up()
+
+    async def rescan(self, name: str) -> None:
+        """Look again for a model's files, wherever they come from, since it is about to load."""
+        await self._sources.refresh()
+        await self._share([name])
+        if self._fleet is not None:
+            await self._fleet.shared.rescan(name)
 
     async def stop(self) -> None:
         if self._read_orders in self._registry.on_change:

@@ -1,6 +1,7 @@
 """A Triton model repository on disk: its models, their versions, and their configuration files."""
 
 import copy
+import hashlib
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -139,7 +140,7 @@ def stamp_of(folder: Path, version: int | None = None) -> int:
         with suppress(OSError):
             status = path.stat()
             stamps.append((path, status.st_size, status.st_mtime_ns, status.st_ino))
-    return hash(tuple(stamps))
+    return int.from_bytes(hashlib.sha256(ascii(stamps).encode()).digest()[:6])  # the same in every process
 
 
 def labels_of(source: ModelSource, config: Message) -> dict[str, list[str]]:

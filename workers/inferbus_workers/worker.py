@@ -92,8 +92,8 @@ class Worker:
         self._builder = Builder(facilities, options.loading, residency, new_statistics, keeper.role_of)
         judge = partial(why_unfit, fleet.labels, devices) if fleet.places else None
         self._loader = Loader(self._models, facilities, options.loading, self._builder, view, judge)
-        self._follower = Follower(self._models, view, self._loader, keeper, residency, self._sources.refresh)
         self._control = Control(self._models, self._sources, self._loader, registry, self._reporter)
+        self._follower = Follower(self._models, view, self._loader, keeper, residency, self._control.rescan)
         self._log_settings = logs.current
         registry.on_change.append(self._pass_log_settings_on)
 

@@ -18,11 +18,13 @@ class Ask(BaseModel, frozen=True):
     owner: str
     model: str
     outline: bool = False
+    rescan: bool = False  # look at the repository again first
     versions: tuple[int, ...] | None = None
 
 
 class Answer(BaseModel, frozen=True):
     manifest: str = ""  # its digest
+    stamps: dict[int, int] = {}  # by version, with an outline
     problem: str = ""
 
 

@@ -23,7 +23,7 @@ class Follower:
         loader: Loader,
         keeper: Keeper,
         residency: Residency,
-        rescan: Callable[[], Awaitable[None]],
+        rescan: Callable[[str], Awaitable[None]],
     ) -> None:
         self._models = models
         self._view = view
@@ -70,7 +70,7 @@ class Follower:
             if model.declined and model.serving:
                 await self._loader.hand_over(model)
             else:
-                await self._rescan()
+                await self._rescan(model.name)
                 await self._loader.reload(model)
             await asyncio.sleep(TICK_S if model.lacks_steps else 0)
         finally:

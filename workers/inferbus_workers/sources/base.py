@@ -43,7 +43,7 @@ class Offer(Protocol):
         """Enough for `read_model` and `labels_of`, at little cost: other files may be there in name only."""
 
     async def fetch(self, versions: Collection[int] | None = None) -> Checkout:
-        """The model, whole and verified. With `versions`, the others may be there in outline only."""
+        """The model, whole and verified. With `versions`, the others' folders may be empty."""
 
 
 class Source(Protocol):

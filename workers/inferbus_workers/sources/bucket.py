@@ -5,6 +5,7 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from pathlib import Path
 
 import pydantic
 
@@ -14,7 +15,15 @@ from inferbus_workers.sources import checksums
 from inferbus_workers.sources.base import Checkout, Offer
 from inferbus_workers.sources.bucket_client import BucketClient, Stored
 from inferbus_workers.sources.cache import ModelCache
-from inferbus_workers.sources.manifest import File, Manifest, fingerprint, first_problem, is_litter, is_plain_name
+from inferbus_workers.sources.manifest import (
+    File,
+    Manifest,
+    fingerprint,
+    first_problem,
+    is_litter,
+    is_plain_name,
+    parents_of,
+)
 from inferbus_workers.sources.remote import RemoteOffer
 
 log = logging.getLogger(__name__)
@@ -29,35 +38,42 @@ class BucketOffer(RemoteOffer):
 
     def __init__(self, name: str, objects: Sequence[Stored], client: BucketClient, cache: ModelCache) -> None:
         self.objects, self.repository, self._client = objects, client.address.text, client
-        self._by_path = {each.path[len(name) + 1 :]: each for each in objects}
+        self._by_path = {each.path.partition("/")[2]: each for each in objects}
+        self._confirmed: set[Path] = set()
         stamp = int(fingerprint(objects)[:13], 16)
         super().__init__(name, f"{self.repository}/{name}", sum(each.size for each in objects), stamp, cache)
 
     async def _manifest(self, versions: Collection[int] | None = None, outline: bool = False) -> Manifest:
-        parents = {path[:at] for path in self._by_path for at, each in enumerate(path) if each == "/"}
-        # Consoles and sync tools mark a folder by an empty object, which is listed like a file.
-        markers = {
-            path for path, each in self._by_path.items() if not each.size and (path in parents or path.isdigit())
-        }
-        try:
-            files = tuple(
-                File(path=path, size=each.size, tag=fingerprint(self.repository, each))
-                for path, each in self._by_path.items()
-                if path not in markers
-            )
-            return Manifest(files=files, folders=tuple(sorted(parents | markers)))
-        except pydantic.ValidationError as error:
-            raise LoadError(f"{self.where}: {first_problem(error)}") from None
+        return self._describe(self.objects)
 
     async def _read(self, file: File) -> AsyncIterator[bytes]:
         for start in range(0, file.size, RANGE_BYTES):
             yield await self._client.read(self._by_path[file.path], start, min(start + RANGE_BYTES, file.size))
 
     async def _confirm(self, checkout: Checkout, versions: Collection[int] | None) -> None:
-        now = await list_model(self._client, self.name)
-        if now != self.objects:
-            raise InferError(Code.ABORTED, "its objects have changed since they were listed")
-        await checksums.verify(checkout.folder, self.where, versions)
+        def needed(objects: Sequence[Stored]) -> list[File]:
+            return [file for file in self._describe(objects).files if file.needed_for(versions)]
+
+        if checkout.folder not in self._confirmed:  # so that a cached model loads again while the bucket is away
+            if needed(await list_model(self._client, self.name)) != needed(self.objects):
+                raise InferError(Code.ABORTED, "its objects have changed since they were listed")
+            await checksums.verify(checkout.folder, self.where, versions)
+            self._confirmed.add(checkout.folder)
+
+    def _describe(self, objects: Sequence[Stored]) -> Manifest:
+        by_path = {each.path.partition("/")[2]: each for each in objects}
+        parents = parents_of(by_path)
+        # Consoles and sync tools mark a folder by an empty object, which is listed like a file.
+        markers = {path for path, each in by_path.items() if not each.size and (path in parents or path.isdigit())}
+        try:
+            files = tuple(
+                File(path=path, size=each.size, tag=fingerprint(self.repository, each))
+                for path, each in by_path.items()
+                if path not in markers
+            )
+            return Manifest(files=files, folders=tuple(sorted(parents | markers)))
+        except pydantic.ValidationError as error:
+            raise LoadError(f"{self.where}: {first_problem(error)}") from None
 
     def _note_failure(self, error: InferError) -> str:
         return ""

@@ -64,7 +64,8 @@ class ModelCache:
             each.mkdir(parents=True, exist_ok=True)
         for blank in blanks:
             with (folder / blank.path).open("ab") as hole:
-                hole.truncate(blank.size)
+                if hole.tell() != blank.size:
+                    hole.truncate(blank.size)
         ledger = _intact_files(folder)
         missing = [file for file in files if file.path not in ledger]
         for file in missing:

@@ -26,8 +26,7 @@ async def verify(folder: Path, where: str, versions: Collection[int] | None) -> 
         blamed = f"{where}/{listing.name}:{number}"
         if not (match := _LINE.fullmatch(line)) or not (file := _named(match[2])):
             raise LoadError(f"{blamed}: expected a SHA-256 digest and a path within the model, not {quoted(line)}")
-        of_other_version = versions is not None and file.version is not None and file.version not in versions
-        if of_other_version or is_litter(file.path) or file.path == listing.name:
+        if not file.needed_for(versions) or is_litter(file.path) or file.path == listing.name:
             continue
         if not (folder / file.path).is_file():
             raise LoadError(f"{blamed}: {quoted(file.path)} is missing; finish copying the model, or correct the list")

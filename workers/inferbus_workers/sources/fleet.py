@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 from inferbus import tasks
 from inferbus.bus.nats.content import ContentStore
@@ -55,8 +55,8 @@ class Fleet:
         await tasks.wait_for(self._recovered, START_PATIENCE_S)
         self._update()
 
-    def begin_sharing(self) -> None:
-        self._tasks.append(tasks.spawn(self.sharer.run()))
+    def begin_sharing(self, rescan: Callable[[str], Awaitable[None]]) -> None:
+        self._tasks.append(tasks.spawn(self.sharer.run(rescan)))
 
     async def wait_for_owners(self) -> None:
         def all_listed() -> bool:

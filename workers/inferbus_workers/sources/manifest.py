@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import stat
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -27,6 +27,10 @@ def is_plain_name(name: str) -> bool:
 
 def is_litter(path: str) -> bool:
     return not _LITTER.isdisjoint(path.split("/"))
+
+
+def parents_of(paths: Iterable[str]) -> set[str]:
+    return {path[:at] for path in paths for at, each in enumerate(path) if each == "/"}
 
 
 def _checked_path(path: str) -> str:
@@ -61,7 +65,7 @@ class File(BaseModel, frozen=True):
         return fingerprint(self.size, self.executable, self.pieces or self.tag)
 
     def needed_for(self, versions: Collection[int] | None) -> bool:
-        return versions is None or self.version is None or self.version in versions or self.in_outline
+        return versions is None or self.version is None or self.version in versions
 
 
 class Manifest(BaseModel, frozen=True):
@@ -72,7 +76,7 @@ class Manifest(BaseModel, frozen=True):
     @model_validator(mode="after")
     def _check_clashes(self) -> Self:
         paths = {file.path for file in self.files}
-        parents = {path[:at] for path in (*paths, *self.folders) for at, each in enumerate(path) if each == "/"}
+        parents = parents_of([*paths, *self.folders])
         if len(paths) < len(self.files) or not paths.isdisjoint({*parents, *self.folders}):
             raise ValueError("a path occurs twice, or as both a file and a folder")
         return self

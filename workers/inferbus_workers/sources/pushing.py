@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
+from inferbus import tasks
 from inferbus.bus.nats.content import ContentStore
 from inferbus.errors import Code, InferError, SetupError, quoted
 from inferbus.registry import orders
@@ -19,6 +20,7 @@ from inferbus_workers.sources.pushed import INDEX, PUSH_TURN, TRIAL, Entry, Inde
 from inferbus_workers.sources.transfer import STORE_TURN, upload
 
 TIDY_PATIENCE_S = 30  # for workers to follow what no longer depends on them
+SPANNING_S = 5  # for an ensemble to find its steps on other workers
 _POLL_S = 0.02
 
 
@@ -33,6 +35,7 @@ async def push(
     models: Mapping[str, Parcel],
     advance: Callable[[int], object],
     patience_s: float,
+    must_serve: bool,
 ) -> int:
     """All of them or none. Gives the number of workers that have taken them."""
     async with orders.turn(registry, PUSH_TURN):
@@ -45,6 +48,8 @@ async def push(
                     trial.models[name] = Entry(manifest=digest, size=listing.size, pushed_at=now)
                 await registry.put_order(TRIAL, trial.model_dump_json())
             workers = await _tried(registry, trial, patience_s)
+            if workers and must_serve:
+                await _require_served(registry, models, SPANNING_S * (workers > 1))
         except BaseException as error:
             with contextlib.suppress(InferError):  # then a worker ends the trial, once this turn has lapsed
                 await registry.put_order(TRIAL, None)
@@ -69,6 +74,11 @@ async def remove(registry: Registry, content: ContentStore, names: Collection[st
         await collect(registry, content)
 
 
+def count_serving(registry: Registry, name: str) -> int:
+    records = (worker.models.get(name) for worker in registry.catalog.workers)
+    return sum(bool(record and record.pulling and not record.declined) for record in records)
+
+
 async def _store(registry: Registry, content: ContentStore, models: dict[str, Entry]) -> None:
     text = Index(revision=secrets.token_hex(12), models=models).model_dump_json()
     await content.write_index(text)
@@ -91,6 +101,17 @@ async def _tried(registry: Registry, trial: Index, patience_s: float) -> int:
             message = f"nothing was pushed, as {hosts} had not loaded it after {patience_s:g} s; see --timeout-secs"
             raise InferError(Code.DEADLINE_EXCEEDED, message)
         await asyncio.sleep(_POLL_S)
+
+
+async def _require_served(registry: Registry, names: Collection[str], patience_s: float) -> None:
+    await tasks.poll_until(lambda: all(count_serving(registry, name) for name in names), patience_s)
+    for name in sorted(name for name in names if not count_serving(registry, name)):
+        records = [worker.models[name] for worker in registry.catalog.workers if name in worker.models]
+        reason = next(filter(None, (record.declined or record.reason for record in records)), "it was unloaded")
+        raise SetupError(
+            f"nothing was pushed, as no worker takes model {quoted(name)}: {reason}. "
+            "If a worker that can is yet to start, pass --allow-unserved"
+        )
 
 
 async def _followed(registry: Registry) -> None:

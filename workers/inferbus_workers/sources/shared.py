@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from inferbus.bus.nats.content import ContentStore
 from inferbus.errors import Code, InferError, LoadError, SetupError, quoted
 from inferbus.registry.base import Registry
-from inferbus.registry.fleet_records import Ask, FleetRecord, Share
+from inferbus.registry.fleet_records import Answer, Ask, FleetRecord, Share
 from inferbus.registry.records import WorkerRecord
 from inferbus_workers.sources.addresses import is_bucket, read_address
 from inferbus_workers.sources.base import Checkout
@@ -66,7 +66,7 @@ class SharedModels:
             offers[name] = known if known and unchanged else SharedOffer(name, owner, share, self)
         self.offers = offers
 
-    async def ask(self, ask: Ask) -> Manifest:
+    async def ask(self, ask: Ask) -> Answer:
         self._record.asks[key := secrets.token_hex(8)] = ask
         self._tell()
         try:
@@ -74,12 +74,18 @@ class SharedModels:
                 if (answer := owner.answers.get(key)) and answer.problem:
                     raise InferError(Code.UNAVAILABLE, answer.problem)
                 if answer:
-                    return read_manifest(await self.content.get(answer.manifest))
+                    return answer
                 await asyncio.sleep(_POLL_S)
             raise InferError(Code.UNAVAILABLE, "that worker has gone; start it again, or push the model")
         finally:
             del self._record.asks[key]
             self._tell()
+
+    async def rescan(self, name: str) -> None:
+        """Returns once the offer is as the owner's repository has it now."""
+        if name in self.offers:
+            with contextlib.suppress(InferError):
+                await self.ask(Ask(owner=self.offers[name].owner, model=name, outline=True, rescan=True))
 
     async def in_bucket(self, name: str, share: Share) -> BucketOffer | None:
         """The same model, if this worker can read it where its owner does."""
@@ -107,13 +113,19 @@ class SharedOffer(RemoteOffer):
         self.owner, self.share = owner.id, share
         self._source = source
         self._manifests: dict[Ask, Manifest] = {}
+        self._stamps: dict[int, int] = {}
         self._direct: BucketOffer | None = None
         self._tried_bucket = False
         self._trying = asyncio.Lock()
 
     async def stamp(self, version: int | None = None) -> int:
-        direct = version is not None and await self._bucket()
-        return await (direct.stamp(version) if direct else super().stamp(version))
+        if version is None:
+            return self.share.stamp
+        if direct := await self._bucket():
+            return await direct.stamp(version)
+        if not self._stamps:
+            await self.outline()
+        return self._stamps.get(version, 0)
 
     async def outline(self) -> Checkout:
         if direct := await self._bucket():
@@ -127,6 +139,9 @@ class SharedOffer(RemoteOffer):
             with contextlib.suppress(LoadError):  # it may be allowed to list, but not to read
                 return await direct.fetch(versions)
             self._direct = None
+        if any(not ask.outline for ask in self._manifests):
+            with contextlib.suppress(LoadError):  # what it was told of may have been collected since
+                return await super().fetch(versions)
         return await super().fetch(versions)
 
     async def _bucket(self) -> BucketOffer | None:
@@ -141,8 +156,10 @@ class SharedOffer(RemoteOffer):
             if ask.outline == outline and has_versions:
                 return manifest
         numbers = None if versions is None else tuple(versions)
-        ask = Ask(owner=self.owner, model=self.name, outline=outline, versions=numbers)
-        manifest = self._manifests[ask] = await self._source.ask(ask)
+        owner = self._source.offers.get(self.name, self).owner  # a cold version may outlive the first
+        answer = await self._source.ask(ask := Ask(owner=owner, model=self.name, outline=outline, versions=numbers))
+        self._stamps = self._stamps or answer.stamps
+        manifest = self._manifests[ask] = read_manifest(await self._source.content.get(answer.manifest))
         return manifest
 
     def _read(self, file: File) -> AsyncIterator[bytes]:

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
 from inferbus import tasks
 from inferbus.bus.nats.content import ContentStore
@@ -10,6 +10,7 @@ from inferbus.errors import InferError, LoadError
 from inferbus.registry import orders
 from inferbus.registry.base import LEASE_S, Registry
 from inferbus.registry.fleet_records import Answer, Ask, FleetRecord, Share
+from inferbus_workers.repository import layout_of
 from inferbus_workers.sources.base import SETTLE_S, Offer
 from inferbus_workers.sources.manifest import File, describe
 from inferbus_workers.sources.pushed import collect
@@ -42,13 +43,14 @@ class Sharer:
             if self._record.shares is not None:
                 await self._list(set(offers))
 
-    async def run(self) -> None:
+    async def run(self, rescan: Callable[[str], Awaitable[None]]) -> None:
+        """`rescan` leads to a call of `share` for that model."""
         while True:
             due = self._left_garbage and self._record.published
             try:
                 if await tasks.wait_for(self.wake, COLLECT_AFTER_S):
                     self.wake.clear()
-                    await self._attend()
+                    await self._attend(rescan)
                 elif due:
                     await collect(self._registry, self._content)
                     self._left_garbage = False
@@ -56,7 +58,7 @@ class Sharer:
                 await asyncio.sleep(RETRY_S)
                 self.wake.set()
 
-    async def _attend(self) -> None:
+    async def _attend(self, rescan: Callable[[str], Awaitable[None]]) -> None:
         bare = [each.fleet for each in self._registry.catalog.workers if each.fleet and not each.fleet.repositories]
         if bare and self._record.shares is None:
             async with self._listing:
@@ -65,6 +67,8 @@ class Sharer:
         self._record.answers = {key: answer for key, answer in self._record.answers.items() if key in asks}
         if not (unanswered := [key for key in asks if key not in self._record.answers]):
             return
+        for name in {asks[key].model for key in unanswered if asks[key].rescan}:
+            await rescan(name)
         async with orders.turn(self._registry, STORE_TURN):
             for key in sorted(unanswered, key=lambda key: not asks[key].outline):
                 self._record.answers[key] = await self._answer(asks[key])
@@ -104,7 +108,8 @@ class Sharer:
                     await asyncio.sleep(SETTLE_S)  # a copy may be under way, which `upload` then notices
             sent = self._sent.setdefault(ask.model, {})
             digest = await upload(self._content, checkout.folder, listing, wanted, sent_before=sent)
+            stamps = {x: await offer.stamp(x) for x in layout_of(checkout.folder).versions if ask.outline}
         except (LoadError, InferError) as error:
             return Answer(problem=str(error))
         self._record.published[ask.model] = sorted({*self._record.published.get(ask.model, ()), digest})
-        return Answer(manifest=digest)
+        return Answer(manifest=digest, stamps=stamps)

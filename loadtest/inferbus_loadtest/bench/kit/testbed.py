@@ -62,6 +62,12 @@ class Testbed:
         self._members.append(member)
         return member
 
+    def put_brokers_on(self, host: str) -> None:
+        """In place of loopback. Only before they have started."""
+        for config in (self.folder / "nats.conf", self.folder / "redis.conf"):
+            config.write_text(config.read_text().replace(LOOPBACK, host))
+        self.nats_url, self.redis_url = (url.replace(LOOPBACK, host) for url in (self.nats_url, self.redis_url))
+
     async def worker(self, *flags: str, variables: Mapping[str, str] | None = None) -> Member:
         member = self.member("worker", [*self.programs.inferbus, "worker", *flags], "the worker is ready")
         member.variables |= {**await self.brokers(), **(variables or {})}
