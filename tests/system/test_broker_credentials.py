@@ -107,7 +107,10 @@ def test_servers_commands_and_the_client_work_over_mutual_tls(mutual, tmp_path, 
 @pytest.mark.parametrize("mistake", ["no certificate", "another authority", "another name", "wrong password"])
 async def test_a_refused_connection_says_why(mutual, pem, tmp_path, broker, mistake):
     changes, words = {
-        "no certificate": ({f"{broker}_cert_file": "", f"{broker}_key_file": ""}, "certificate|Broken pipe|Connection (lost|reset)"),
+        "no certificate": (
+            {f"{broker}_cert_file": "", f"{broker}_key_file": ""},
+            "certificate|Broken pipe|Connection (lost|reset)",
+        ),
         "another authority": ({f"{broker}_ca_file": pem["stranger"]}, "certificate verify failed"),
         "another name": ({broker: mutual[broker].replace("127.0.0.1", "localhost")}, "mismatch"),
         "wrong password": ({f"{broker}_password_file": written(tmp_path / "p", "guess")}, "Authorization|invalid user"),

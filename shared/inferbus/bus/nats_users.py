@@ -1,41 +1,73 @@
-"""What each NATS user may do, as nats-server's configuration writes it. docs/brokers.md gives the reasons."""
+"""What each NATS user may do, as nats-server's configuration writes it. docs/brokers.md gives the reasons.
+
+`inferbus up` imports this before anything else starts, so it spells out its subjects rather than import a NATS client.
+"""
 
 GATEWAY, WORKER, OPERATOR, PRODUCER = "gateway", "worker", "operator", "producer"
 
+Permissions = dict[str, dict[str, list[str]]]
+
 _OURS = "inferbus.v1"
 _API = "$JS.API"
-_JOB_STREAM = "inferbus_jobs_v1_"
-_JOB_STREAM_CHANGES = (("CREATE", "record"), ("CREATE", "data"), ("CREATE", "work"), ("PURGE", "data"))
+_JOB_STREAMS = [f"inferbus_jobs_v1_{name}" for name in ("record", "data", "work")]
+_MODEL_BUCKET = "inferbus_v1_models"
+_MODEL_STREAM = f"OBJ_{_MODEL_BUCKET}"
+
+_CALLING = [
+    *(f"{_OURS}.{kind}.*" for kind in ("infer", "background", "cancel", "credit", "serving")),
+    f"{_OURS}.sequence.*.*",
+    f"{_API}.STREAM.INFO.*",
+    f"{_API}.CONSUMER.INFO.*.workers",
+]
+_SERVING = [
+    "_INBOX.>",
+    f"{_OURS}.tensor.>",
+    f"{_OURS}.jobstore.>",
+    f"{_API}.STREAM.MSG.GET.*",
+    f"{_API}.STREAM.MSG.DELETE.*",
+    *(f"{_API}.STREAM.{action}.{stream}" for action in ("CREATE", "PURGE") for stream in _JOB_STREAMS),
+]
+_WORKING = [
+    f"{_OURS}.inbox.>",
+    "$JS.ACK.>",
+    "$JS.FC.>",
+    f"$O.{_MODEL_BUCKET}.>",
+    f"{_API}.STREAM.CREATE.*",
+    f"{_API}.STREAM.PURGE.{_MODEL_STREAM}",
+    f"{_API}.CONSUMER.>",
+]
 
 
 def is_producer(user: str) -> bool:
     return user.partition("-")[0] == PRODUCER
 
 
-def permissions_of(user: str) -> dict[str, dict[str, list[str]]]:
+def tenant_of(user: str) -> str:
+    """The user producer-NAME acts for the tenant NAME, and plain `producer` for the tenant of that name."""
+    return (user.partition("-")[2] or user) if is_producer(user) else ""
+
+
+def permissions_of(user: str) -> Permissions:
+    own = [f"{_OURS}.inbox.{user}.*", f"{_OURS}.tensor.{user}.*.*", f"_INBOX.{user}.>"]
+    desks = f"{_OURS}.jobs.*.*"
     if user == OPERATOR:
-        return {"publish": {"allow": [">"]}, "subscribe": {"allow": [">"]}}
-    publish, subscribe = _calling(user)
+        return _permissions([">"], [">"])
     if user == GATEWAY:
-        publish += [f"{_API}.STREAM.MSG.GET.*", f"{_API}.STREAM.MSG.DELETE.*"]
-        publish += [f"{_API}.STREAM.{verb}.{_JOB_STREAM}{name}" for verb, name in _JOB_STREAM_CHANGES]
-        publish += [f"{_OURS}.jobstore.>", f"{_OURS}.tensor.*.*.*", "_INBOX.>"]  # to keep jobs, and answer for them
-        subscribe += [f"{_OURS}.jobs.*.*"]
-    elif user == WORKER:
-        publish += [f"{_OURS}.>", "_INBOX.>", "$JS.ACK.>", "$JS.FC.>", "$O.>", f"{_API}.>"]
-        subscribe += [f"{_OURS}.{kind}.>" for kind in ("cancel", "credit", "serving", "sequence", "jobs", "jobstore")]
-    elif is_producer(user):
-        publish += [f"{_OURS}.jobs.{user.partition('-')[2] or '='}.*"]  # the owner of its jobs
-    else:
-        raise ValueError(f"no role has the user {user!r}")
-    return {"publish": {"allow": publish}, "subscribe": {"allow": subscribe}}
-
-
-def _calling(user: str) -> tuple[list[str], list[str]]:
-    """What it takes to call a model. All that is read is under the user's own name."""
-    publish = [f"{_OURS}.{kind}.*" for kind in ("infer", "background", "cancel", "credit", "serving")]
-    publish += [f"{_OURS}.sequence.*.*", f"_INBOX.{user}.>", f"{_API}.STREAM.INFO.*", f"{_API}.CONSUMER.INFO.*.*"]
-    for server in (WORKER, GATEWAY, OPERATOR):  # a gateway lends the results of jobs; an operator may run either
+        return _permissions([*_CALLING, *_SERVING], [*own, desks], _stream_calls([_MODEL_STREAM]))
+    if user == WORKER:
+        heard = [f"{_OURS}.{kind}.>" for kind in ("cancel", "credit", "serving", "sequence")]
+        return _permissions([*_CALLING, *_SERVING, *_WORKING], [*own, desks, *heard, f"{_OURS}.jobstore.notice"])
+    publish = [*_CALLING, f"_INBOX.{user}.>", f"{_OURS}.jobs.{tenant_of(user)}.*"]
+    for server in (GATEWAY, WORKER, OPERATOR):  # an operator may run either of the others
         # Not `allow_responses`: a user could send itself a message, and so earn the right to publish anywhere.
         publish += [f"{_OURS}.tensor.{server}.*.*", f"_INBOX.{server}.*.request.>"]
-    return publish, [f"{_OURS}.inbox.{user}.*", f"{_OURS}.tensor.{user}.*.*", f"_INBOX.{user}.>"]
+    return _permissions(publish, own, _stream_calls([*_JOB_STREAMS, _MODEL_STREAM]))
+
+
+def _stream_calls(streams: list[str]) -> list[str]:
+    """A wildcard cannot tell a model's queue from the other streams, so those are taken out by name."""
+    return [f"{_API}.STREAM.{action}.{stream}" for action in ("*", "MSG.*") for stream in streams]
+
+
+def _permissions(publish: list[str], subscribe: list[str], but_not: list[str] | None = None) -> Permissions:
+    return {"publish": {"allow": publish, "deny": but_not or []}, "subscribe": {"allow": subscribe}}
