@@ -109,7 +109,7 @@ async def test_a_refused_connection_says_why(mutual, pem, tmp_path, broker, mist
     changes, words = {
         "no certificate": (
             {f"{broker}_cert_file": "", f"{broker}_key_file": ""},
-            "certificate|Broken pipe|Connection (lost|reset)",
+            "certificate|closed|reset",
         ),
         "another authority": ({f"{broker}_ca_file": pem["stranger"]}, "certificate verify failed"),
         "another name": ({broker: mutual[broker].replace("127.0.0.1", "localhost")}, "mismatch"),

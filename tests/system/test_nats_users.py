@@ -126,7 +126,11 @@ _STEALING = [
 ]
 _ADMINISTERING = [f"$JS.API.STREAM.{action}.{QUEUE}" for action in ("DELETE", "UPDATE", "PURGE", "SNAPSHOT")]
 _PRYING = [
-    *(f"$JS.API.STREAM.MSG.{action}.{stream}" for action in ("GET", "DELETE") for stream in (QUEUE, "inferbus_jobs_v1_data")),
+    *(
+        f"$JS.API.STREAM.MSG.{action}.{stream}"
+        for action in ("GET", "DELETE")
+        for stream in (QUEUE, "inferbus_jobs_v1_data")
+    ),
     *(f"$JS.API.STREAM.INFO.{stream}" for stream in ("inferbus_jobs_v1_record", "inferbus_jobs_v1_work", MODELS)),
     f"$JS.API.DIRECT.GET.{QUEUE}",
     "$JS.API.STREAM.CREATE.copy",
@@ -179,7 +183,10 @@ async def test_a_refused_question_names_the_user(server):
 
 async def test_a_producer_learns_that_its_request_was_lost_without_reading_the_queue(server):
     stream = subjects.stream("idle")
-    async with raw(server.nats_url) as (operator, _), connected_link(NatsSettings(nats=server.producers["producer"])) as link:
+    async with (
+        raw(server.nats_url) as (operator, _),
+        connected_link(NatsSettings(nats=server.producers["producer"])) as link,
+    ):
         await operator.jetstream().add_stream(name=stream, subjects=[subjects.requests("idle")], storage="memory")
         first, second = [await link.request(subjects.requests("idle"), b"x", 30) for _ in range(2)]
 

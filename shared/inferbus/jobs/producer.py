@@ -13,6 +13,7 @@ from inferbus import wire
 from inferbus.bus.nats import NatsBus
 from inferbus.bus.nats.link import LINK_ERRORS
 from inferbus.bus.nats.subjects import tensor_releases
+from inferbus.bus.nats_users import tenant_of
 from inferbus.errors import Code, InferError, invalid
 from inferbus.jobs import questions, records, subjects
 from inferbus.jobs.records import Job
@@ -51,9 +52,8 @@ def blocks_of(rows: Iterable[object], opened: questions.Opened) -> Iterator[ques
 class Producer:
     def __init__(self, bus: NatsBus, tenant: str | None = None) -> None:
         """The NATS user producer-NAME has the jobs of the tenant NAME."""
-        kind, _, name = bus.link.user.partition("-")
         self._bus = bus
-        self._owner = subjects.owner_of((name if kind == "producer" else "") if tenant is None else tenant)
+        self._owner = subjects.owner_of(tenant_of(bus.link.user) if tenant is None else tenant)
 
     async def open(self, question: questions.Open) -> questions.Opened:
         return await self._ask("open", question, questions.Opened)

@@ -64,6 +64,7 @@ class Link:
         self._echo = subjects.private(self.id, "echo")
         self._echoed_at = 0.0  # when the last echo to return was sent
         self._unechoed = 0
+        self._last_error = ""
         self._nats: Client | None = None
         self._opened: Client | None = None
         self._handlers: dict[str, Handler] = {self._echo: self._receive_echo}
@@ -131,7 +132,12 @@ class Link:
         """Raises one of `LINK_ERRORS`."""
         if self._nats is None:
             raise nats.errors.ConnectionClosedError
-        return (await self._nats.request(subject, payload, timeout_s, headers=headers)).data
+        try:
+            return (await self._nats.request(subject, payload, timeout_s, headers=headers)).data
+        except TimeoutError:
+            if f'publish to "{subject}"'.lower() in self._last_error:
+                raise nats.errors.Error(f"NATS does not let the user {self.user!r} publish on {subject}") from None
+            raise
 
     async def subscribe(self, subject: str, handler: Handler, group: str = "") -> None:
         """Of all who subscribe with one `group`, only one gets each message."""
@@ -270,6 +276,7 @@ class Link:
     async def _note_error(self, error: Exception) -> None:
         if self._nats is not None:
             log.warning("NATS: %r", error)
+            self._last_error = str(error).lower()
             self._trouble.set()
 
     async def _note_closed(self) -> None:
@@ -279,6 +286,8 @@ class Link:
 def _cause(error: Exception) -> str:
     if isinstance(error, nats.errors.NoServersError):
         return "nothing answers there"
+    if isinstance(error, ConnectionError):  # TLS 1.3 refuses a client only after the handshake
+        return "it closed the connection; if it verifies clients, give a certificate that it trusts"
     return str(error) or repr(error)
 
 
