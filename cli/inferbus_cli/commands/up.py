@@ -4,10 +4,11 @@ import asyncio
 import logging
 import os
 import tempfile
+from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from pathlib import Path
 
-from inferbus.bus.nats_users import is_producer
+from inferbus.bus.nats_users import GATEWAY, WORKER, is_producer
 from inferbus.cluster_file import Cluster, announced, cluster_file_path
 from inferbus.errors import SetupError
 from inferbus.host import usable_cores
@@ -35,7 +36,7 @@ async def run(settings: UpSettings, stopping: asyncio.Event) -> None:
         await stack.enter_async_context(supervisor.running([nats.program, redis.program], STOP_MARGIN_S))
         if await unless_stopped(_listening(nats, redis, reused=bool(data)), stopping):
             _announce(stack, settings, nats, redis)
-            gateway, workers = _own_programs(settings, nats.url, redis.url)
+            gateway, workers = _own_programs(settings, nats.urls, redis.url)
             await stack.enter_async_context(supervisor.running(workers, STOP_MARGIN_S))
             await stack.enter_async_context(supervisor.running([gateway], settings.exit_timeout_secs + STOP_MARGIN_S))
             await stopping.wait()
@@ -63,11 +64,12 @@ def _announce(stack: AsyncExitStack, settings: UpSettings, nats: LocalBroker, re
         log.info("NATS is on port %d and Redis on port %d; their URLs are in %s", nats.port, redis.port, path)
 
 
-def _own_programs(settings: UpSettings, nats_url: str, redis_url: str) -> tuple[Program, list[Program]]:
-    shared = settings.model_dump() | {"nats": nats_url, "redis": redis_url}
-    gateway = GatewaySettings.model_validate(shared | {"min_workers": settings.workers})
+def _own_programs(settings: UpSettings, nats_urls: Mapping[str, str], redis_url: str) -> tuple[Program, list[Program]]:
+    shared = settings.model_dump() | {"redis": redis_url}
+    gateway = GatewaySettings.model_validate(shared | {"nats": nats_urls[GATEWAY], "min_workers": settings.workers})
     cores = settings.cores or max(1, usable_cores() // settings.workers)
-    worker = WorkerSettings.model_validate(shared | {"cores": cores, "exit_timeout_secs": ABANDONED_WORK_S})
+    own = {"nats": nats_urls[WORKER], "cores": cores, "exit_timeout_secs": ABANDONED_WORK_S}
+    worker = WorkerSettings.model_validate(shared | own)
     # Settings travel as variables, because other users can read a command line.
     return Program("the gateway", [*OWN_COMMAND, "gateway"], os.environ | as_variables(gateway)), [
         Program(f"worker {number}", [*OWN_COMMAND, "worker"], os.environ | as_variables(worker))
