@@ -34,6 +34,8 @@ _TOOLS = {
     "optimize": ("inferbus_cli.optimize.command", "Add a version of an ONNX model in FP16 or INT8, or as a plan."),
     "doctor": ("inferbus_cli.doctor", "Show versions, GPUs and clashing packages, and try every installed backend."),
     "models": ("inferbus_cli.models", "Push models to a cluster, list them, or remove them."),
+    "status": ("inferbus_cli.status", "Show a server's workers, models and queues, and why anything is not ready."),
+    "rollout": ("inferbus_cli.rollout", "Try a model's new version on some requests, then promote it or roll it back."),
     "audit": ("inferbus_cli.audit", "List who loaded, unloaded or changed what in a cluster."),
     "brokers": ("inferbus_cli.broker_setup", "Write passwords, users and configuration for a NATS and a Redis."),
     "demo": ("inferbus_cli.demo.run", "Serve a pretrained text model, and send it a sentence."),

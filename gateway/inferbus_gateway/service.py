@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ from inferbus.bus.base import Bus
 from inferbus.caller import Call, Caller, OnEnd
 from inferbus.datatypes import from_config_type
 from inferbus.errors import Code, InferError, invalid, quoted
+from inferbus.jobs.queue import waiting_rows
 from inferbus.messages import Reply, Request, sequence_of
 from inferbus.registry import orders
 from inferbus.registry.base import Registry
@@ -48,6 +49,8 @@ EXTENSIONS = [
     "trace",
 ]
 
+DEMAND_S = 60  # longer than an autoscaler takes to look
+
 Json = dict[str, Any]
 
 
@@ -76,15 +79,36 @@ class Service:
         self._min_workers = min_workers
         self._strict_readiness = strict_readiness
         self._draining = False
+        self._jobs = context.jobs
+        self._asked_in_vain_until = 0.0
         self._sequences = OpenSequences(time.monotonic)
 
     @property
     def started(self) -> bool:
         return self.bus.connected and self.registry.catalog.started_workers >= self._min_workers
 
+    @property
+    def wants_a_worker(self) -> bool:
+        """With none running, only a worker can say whether a model that is not remembered exists."""
+        catalog = self.registry.catalog
+        return not catalog.workers and (not catalog.models or time.monotonic() < self._asked_in_vain_until)
+
     def is_ready(self) -> bool:
-        models_ready = not self._strict_readiness or self.registry.catalog.all_ready()
-        return self.started and models_ready and not self._draining
+        return not any(self.why_not_ready())
+
+    def why_not_ready(self) -> Iterator[str]:
+        catalog = self.registry.catalog
+        if not self.bus.connected:
+            yield "the gateway cannot reach NATS"
+        if catalog.started_workers < self._min_workers:
+            yield f"{catalog.started_workers} workers have started, and --min-workers is {self._min_workers}"
+        if self._strict_readiness and not catalog.all_ready():
+            yield "a model that was asked for is not ready, and --strict-readiness is on"
+        if self._draining:
+            yield "the gateway is shutting down"
+
+    async def job_rows_waiting(self) -> dict[str, int]:
+        return await waiting_rows(self._jobs.shelf) if self._jobs else {}
 
     def is_model_ready(self, name: str, version: str) -> bool:
         try:
@@ -160,7 +184,11 @@ class Service:
     ) -> Call:
         if self._draining and not self._continues_sequence(request):
             raise InferError(Code.UNAVAILABLE, "this server is shutting down; retry on another")
-        model = self.registry.catalog.serving(request.model)
+        try:
+            model = self.registry.catalog.serving(request.model)
+        except InferError:
+            self._asked_in_vain_until = time.monotonic() + DEMAND_S
+            raise
         if request.parameters and sequence_of(request) is not None:
             on_done = self._following_sequence(request, on_done)
         if wishes.classes or wishes.sources or wishes.targets:
@@ -272,7 +300,7 @@ class Service:
         model = self.registry.catalog.serving(name)
         loaded = _loaded_versions(model)
         if number is None:
-            number = max(loaded)
+            number = model.default if model.default in loaded else max(loaded)
         elif number not in loaded:
             raise InferError(Code.NOT_FOUND, f"model {quoted(name)} has no version {number} loaded; it serves {loaded}")
         return number, model.versions[number]

@@ -8,6 +8,7 @@ from inferbus_cli.commands.brokers import joined
 from inferbus_cli.commands.front import announce_when_started, listening
 from inferbus_cli.lifecycle import unless_stopped
 from inferbus_cli.settings import GatewaySettings
+from inferbus_gateway.fleet.parking import parking
 
 
 async def run(settings: GatewaySettings, stopping: asyncio.Event) -> None:
@@ -15,6 +16,7 @@ async def run(settings: GatewaySettings, stopping: asyncio.Event) -> None:
     async with (
         joined(settings, pool) as (bus, registry),
         keeping_jobs(bus) as jobs,
+        parking(bus, registry, enabled=not settings.min_workers),
         listening(settings, bus, registry, pool, settings.min_workers, jobs) as gateway,
     ):
         await unless_stopped(announce_when_started(gateway), stopping)

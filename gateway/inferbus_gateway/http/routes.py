@@ -14,6 +14,7 @@ from inferbus_gateway.access.identity import ANYONE, Permission
 from inferbus_gateway.context import Context
 from inferbus_gateway.http.connection import JSON_TYPE, Exchange
 from inferbus_gateway.http.control import Control
+from inferbus_gateway.http.fleet import ROLL_OUT, Fleet
 from inferbus_gateway.http.generate import Events, OneAnswer
 from inferbus_gateway.http.inference import Inference
 from inferbus_gateway.http.jobs import CANCEL_JOB, Jobs
@@ -38,7 +39,7 @@ class Route(NamedTuple):
 class HttpRoutes:
     def __init__(self, service: Service, context: Context) -> None:
         inference, control = Inference(service, context), Control(service)
-        jobs = Jobs(service, context.jobs)
+        jobs, fleet = Jobs(service, context.jobs), Fleet(service)
         self._admit, self._auditor = context.http_guard.admit, service.auditor
         trace, logging = (
             Route(may.TRACE, _as_json(control.trace_settings)),
@@ -65,6 +66,9 @@ class HttpRoutes:
             f"(?:{_MODEL}|/v2)/trace/setting": {_GET: trace, _POST: trace},
             "/v2/logging": {_GET: logging, _POST: logging},
             "/v2/repository/index": {_POST: Route(may.INDEX, _as_json(control.index))},
+            "/v2/fleet": {_GET: Route(may.INDEX, _as_json(fleet.status))},
+            "/v2/rollouts": {_GET: Route(may.INDEX, _as_json(fleet.rollouts))},
+            f"{_REPOSITORY}/rollout": {_POST: Route(ROLL_OUT, _as_json(fleet.roll_out))},
             f"{_REPOSITORY}/load": {_POST: Route(may.LOAD, _as_json(control.load))},
             f"{_REPOSITORY}/unload": {_POST: Route(may.UNLOAD, _as_json(control.unload))},
             f"{_REGIONS}(?:/region/([^/]+))?/status": {_GET: Route(may.LIST_REGIONS, _as_json(control.region_status))},

@@ -16,6 +16,7 @@ from inferbus.registry.records import WAITING
 from inferbus_gateway import statistics
 from inferbus_gateway.metrics.custom import custom_families
 from inferbus_gateway.metrics.latencies import Summaries, first_response_family
+from inferbus_gateway.metrics.queues import queue_families
 from inferbus_gateway.metrics.series import Series, family_of
 from inferbus_gateway.metrics.usage import usage_families
 from inferbus_gateway.service import Service, is_decoupled
@@ -101,6 +102,7 @@ class Metrics:
         if self._exports_fleet:
             series = self._series()
             families += [*self._model_families(series), await self._pending_family(series)]
+            families += await queue_families(self._service)
             families += custom_families(self._custom, taken={family.name for family in families})
         return _exposition(families)
 
@@ -135,8 +137,8 @@ class Metrics:
             yield first_response_family([each for each in series if is_decoupled(each.record.config)])
 
     async def _pending_family(self, series: list[Series]) -> Metric:
-        # A queued request has no version yet, and most go to the highest.
-        latest = {each.model: each.version for each in series}
+        # A queued request has no version yet, and most go to the default.
+        latest = {each.model: self._service.registry.catalog.models[each.model].default for each in series}
         backlogs = dict(zip(latest.items(), await asyncio.gather(*map(self._service.bus.backlog, latest)), strict=True))
         pending = [(each.labels, each.counts[WAITING] + backlogs.get((each.model, each.version), 0)) for each in series]
         return family_of("nv_inference_pending_request_count", "Requests that wait to run", "gauge", pending)

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from inferbus.errors import Code, InferError, quoted
 from inferbus.messages import Reply, Request
@@ -77,6 +77,14 @@ class Holdings:
             await self._idle.wait()
 
 
+class Depth(NamedTuple):
+    """Through NATS these count messages, in which quick requests may travel together."""
+
+    waiting: int = 0
+    taken: int = 0  # by workers, and not yet answered
+    oldest_s: float = 0
+
+
 class Ticket(Protocol):
     def cancel(self) -> None:
         """Drop the request if it still waits, and tell its worker if not. Harmless after the reply."""
@@ -111,6 +119,9 @@ class Bus(Protocol):
 
     async def backlog(self, model: str) -> int:
         """How much waits for a model that no worker has taken."""
+
+    async def depth(self, model: str) -> Depth:
+        """Of the live and the background queue together."""
 
     async def close(self) -> None: ...
 

@@ -10,6 +10,7 @@ from inferbus.bus.base import (
     MAX_QUEUED,
     Consumer,
     Delivery,
+    Depth,
     Holdings,
     OnReply,
     Ticket,
@@ -57,6 +58,15 @@ class MemoryBus:
 
     async def backlog(self, model: str) -> int:
         return sum(len(queues[model].waiting) for queues in (self._queues, self._background) if model in queues)
+
+    async def depth(self, model: str) -> Depth:
+        queues, now_ns = (
+            [each[model] for each in (self._queues, self._background) if model in each],
+            time.monotonic_ns(),
+        )
+        taken = sum(consumer.holdings.unanswered for queue in queues for consumer in queue.consumers)
+        since_ns = min((next(iter(queue.waiting.values()), now_ns) for queue in queues), default=now_ns)
+        return Depth(await self.backlog(model), taken, (now_ns - since_ns) / 1e9)
 
     async def close(self) -> None:
         self._queues.clear()

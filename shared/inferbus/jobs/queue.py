@@ -58,10 +58,10 @@ async def waiting(shelf: Shelf) -> list[Waiting]:
     return found
 
 
-async def waiting_rows(link: Link) -> dict[str, int]:
+async def waiting_rows(shelf: Shelf) -> dict[str, int]:
     """The unanswered rows of all jobs, by model, in one question to NATS and with no worker. Raises `InferError`."""
     rows = Counter[str]()
-    for each in await waiting(Shelf(link)):
+    for each in await waiting(shelf):
         rows[each.model] += each.rows
     return dict(rows)
 

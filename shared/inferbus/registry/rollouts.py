@@ -15,7 +15,9 @@ class Trial(BaseModel, allow_inf_nan=False):
     """How a candidate is tried, and when it has failed."""
 
     percent: float = Field(10, ge=0, le=100, description="the candidate's share of the requests")
-    key: str = Field("", max_length=256, description="a request parameter whose value always meets the same version")
+    parameter: str = Field(
+        "", max_length=256, description="a request parameter whose value always meets the same version"
+    )
     shadow: bool = Field(False, description="give the candidate copies, and discard its answers")
     max_error_percent: float = Field(5, ge=0, le=100, description="roll back past this share of errors; 100 never")
     max_slowdown: float = Field(

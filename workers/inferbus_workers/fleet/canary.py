@@ -29,7 +29,7 @@ class Split:
     """Which requests the candidate gets. Raising its share moves no key back to the stable version."""
 
     def __init__(self, rollout: Rollout) -> None:
-        self._share, self._key, self._salt = rollout.trial.percent / 100, rollout.trial.key, rollout.candidate
+        self._share, self._key, self._salt = rollout.trial.percent / 100, rollout.trial.parameter, rollout.candidate
         self._owed = random.random()
 
     def takes(self, request: Request) -> bool:

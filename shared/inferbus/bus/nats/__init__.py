@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from inferbus.bus.base import Consumer, Delivery, OnReply, Ticket
+from inferbus.bus.base import Consumer, Delivery, Depth, OnReply, Ticket
 from inferbus.bus.nats import jetstream
 from inferbus.bus.nats.borrower import Borrower
 from inferbus.bus.nats.consumer import PullConsumer
@@ -61,6 +61,9 @@ class NatsBus:
 
     async def backlog(self, model: str) -> int:
         return await jetstream.backlog(self.link, model)
+
+    async def depth(self, model: str) -> Depth:
+        return await jetstream.depth(self.link, model)
 
     async def close(self) -> None:
         for consumer in self._consumers.values():

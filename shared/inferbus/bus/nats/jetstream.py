@@ -2,10 +2,13 @@
 
 import asyncio
 import base64
+import contextlib
 import json
+import time
+from datetime import datetime
 from typing import Any, NamedTuple
 
-from inferbus.bus.base import MAX_QUEUED
+from inferbus.bus.base import MAX_QUEUED, Depth
 from inferbus.bus.nats import subjects
 from inferbus.bus.nats.link import LINK_ERRORS, OUT_OF_TOUCH_S, Link
 from inferbus.bus.nats_users import is_producer
@@ -62,14 +65,25 @@ async def ensure_queue(link: Link, model: str, background: bool = False) -> None
 
 
 async def backlog(link: Link, model: str) -> int:
-    return sum(await asyncio.gather(*(_untaken(link, subjects.stream(model, each)) for each in (False, True))))
+    return sum(each.get("num_pending", 0) for each in await _consumers(link, model))
 
 
-async def _untaken(link: Link, stream: str) -> int:
-    try:
-        return int((await _ask(link, f"CONSUMER.INFO.{stream}.{_CONSUMER}")).get("num_pending", 0))
-    except JetStreamError:
-        return 0
+async def depth(link: Link, model: str) -> Depth:
+    """The age is by this host's clock against NATS's, so it is only for showing."""
+    consumers, oldest_s = await _consumers(link, model), 0.0
+    for consumer in consumers:
+        if consumer.get("num_pending") or consumer.get("num_ack_pending"):
+            with contextlib.suppress(JetStreamError, KeyError):
+                state = (await _ask(link, f"STREAM.INFO.{consumer['stream_name']}"))["state"]
+                if state["messages"]:
+                    oldest_s = max(oldest_s, time.time() - datetime.fromisoformat(state["first_ts"]).timestamp())
+    waiting, taken = (sum(each.get(key, 0) for each in consumers) for key in ("num_pending", "num_ack_pending"))
+    return Depth(waiting, taken, oldest_s)
+
+
+async def _consumers(link: Link, model: str) -> list[Any]:
+    questions = (_ask(link, f"CONSUMER.INFO.{subjects.stream(model, each)}.{_CONSUMER}") for each in (False, True))
+    return [each for each in await asyncio.gather(*questions, return_exceptions=True) if isinstance(each, dict)]
 
 
 async def has_lost(link: Link, stream: str, pub_ack: bytes, head: bytes) -> bool:

@@ -1,0 +1,1 @@
+"""What the gateway shows of the fleet, and asks of it."""

@@ -1,0 +1,37 @@
+"""The HTTP routes of `inferbus status` and `inferbus rollout`."""
+
+from collections.abc import Awaitable
+from typing import Any
+
+from inferbus.registry.rollouts import PREFIX
+from inferbus_gateway.access.identity import Permission, Role
+from inferbus_gateway.fleet.rollouts import Command, Rollouts, read_command
+from inferbus_gateway.fleet.status import status
+from inferbus_gateway.http.connection import Exchange
+from inferbus_gateway.http.control import read_body
+from inferbus_gateway.service import Json, Service
+
+ROLL_OUT = Permission("model-repository", Role.DEPLOY, "rollout.change")
+
+
+class Fleet:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._rollouts = Rollouts(service.registry)
+
+    def status(self, exchange: Exchange) -> Awaitable[Json]:
+        return status(self._service, exchange.identity)
+
+    def rollouts(self, exchange: Exchange) -> Awaitable[list[Json]]:
+        names = [key.removeprefix(PREFIX) for key in self._service.registry.catalog.orders if key.startswith(PREFIX)]
+        return self._rollouts.describe(sorted(filter(exchange.identity.sees, names)))
+
+    def roll_out(self, exchange: Exchange, model: str) -> Awaitable[list[Json]]:
+        return self._obey(exchange, model, read_command(read_body(exchange, dict[str, Any])))
+
+    async def _obey(self, exchange: Exchange, model: str, command: Command) -> list[Json]:
+        action = ROLL_OUT._replace(action=f"rollout.{command.action}")
+        detail = command.model_dump_json(exclude={"action"}, exclude_defaults=True)
+        async with self._service.auditor.recording(exchange, action, model, detail.strip("{}")):
+            await self._rollouts.obey(model, command)
+        return await self._rollouts.describe([model])
