@@ -56,7 +56,7 @@ async def wait_for(event: asyncio.Event, timeout_s: float) -> bool:
         async with asyncio.timeout(timeout_s):
             return await event.wait()
     except TimeoutError:
-        return False
+        return event.is_set()  # it may have been set in the same turn of the loop
 
 
 async def poll_until(condition: Callable[[], bool], timeout_s: float) -> None:
