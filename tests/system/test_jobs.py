@@ -152,13 +152,13 @@ def test_an_unknown_job_is_not_found(client, job_id):
 def test_http_takes_rows_in_several_requests_that_may_be_repeated(server, client):
     opening = {"key": "http", "rows": ["a", {"X": ["b", "ü"]}], "more": True}
     job = server.post("/v2/models/text/jobs", opening).json
-    path, rest = f"/v2/jobs/{job['id']}", {"first": 2, "rows": [{"b64": "/w=="}, {"X": {"b64": "?"}}]}
+    path, rest = f"/v2/jobs/{job['id']}", {"first": 2, "rows": [{"base64": "/w=="}, {"X": {"base64": "?"}}]}
     assert (job["state"], server.post("/v2/models/text/jobs", opening).json["id"]) == ("open", job["id"])
     assert "send those between" in server.post(f"{path}/rows", rest | {"first": 3}).json["error"]
     assert [server.post(f"{path}/rows", rest).json["rows"] for _ in range(2)] == [4, 4]
     eventually(lambda: server.get(path).json["state"] == "done")
     page = server.get(f"{path}/results?start=1").json
-    assert [each.get("outputs") for each in page["results"]] == [{"Y": ["b", "ü"]}, {"Y": [{"b64": "/w=="}]}, None]
+    assert [each.get("outputs") for each in page["results"]] == [{"Y": ["b", "ü"]}, {"Y": [{"base64": "/w=="}]}, None]
     assert (page["next"], page["results"][2]["row"], page["results"][2]["code"]) == (4, 3, "INVALID_ARGUMENT")
     assert server.get(path).json in server.get("/v2/jobs").json["jobs"]
     assert client.jobs.status(job["id"]).failed == 1

@@ -71,18 +71,18 @@ def result_as_json(result: RowResult) -> dict[str, object]:
 
 
 def row_from_json(row: object) -> object:
-    """The row, or an input of it, may be {"b64": TEXT}, which stands for bytes."""
+    """The row, or an input of it, may be {"base64": TEXT}, which stands for bytes."""
     if type(row) is not dict:
         return row
     try:
         values = _as_bytes(row)
         return {name: _as_bytes(value) for name, value in row.items()} if values is row else values
     except (ValueError, TypeError):
-        return invalid(f"the row has a b64 value that is not base64: {quoted(row)}")
+        return invalid(f"the row has a base64 value that cannot be decoded: {quoted(row)}")
 
 
 def _as_bytes(value: Any) -> object:
-    return base64.b64decode(value["b64"], validate=True) if type(value) is dict and value.keys() == {"b64"} else value
+    return base64.b64decode(value["base64"], validate=True) if type(value) is dict and value.keys() == {"base64"} else value
 
 
 def _as_text(value: Any) -> object:
@@ -91,7 +91,7 @@ def _as_text(value: Any) -> object:
     try:
         return value.decode()
     except UnicodeDecodeError:
-        return {"b64": base64.b64encode(value).decode()}
+        return {"base64": base64.b64encode(value).decode()}
 
 
 def _as_plain(value: Any) -> object:

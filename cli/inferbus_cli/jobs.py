@@ -1,0 +1,170 @@
+"""`inferbus jobs`: submits a file's rows as a durable job, and follows it."""
+
+import argparse
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import cast
+
+import msgspec
+
+from inferbus.bus.nats import NatsBus
+from inferbus.caller import Caller
+from inferbus.config.as_json import config_to_json
+from inferbus.config.text import read_config
+from inferbus.description import Description, Port, describe
+from inferbus.errors import Code, InferError, LoadError, SetupError
+from inferbus.jobs.clients import Jobs
+from inferbus.jobs.producer import Producer
+from inferbus.jobs.records import DEFAULT_KEEP_S, Job
+from inferbus.jobs.rows import result_as_json
+from inferbus.mapping.feeding import Run
+from inferbus.mapping.rows import check_takes_rows
+from inferbus_cli.batch.columns import Columns
+from inferbus_cli.batch.command import SOME_ROWS_FAILED
+from inferbus_cli.batch.engine import calling
+from inferbus_cli.batch.progress import Progress
+from inferbus_cli.batch.reading import add_reading_flags, check_input, read_columns
+from inferbus_cli.commands.brokers import add_broker_flags, nats_url
+from inferbus_cli.tables import table_of
+
+DESCRIBE_TIMEOUT_S = 120  # the model may have to load
+
+_ACTIONS = {
+    "submit": "Store a file's rows as a job, and print its id. Run it again to resume.",
+    "status": "Show how far a job is.",
+    "results": "Print a job's results as JSON Lines, in order, as they come. Exits with 3 if some rows failed.",
+    "cancel": "Drop a job's unanswered rows.",
+    "list": "List the jobs that have not expired.",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(model_repository=None)
+    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+    for name, summary in _ACTIONS.items():
+        action = actions.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        add = action.add_argument
+        if name == "submit":
+            add("model")
+            add_reading_flags(action)
+            add("--key", help="the same key gives the same job (default: made from the model and the rows)")
+            add("--model-version", type=int, metavar="N", help="the version (default: the one that live requests get)")
+            add("--only", action="append", default=[], metavar="OUTPUT", help="an output to keep; may be repeated")
+            add("--keep-secs", type=float, default=DEFAULT_KEEP_S, metavar="S", help="of results (default: a week)")
+            add("--config", type=Path, metavar="FILE", help="the model's config.pbtxt, if it has no worker to ask")
+        elif name != "list":
+            add("id")
+        if name == "results":
+            add("--start", type=int, default=0, metavar="ROW", help="the first row to print, from 0")
+            add("--no-wait", action="store_true", help="print only what has been answered")
+        else:
+            add("--json", action="store_true", help="print JSON")
+        add("--tenant", metavar="NAME", help="whose jobs, for a NATS user that may use any (default: the user's own)")
+        add_broker_flags(action, redis=False)
+
+
+def run(flags: argparse.Namespace) -> None:
+    try:
+        nats_url(flags)
+    except SetupError as error:
+        raise SetupError(f"{error}; `inferbus serve` keeps no jobs") from None
+    with calling(flags) as (caller, on_loop):
+
+        async def producer() -> Producer:
+            return Producer(cast(NatsBus, caller.bus), flags.tenant)
+
+        jobs = Jobs(producer, on_loop)
+        if flags.action == "submit":
+            job = _submit(jobs, flags, _description(flags, caller, on_loop))
+            print(_as_json(job) if flags.json else job.id)
+        elif flags.action == "results":
+            _print_results(jobs, flags)
+        elif flags.action == "list":
+            listed = jobs.list()
+            print(_as_json(listed) if flags.json else _as_table(*listed) if listed else "there are no jobs")
+        else:
+            job = (jobs.status if flags.action == "status" else jobs.cancel)(flags.id)
+            print(_as_json(job) if flags.json else _as_table(job))
+
+
+def _description(flags: argparse.Namespace, caller: Caller, on_loop: Run) -> Description:
+    check_input(flags)
+    try:
+        if flags.config is None:
+            return cast(Description, on_loop(describe(caller, flags.model, flags.model_version, DESCRIBE_TIMEOUT_S)))
+        config = config_to_json(read_config(flags.config))
+    except (OSError, LoadError) as error:
+        raise SetupError(f"cannot read {flags.config}: {getattr(error, 'strerror', None) or error}") from None
+    except InferError as error:
+        if error.code not in (Code.NOT_FOUND, Code.UNAVAILABLE):
+            raise
+        raise SetupError(f"{error}. For a job that waits for it, pass the model's config.pbtxt as --config") from None
+    if not config["input"]:
+        raise SetupError(f"{flags.config} names no inputs, so the columns cannot be matched to them; add them")
+    inputs, outputs = (tuple(map(Port.of, config[side])) for side in ("input", "output"))
+    return Description(flags.model, config["max_batch_size"], inputs, outputs)
+
+
+def _submit(jobs: Jobs, flags: argparse.Namespace, model: Description) -> Job:
+    check_takes_rows(model, flags.only if model.outputs else ())
+    with read_columns(flags, model) as columns, Progress(columns.table.count, 0, 0, quiet=False) as progress:
+        sources = {port.name: names for port, names in columns.sources.items()}
+        identity = (flags.model, flags.model_version, flags.only, columns.table.digest(), sources, columns.decimal)
+        job = jobs.submit(
+            flags.model,
+            _rows(columns, progress),
+            key=flags.key or hashlib.sha256(repr((*identity, flags.encoding)).encode()).hexdigest()[:24],
+            outputs=flags.only,
+            version=flags.model_version,
+            keep_s=flags.keep_secs,
+        )
+    print(f"the job has {job.rows:,} rows, was made at {_time(job.created_at)}, and is {job.state}", file=sys.stderr)
+    return job
+
+
+def _rows(columns: Columns, progress: Progress) -> Iterator[object]:
+    for record in columns.table.records():
+        try:
+            yield columns.inputs(record)
+        except InferError as error:
+            progress.report(problem := f"{columns.table.describe_place(record.place)}: {error.message}")
+            yield InferError(error.code, problem)
+        progress.done += 1
+
+
+def _print_results(jobs: Jobs, flags: argparse.Namespace) -> None:
+    if flags.start < 0:
+        raise SetupError(f"--start is {flags.start}; expected 0 or more")
+    failed = 0
+    try:
+        for result in jobs.results(flags.id, start=flags.start, wait=not flags.no_wait):
+            print(json.dumps(result_as_json(result)), flush=True)
+            failed += result.error is not None
+    except BrokenPipeError:  # as under `head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return
+    if failed:
+        print(f"{failed:,} failed, and have their errors in place of outputs", file=sys.stderr)
+        sys.exit(SOME_ROWS_FAILED)
+
+
+def _as_json(value: object) -> str:
+    return json.dumps(msgspec.to_builtins(value), indent=2)
+
+
+def _as_table(*jobs: Job) -> str:
+    rows = [
+        {name.upper(): getattr(job, name) for name in ("id", "model", "state", "rows", "answered", "failed")}
+        | {"CREATED": _time(job.created_at), "EXPIRES": _time(job.expires_at), "KEY": job.key}
+        for job in jobs
+    ]
+    return "\n".join(table_of(rows))
+
+
+def _time(seconds: float | None) -> str:
+    return "-" if seconds is None else f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%dT%H:%M:%SZ}"
