@@ -15,7 +15,7 @@ import msgspec
 from inferbus.bus.nats import NatsBus
 from inferbus.caller import Caller
 from inferbus.config.as_json import config_to_json
-from inferbus.config.text import read_config
+from inferbus.config.text import parse_config, read_text
 from inferbus.description import Description, Port, describe
 from inferbus.errors import Code, InferError, LoadError, SetupError
 from inferbus.jobs.clients import Jobs
@@ -97,7 +97,7 @@ def _description(flags: argparse.Namespace, caller: Caller, on_loop: Run) -> Des
     try:
         if flags.config is None:
             return cast(Description, on_loop(describe(caller, flags.model, flags.model_version, DESCRIBE_TIMEOUT_S)))
-        config = config_to_json(read_config(flags.config))
+        config = config_to_json(parse_config(read_text(flags.config), str(flags.config)))
     except (OSError, LoadError) as error:
         raise SetupError(f"cannot read {flags.config}: {getattr(error, 'strerror', None) or error}") from None
     except InferError as error:

@@ -1,10 +1,24 @@
 """Jobs, through the client, HTTP and the command, on one cluster."""
 
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from inferbus import AsyncClient, Client, Code, InferError
-from kit.processes import eventually
+from inferbus.jobs.queue import GIVE_BACK, Taker
+from inferbus.jobs.shelf import Shelf
+from inferbus.jobs.store import JobStore
+from inferbus_cli.broker_settings import NatsSettings
+from inferbus_cli.commands.brokers import connected_link
+from inferbus_workers.jobs.hand import Hand
+from inferbus_workers.jobs.shift import MAX_TRIES
+from kit.processes import inferbus, eventually
 from kit.repository import BATCHED, X_TO_Y, add_ensemble, add_model, add_python, parameter, step, tensor
 from kit.server import serving
 
@@ -26,6 +40,8 @@ def server(tmp_path_factory):
     (repository := tmp_path_factory.mktemp("jobs") / "models").mkdir()
     add_python(repository, "double", config=BATCHING + parameter("factor", 2))
     add_python(repository, "late.comer", config=X_TO_Y)
+    add_python(repository, "later")
+    add_python(repository, "scale", config=BATCHED + parameter("factor", 10))
     add_model(repository, "picky", f'backend: "python"\n{BATCHING}', {"model.py": PICKY})
     add_model(
         repository,
@@ -39,7 +55,7 @@ def server(tmp_path_factory):
         step("double", {"X": "X"}, {"Y": "Y"}),
         config=BATCHED + parameter("inferbus.at_most_once", "true"),
     )
-    loaded = [f"--load-model={name}" for name in ("double", "picky", "text", "once")]
+    loaded = [f"--load-model={name}" for name in ("double", "scale", "picky", "text", "once")]
     with serving("up", repository, "--model-control-mode=explicit", *loaded) as server:
         yield server
 
@@ -174,6 +190,44 @@ def test_http_cancels(server):
 )
 def test_http_refuses_a_bad_body(server, body):
     assert server.post("/v2/models/double/jobs", body or b"{}").status == 400
+
+
+def test_the_command_submits_a_file_once_and_prints_its_results(server, tmp_path):
+    def jobs(*arguments):
+        return inferbus("jobs", *arguments, INFERBUS_CLUSTER_FILE=str(server.cluster_file))
+
+    (rows := tmp_path / "rows.csv").write_text("name;x\r\na;1,5\r\nb;word\r\nc;3\r\n", "utf-8-sig")
+    (config := tmp_path / "config.pbtxt").write_text(BATCHING.replace("-1", "1"))
+    job_id = jobs("submit", "double", rows, "--config", config).stdout.strip()
+    assert json.loads(jobs("submit", "double", rows, "--config", config, "--json").stdout)["id"] == job_id
+    printed = jobs("results", job_id)
+    first, bad, last = map(json.loads, printed.stdout.splitlines())
+    assert (first, last, printed.returncode) == ({"row": 0, "outputs": {"Y": [3]}}, {"row": 2, "outputs": {"Y": [6]}}, 3)
+    assert "line 3" in bad["error"]
+    assert re.search(rf"{job_id} +double +done +3 +3 +1 ", jobs("list").stdout)
+    assert "--config" in jobs("submit", "absent", rows).stderr
+
+
+async def test_a_row_that_workers_keep_being_lost_with_fails_and_its_neighbours_are_answered(server, client):
+    job = client.jobs.submit("later", [1, 2, 3])
+    async with connected_link(NatsSettings(nats=server.nats_url)) as link:
+        await (taker := Taker(shelf := Shelf(link), "later", "=")).open()
+        hand = await Hand.of(JobStore(shelf), "=", await taker.take())
+        for _ in range(MAX_TRIES):  # as each of those workers would have
+            await hand.count_try()
+        hand.claim.tell(link, GIVE_BACK)
+    server.post("/v2/repository/models/later/load")
+    lost, *others = outcomes(client, job)
+    assert "were lost" in lost.message and others == [[2], [3]]
+
+
+def test_the_producer_in_the_page_of_the_wire_format_gets_its_results(server):
+    page = (Path(__file__).parents[2] / "docs/wire-format.md").read_text()
+    program = re.search(r"## Jobs.*?```python\n(.*?)```", page, re.DOTALL)[1]
+    assert set(re.findall(r"^(?:import|from) (\w+)", program, re.MULTILINE)) - sys.stdlib_module_names == {"msgpack", "nats"}
+    environment = os.environ | {"INFERBUS_NATS": server.nats_url}
+    run = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True, timeout=90)
+    assert run.stdout.splitlines() == ["0 (10.0, 20.0)", "1 (30.0,)"], run.stderr
 
 
 def test_serve_refuses_jobs_and_names_up(repository):

@@ -1,0 +1,171 @@
+"""The store of jobs on a real NATS, with a test in the place of each worker, and a fake clock."""
+
+import asyncio
+
+import msgspec
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from inferbus.bus.nats import NatsBus, jetstream
+from inferbus.errors import Code, InferError
+from inferbus.jobs import queue, records, subjects
+from inferbus.jobs.office import keeping_jobs
+from inferbus.jobs.records import Order
+from inferbus.jobs.rows import pack_row, unpack_answer, unpack_row
+from inferbus.jobs.shelf import request
+from inferbus.jobs.sweeper import sweep
+from inferbus.mapping.rows import RowResult
+from inferbus.memory.pool import Pool
+from inferbus_workers.jobs.hand import Hand
+from kit.server import floats
+
+ROWS = [pack_row(number) for number in range(20)]
+
+
+@pytest.fixture
+async def store(nats):
+    await (bus := NatsBus(nats.url, Pool())).connect()
+    await bus.link.wait_until_connected()
+    async with keeping_jobs(bus) as store:
+        store.now, store.clock = 0, lambda: store.now
+        yield store
+    await bus.close()
+
+
+async def submit(store, key="k", owner="a", model="m", rows=ROWS, more=False):
+    return await store.add(owner, (await store.open(owner, key, Order(model), 100)).id, 0, rows, more)
+
+
+async def hands_of(store, owner="a"):
+    await (taker := queue.Taker(store.shelf, "m", owner)).open()
+    hands = []
+    while claim := await taker.take():
+        hands += filter(None, [await Hand.of(store, owner, claim)])
+    await taker.close()
+    return hands
+
+
+async def answer(hand, value=0):
+    for place, _ in hand.unanswered():
+        await hand.note(place, RowResult(place, {"Y": floats(value)}))
+    await hand.save()
+    hand.claim.tell(hand.store.shelf.link, jetstream.ACK)
+    await hand.store.shelf.link.flush()
+
+
+async def values_of(store, job, owner="a"):
+    return [unpack_answer(0, each).outputs["Y"].item() for each in (await store.results(owner, job.id, 0))[1]]
+
+
+async def code_of(call):
+    with pytest.raises(InferError) as raised:
+        await call
+    return raised.value.code
+
+
+async def test_of_two_workers_with_one_part_only_the_first_stores_its_answers(store):
+    job = await submit(store, rows=ROWS[:3])
+    (first,) = await hands_of(store)
+    second = await Hand.of(store, "a", first.claim)
+    await answer(first, 1)
+    await answer(second, 2)
+    assert (await values_of(store, job), (await store.status("a", job.id)).answered) == ([1, 1, 1], 3)
+
+
+async def test_results_are_counted_in_order_whatever_order_they_come_in(store):
+    job = await submit(store)
+    first, *rest = await hands_of(store)
+    for hand in rest:
+        await answer(hand, 2)
+    assert await values_of(store, job) == []
+    await answer(first, 1)
+    assert await values_of(store, job) == [1] * 8 + [2] * 12
+
+
+async def test_producers_that_send_one_job_at_once_in_different_cuts_store_each_row_once(store):
+    async def send(step):
+        job_id = (await store.open("a", "k", Order("m"), 100)).id
+        for first in range(0, 20, step):
+            job = await store.add("a", job_id, first, ROWS[first : first + step], more=first + step < 20)
+        return job.id, job.rows
+
+    assert len(set(await asyncio.gather(*map(send, (3, 7, 20))))) == 1
+    parts = {hand.claim.first: hand.content.rows for hand in await hands_of(store)}
+    assert [row for first in sorted(parts) for row in parts[first]] == ROWS
+
+
+async def test_an_owner_cannot_see_or_touch_anothers_job_and_has_keys_of_its_own(store):
+    job = await submit(store)
+    for call in (store.status("b", job.id), store.results("b", job.id, 0), store.cancel("b", job.id), store.add("b", job.id, 20, [], False)):
+        assert await code_of(call) is Code.NOT_FOUND
+    other = await submit(store, owner="b", rows=ROWS[:1])
+    assert [await store.page_of_jobs(owner, "") for owner in "ab"] == [([job], ""), ([other], "")]
+    assert len(await hands_of(store, "b")) == 1  # and its rows wait behind nobody else's
+
+
+async def test_waiting_rows_are_counted_by_model_with_no_worker(store):
+    assert await queue.waiting_rows(store.shelf.link) == {}
+    jobs = [await submit(store), await submit(store, owner="b"), await submit(store, "other", model="модель.* 1")]
+    assert await queue.waiting_rows(store.shelf.link) == {"m": 40, "модель.* 1": 20}
+    await store.cancel("a", jobs[0].id)
+    assert await queue.waiting_rows(store.shelf.link) == {"m": 20, "модель.* 1": 20}
+
+
+async def test_a_job_expires_once_it_has_been_over_for_its_time_and_leaves_nothing(store):
+    job, waiting = await submit(store), await submit(store, "waits", "b")
+    store.now = 1000
+    for hand in await hands_of(store):
+        await answer(hand)
+    assert (await store.status("a", job.id)).expires_at == 1100
+    store.now = 1100
+    assert await code_of(store.status("a", job.id)) is Code.NOT_FOUND
+    await sweep(store)
+    assert {name.split(".")[-2] for name in await store.shelf.counts(subjects.DATA, ">")} == {waiting.id}
+    assert len(await store.shelf.counts(subjects.RECORDS, subjects.record("*", "*"))) == 1
+    assert len(await hands_of(store, "b")) == 3
+    assert (await submit(store, rows=ROWS[:1])).id != job.id
+
+
+async def test_a_sweep_queues_again_the_parts_that_the_queue_has_lost(store):
+    await submit(store)
+    await store.shelf.delete_each(subjects.WORK, subjects.everything_in(subjects.WORK))
+    store.now = 60
+    await sweep(store)
+    assert [hand.claim.first for hand in await hands_of(store)] == [0, 8, 16]
+
+
+async def test_jobs_are_listed_in_pages_up_to_their_limit(store, monkeypatch):
+    monkeypatch.setattr(records, "MAX_JOBS", 3)
+    monkeypatch.setattr("inferbus.jobs.store.PAGE_JOBS", 2)
+    ids = [(await submit(store, key, rows=[])).id for key in "xyz"]
+    assert await code_of(submit(store)) is Code.RESOURCE_EXHAUSTED
+    first, after = await store.page_of_jobs("a", "")
+    second, end = await store.page_of_jobs("a", after)
+    assert ([job.id for job in first + second], end) == (sorted(ids), "")
+
+
+@pytest.mark.parametrize(
+    ("action", "question"),
+    [("open", b"\xc1"), ("open", [2, {}]), ("open", [1, {"model": "m"}]), ("add", [1, {"id": 1}]), ("undo", [1, {}])],
+)
+async def test_a_bad_question_is_answered_with_an_error(store, action, question):
+    packed = question if isinstance(question, bytes) else msgspec.msgpack.encode(question)
+    await store.shelf.link.flush()
+    response = await request(store.shelf.link, subjects.desk("a", action), packed, 30)
+    assert msgspec.msgpack.decode(response)[1][0] == Code.INVALID_ARGUMENT
+
+
+@given(st.integers(0, 10**6), st.lists(st.sampled_from([b"", b"a", bytes(100_000), bytes(300_000)]), min_size=1))
+def test_a_part_has_a_row_stays_within_its_bounds_and_crosses_no_boundary(first, rows):
+    part = records.next_part(first, rows * 20, 0)
+    assert len(part) == 1 or 0 < sum(map(len, part)) + 1 <= records.PART_BYTES + 1
+    assert part and first // records.PART_ROWS == (first + len(part) - 1) // records.PART_ROWS
+
+
+@given(st.binary() | st.builds(lambda data: pack_row(msgspec.msgpack.Ext(1, data)), st.binary()))
+def test_any_bytes_are_a_row_or_an_error_of_that_row(packed):
+    try:
+        unpack_row(packed)
+    except InferError as error:
+        assert error.code is Code.INVALID_ARGUMENT
