@@ -97,7 +97,12 @@ async def test_producers_that_send_one_job_at_once_in_different_cuts_store_each_
 
 async def test_an_owner_cannot_see_or_touch_anothers_job_and_has_keys_of_its_own(store):
     job = await submit(store)
-    for call in (store.status("b", job.id), store.results("b", job.id, 0), store.cancel("b", job.id), store.add("b", job.id, 20, [], False)):
+    for call in (
+        store.status("b", job.id),
+        store.results("b", job.id, 0),
+        store.cancel("b", job.id),
+        store.add("b", job.id, 20, [], False),
+    ):
         assert await code_of(call) is Code.NOT_FOUND
     other = await submit(store, owner="b", rows=ROWS[:1])
     assert [await store.page_of_jobs(owner, "") for owner in "ab"] == [([job], ""), ([other], "")]

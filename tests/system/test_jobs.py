@@ -18,7 +18,7 @@ from inferbus_cli.broker_settings import NatsSettings
 from inferbus_cli.commands.brokers import connected_link
 from inferbus_workers.jobs.hand import Hand
 from inferbus_workers.jobs.shift import MAX_TRIES
-from kit.processes import inferbus, eventually
+from kit.processes import eventually, inferbus
 from kit.repository import BATCHED, X_TO_Y, add_ensemble, add_model, add_python, parameter, step, tensor
 from kit.server import serving
 
@@ -202,7 +202,11 @@ def test_the_command_submits_a_file_once_and_prints_its_results(server, tmp_path
     assert json.loads(jobs("submit", "double", rows, "--config", config, "--json").stdout)["id"] == job_id
     printed = jobs("results", job_id)
     first, bad, last = map(json.loads, printed.stdout.splitlines())
-    assert (first, last, printed.returncode) == ({"row": 0, "outputs": {"Y": [3]}}, {"row": 2, "outputs": {"Y": [6]}}, 3)
+    assert (first, last, printed.returncode) == (
+        {"row": 0, "outputs": {"Y": [3]}},
+        {"row": 2, "outputs": {"Y": [6]}},
+        3,
+    )
     assert "line 3" in bad["error"]
     assert re.search(rf"{job_id} +double +done +3 +3 +1 ", jobs("list").stdout)
     assert "--config" in jobs("submit", "absent", rows).stderr
@@ -224,7 +228,10 @@ async def test_a_row_that_workers_keep_being_lost_with_fails_and_its_neighbours_
 def test_the_producer_in_the_page_of_the_wire_format_gets_its_results(server):
     page = (Path(__file__).parents[2] / "docs/wire-format.md").read_text()
     program = re.search(r"## Jobs.*?```python\n(.*?)```", page, re.DOTALL)[1]
-    assert set(re.findall(r"^(?:import|from) (\w+)", program, re.MULTILINE)) - sys.stdlib_module_names == {"msgpack", "nats"}
+    assert set(re.findall(r"^(?:import|from) (\w+)", program, re.MULTILINE)) - sys.stdlib_module_names == {
+        "msgpack",
+        "nats",
+    }
     environment = os.environ | {"INFERBUS_NATS": server.nats_url}
     run = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True, timeout=90)
     assert run.stdout.splitlines() == ["0 (10.0, 20.0)", "1 (30.0,)"], run.stderr

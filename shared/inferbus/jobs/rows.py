@@ -82,7 +82,11 @@ def row_from_json(row: object) -> object:
 
 
 def _as_bytes(value: Any) -> object:
-    return base64.b64decode(value["base64"], validate=True) if type(value) is dict and value.keys() == {"base64"} else value
+    return (
+        base64.b64decode(value["base64"], validate=True)
+        if type(value) is dict and value.keys() == {"base64"}
+        else value
+    )
 
 
 def _as_text(value: Any) -> object:
