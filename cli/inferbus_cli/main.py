@@ -27,6 +27,10 @@ _TOOLS = {
     "infer": ("inferbus_cli.infer", "Call a model, and print its outputs as JSON."),
     "batch": ("inferbus_cli.batch.command", "Run a model on every row of a file, and resume if interrupted."),
     "keys": ("inferbus_cli.keys", "Make, list and revoke API keys, and set tenants' limits."),
+    "jobs": (
+        "inferbus_cli.jobs",
+        "Submit rows that a cluster keeps on disk and works through, and read their results.",
+    ),
     "check": (
         "inferbus_cli.check",
         "Find the mistakes in a model repository, a model or a config, without serving it.",

@@ -36,6 +36,7 @@ class Description(Struct, frozen=True):
     decoupled: bool = False
     sequences: bool = False
     at_most_once: bool = False
+    background_batch_s: float = 0.05
 
     @property
     def sole_input(self) -> Port | None:

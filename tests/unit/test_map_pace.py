@@ -4,11 +4,12 @@ import heapq
 
 import pytest
 
-from inferbus.mapping.mapper import BACKGROUND_REQUEST_S
 from inferbus.mapping.pace import MIN_REQUESTS, Pace
 
 ROW_BYTES = 100
 SECONDS = 30
+
+BACKGROUND_REQUEST_S = 0.04
 
 
 def simulate(workers, batch_s, row_s, max_rows, network_s=0.002):

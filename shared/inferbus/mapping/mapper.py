@@ -19,7 +19,7 @@ from inferbus.messages import Reply, Request
 MAX_UNANSWERED_ROWS = 4096
 MAX_HELD_ROWS = 16384  # read and not yet handed back
 MAX_HELD_BYTES = 256 * 2**20
-BACKGROUND_REQUEST_S = 0.04  # of the model's time, which a live request may have to wait
+BACKGROUND_FILL = 0.8  # of the time that the model allows a background batch, since a request is never split
 LIVE_REQUEST_S = 0.1
 FIRST_PAUSE_S = 0.1
 MAX_PAUSE_S = 2.0
@@ -56,7 +56,8 @@ class Mapper:
         self._options = options
         most = 1 if model.at_most_once else min(model.max_batch_size, options.batch_size or MAX_BLOCK_ROWS)
         self._max_rows = max(1, most)
-        self._pace = Pace(BACKGROUND_REQUEST_S if options.background else LIVE_REQUEST_S, time.monotonic())
+        target_s = BACKGROUND_FILL * model.background_batch_s if options.background else LIVE_REQUEST_S
+        self._pace = Pace(target_s, time.monotonic())
         self._unsent: deque[Row] = deque()
         self._again: deque[_Chunk] = deque()
         self._calls: dict[_Chunk, Call] = {}

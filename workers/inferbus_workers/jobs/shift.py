@@ -13,9 +13,11 @@ from inferbus.jobs.queue import GIVE_BACK, Taker
 from inferbus.jobs.records import Order
 from inferbus.jobs.rows import unpack_row
 from inferbus.jobs.store import JobStore
+from inferbus.jobs.subjects import tenant_of
 from inferbus.mapping.mapper import Block, Mapper
 from inferbus.mapping.options import MapOptions
 from inferbus.mapping.rows import Row, RowResult, encode_row
+from inferbus.messages import TENANT
 from inferbus_workers.jobs.hand import Hand
 
 SUSPECT_AFTER = 3  # deliveries of a part. Its rows then run one at a time, each noted on disk before it starts
@@ -103,7 +105,9 @@ class Shift:
             ordered=False,
             outputs=order.outputs,
             version=order.version,
-            parameters=order.parameters,
+            parameters=(order.parameters or {}) | {TENANT: tenant}
+            if (tenant := tenant_of(self._owner))
+            else order.parameters,
             timeout_s=TIMEOUT_S,
         )
         mapper = await Mapper.open(self._caller, self._model, options)

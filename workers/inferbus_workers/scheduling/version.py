@@ -18,6 +18,7 @@ from inferbus.tasks import spawn
 from inferbus_workers.cache.lookup import ResponseCache
 from inferbus_workers.instance.frames import Frame
 from inferbus_workers.safety import runs_at_most_once
+from inferbus_workers.scheduling.background import read_background_policy
 from inferbus_workers.scheduling.relay import Relay, ReplyOrder
 from inferbus_workers.signature import Accepted, Signature
 from inferbus_workers.statistics import Statistics
@@ -134,7 +135,7 @@ class ServedVersion(abc.ABC):
         if self.broken:
             return Reply.failure(InferError(Code.UNAVAILABLE, f"model {quoted(config.name)} cannot run: {self.broken}"))
         inputs, outputs = (tuple(Port.of(config_to_json(t)) for t in side) for side in (config.input, config.output))
-        kinds = self.decoupled, self.keeps_state, self.runs_once
+        kinds = self.decoupled, self.keeps_state, self.runs_once, read_background_policy(config).batch_s
         return Description(config.name, config.max_batch_size, inputs, outputs, *kinds).as_reply(self.number)
 
     def _check_once_and_streamed(self, delivery: Delivery) -> None:
