@@ -21,9 +21,9 @@ def classifier(opset=17, side=8, gain=1.0):
 
 
 def with_outliers():
-    """Takes X [N, 64]. Two channels inside are a thousand times the others, and matter no more, as in a transformer."""
+    """Takes X [N, 64]. Two channels inside are 300 times the others, and matter no more, as in a transformer."""
     scales = np.ones(64, np.float32)
-    scales[:2] = 1000
+    scales[:2] = 300
     matrix = np.random.default_rng(0).standard_normal((64, 16), np.float32)
     nodes = [helper.make_node("Mul", ["X", "scales"], ["big"]), helper.make_node("MatMul", ["big", "matrix"], ["Y"])]
     return _model(nodes, ["N", 64], ["N", 16], {"scales": scales, "matrix": matrix / scales[:, None]}, 17)

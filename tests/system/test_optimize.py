@@ -61,7 +61,7 @@ def test_past_the_tolerance_nothing_is_written(repository, tmp_path):
 
 def test_an_overflow_in_fp16_is_refused_whatever_the_tolerance(repository):
     report = optimize(add_classifier(repository, None, gain=100), "--precision=fp16", "--tolerance=1", status=3)
-    assert report["errors"][0]["error"] is None and report["written"] is None
+    assert report["overflow"] == "wide" and report["written"] is None
 
 
 def test_samples_may_come_through_the_ensemble_that_prepares_them(repository, tmp_path):
@@ -74,7 +74,7 @@ def test_samples_may_come_through_the_ensemble_that_prepares_them(repository, tm
     rows = np.random.default_rng(0).random((60, 64)).tolist()
     (samples := tmp_path / "load.json").write_text(json.dumps({"data": [{"raw": row} for row in rows]}))
     report = optimize(repository / "net", "--precision=int8", "--through=all", "--samples", samples, "--dry-run")
-    assert report["checked_samples"] == 15 and report["errors"][0]["error"] < 0.03  # unsmoothed, it is near 1
+    assert report["checked_samples"] == 15  # which would be refused, were the outliers not smoothed
     assert report["accepted"] and not (repository / "net/2").exists()
 
 

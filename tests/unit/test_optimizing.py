@@ -1,7 +1,6 @@
 import base64
 import json
 import math
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -165,7 +164,7 @@ def test_the_error_is_relative_and_counts_whole_numbers_as_right_or_wrong(old, n
 
 def test_a_plans_variable_dimensions_must_be_given():
     samples = [Sample("", {"ids": np.zeros((1, size))}) for size in (5, 9, 30)]
-    with pytest.raises(SetupError, match="--shape ids=1x1:8x9:8x30$"):
+    with pytest.raises(SetupError, match=r"--shape ids=1x1:8x9:8x30$"):
         profile_for(TOKENS, {}, samples)
     assert profile_for(TOKENS, read_shapes(["ids=1x1:4X64:8x512"]), samples) == {
         "ids": Bounds([1, 1], [4, 64], [8, 512]),
@@ -188,7 +187,6 @@ def test_int8_for_tensorrt_has_only_symmetric_int8_scales(tmp_path):
 def test_a_model_too_large_for_one_file_keeps_its_weights_beside_it(tmp_path, monkeypatch):
     monkeypatch.setattr(graphs, "ONE_FILE_BYTES", 2000)
     source = graphs.write(networks.classifier(), tmp_path / "source.onnx")
-    os.link(tmp_path / "source.onnx.data", tmp_path / "in-a-download-cache")
     samples = [Sample("", {"X": image[None]}) for image in networks.images(4)]
     half = graphs.to_fp16(graphs.read_original(source, ["X"]), tmp_path)
     eighth, _ = next(int8.candidates(graphs.read_original(source, ["X"]), samples, False, tmp_path))

@@ -27,6 +27,7 @@ class Report(msgspec.Struct):
     converted_device: str
     timings: list[Timing]
     errors: list[OutputError]
+    overflow: str
     tolerance: float
     accepted: bool
     notes: list[str]
@@ -48,6 +49,7 @@ class Report(msgspec.Struct):
             job.converted.instance_kind,
             result.timings,
             result.errors,
+            result.overflow,
             job.tolerance,
             result.is_within(job.tolerance),
             result.notes,
@@ -99,6 +101,10 @@ def as_text(report: Report) -> str:
 
 def _verdict(report: Report) -> str:
     judged = f"the tolerance of {100 * report.tolerance:g}% on {report.checked_samples} samples"
+    if report.overflow:
+        return (
+            f"Refused: tensor {report.overflow!r} overflows FP16, which a GPU may not hide as a CPU does; see --gpus."
+        )
     if not report.accepted:
         return f"Refused: the error is past {judged}. Nothing was written; --tolerance allows more."
     return f"Within {judged}. " + (f"Wrote {report.written}" if report.written else "Nothing was written.")

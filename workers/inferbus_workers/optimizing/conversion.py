@@ -15,9 +15,11 @@ from inferbus_workers.backends.base import Arrays
 from inferbus_workers.optimizing import graphs, int8
 from inferbus_workers.optimizing.job import Job, Result, Sample, Timing
 from inferbus_workers.optimizing.measures import output_errors, time_both
+from inferbus_workers.optimizing.sample_files import spread
 from inferbus_workers.trial import Trial
 
 MOST_TIMED_ROWS = 64
+MOST_WATCHED_SAMPLES = 32
 
 
 def convert(job: Job) -> Result:
@@ -44,6 +46,8 @@ def convert(job: Job) -> Result:
         if result.is_within(job.tolerance):
             break
     assert converted is not None
+    if job.precision == "fp16" and job.converted.gpu is None:
+        result.overflow = graphs.first_overflow(target, spread(job.checks, MOST_WATCHED_SAMPLES))
     result.timings = list(_timings(original, converted, job.checks))
     return result
 

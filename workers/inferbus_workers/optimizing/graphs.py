@@ -1,10 +1,12 @@
-"""Reads, tidies and writes ONNX files, and converts one to FP16. All but the last write go to a scratch folder."""
+"""Reads, tidies, probes and writes ONNX files, and converts one to FP16."""
 
 import itertools
-from collections.abc import Collection, Iterator
+import tempfile
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import onnxruntime as ort
 from onnx import external_data_helper
@@ -13,6 +15,9 @@ from onnxruntime.transformers.onnx_model import OnnxModel
 
 from inferbus.errors import SetupError
 from inferbus.host import usable_cores
+from inferbus_workers.backends.base import Arrays
+from inferbus_workers.backends.strings import decode_strings
+from inferbus_workers.optimizing.job import Sample
 
 ONE_FILE_BYTES = 1900 * 2**20  # protobuf stops at 2 GiB
 
@@ -33,7 +38,10 @@ def size_of(path: Path) -> int:
 
 
 def read_original(path: Path, served_inputs: Collection[str]) -> onnx.ModelProto:
-    model = onnx.load(path, format="protobuf")
+    try:
+        model = onnx.load(path, format="protobuf")
+    except onnx.checker.ValidationError as error:  # it takes no links, which download caches make
+        raise SetupError(f"the onnx package refuses {path}: {error} Convert a plain copy of the model") from None
     graph, weights = model.graph, {tensor.name for tensor in model.graph.initializer}
     # A weight that is also an input counts as variable, and no converter would touch it.
     inputs = [value for value in graph.input if value.name not in weights or value.name in served_inputs]
@@ -77,6 +85,34 @@ def to_fp16(model: onnx.ModelProto, scratch: Path) -> onnx.ModelProto:
     converted: onnx.ModelProto = convert_float_to_float16(str(write(model, scratch / "fp32.onnx")), keep_io_types=True)
     OnnxModel(converted).topological_sort()  # the casts were put last, which other runtimes refuse
     return converted
+
+
+def watch(path: Path, names: Sequence[str], samples: Sequence[Sample]) -> Iterator[Arrays]:
+    """Run a model on the CPU, and give these tensors from inside it. It must lie in a folder that can be written."""
+    probed = onnx.load(path, "protobuf", load_external_data=False)
+    shown = {value.name for value in probed.graph.output}
+    probed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in shown)
+    with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".onnx") as file:
+        onnx.save(probed, file.name)
+        session = ort.InferenceSession(file.name, quiet_options(), ["CPUExecutionProvider"])
+    for sample in samples:
+        yield dict(zip(names, session.run(list(names), feed_of(sample)), strict=True))
+
+
+def first_overflow(path: Path, samples: Sequence[Sample]) -> str:
+    """The first FP16 tensor that passes 65504, which the answers of a CPU hide, since it computes in FP32."""
+    graph = onnx.load(path, "protobuf", load_external_data=False).graph
+    halves = {value.name for value in graph.value_info if value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16}
+    names = [name for node in graph.node if node.op_type != "Constant" for name in node.output if name in halves]
+    for seen in watch(path, names, samples) if names else ():
+        for name, array in seen.items():
+            if np.isposinf(array).any():  # attention masks are meant to be hugely negative
+                return name
+    return ""
+
+
+def feed_of(sample: Sample) -> Arrays:
+    return {name: decode_strings(name, each) if each.dtype == object else each for name, each in sample.inputs.items()}
 
 
 def quiet_options() -> Any:

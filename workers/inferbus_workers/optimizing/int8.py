@@ -11,7 +11,6 @@ from onnx import version_converter
 from onnxruntime import quantization
 
 from inferbus.errors import SetupError
-from inferbus_workers.backends.strings import decode_strings
 from inferbus_workers.optimizing import graphs
 from inferbus_workers.optimizing.job import Sample
 from inferbus_workers.optimizing.layers import CONVOLUTIONS, PRODUCTS, smooth_and_rank
@@ -39,8 +38,8 @@ _FOR_TENSORRT = {  # it takes only symmetric scales, and quantizes biases and ou
 
 
 class _Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
-    def __init__(self, feeds: Sequence[dict[str, Any]]) -> None:
-        self._feeds = iter(feeds)
+    def __init__(self, samples: Sequence[Sample]) -> None:
+        self._feeds = map(graphs.feed_of, samples)
 
     def get_next(self) -> dict[str, Any] | None:
         return next(self._feeds, None)
@@ -50,10 +49,9 @@ def candidates(
     model: onnx.ModelProto, samples: Sequence[Sample], for_tensorrt: bool, scratch: Path
 ) -> Iterator[tuple[onnx.ModelProto, str]]:
     """Each leaves more layers in FP32 than the last, and comes with a line that says how many."""
-    feeds = [{n: decode_strings(n, a) if a.dtype == object else a for n, a in each.inputs.items()} for each in samples]
     model = onnx.load(folded := _fold(model, scratch))
     graphs.name_nodes(model)
-    if not (ranked := smooth_and_rank(model, folded, feeds)):
+    if not (ranked := smooth_and_rank(model, folded, samples)):
         raise SetupError("the model has no convolution or matrix product with constant FP32 weights to quantize")
     source, target = graphs.write(model, scratch / "smoothed.onnx"), scratch / "int8.onnx"
     for count in dict.fromkeys(math.ceil(share * len(ranked)) for share in SHARES):
@@ -62,7 +60,7 @@ def candidates(
         quantization.quantize_static(
             source,
             target,
-            _Reader(feeds),
+            _Reader(samples),
             op_types_to_quantize=[*CONVOLUTIONS, *PRODUCTS, *_ACTIVATIONS],
             nodes_to_quantize=chosen,
             per_channel=True,

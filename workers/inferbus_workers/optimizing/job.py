@@ -58,7 +58,8 @@ class Result:
     original_device: str = "CPU"
     errors: list[OutputError] = field(default_factory=list)
     timings: list[Timing] = field(default_factory=list)
+    overflow: str = ""  # the name of a tensor that FP16 cannot hold
     notes: list[str] = field(default_factory=list)
 
     def is_within(self, tolerance: float) -> bool:
-        return all(each.error <= tolerance for each in self.errors)
+        return not self.overflow and all(each.error <= tolerance for each in self.errors)

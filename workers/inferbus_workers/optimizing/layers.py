@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime as ort
 from onnx import helper, numpy_helper
 
 from inferbus.arrays import Array
 from inferbus_workers.optimizing import graphs
+from inferbus_workers.optimizing.job import Sample
 
 CONVOLUTIONS, PRODUCTS = ("Conv", "ConvTranspose"), ("MatMul", "Gemm")
 
@@ -34,7 +34,7 @@ class _Feed:
     energies: Any = 0.0  # by channel: the sum, over samples, of the mean square
 
 
-def smooth_and_rank(model: onnx.ModelProto, path: Path, samples: Sequence[dict[str, Any]]) -> list[str]:
+def smooth_and_rank(model: onnx.ModelProto, path: Path, samples: Sequence[Sample]) -> list[str]:
     """`model` is the one at `path`. Gives its layers' names, first those that are likely to bear INT8 best."""
     weights = {t.name: t for t in model.graph.initializer if t.data_type == onnx.TensorProto.FLOAT}
     feeds: dict[tuple[str, int], _Feed] = {}
@@ -59,14 +59,8 @@ def _is_layer(node: onnx.NodeProto, weights: dict[str, onnx.TensorProto]) -> boo
     return node.op_type in CONVOLUTIONS or (len(weights[node.input[1]].dims) == 2 and not _is_set(node, "transA"))
 
 
-def _observe(path: Path, feeds: dict[tuple[str, int], _Feed], samples: Sequence[dict[str, Any]]) -> None:
-    probed, names = onnx.load(path, load_external_data=False), list({name for name, _ in feeds})
-    shown = {value.name for value in probed.graph.output}
-    probed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in shown)
-    onnx.save(probed, probed_path := path.with_name("probed.onnx"))
-    session = ort.InferenceSession(probed_path, graphs.quiet_options(), ["CPUExecutionProvider"])
-    for sample in samples:
-        seen = dict(zip(names, session.run(names, sample), strict=True))
+def _observe(path: Path, feeds: dict[tuple[str, int], _Feed], samples: Sequence[Sample]) -> None:
+    for seen in graphs.watch(path, list({name for name, _ in feeds}), samples):
         for (name, axis), feed in feeds.items():
             if seen[name].size:
                 by_channel = np.moveaxis(seen[name], axis, -1).reshape(-1, seen[name].shape[axis])
