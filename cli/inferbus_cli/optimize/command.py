@@ -21,7 +21,7 @@ from inferbus_workers.devices.choice import VISIBLE, choose_gpus
 from inferbus_workers.devices.nvml import NoGpus
 from inferbus_workers.instance.variables import variables_for
 from inferbus_workers.optimizing import profiles, requests
-from inferbus_workers.optimizing.job import Job, Result, Sample
+from inferbus_workers.optimizing.job import Job, Precision, Result, Sample
 from inferbus_workers.optimizing.versions import PLAN_FILE, RECORD_FILE, Original
 from inferbus_workers.trial import lone_spec
 
@@ -84,7 +84,8 @@ def _check_flags(flags: argparse.Namespace) -> None:
 
 
 def _optimize(flags: argparse.Namespace, scratch: Path) -> Report:
-    original, precision = Original(flags.model), flags.precision or "fp32"
+    original = Original(flags.model)
+    precision: Precision = flags.precision or "fp32"
     tolerance = TOLERANCES[precision] if flags.tolerance is None else flags.tolerance
     shapes, visible = profiles.read_shapes(flags.shape), _chosen_gpu(flags)
     if not flags.dry_run:

@@ -6,21 +6,21 @@ import numpy as np
 
 from inferbus.errors import SetupError
 from inferbus_workers.backends.base import ModelSpec
-from inferbus_workers.diagnosis import specimen
+from inferbus_workers.diagnosis import formats, specimen
 from inferbus_workers.optimizing.job import Bounds
 from inferbus_workers.trial import Trial
 
 _WRITERS = {
-    "python": specimen.write_python,
-    "pytorch": specimen.write_torchscript,
-    "tensorflow": specimen.write_saved_model,
+    "python": formats.write_python,
+    "pytorch": formats.write_torchscript,
+    "tensorflow": formats.write_saved_model,
 }
 
 
 def relative_error(spec: ModelSpec) -> float:
     """Against NumPy on the CPU."""
     backend, file = spec.config["backend"], Path(spec.file)
-    written = _WRITERS.get(backend, specimen.write_onnx)(file.parent)
+    written = _WRITERS.get(backend, formats.write_onnx)(file.parent)
     if backend == "tensorrt":
         from inferbus_workers.optimizing.plans import build_plan
 

@@ -44,7 +44,7 @@ def smooth_and_rank(model: onnx.ModelProto, path: Path, samples: Sequence[Sample
     if feeds:
         _observe(path, feeds, samples)
     uses = Counter(name for node in model.graph.node for name in node.input)
-    crests = {}
+    crests: dict[str, float] = {}
     for (name, axis), feed in feeds.items():
         can_smooth = axis == -1 and all(uses[layer.input[1]] == 1 for layer in feed.layers)
         factors = _smooth(model, name, feed, weights) if can_smooth else 1.0

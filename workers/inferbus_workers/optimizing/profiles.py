@@ -58,7 +58,9 @@ def _checked(name: str, bounds: Bounds, declared: list[int], rows: int) -> Bound
 
 
 def _suggestion(name: str, declared: list[int], rows: int, samples: Sequence[Sample]) -> str:
-    seen = np.array([sample.inputs[name].shape for sample in samples if name in sample.inputs] or [np.abs(declared)])
+    seen = np.array(
+        [sample.inputs[name].shape for sample in samples if name in sample.inputs] or [tuple(map(abs, declared))]
+    )
     least, best, most = np.where(np.array(declared) < 0, 1, declared), np.median(seen, 0).astype(int), seen.max(0)
     if rows:
         best[0] = most[0] = rows

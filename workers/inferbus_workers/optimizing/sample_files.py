@@ -114,8 +114,8 @@ def _entries(value: Any, datatypes: Mapping[str, str]) -> Iterator[dict[str, Any
         yield {next(iter(datatypes)): value}
     elif _holds_objects(value.get("data")):  # perf_analyzer's --input-data
         yield from _entries(value["data"], datatypes)
-    elif _holds_objects(tensors := value.get("inputs")):  # the body of an HTTP request
-        yield {str(tensor.get("name")): tensor for tensor in tensors if isinstance(tensor, dict)}
+    elif _holds_objects(value.get("inputs")):  # the body of an HTTP request
+        yield {str(tensor.get("name")): tensor for tensor in value["inputs"] if isinstance(tensor, dict)}
     else:
         yield value
 
