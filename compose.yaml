@@ -27,13 +27,13 @@ x-after-brokers: &after-brokers
     condition: service_healthy
 
 x-probe: &probe
-  test: [CMD, python, -c, "import urllib.request as web; web.urlopen('http://127.0.0.1:8000/v2/health/ready')"]
+  test: [CMD, python, -c, "import urllib.request as web; web.urlopen('http://127.0.0.1:8003/v2/health/ready')"]
   interval: 5s
   start_period: 10m
 
 x-worker: &worker
   <<: *inferbus
-  command: [inferbus, worker, --model-repository, /models, --health-port, "8000"]
+  command: [inferbus, worker, --model-repository, /models, --health-port, "8003"]
   environment:
     INFERBUS_NATS: nats://worker@nats:4222
     INFERBUS_NATS_PASSWORD_FILE: /secrets/worker/nats.password
@@ -101,7 +101,7 @@ services:
 
   gateway:
     <<: *inferbus
-    command: [inferbus, gateway]
+    command: [inferbus, gateway, --health-port, "8003"]
     environment:
       INFERBUS_NATS: nats://gateway@nats:4222
       INFERBUS_NATS_PASSWORD_FILE: /secrets/gateway/nats.password
@@ -137,11 +137,11 @@ services:
           devices:
             - { driver: nvidia, count: all, capabilities: [gpu] }
 
-  # docker compose run --rm operator inferbus audit
+  # docker compose run --rm operator inferbus COMMAND
   operator:
     <<: *inferbus
     profiles: [tools]
-    command: [inferbus, audit]
+    command: [inferbus, status]
     environment:
       INFERBUS_NATS: nats://operator@nats:4222
       INFERBUS_NATS_PASSWORD_FILE: /secrets/operator/nats.password

@@ -1,9 +1,9 @@
-"""A worker's answers to an orchestrator's probes. A hung event loop gives none."""
+"""A server's answers to an orchestrator's probes. A hung event loop gives none."""
 
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 
 from inferbus.errors import SetupError
 from inferbus.urls import host_and_port
@@ -13,14 +13,14 @@ MAX_HEAD_BYTES = 2**14
 
 
 @contextlib.asynccontextmanager
-async def answering_probes(address: str, port: int, why_not_ready: Callable[[], str]) -> AsyncIterator[None]:
+async def answering_probes(address: str, port: int, why_not_ready: Callable[[], Iterable[str]]) -> AsyncIterator[None]:
     """With a port of 0 it does nothing."""
 
     async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         broken = (OSError, asyncio.IncompleteReadError, asyncio.LimitOverrunError)
         with contextlib.closing(writer), contextlib.suppress(*broken):
             async with asyncio.timeout(PATIENCE_S):
-                writer.write(_response(await reader.readuntil(b"\r\n\r\n"), why_not_ready()))
+                writer.write(_response(await reader.readuntil(b"\r\n\r\n"), next(iter(why_not_ready()), "")))
 
     if not port:
         yield

@@ -202,7 +202,12 @@ class ServeSettings(Front, Models):
     model_repository: list[Repository] = Field(min_length=1, description=_REPOSITORY)
 
 
-class GatewaySettings(Front, Brokers):
+class Probes(BaseModel):
+    health_port: Port = Field(0, description="port for /v2/health/live and /v2/health/ready, with no TLS; 0 is none")
+    health_address: str = Field(LOOPBACK, description="address for that port")
+
+
+class GatewaySettings(Probes, Front, Brokers):
     """Take HTTP and gRPC requests, and publish them for a cluster's workers."""
 
     min_workers: int = Field(
@@ -212,12 +217,10 @@ class GatewaySettings(Front, Brokers):
     )
 
 
-class WorkerSettings(Models, Brokers):
+class WorkerSettings(Probes, Models, Brokers):
     """Serve a cluster's queues, with a model repository or with the fleet's models."""
 
     placement: bool = Field(True, description=_PLACEMENT)
-    health_port: Port = Field(0, description="port for a worker's /v2/health/live and /v2/health/ready; 0 is none")
-    health_address: str = Field(LOOPBACK, description="address for that port")
 
 
 class UpSettings(Producers, Front, Models):

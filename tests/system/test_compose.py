@@ -87,22 +87,29 @@ def test_grafana_reads_a_prometheus_that_scrapes_the_gateway(services):
 
 def test_the_services_own_commands_make_a_working_cluster(services, tmp_path):
     network = Network(tmp_path)
-    names = ["setup", "nats", "redis", "gateway", "worker", "gpu-worker", "operator"]
+    names = ["setup", "nats", "redis", "gateway", "worker", "operator"]
     here = {name: container(network, name, services[name]) for name in names}
+    # From another host, as docs/deploying.md says: the worker's passwords, and no repository.
+    remote = services["worker"] | {"command": ["inferbus", "worker", "--health-port", "8003"]}
+    remote["volumes"] = [each for each in remote["volumes"] if each["source"] == "worker-secrets"]
+    remote["environment"] = remote["environment"] | {"INFERBUS_MODEL_CACHE_DIR": str(tmp_path / "cache")}
+    here["remote"], services = container(network, "remote", remote), services | {"remote": remote}
     assert (setup := here["setup"].run()).returncode == 0, setup.stderr
     password = (network.volume("secrets") / "producer-bob/nats.password").read_text().strip()
     assert here["setup"].run().returncode == 0  # as at the next start, which must keep that password
     assert not is_healthy(here["redis"], services["redis"]) and not is_healthy(here["worker"], services["worker"])
     with ExitStack() as stack:
-        for name in ("nats", "redis", "worker", "gpu-worker", "gateway"):
-            process = stack.enter_context(here[name].start())
-        process.wait_for_log("HTTP +http")
-        for name in ("redis", "worker", "gpu-worker", "gateway"):
+        running = {name: stack.enter_context(here[name].start()) for name in ("nats", "redis", "worker", "gateway")}
+        running["gateway"].wait_for_log("HTTP +http")
+        stack.enter_context(here["remote"].start()).wait_for_log("the worker is ready")
+        for name in ("redis", "worker", "remote", "gateway"):
             eventually(lambda name=name: is_healthy(here[name], services[name]))
+        assert (ran := here["operator"].run()).returncode == 0 and "scaled_total" in ran.stdout, ran.stderr
+        running["worker"].stop()  # which leaves the remote one to answer
         request = {"inputs": [{"name": "values", "datatype": "FP32", "shape": [1, 2], "data": [1, 2]}]}
         url = f"http://127.0.0.1:{here['gateway'].ports[8000]}/v2/models/scaled_total/infer"
         with urllib.request.urlopen(url, json.dumps(request).encode()) as response:
             assert json.load(response)["outputs"][0]["data"] == [30]
         with inferbus.Client(f"nats://producer-bob:{password}@127.0.0.1:{network.ports[4222]}") as client:
             assert client.infer("scaled_total", {"values": floats([1, 2])})["total"].item() == 30
-        assert (ran := here["operator"].run()).returncode == 0, ran.stderr
+        assert "Violation" not in running["nats"].log
