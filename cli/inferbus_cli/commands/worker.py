@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Iterator
 
 from inferbus.bus.nats.content import ContentStore
 from inferbus.jobs.office import keeping_jobs
@@ -19,12 +20,13 @@ log = logging.getLogger(__name__)
 async def run(settings: WorkerSettings, stopping: asyncio.Event) -> None:
     pool, started = Pool(settings.tensor_memory_bytes), False
 
-    def why_not_ready() -> str:
+    def why_not_ready() -> Iterator[str]:
         if stopping.is_set():
-            return "stopping"
+            yield "the worker is shutting down"
         if not bus.connected:
-            return "not connected to NATS"
-        return "" if started else "loading models"
+            yield "the worker cannot reach NATS"
+        if not started:
+            yield "the worker is loading its models"
 
     async with (
         joined(settings, pool) as (bus, registry),
