@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[2]
 CAN_SYNC = str(syncs_each_write(find_program("nats-server"))).lower()  # the images' NATS can, and Debian's cannot
 
 _PATH = re.compile(r"(?<![\w/.:])/(?=(?:secrets|store|config|models|tls)\b)")
-_LISTENERS = {"http": 8000, "grpc": 8001, "metrics": 8002, "health": 8003}
+_LISTENERS = {"http": 8000, "grpc": 8001, "metrics": 8002}
 
 
 def tool(name, *arguments, check=True, **variables):
@@ -31,7 +31,7 @@ def tool(name, *arguments, check=True, **variables):
 class Network:
     def __init__(self, folder):
         self.folder = folder
-        self.ports = {4222: free_port(), 6379: free_port()}
+        self.ports = {port: free_port() for port in (4222, 6379, *_LISTENERS.values())}
 
     def volume(self, name):
         (path := self.folder / "volumes" / name).mkdir(parents=True, exist_ok=True)
@@ -42,7 +42,7 @@ class Container:
     """It can open only what is mounted in it."""
 
     def __init__(self, network, name, command, variables, mounts):
-        self.ports = network.ports | {port: free_port() for port in _LISTENERS.values()}
+        self.ports = network.ports | {8003: free_port()}  # every gateway and worker has that one
         self._root = network.folder / name
         for target, source in sorted(mounts.items()):
             (link := self._root / target.lstrip("/")).parent.mkdir(parents=True, exist_ok=True)
@@ -50,7 +50,6 @@ class Container:
                 link.symlink_to(source)
         self._root.mkdir(exist_ok=True)
         self._variables = {f"INFERBUS_{each.upper()}_PORT": str(self.ports[port]) for each, port in _LISTENERS.items()}
-        del self._variables["INFERBUS_HEALTH_PORT"]  # it has no default
         self._variables |= {name: self._local(value) for name, value in variables.items()}
         self._command = command
 
@@ -75,6 +74,6 @@ class Container:
         return [program, *words]
 
     def _local(self, text):
-        text = re.sub(r"[\w-]*(?:nats|redis)(?=:(?:4222|6379)\b)|0\.0\.0\.0", "127.0.0.1", text)
+        text = re.sub(r"[\w-]*(?:nats|redis|gateway)(?=:(?:4222|6379|800\d)\b)|0\.0\.0\.0", "127.0.0.1", text)
         text = re.sub(r"(?:^|(?<=[: ]))(?:4222|6379|800[0-3])\b", lambda port: str(self.ports[int(port[0])]), text)
         return _PATH.sub(f"{self._root}/", text)
