@@ -4,36 +4,57 @@ import argparse
 import http.client
 import json
 import os
+import ssl
 import urllib.error
 import urllib.parse
 import urllib.request
 from typing import Any
 
+from pydantic import BaseModel, Field
+
 from inferbus.cluster_file import read_cluster_file
 from inferbus.errors import SetupError
+from inferbus_cli.flags import add_flags, read_settings
 
 DEFAULT_URL = "127.0.0.1:8000"
 TIMEOUT_S = 330  # past the server's own, whose error says more
 
 
+class _Credentials(BaseModel):
+    api_key: str = Field("", description="an API key or a JWT")
+    ca_file: str = Field("", description="the authorities to trust for the server, as PEM; turns TLS on")
+    cert_file: str = Field("", description="a client certificate, as PEM; turns TLS on")
+    key_file: str = Field("", description="the key of that certificate")
+
+
 class Server:
-    def __init__(self, url: str) -> None:
-        self._url = url.rstrip("/") if "://" in url else f"http://{url}"
+    def __init__(self, url: str, key: str = "", tls: ssl.SSLContext | None = None) -> None:
+        self._url = url.rstrip("/") if "://" in url else f"{'https' if tls else 'http'}://{url}"
+        self._key = key
         on_this_machine = urllib.parse.urlsplit(self._url).hostname in ("127.0.0.1", "localhost", "::1")
-        self._opener = urllib.request.build_opener(*([urllib.request.ProxyHandler({})] if on_this_machine else []))
+        direct = [urllib.request.ProxyHandler({})] if on_this_machine else []
+        self._opener = urllib.request.build_opener(urllib.request.HTTPSHandler(context=tls), *direct)
 
     def send(
         self, path: str, body: bytes | None = None, headers: dict[str, str] | None = None, timeout_s: float = TIMEOUT_S
     ) -> Any:
         try:
             request = urllib.request.Request(self._url + path, body, headers or {})
+            if self._key:
+                request.add_unredirected_header("Authorization", f"Bearer {self._key}")
             with self._opener.open(request, timeout=timeout_s) as response:
                 return json.load(response)
         except urllib.error.HTTPError as error:
-            raise SetupError(_message_of(error)) from None
+            way_in = " (give --api-key, or INFERBUS_API_KEY)" * (error.code == 401 and not self._key)
+            raise SetupError(_message_of(error) + way_in) from None
         except (OSError, ValueError, http.client.HTTPException) as error:
             cause = getattr(error, "reason", error)
-            raise SetupError(f"no answer from {self._url} ({cause}); start a server, or give its --url") from None
+            fix = (
+                "check --ca-file and --cert-file"
+                if isinstance(cause, ssl.SSLError)
+                else "start a server, or give its --url"
+            )
+            raise SetupError(f"no answer from {self._url} ({cause}); {fix}") from None
 
 
 class ModelEndpoint:
@@ -53,11 +74,28 @@ class ModelEndpoint:
 
 def add_server_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--url", help=f"the HTTP address (default: that of a running `inferbus up`, or {DEFAULT_URL})")
+    add_flags(parser, _Credentials)
+    parser.epilog = "Variables can give the address and credentials: --api-key is INFERBUS_API_KEY, and so on."
 
 
 def server_from(flags: argparse.Namespace) -> Server:
-    cluster = read_cluster_file()
-    return Server(flags.url or os.environ.get("INFERBUS_URL") or (cluster.http if cluster else DEFAULT_URL))
+    cluster, given = read_cluster_file(), read_settings(_Credentials, flags)
+    url = flags.url or os.environ.get("INFERBUS_URL") or (cluster.http if cluster else DEFAULT_URL)
+    if not ((key := given.api_key.strip()).isascii() and key.isprintable()):
+        raise SetupError("--api-key has characters that no key has; give it on one line")
+    return Server(url, key, _tls(given))
+
+
+def _tls(given: _Credentials) -> ssl.SSLContext | None:
+    if not (given.ca_file or given.cert_file):
+        return None
+    try:
+        context = ssl.create_default_context(cafile=given.ca_file or None)
+        if given.cert_file:
+            context.load_cert_chain(given.cert_file, given.key_file or None)
+    except OSError as error:
+        raise SetupError(f"cannot read --ca-file, --cert-file or --key-file as PEM: {error.strerror}") from None
+    return context
 
 
 def _message_of(error: urllib.error.HTTPError) -> str:

@@ -108,11 +108,10 @@ def peer_host(transport: asyncio.BaseTransport) -> str:
 
 def hang_up(transport: asyncio.Transport) -> None:
     """Close once all is written. TLS would also wait for the peer's goodbye, which an idle client never sends."""
-    secured = transport.get_extra_info("ssl_object") and transport.get_extra_info("socket")
+    if not transport.is_closing() and transport.get_extra_info("ssl_object"):
+        with contextlib.suppress(OSError), transport.get_extra_info("socket").dup() as same:
+            same.shutdown(socket.SHUT_RD)
     transport.close()
-    if secured:
-        with contextlib.suppress(OSError):
-            secured.shutdown(socket.SHUT_RD)
 
 
 def forward_headers(pattern: re.Pattern[str], headers: Mapping[bytes, bytes], request: Request, peer: Peer) -> None:

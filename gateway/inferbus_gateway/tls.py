@@ -37,7 +37,7 @@ class Tls:
             except SetupError as error:
                 log.warning("%s; using the last files that could be read", error)
 
-    def _use_current(self, connection: ssl.SSLSocket | ssl.SSLObject, _name: str | None, _: ssl.SSLSocket) -> None:
+    def _use_current(self, connection: ssl.SSLSocket | ssl.SSLObject, _name: str | None, _: object) -> None:
         if connection.context is not self._current:
             connection.context = self._current
 

@@ -37,7 +37,7 @@ class Server(Process):
 
     def __enter__(self):
         try:
-            addresses = self.wait_for_log(r"HTTP +http://(\S+)\ngRPC +(\S+)\nmetrics +http://(\S+)/metrics")
+            addresses = self.wait_for_log(r"HTTP +https?://(\S+)\ngRPC +(\S+).*\nmetrics +http://(\S+)/metrics")
         except BaseException:
             self.stop()
             raise

@@ -30,7 +30,10 @@ class Accounts:
             for (_, model), account in self.by_use.items():
                 self._apply_limits(account, model)
 
-    def open(self, tenant: str, model: str) -> Account:
+    def of(self, tenant: str, model: str) -> Account:
+        return self.by_use.get((tenant, model)) or self._open(tenant, model)
+
+    def _open(self, tenant: str, model: str) -> Account:
         if len(self.by_use) >= MAX_ACCOUNTS:
             self._forget_idle()
         if tenant not in self.tenants:

@@ -12,6 +12,7 @@ LEASE_OF_BURST = 0.1
 SPARE_OF_CAP = 0.05
 MAX_SPARE = 64
 PAUSE_S = 0.005  # after Redis had too little, before it is asked again
+STALE_S = 1.0  # by then, another gateway may have given tokens back
 SLOT_RETRY_S = 1.0
 
 
@@ -41,6 +42,13 @@ class Purse:
         self._level, self._seen_at = burst, now
         self._paused_until = self._asked_at = 0.0
         self._had = self._lease = self._needed = 0
+
+    @property
+    def has_surplus(self) -> bool:
+        return self.tokens > 2 * self._lease
+
+    def is_stale(self, now: float) -> bool:
+        return now - self._seen_at > STALE_S
 
     def wait_s(self, cost: int, now: float) -> float:
         """How long until the bucket could make up the cost. What exceeds the burst is paid as debt, when it is full."""

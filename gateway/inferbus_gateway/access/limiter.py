@@ -116,7 +116,8 @@ class Limiter:
             raise OverLimitError(f"{problem}; retry when one has been answered", SLOT_RETRY_S)
         for purse in account.purses:
             cost = rows if purse.counts_rows else 1
-            if purse.tokens < cost and (wait_s := purse.wait_s(cost, now)):
+            is_known = self._alone or not purse.is_stale(now)
+            if purse.tokens < cost and is_known and (wait_s := purse.wait_s(cost, now)):
                 account.refusals["rate"] += 1
                 problem = f"over the limit of {purse.rate:g} {purse.description}"
                 raise OverLimitError(f"{problem}; retry in {max(wait_s, 0.001):.3f} s", wait_s)
@@ -157,7 +158,11 @@ class Limiter:
                 slots.receive(held, now)
                 (self._holding.add if slots.held or slots.used else self._holding.discard)(slots)
         self._decide()
-        for slots in crowds:  # its requests may have ended or left meanwhile
+        # What was taken for requests that were then refused, or that ended meanwhile, goes back.
+        for purse in costs:
+            if purse.has_surplus:
+                self._settle_soon(purse)
+        for slots in crowds:
             if slots.held - slots.used > slots.slack:
                 self._settle_soon(slots)
 

@@ -59,7 +59,9 @@ class Quota(BaseModel):
     rate: Rate | None = None  # units a second, over all of the tenant's models
     burst: Annotated[int, Field(ge=1, le=MAX_RATE)] | None = None  # a second's worth, if not given
     unit: Annotated[Literal["requests", "rows"], AnyCase] = "requests"
-    model_rates: dict[Pattern, Rate] = Field({}, max_length=MAX_PATTERNS)  # for each model that a pattern matches
+    model_rates: dict[Pattern, Rate] = Field(
+        default={}, max_length=MAX_PATTERNS
+    )  # for each model that a pattern matches
     max_in_flight: Annotated[int, Field(ge=1, le=MAX_RATE)] | None = None
     best_priority: Annotated[int, Field(ge=1, le=MAX_RATE)] | None = None
 

@@ -33,7 +33,7 @@ class Tenancy:
         self.limiter = limiter
 
     def call(self, request: Request, identity: Identity, model: ModelRecord, start: Start, on_reply: OnReply) -> Handle:
-        account = self._account(identity, request.model)
+        account = self.accounts.of(identity.tenant, request.model)
         if request.parameters:
             on_reply = _confine(request.parameters, account, model, on_reply)
             request.parameters[TENANT] = identity.tenant
@@ -48,12 +48,11 @@ class Tenancy:
             call.wait(rows)
         return call
 
-    async def charge(self, request: Request, identity: Identity, model: ModelRecord) -> None:
-        """For work that is stored, and so not in flight. Raises if the tenant is over a limit."""
-        account, rows = self._account(identity, request.model), _rows(request, model)
-        request.parameters = request.parameters or {}
-        _confine(request.parameters, account, model, lambda _: None)
-        request.parameters[TENANT] = identity.tenant
+    async def admit_job(self, identity: Identity, name: str, model: ModelRecord | None, parameters: Parameters) -> None:
+        """It counts as one request, since its rows run only on what live requests leave. Changes `parameters`."""
+        account = self.accounts.of(identity.tenant, name if model else "")  # or any name would be a label
+        _confine(parameters, account, model or ModelRecord(), lambda _: None)
+        parameters[TENANT] = identity.tenant
         decided: asyncio.Future[InferError | None] = asyncio.get_running_loop().create_future()
 
         def on_decided(refusal: InferError | None) -> None:
@@ -62,15 +61,12 @@ class Tenancy:
             if not decided.done():
                 decided.set_result(refusal)
 
-        if self.limiter.enter(account, rows):
+        if self.limiter.enter(account, 1):
             on_decided(None)
         else:
-            self.limiter.wait(Waiter(account, rows, on_decided))
+            self.limiter.wait(Waiter(account, 1, on_decided))
         if refusal := await decided:
             raise refusal
-
-    def _account(self, identity: Identity, model: str) -> Account:
-        return self.accounts.by_use.get((identity.tenant, model)) or self.accounts.open(identity.tenant, model)
 
 
 class _TenantCall:

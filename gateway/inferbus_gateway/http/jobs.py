@@ -12,7 +12,7 @@ from inferbus.errors import Code, InferError, invalid, quoted
 from inferbus.jobs.records import DEFAULT_KEEP_S, Job, Order, no_such_job
 from inferbus.jobs.rows import pack_row, result_as_json, row_from_json, unpack_answer
 from inferbus.messages import checked_parameters
-from inferbus_gateway.access.identity import Permission, Role
+from inferbus_gateway.access.identity import ANYONE, Permission, Role
 from inferbus_gateway.http.connection import Exchange
 from inferbus_gateway.http.control import read_body
 from inferbus_gateway.service import Json, Service, parse_version
@@ -44,6 +44,7 @@ class _Add(_Rows, kw_only=True):
 
 class Jobs:
     def __init__(self, service: Service, store: "JobStore | None") -> None:
+        self._service = service
         self._auditor = service.auditor
         self._maybe_store = store
         self._storing_bytes = 0
@@ -51,10 +52,14 @@ class Jobs:
     def submit(self, exchange: Exchange, model: str, version: str) -> Awaitable[Job]:
         store, owner = self._store_and_owner(exchange)
         body = read_body(exchange, _Submit)
-        order = Order(model, parse_version(version), body.outputs, checked_parameters(body.parameters or {}) or None)
+        number, parameters = parse_version(version), checked_parameters(body.parameters or {})
         key = secrets.token_hex(12) if body.key is None else body.key
 
         async def opened() -> str:
+            if exchange.identity is not ANYONE:
+                record = self._service.registry.catalog.models.get(model)
+                await self._service.tenancy.admit_job(exchange.identity, model, record, parameters)
+            order = Order(model, number, body.outputs, parameters or None)
             return (await store.open(owner, key, order, body.keep_secs)).id
 
         return self._add(exchange, opened, 0, body)

@@ -159,7 +159,7 @@ class RedisRegistry:
     async def _read_catalog(self) -> None:
         epoch, orders_revision, roll = await self._run(scripts.ROLL, _ms(REMEMBER_S))
         orders = self.catalog.orders
-        if self._epoch and epoch != self._epoch:
+        if (self._epoch and epoch != self._epoch) or (self._orders_revision and not orders_revision):
             self._doubt_until = time.monotonic() + self._lease_s
             if orders:
                 orders_revision = (revision_text := secrets.token_hex(8)).encode()
