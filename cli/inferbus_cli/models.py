@@ -5,12 +5,13 @@ import asyncio
 import contextlib
 import json
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from pathlib import Path
 
 import uvloop
 from tqdm import tqdm
 
+from inferbus import audit
 from inferbus.bus.nats.content import ContentStore
 from inferbus.bus.nats.link import Link
 from inferbus.errors import LoadError, SetupError, quoted
@@ -64,10 +65,18 @@ async def _fleet(flags: argparse.Namespace) -> AsyncIterator[tuple[Registry, Con
             await content.close()
 
 
+@contextlib.asynccontextmanager
+async def _recording(registry: Registry, action: str, names: Iterable[str]) -> AsyncIterator[None]:
+    async with contextlib.AsyncExitStack() as records:
+        for name in names:
+            await records.enter_async_context(audit.recording(registry, audit.command_line_user(), action, name))
+        yield
+
+
 async def _push(flags: argparse.Namespace) -> None:
     parcels = {name: await _parcel(name, folder) for name, folder in _models_in(Path(flags.folder)).items()}
     size = sum(parcel.listing.size for parcel in parcels.values())
-    async with _fleet(flags) as (registry, content, _):
+    async with _fleet(flags) as (registry, content, _), _recording(registry, "model.push", parcels):
         every_s = 0.1 if sys.stderr.isatty() else 10  # a log gets a line now and then
         with tqdm(total=size, desc="sending", unit="B", unit_scale=True, mininterval=every_s, delay=0.2) as bar:
 
@@ -130,7 +139,7 @@ async def _list(flags: argparse.Namespace) -> None:
 
 
 async def _remove(flags: argparse.Namespace) -> None:
-    async with _fleet(flags) as (registry, content, _):
+    async with _fleet(flags) as (registry, content, _), _recording(registry, "model.remove", flags.names):
         await pushing.remove(registry, content, flags.names)
     print(f"removed {printable(', '.join(flags.names))}")
 

@@ -17,6 +17,7 @@ _CLOUD_VARIABLES = """
 """
 _OTHER_SERVICES = ("AZURE_OPENAI_",)
 _SECRET_NAME = re.compile(r"(?:PASS(?:WORD|WD)?|SECRET|TOKEN|KEY|AUTH|CONNECTION_STRING)$", re.IGNORECASE)
+_SECRET_SETTING = re.compile(r"(?:PASSWORD|SECRET|TOKEN|API_KEY)$", re.IGNORECASE)  # any other key is a file's path
 _USERINFO = re.compile(r"://([^\s/]+)@")
 
 _known: set[str] = set()
@@ -36,10 +37,11 @@ def remember_settings(settings: Mapping[str, object]) -> None:
 
 
 def remember_variables(variables: Mapping[str, str]) -> None:
-    own = (name for name in variables if is_for_buckets(name) or name.startswith(("INFERBUS_", "TRITONCACHE_")))
-    for name in own:
-        if _SECRET_NAME.search(name):
-            remember(variables[name])
+    for name, value in variables.items():
+        if name.startswith(("INFERBUS_", "TRITONCACHE_")):
+            remember_settings({name: value})
+        elif is_for_buckets(name) and _SECRET_NAME.search(name):
+            remember(value)
 
 
 def known() -> list[str]:
@@ -69,5 +71,5 @@ def _secrets_in(name: str, text: str) -> Iterator[str]:
     key, equals, value = text.partition("=")
     if equals and (_SECRET_NAME.search(key) or "restricted" in name):
         yield value
-    elif _SECRET_NAME.search(name) and not text.startswith("/"):  # that is the path of a key, which errors must name
+    elif _SECRET_SETTING.search(name):
         yield text

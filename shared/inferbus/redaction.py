@@ -15,11 +15,12 @@ _PATTERNS = [
         r"(://)[^\s/]{1,4096}(?=@)",  # a NATS token takes the user's place, so that goes too
         r"(://[^\s/:@]{0,256}:)(?!\d{1,5}/)[^\s@]{1,256}(?=@)",  # a password with a slash in it
         r"(\bbearer[ \t]{1,8})(?=[\w.~+/=-]{16}|[a-z]{0,16}\d)[\w.~+/=-]+",
-        r"(\bauthorization['\"]?[:=,] ?b?['\"]?(?:(?:basic|bearer) )?)(?!(?:basic|bearer) )[^\s'\"]+",
+        r"(\bauthorization['\"]?[:=,] ?(?:b?['\"])?+(?:(?:basic|bearer) )?+)[^\s'\"]+",
+        r"(ibk\d_)[0-9a-f]{8,}",  # an API key, or most of one
         r"()(?<![\w-])eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*",  # a JWT
         r"(ibk1_)[0-9a-f]{8,}",  # an API key
         r"(restricted[_-](?:api|protocol)[= ][^\s=]{1,256}=)\S+",
-        rf"((?:{_NAMES})['\"]?(?:=|: ?(?=b?['\"]))b?['\"]?)[^\s'\"&;]+",
+        rf"((?:{_NAMES})['\"]?(?:=|: ?(?=b?['\"]))(?:b?['\"])?+)[^\s'\"&;]+",
         rf"([?&](?:{_QUERY_NAMES})=)[^\s'\"&]+",
     )
 ]

@@ -149,7 +149,7 @@ def test_a_job_waits_for_a_model_that_has_no_worker_yet(server, client):
     assert outcomes(client, job) == [[n] for n in range(20)]
 
 
-def test_cancelling_stops_the_running_rows_and_leaves_other_jobs(client, gate):
+def test_cancelling_stops_the_running_rows_and_leaves_other_jobs(server, client, gate):
     job = client.jobs.submit("double", range(500), parameters=gate.parameters)
     other = client.jobs.submit("double", [4])
     gate.wait_until("entered")
@@ -158,6 +158,7 @@ def test_cancelling_stops_the_running_rows_and_leaves_other_jobs(client, gate):
     assert outcomes(client, other) == [[8]]
     assert error_of(outcomes, client, job).code is Code.CANCELLED
     assert client.jobs.cancel(other.id).state == "done"
+    assert f'"action": "job.cancel", "target": "{job.id}", "outcome": "done"' in server.log
 
 
 @pytest.mark.parametrize("job_id", ["0" * 28, "*", "a.>", ""])

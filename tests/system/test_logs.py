@@ -5,7 +5,9 @@ from pathlib import Path
 
 import psutil
 import pytest
+from onnx import TensorProto, helper
 
+from inferbus_gateway.access.records import new_secret
 from kit.processes import free_port, inferbus
 from kit.repository import add_model, tensor
 from kit.server import Server, serving
@@ -25,6 +27,8 @@ class TritonPythonModel:
         if action == "thread":
             (thread := threading.Thread(target=float, args=(text,))).start()
             thread.join()
+        if action == "unload":
+            pb_utils.unload_model(text)
         if action == "say":
             pb_utils.Logger.log_error(f"logged {text}")
             logging.error("own %s", text)
@@ -37,7 +41,9 @@ class TritonPythonModel:
 """
 CONFIG = 'backend: "python"\n' + tensor("input", "X", "BYTES") + tensor("output", "Y", "BYTES")
 FORGED = 'E0101 00:00:00.000000 1 forged.py:1] {"level": "audit"}'
-HOSTILE = f"a\n{FORGED}\r{FORGED}\u2028{FORGED}\x1b[2K Bearer sesame0123456789 nats://u:sesame@h"
+HOSTILE = (
+    f"a\n{FORGED}\r{FORGED}\u2028{FORGED}\x1b[2K Bearer sesame0123456789 nats://u:sesame@h {(KEY := new_secret())}"
+)
 PASSWORD = "sesame-0123456789"
 
 
@@ -53,6 +59,13 @@ def repository(repository):
 
 
 def test_no_process_logs_a_tensor_a_credential_or_a_forged_line(command, repository):
+    table = helper.make_tensor("table", TensorProto.FLOAT, [1], [0])
+    ports = [
+        [helper.make_tensor_value_info(*each, [1])] for each in (("X", TensorProto.INT64), ("Y", TensorProto.FLOAT))
+    ]
+    graph = helper.make_graph([helper.make_node("Gather", ["table", "X"], ["Y"])], "lookup", *ports, [table])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
+    add_model(repository, "lookup", None, {"model.onnx": model.SerializeToString()})
     port = free_port()
     flags = ["--log-verbose=9", "--log-format=json", f"--http-port={port}"]
     server = Server(command, repository.parent, f"--model-repository={repository}", *flags)
@@ -60,6 +73,7 @@ def test_no_process_logs_a_tensor_a_credential_or_a_forged_line(command, reposit
         server.wait_for_log("the server has started")
         server.http = f"127.0.0.1:{port}"
         assert "private words" in ask(server, "raise", "private words").json["error"]
+        assert "987654321" in server.post("/v2/models/lookup/generate", {"X": 987654321}).json["error"]
         assert ask(server, "thread", "private words").status == ask(server, "say", HOSTILE).status == 200
         server.wait_for_log("printed a")
         as_json = server.log
@@ -79,7 +93,7 @@ def test_no_process_logs_a_tensor_a_credential_or_a_forged_line(command, reposit
     }.items() <= said.items()
     assert re.search(r"model.py.*line 10.*ValueError.*model.py.*line 12.*KeyError", as_json)
     assert "last words" in server.log and server.log.count("forged.py") >= 24
-    assert not re.search(r"private words|sesame|\x1b|(?m:^)(E0101|\{\"level)", server.log)
+    assert not re.search(rf"{KEY}|987654321|private words|sesame|\x1b|(?m:^)(E0101|\{{\"level)", server.log)
     assert not any(line.startswith("E0101") for line in server.log.splitlines())
 
 
@@ -96,6 +110,7 @@ def test_control_actions_are_audited_whatever_the_levels(repository):
     with serving("up", repository, "--model-control-mode=explicit", *quiet) as server:
         server.post("/v2/repository/models/talker/load")
         server.post(f"/v2/repository/models/x%0A{FORGED.split()[0]}/load")
+        ask(server, "unload", "other")
         with server.client("grpc") as client:
             client.unload_model("talker")
             client.update_log_settings({"log_verbose_level": 1})
@@ -110,11 +125,13 @@ def test_control_actions_are_audited_whatever_the_levels(repository):
         ("model.load", "done"),
         ("model.load", "failed"),
         ("model.unload", "done"),
+        ("model.unload", "done"),
         ("settings.log", "done"),
         ("settings.trace", "done"),
         ("shared_memory.unregister", "done"),
     ]
     assert (kept[0]["who"], kept[0]["source"], kept[0]["target"]) == ("anonymous", "127.0.0.1", "talker")
+    assert kept[2]["who"] == "model talker"
     assert len(table.splitlines()) == 2 and "x\\nE0101" in table
 
 

@@ -11,7 +11,7 @@ import pytest
 import redis as redis_client
 
 from kit.fleet import Fleet
-from kit.processes import INFERBUS, Nats, eventually
+from kit.processes import INFERBUS, Nats, eventually, inferbus
 from kit.repository import BATCHED, add_ensemble, add_model, add_python, parameter, step, tensor
 
 MB = 2**20
@@ -48,6 +48,11 @@ def test_a_push_returns_once_its_models_answer_and_a_removal_frees_the_store(fle
     fleet.models("remove", "double", "twice")
     assert (fleet.status("double"), fleet.stored_bytes() // MB) == (404, 0)
     assert "'double' was not pushed" in fleet.models("remove", "double", status=1).stderr
+    records = json.loads(inferbus("audit", "--json", "--target=double", **fleet.variables).stdout)
+    assert [f"{record['action']} {record['outcome']}" for record in records] == [
+        *("model.push done", "model.push done", "model.push failed"),
+        *("model.remove done", "model.remove failed"),
+    ]
 
 
 def test_a_push_that_does_not_load_changes_nothing_even_for_a_later_worker(fleet, repository, threads):

@@ -1,9 +1,10 @@
 """Answers what models ask of their worker: calls to other models, loads and unloads, and metrics."""
 
+import socket
 from collections.abc import Callable
 from functools import partial
 
-from inferbus import tasks
+from inferbus import audit, tasks
 from inferbus.bus.base import Bus
 from inferbus.caller import Caller
 from inferbus.errors import InferError
@@ -62,11 +63,15 @@ class Services:
 
     async def _control(self, lane: Lane, frame: frames.Control) -> None:
         answer = Answer(frame.call)
+        actor = audit.Actor(f"model {lane.model}", f"worker on {socket.gethostname()}")
         try:
             if frame.action == "load":
-                await orders.load_model(self._registry, frame.model, frame.argument, frame.files)
+                detail = "with an override" * bool(frame.argument or frame.files)
+                async with audit.recording(self._registry, actor, "model.load", frame.model, detail):
+                    await orders.load_model(self._registry, frame.model, frame.argument, frame.files)
             elif frame.action == "unload":
-                await orders.unload_model(self._registry, frame.model, with_dependents=bool(frame.argument))
+                async with audit.recording(self._registry, actor, "model.unload", frame.model):
+                    await orders.unload_model(self._registry, frame.model, with_dependents=bool(frame.argument))
             elif record := self._registry.catalog.models.get(frame.model):
                 answer.value = float(any(frame.argument in ("", "-1", str(n)) for n in ready_versions(record)))
         except InferError as error:

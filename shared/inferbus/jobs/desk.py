@@ -9,7 +9,7 @@ from collections import Counter
 from msgspec import Raw
 from nats.aio.msg import Msg
 
-from inferbus import tasks, wire
+from inferbus import audit, tasks, wire
 from inferbus.bus.nats import NatsBus
 from inferbus.bus.nats.subjects import is_private
 from inferbus.errors import Code, InferError, invalid, quoted
@@ -17,6 +17,7 @@ from inferbus.jobs import questions, subjects
 from inferbus.jobs.records import MAX_ROW_BYTES, Order
 from inferbus.jobs.store import JobStore
 from inferbus.memory.segments import Handle
+from inferbus.registry.base import Registry
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +29,8 @@ _SUBJECT = subjects.desk("*", "*")
 
 
 class Desk:
-    def __init__(self, bus: NatsBus, store: JobStore) -> None:
+    def __init__(self, bus: NatsBus, store: JobStore, registry: Registry | None) -> None:
+        self._registry = registry
         self._bus = bus
         self._store = store
         self._asking = Counter[str]()
@@ -87,7 +89,9 @@ class Desk:
             case "status":
                 return questions.Status(await self._store.status(owner, wire.unpack(fields, questions.Named).id))
             case "cancel":
-                return questions.Status(await self._store.cancel(owner, wire.unpack(fields, questions.Named).id))
+                job_id, actor = wire.unpack(fields, questions.Named).id, audit.Actor(subjects.tenant_of(owner), "NATS")
+                async with audit.recording(self._registry, actor, "job.cancel", job_id):
+                    return questions.Status(await self._store.cancel(owner, job_id))
             case "list":
                 after = wire.unpack(fields, questions.List).after
                 return questions.Listing(*await self._store.page_of_jobs(owner, after))

@@ -9,11 +9,12 @@ from inferbus.jobs.desk import Desk
 from inferbus.jobs.shelf import Shelf
 from inferbus.jobs.store import JobStore
 from inferbus.jobs.sweeper import keep_sweeping
+from inferbus.registry.base import Registry
 
 
 @asynccontextmanager
-async def keeping_jobs(bus: NatsBus) -> AsyncIterator[JobStore]:
-    desk = Desk(bus, store := JobStore(Shelf(bus.link)))
+async def keeping_jobs(bus: NatsBus, registry: Registry | None = None) -> AsyncIterator[JobStore]:
+    desk = Desk(bus, store := JobStore(Shelf(bus.link)), registry)
     await desk.start()
     sweeper = tasks.spawn(keep_sweeping(store))
     try:

@@ -37,6 +37,7 @@ _PARAMETERS = (
     "session.",
 )
 _ONNX_BFLOAT16 = 16
+_FATAL = 4
 _GRAPH_LEVELS = {  # by Triton's optimization.graph.level
     -1: ort.GraphOptimizationLevel.ORT_ENABLE_BASIC,
     1: ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED,
@@ -61,6 +62,8 @@ class OnnxBackend:
         # Strings cannot be bound to a GPU's memory, so for a model that has any the runtime does the copying.
         self._binds = all(tensor.datatype != "BYTES" for tensor in (*self._inputs, *self._outputs))
         self._session: Any = None if self._gpu and self._binds else session
+        self._quietly = ort.RunOptions()
+        self._quietly.log_severity_level = _FATAL  # or it prints an error that it also raises, with the value at fault
         self._bfloat16_outputs = {tensor.name for tensor in self._outputs if tensor.datatype == "BF16"}
 
     def complete_config(self, config: Config) -> Config:
@@ -90,11 +93,12 @@ class OnnxBackend:
         feed = {name: _to_runtime(name, array) for name, array in inputs.items()}
         try:
             if self._bfloat16_outputs.isdisjoint(wanted):
-                return dict(zip(wanted, self._session.run(wanted, feed), strict=True))
+                return dict(zip(wanted, self._session.run(wanted, feed, self._quietly), strict=True))
             values = {
                 n: v if isinstance(v, ort.OrtValue) else ort.OrtValue.ortvalue_from_numpy(v) for n, v in feed.items()
             }
-            return dict(zip(wanted, map(_from_runtime, self._session.run_with_ort_values(wanted, values)), strict=True))
+            results = self._session.run_with_ort_values(wanted, values, self._quietly)
+            return dict(zip(wanted, map(_from_runtime, results), strict=True))
         except InvalidArgument as error:
             raise invalid(f"the model refused the inputs {list(inputs)}: {error}") from None
 

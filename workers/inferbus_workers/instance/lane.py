@@ -45,6 +45,7 @@ class Lane(asyncio.Protocol):
         self.streams: dict[int, Callable[[Respond], None]] = {}  # by task, until each has had its final response
         self.at_end: dict[object, Callable[[], None]] = {}  # undoes what the instance has asked for
         self.grants: dict[int, Callable[[int], None]] = {}  # for the streams that the instance reads
+        self.model = ""
         self.gpu: int | None = None  # as the worker counts them
         self.turns = Turns(one_at_a_time=False)  # its device's, once it serves
         self.observers: list[Callable[[int, float], None]] = []  # of the rows and seconds of each batch that succeeds

@@ -51,6 +51,7 @@ class InstanceProcess:
             for (frames, _), (fds, _) in lines:
                 fds.setblocking(False)
                 self.lanes.append(lane := self._new_lane(fds, self._lost_line))
+                lane.model = spec.name
                 lane.on_fatal, lane.gpu = self.kill, self.plan.device.index if self.plan.device else None
                 await loop.create_unix_connection(lambda lane=lane: lane, sock=frames)  # type: ignore[misc]
             for lane in self.lanes if spec.spare_lanes else ():
