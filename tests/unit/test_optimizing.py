@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from inferbus.config.as_json import config_to_json
 from inferbus.config.text import parse_config
 from inferbus.errors import SetupError
+from inferbus.samples.requests import Sample, read_samples, reshaped
 from inferbus_workers.optimizing import graphs, int8
-from inferbus_workers.optimizing.job import Bounds, Sample
+from inferbus_workers.optimizing.job import Bounds
 from inferbus_workers.optimizing.measures import output_errors
 from inferbus_workers.optimizing.profiles import profile_for, read_shapes
-from inferbus_workers.optimizing.requests import read_samples, reshaped
 from inferbus_workers.optimizing.versions import Original
 from kit import networks
 from kit.repository import add_model, parameter, tensor

@@ -12,6 +12,8 @@ from inferbus.config.as_json import config_to_json
 from inferbus.errors import LoadError, SetupError
 from inferbus.extras import install_command
 from inferbus.protos import Message
+from inferbus.samples import requests
+from inferbus.samples.requests import Sample
 from inferbus_cli.optimize.report import Report, as_json, as_text, notes_for
 from inferbus_workers.apart import call_apart
 from inferbus_workers.backends.base import Config, ModelSpec, added_inputs
@@ -20,8 +22,8 @@ from inferbus_workers.checking.probe import probe
 from inferbus_workers.devices.choice import VISIBLE, choose_gpus
 from inferbus_workers.devices.nvml import NoGpus
 from inferbus_workers.instance.variables import variables_for
-from inferbus_workers.optimizing import profiles, requests
-from inferbus_workers.optimizing.job import Job, Precision, Result, Sample
+from inferbus_workers.optimizing import profiles
+from inferbus_workers.optimizing.job import Job, Precision, Result
 from inferbus_workers.optimizing.versions import PLAN_FILE, RECORD_FILE, Original
 from inferbus_workers.trial import lone_spec
 

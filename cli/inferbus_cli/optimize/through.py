@@ -17,10 +17,9 @@ from inferbus.config.as_json import config_to_json
 from inferbus.config.rules import is_ensemble
 from inferbus.errors import SetupError, quoted
 from inferbus.protos import Message, model_config_pb2
+from inferbus.samples.requests import Sample, fit_request, read_samples
 from inferbus_cli.own_server import own_server
 from inferbus_workers.backends.base import Arrays, Config
-from inferbus_workers.optimizing.job import Sample
-from inferbus_workers.optimizing.requests import fit_request, read_samples
 from inferbus_workers.repository import CONFIG_FILE, find_models, read_model
 
 _FRONT = "inferbus-samples"  # the ensemble of those steps

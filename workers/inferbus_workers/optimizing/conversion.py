@@ -11,11 +11,12 @@ import onnx
 import onnxruntime as ort
 
 from inferbus.errors import InferError, LoadError, SetupError
+from inferbus.samples.files import spread
+from inferbus.samples.requests import Sample
 from inferbus_workers.backends.base import Arrays
 from inferbus_workers.optimizing import graphs, int8
-from inferbus_workers.optimizing.job import Job, Result, Sample, Timing
+from inferbus_workers.optimizing.job import Job, Result, Timing
 from inferbus_workers.optimizing.measures import output_errors, time_both
-from inferbus_workers.optimizing.sample_files import spread
 from inferbus_workers.trial import Trial
 
 MOST_TIMED_ROWS = 64

@@ -15,9 +15,9 @@ from onnxruntime.transformers.onnx_model import OnnxModel
 
 from inferbus.errors import SetupError
 from inferbus.host import usable_cores
+from inferbus.samples.requests import Sample
 from inferbus_workers.backends.base import Arrays
 from inferbus_workers.backends.strings import decode_strings
-from inferbus_workers.optimizing.job import Sample
 
 ONE_FILE_BYTES = 1900 * 2**20  # protobuf stops at 2 GiB
 

@@ -11,8 +11,8 @@ from onnx import version_converter
 from onnxruntime import quantization
 
 from inferbus.errors import SetupError
+from inferbus.samples.requests import Sample
 from inferbus_workers.optimizing import graphs
-from inferbus_workers.optimizing.job import Sample
 from inferbus_workers.optimizing.layers import CONVOLUTIONS, PRODUCTS, smooth_and_rank
 
 SHARES = (1, 0.9, 0.75, 0.5, 0.25)  # of the layers, in the order tried

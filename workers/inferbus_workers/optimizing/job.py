@@ -4,16 +4,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from inferbus_workers.backends.base import Arrays, ModelSpec
+from inferbus.samples.requests import Sample
+from inferbus_workers.backends.base import ModelSpec
 
 Precision = Literal["fp32", "fp16", "int8"]
-
-
-class Sample(NamedTuple):
-    """One request."""
-
-    origin: str
-    inputs: Arrays
 
 
 class Bounds(NamedTuple):

@@ -16,8 +16,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from inferbus.arrays import Array
+from inferbus.samples.requests import Sample
 from inferbus_workers.optimizing import graphs
-from inferbus_workers.optimizing.job import Sample
 
 CONVOLUTIONS, PRODUCTS = ("Conv", "ConvTranspose"), ("MatMul", "Gemm")
 

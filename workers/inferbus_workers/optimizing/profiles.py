@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from inferbus.errors import SetupError, quoted
+from inferbus.samples.requests import Sample
 from inferbus_workers.backends.base import Config
-from inferbus_workers.optimizing.job import Bounds, Sample
+from inferbus_workers.optimizing.job import Bounds
 
 _SHAPE = r"\d{1,9}(?:x\d{1,9})*"
 _ENTRY = re.compile(rf"(.+)=({_SHAPE}):({_SHAPE}):({_SHAPE})", re.IGNORECASE)

@@ -3,20 +3,27 @@
 import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from inferbus.arrays import DTYPES, Array
 from inferbus.datatypes import from_config_type
 from inferbus.errors import SetupError, quoted
-from inferbus_workers.backends.base import Config
-from inferbus_workers.optimizing.job import Sample
-from inferbus_workers.optimizing.sample_files import FORMATS, Record, read_records, spread
+from inferbus.samples.files import FORMATS, Record, read_records, spread
 
 MAX_SAMPLE_BYTES = 2**32
 MADE_UP_SAMPLES = 8
 MADE_UP_SIZE = 32  # of a variable dimension; convolutional models need that much
+
+Config = dict[str, Any]  # in Triton's JSON form
+
+
+class Sample(NamedTuple):
+    """One request."""
+
+    origin: str
+    inputs: dict[str, Array]
 
 
 def read_samples(paths: Sequence[Path], config: Config, most: int) -> list[Sample]:

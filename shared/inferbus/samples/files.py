@@ -89,7 +89,9 @@ def _read(path: Path, datatypes: Mapping[str, str], takes_files: bool, most: int
     elif takes_files:
         yield Record(str(path), {only: np.array([raw], object)})
     else:
-        raise ValueError(f"expected {FORMATS}. For images or text, name the ensemble that takes them in --through")
+        raise ValueError(
+            f"expected {FORMATS}. Images and text are for the ensemble that takes them (optimize's --through)"
+        )
 
 
 def _text(raw: bytes) -> str:

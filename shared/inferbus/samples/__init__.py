@@ -1,0 +1,1 @@
+"""Requests made from users' files, or made up, for the tools that try a model."""
