@@ -118,7 +118,7 @@ def _footprint(worker: Member) -> tuple[int, int, int]:
     sizes = []
     for process in worker.family():
         with contextlib.suppress(psutil.Error):
-            sizes.append(process.memory_full_info().uss)
+            sizes.append((memory := process.memory_info()).rss - memory.shared)
     return len(sizes) - 1, sum(sizes[1:]), sizes[0]
 
 

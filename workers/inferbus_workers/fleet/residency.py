@@ -105,7 +105,8 @@ def _may_sleep(version: ServedVersion) -> bool:
 
 
 def _private_bytes(pid: int) -> int:
-    """What ending the process would give back."""
+    """What ending the process would give back. Mapped files are left out, since the kernel can drop those."""
     with contextlib.suppress(psutil.Error):
-        return int(psutil.Process(pid).memory_full_info().uss)
+        memory = psutil.Process(pid).memory_info()
+        return int(memory.rss - memory.shared)
     return 0
