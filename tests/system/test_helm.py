@@ -145,9 +145,11 @@ def test_the_pods_own_commands_make_a_cluster_that_scales_from_zero(tmp_path, th
         with here["worker"].start():
             eventually(lambda: passes("worker", "livenessProbe"))
             assert not passes("worker", "readinessProbe")  # there is no NATS yet
-            for name in ("nats", "redis", "gateway"):
-                stack.enter_context(here[name].start())
+            nats, *_ = (stack.enter_context(here[name].start()) for name in ("nats", "redis", "gateway"))
             eventually(lambda: passes("worker", "readinessProbe") and gauge(depth) == 0)
+        nats.stop()  # so that the gateway has to make the queues again
+        eventually(lambda: not passes("gateway", "readinessProbe"))
+        nats = stack.enter_context(here["nats"].start())
         eventually(lambda: passes("gateway", "livenessProbe") and passes("gateway", "readinessProbe"))
         request = {"inputs": [{"name": "values", "datatype": "FP32", "shape": [1, 2], "data": [1, 2]}]}
         answer = threads.submit(fetch, here["gateway"], 8000, "/v2/models/scale/infer", json.dumps(request).encode())
@@ -155,3 +157,4 @@ def test_the_pods_own_commands_make_a_cluster_that_scales_from_zero(tmp_path, th
         assert gauge(job_rows) == 0
         with here["worker"].start():
             assert json.loads(answer.result())["outputs"][0]["data"] == [10, 20]
+        assert "Violation" not in nats.log

@@ -1,5 +1,6 @@
 """The manual's claims that a test can hold."""
 
+import json
 import os
 import re
 import subprocess
@@ -17,9 +18,11 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def test_the_producers_in_the_manual_get_their_answers(tmp_path):
     with Server("up", tmp_path, f"--model-repository={ROOT / 'examples/models'}") as server:
+        environment = os.environ | {
+            "INFERBUS_NATS": json.loads(server.cluster_file.read_text())["producers"]["producer"]
+        }
         for page in ("README.md", "docs/wire-format.md"):
             program = re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
-            environment = os.environ | {"INFERBUS_NATS": server.nats_url}
             run = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
             assert "60." in run.stdout, run.stderr
 

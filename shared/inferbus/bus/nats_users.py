@@ -25,14 +25,16 @@ _SERVING = [
     f"{_OURS}.jobstore.>",
     f"{_API}.STREAM.MSG.GET.*",
     f"{_API}.STREAM.MSG.DELETE.*",
-    *(f"{_API}.STREAM.{action}.{stream}" for action in ("CREATE", "PURGE") for stream in _JOB_STREAMS),
+    *(f"{_API}.STREAM.PURGE.{stream}" for stream in _JOB_STREAMS),
+    # While there is no worker, a gateway keeps the queues in being and answers their roll calls.
+    f"{_API}.STREAM.CREATE.*",
+    f"{_API}.CONSUMER.DURABLE.CREATE.*.workers",
 ]
 _WORKING = [
     f"{_OURS}.inbox.>",
     "$JS.ACK.>",
     "$JS.FC.>",
     f"$O.{_MODEL_BUCKET}.>",
-    f"{_API}.STREAM.CREATE.*",
     f"{_API}.STREAM.PURGE.{_MODEL_STREAM}",
     f"{_API}.CONSUMER.>",
 ]
@@ -49,14 +51,14 @@ def tenant_of(user: str) -> str:
 
 def permissions_of(user: str) -> Permissions:
     own = [f"{_OURS}.inbox.{user}.*", f"{_OURS}.tensor.{user}.*.*", f"_INBOX.{user}.>"]
-    desks = f"{_OURS}.jobs.*.*"
+    heard = [*own, f"{_OURS}.jobs.*.*", *(f"{_OURS}.{kind}.*" for kind in ("cancel", "credit", "serving"))]
     if user == OPERATOR:
         return _permissions([">"], [">"])
     if user == GATEWAY:
-        return _permissions([*_CALLING, *_SERVING], [*own, desks], _stream_calls([_MODEL_STREAM]))
+        return _permissions([*_CALLING, *_SERVING], heard, _stream_calls([_MODEL_STREAM]))
     if user == WORKER:
-        heard = [f"{_OURS}.{kind}.>" for kind in ("cancel", "credit", "serving", "sequence")]
-        return _permissions([*_CALLING, *_SERVING, *_WORKING], [*own, desks, *heard, f"{_OURS}.jobstore.notice"])
+        heard += [f"{_OURS}.sequence.*.*", f"{_OURS}.jobstore.notice"]
+        return _permissions([*_CALLING, *_SERVING, *_WORKING], heard)
     publish = [*_CALLING, f"_INBOX.{user}.>", f"{_OURS}.jobs.{tenant_of(user)}.*"]
     for server in (GATEWAY, WORKER, OPERATOR):  # an operator may run either of the others
         # Not `allow_responses`: a user could send itself a message, and so earn the right to publish anywhere.

@@ -17,7 +17,8 @@ from nats.aio.client import Client
 from nats.js import api, errors
 from nats.js.object_store import ObjectStore
 
-from inferbus.bus.nats.link import LINK_ERRORS, RETRY_S, Link, close_client
+from inferbus.bus.nats.connecting import close_client
+from inferbus.bus.nats.link import LINK_ERRORS, RETRY_S, Link
 from inferbus.errors import Code, InferError
 
 T = TypeVar("T")

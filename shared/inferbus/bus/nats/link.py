@@ -14,35 +14,20 @@ from nats.aio.subscription import Subscription
 
 from inferbus import tasks
 from inferbus.bus.nats import subjects
-from inferbus.bus.nats.credentials import connection_options, user_of
-from inferbus.errors import Code, InferError, SetupError
+from inferbus.bus.nats.connecting import CONNECT_TIMEOUT_S, TolerantClient, close_client, connect_to_any
+from inferbus.bus.nats.connecting import LINK_ERRORS as LINK_ERRORS
+from inferbus.bus.nats.credentials import user_of
+from inferbus.errors import InferError
 from inferbus.memory.pool import SHARE_FROM_BYTES
-from inferbus.urls import without_credentials
 
 log = logging.getLogger(__name__)
 
 RETRY_S = 0.2
-CONNECT_TIMEOUT_S = 5
 ECHO_EVERY_S = 1
 OUT_OF_TOUCH_S = 5  # also how long NATS waits before it gives a silent worker's requests to another
 HEADROOM_BYTES = 1024  # the server counts an envelope and headers against its limit too
 
 Handler = Callable[[Msg], None]
-LINK_ERRORS = (nats.errors.Error, OSError)
-
-
-class _TolerantClient(Client):
-    """nats-py stops reading at headers or subjects that it cannot parse, and a queue would deliver those for ever."""
-
-    async def _process_headers(self, headers: bytes | None) -> dict[str, str] | None:
-        if headers and headers.startswith(b"NATS/1.0 "):
-            return {"Status": headers[9:12].decode("latin-1")}  # the only one that the bus reads
-        return None
-
-    def _build_message(
-        self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: dict[str, str] | None
-    ) -> Msg:
-        return Msg(self, subject.decode("latin-1"), reply.decode("latin-1"), data, headers, _sid=sid)
 
 
 class Link:
@@ -94,7 +79,7 @@ class Link:
 
     async def open_another(self) -> Client:
         """A plain connection to the same servers, which its caller closes. It does not reconnect."""
-        return await self._open(own=False)
+        return await connect_to_any(self._urls, self.id, Client, error_cb=_ignore)
 
     def start(self) -> None:
         self._keeper = tasks.spawn(self._keep_connected())
@@ -199,28 +184,9 @@ class Link:
                 await self._use(client)
             log.warning(reported := "lost the connection to NATS")
 
-    async def _open(self, own: bool = True) -> Client:
-        problems = []
-        for url in list(self._urls):
-            self._urls.append(self._urls.pop(0))  # if this server fails, the others are tried first
-            client = _TolerantClient() if own else Client()
-            try:
-                # nats-py's own reconnection gives up after some server errors, and replays stale acks.
-                await client.connect(
-                    **connection_options(url),
-                    allow_reconnect=False,
-                    max_reconnect_attempts=1,
-                    reconnect_time_wait=0,
-                    connect_timeout=CONNECT_TIMEOUT_S,
-                    inbox_prefix=subjects.private(self.id, "request"),
-                    error_cb=self._note_error if own else _ignore,
-                    closed_cb=self._note_closed if own else None,
-                )
-                return client
-            except (*LINK_ERRORS, ValueError, SetupError) as error:
-                await close_client(client)
-                problems.append(f"{without_credentials(url)}: {_cause(error)}")
-        raise InferError(Code.UNAVAILABLE, f"cannot connect to NATS at {'; '.join(sorted(problems))}")
+    async def _open(self) -> Client:
+        listeners = {"error_cb": self._note_error, "closed_cb": self._note_closed}
+        return await connect_to_any(self._urls, self.id, TolerantClient, **listeners)
 
     async def _use(self, client: Client) -> None:
         writer = None
@@ -283,14 +249,6 @@ class Link:
         self._trouble.set()
 
 
-def _cause(error: Exception) -> str:
-    if isinstance(error, nats.errors.NoServersError):
-        return "nothing answers there"
-    if isinstance(error, ConnectionError):  # TLS 1.3 refuses a client only after the handshake
-        return "it closed the connection; if it verifies clients, give a certificate that it trusts"
-    return str(error) or repr(error)
-
-
 async def _ignore(error: Exception) -> None:
     """The call that it concerns fails too."""
 
@@ -299,11 +257,3 @@ async def _drain(subscription: Subscription) -> None:
     with contextlib.suppress(*LINK_ERRORS):
         async with asyncio.timeout(CONNECT_TIMEOUT_S):
             await subscription.drain()  # type: ignore[no-untyped-call]
-
-
-async def close_client(client: Client) -> None:
-    with contextlib.suppress(Exception):  # a broken connection fails to close in many ways
-        async with asyncio.timeout(1):
-            await client.close()
-    with contextlib.suppress(AttributeError):  # with a peer that reads nothing, the socket would stay open
-        client._transport._io_writer.transport.abort()  # type: ignore[union-attr]
