@@ -14,6 +14,9 @@ SUMMARIES = ("request", "queue", *PHASES)
 FAILURE_REASONS = ("REJECTED", "CANCELED", "BACKEND", "OTHER")  # Triton's metric labels
 FIRST_RESPONSE_NS = "first_response_ns"
 FIRST_RESPONSE_BOUNDS_MS = (100, 500, 2000, 5000, math.inf)
+REDELIVERIES, RESTARTS = "redeliveries", "restarts"
+# A time's bin is the bit length of its ticks, which is cheap enough for every request. Bin 6 ends at 1 ms.
+TICK_NS = 15625
 _BUCKET_RATIO = 1.05
 
 
@@ -41,6 +44,18 @@ def buckets(counts: Mapping[str, int], measure: str) -> list[tuple[float, int]]:
     prefix = f"bucket:{measure}:"
     return sorted(
         (_BUCKET_RATIO ** int(name[len(prefix) :]), n) for name, n in counts.items() if name.startswith(prefix)
+    )
+
+
+def in_bin(stage: str, index: int) -> str:
+    return f"bin:{stage}:{index}"
+
+
+def bins(counts: Mapping[str, int], stage: str) -> list[tuple[float, int]]:
+    """Each bin's upper bound in seconds, and its count; lowest first."""
+    prefix = f"bin:{stage}:"
+    return sorted(
+        (TICK_NS * 2 ** int(name[len(prefix) :]) / 1e9, n) for name, n in counts.items() if name.startswith(prefix)
     )
 
 

@@ -2,9 +2,10 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from inferbus import counters
+from inferbus.counters import TICK_NS
 from inferbus.errors import Code, InferError
 from inferbus.messages import Compute
 from inferbus.registry.records import LATEST
@@ -16,27 +17,47 @@ _SUCCESS_COUNTERS = (
     counters.QUEUE_NS,
     *map(counters.phase_ns, counters.PHASES),
 )
+_FROM_CACHE = Compute()
 
 
 class Statistics:
     def __init__(self, on_change: Callable[[], None], summarises: bool) -> None:
-        self.summarises = summarises
+        self._summarises = summarises
+        self._bins = [defaultdict[int, int](int) for _ in counters.SUMMARIES]
         self.on_change = on_change
         self._counts: defaultdict[str, int] = defaultdict(int)
         self._successes = [0] * len(_SUCCESS_COUNTERS)
+        self._succeeded_at_ns = 0
         self._batches: dict[int, list[int]] = {}  # by rows: how many, then the time in each phase
 
-    def succeeded(self, requests: int, rows: int, total_ns: int, queue_ns: int, compute: Compute) -> None:
-        """Count the requests of one batch. `rows` and the first two times are their sums."""
-        totals = self._successes
+    def succeeded(self, sent: Sequence[int], rows: int, started_ns: int, compute: Compute) -> None:
+        """Count the requests of one batch, given when each was sent."""
+        totals, now_ns, requests = self._successes, time.monotonic_ns(), len(sent)
+        wholes, queues, inputs, infers, outputs = self._bins
+        for sent_ns in sent:
+            wholes[((now_ns - sent_ns) // TICK_NS).bit_length()] += 1
+            queues[((started_ns - sent_ns) // TICK_NS).bit_length()] += 1
+        sum_ns = sum(sent)
         totals[0] += requests
+        totals[2] += now_ns * requests - sum_ns
+        totals[3] += started_ns * requests - sum_ns
+        self._succeeded_at_ns = now_ns
+        if compute is _FROM_CACHE:
+            return
         totals[1] += rows
-        totals[2] += total_ns
-        totals[3] += queue_ns
         totals[4] += compute.input_ns * requests
         totals[5] += compute.infer_ns * requests
         totals[6] += compute.output_ns * requests
-        self._counts[LATEST] = time.time_ns() // 1_000_000
+        inputs[(compute.input_ns // TICK_NS).bit_length()] += requests
+        infers[(compute.infer_ns // TICK_NS).bit_length()] += requests
+        outputs[(compute.output_ns // TICK_NS).bit_length()] += requests
+        if self._summarises:
+            for sent_ns in sent:
+                self._observe(sent_ns, started_ns, compute)
+
+    def count(self, name: str) -> None:
+        self._counts[name] += 1
+        self.on_change()
 
     def executed(self, rows: int, compute: Compute) -> None:
         totals = self._batches.get(rows) or self._batches.setdefault(rows, [0, 0, 0, 0])
@@ -51,7 +72,7 @@ class Statistics:
         self._counts[counters.FAIL_NS] += total_ns
         self.on_change()
 
-    def observe(self, sent_ns: int, started_ns: int, compute: Compute) -> None:
+    def _observe(self, sent_ns: int, started_ns: int, compute: Compute) -> None:
         """Count one request's times for the latency summaries."""
         times = (
             time.monotonic_ns() - sent_ns,
@@ -69,7 +90,7 @@ class Statistics:
         self._counts[outcome] += 1
         self._counts[counters.phase_ns(outcome)] += spent_ns
         if outcome == counters.CACHE_HIT:
-            self.succeeded(1, 0, queued_ns + spent_ns, queued_ns, Compute())
+            self.succeeded([arrived_ns - queued_ns], 0, arrived_ns, _FROM_CACHE)
         self.on_change()
 
     def responded(self, index: int, since_arrival_ns: int) -> None:
@@ -82,6 +103,11 @@ class Statistics:
     def take(self) -> dict[str, int]:
         """What has been counted since the last call."""
         counts, self._counts = self._counts, defaultdict(int)
+        if self._successes[0]:
+            counts[LATEST] = (time.time_ns() - time.monotonic_ns() + self._succeeded_at_ns) // 1_000_000
+            for stage, bins in zip(counters.SUMMARIES, self._bins, strict=True):
+                counts.update({counters.in_bin(stage, index): count for index, count in bins.items()})
+                bins.clear()
         counts.update(zip(_SUCCESS_COUNTERS, self._successes, strict=True))
         self._successes = [0] * len(_SUCCESS_COUNTERS)
         batches, self._batches = self._batches, {}

@@ -32,8 +32,7 @@ class Summaries:
                 buckets = counters.buckets(counts, measure)
                 for quantile in self._quantiles:
                     family.add_sample(family.name, each.labels | {"quantile": str(quantile)}, _at(buckets, quantile))
-                total_ns = each.counts[_TOTALS.get(measure) or counters.phase_ns(measure)]
-                family.add_sample(f"{family.name}_sum", each.labels, total_ns // 1000)
+                family.add_sample(f"{family.name}_sum", each.labels, total_ns(each.counts, measure) // 1000)
                 count = sum(count for _, count in counters.buckets(each.counts, measure))
                 family.add_sample(f"{family.name}_count", each.labels, count)
             yield family
@@ -45,6 +44,10 @@ class Summaries:
         if now - earlier[-1][0] >= _KEEP_EVERY_S:
             earlier.append((now, {(each.model, each.version): each.counts for each in series}))
         return earlier[0][1]
+
+
+def total_ns(counts: VersionCounts, stage: str) -> int:
+    return counts[_TOTALS.get(stage) or counters.phase_ns(stage)]
 
 
 def first_response_family(series: Sequence[Series]) -> Metric:

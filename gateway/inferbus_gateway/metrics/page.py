@@ -16,6 +16,7 @@ from inferbus.registry.records import WAITING
 from inferbus_gateway import statistics
 from inferbus_gateway.metrics.custom import custom_families
 from inferbus_gateway.metrics.latencies import Summaries, first_response_family
+from inferbus_gateway.metrics.own import own_families
 from inferbus_gateway.metrics.queues import queue_families
 from inferbus_gateway.metrics.series import Series, family_of
 from inferbus_gateway.metrics.usage import usage_families
@@ -102,6 +103,7 @@ class Metrics:
         if self._exports_fleet:
             series = self._series()
             families += [*self._model_families(series), await self._pending_family(series)]
+            families += own_families(series, registry.catalog)
             families += await queue_families(self._service)
             families += custom_families(self._custom, taken={family.name for family in families})
         return _exposition(families)

@@ -104,12 +104,9 @@ class Run:
             ensemble.statistics.responded(0, time.monotonic_ns() - self._arrived_ns)
         if final:
             self._end()
-            queued_ns = self.delivery.queued_ns
-            sent_ns = self._arrived_ns - queued_ns
-            ensemble.statistics.succeeded(1, self.accepted.rows, time.monotonic_ns() - sent_ns, queued_ns, compute)
+            sent_ns = self._arrived_ns - self.delivery.queued_ns
+            ensemble.statistics.succeeded((sent_ns,), self.accepted.rows, self._arrived_ns, compute)
             ensemble.statistics.executed(self.accepted.rows, compute)
-            if ensemble.statistics.summarises:
-                ensemble.statistics.observe(sent_ns, self._arrived_ns, compute)
         elif outputs:
             self._sent += flow.cost_of(outputs)
         if final or outputs:

@@ -39,6 +39,7 @@ class InstanceGroup:
         self.idle: list[Lane] = []
         self.batch_times = BatchTimes()
         self.on_idle: Callable[[], None] = lambda: None  # when an instance may run; a batch has its own callback
+        self.on_restart: Callable[[], None] = lambda: None
         self.on_lost: Callable[[Lane, str], None] = lambda _lane, _reason: None
         with source.blamed():
             self.footprint = Footprint(source, facilities.devices, facilities.cores)
@@ -232,6 +233,7 @@ class InstanceGroup:
         if (since := self._serving.pop(process, None)) is None:
             return
         log.error("%s; starting another", reason)
+        self.on_restart()
         # One that a request killed comes back at once, or bad requests could keep a model down for everyone.
         by_itself = all(lane in self.idle for lane in process.lanes) and time.monotonic() - since < MAX_BACK_OFF_S
         self._back_off_s = min(max(2 * self._back_off_s, FIRST_BACK_OFF_S), MAX_BACK_OFF_S) if by_itself else 0

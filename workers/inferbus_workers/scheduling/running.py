@@ -9,7 +9,7 @@ from functools import partial
 
 from msgspec import Struct
 
-from inferbus import logs
+from inferbus import counters, logs
 from inferbus.bus.base import MAX_QUEUED, Bus, Delivery, queue_full
 from inferbus.errors import Code, InferError, quoted
 from inferbus.messages import NO_COMPUTE, Compute, Reply
@@ -60,6 +60,7 @@ class InstanceScheduler(ServedVersion):
         self._running = self._streaming = 0
         self._stopped_with: InferError | None = None
         instances.on_idle = self._dispatch
+        instances.on_restart = partial(statistics.count, counters.RESTARTS)
 
     @property
     def busy(self) -> bool:
@@ -157,7 +158,7 @@ class InstanceScheduler(ServedVersion):
         self, batch: Sequence[Job], results: Sequence[list[Tensor] | Failure], started_ns: int, outcome: Results
     ) -> None:
         compute, parameters = outcome.compute, outcome.parameters
-        requests = rows = sent_ns = 0
+        rows, sent = 0, list[int]()
         for job, result in zip(batch, results, strict=True):
             try:
                 if job.delivery.cancelled:
@@ -168,16 +169,14 @@ class InstanceScheduler(ServedVersion):
             except InferError as error:
                 self._fail(job, error, "BACKEND")
             else:
-                requests, rows, sent_ns = requests + 1, rows + job.rows, sent_ns + job.sent_ns
+                rows += job.rows
+                sent.append(job.sent_ns)
                 reply = Reply(result, self.number, compute)
                 if parameters:
                     reply.parameters = parameters.get(job.task.number)
                 job.delivery.respond(reply)
-                if self.statistics.summarises:
-                    self.statistics.observe(job.sent_ns, started_ns, compute)
-        if requests:
-            total_ns, queue_ns = time.monotonic_ns() * requests - sent_ns, started_ns * requests - sent_ns
-            self.statistics.succeeded(requests, rows, total_ns, queue_ns, compute)
+        if sent:
+            self.statistics.succeeded(sent, rows, started_ns, compute)
             self.statistics.executed(sum(job.rows for job in batch), compute)
 
     def _fail_in_model(self, job: Job, error: InferError) -> None:
@@ -224,6 +223,4 @@ class InstanceScheduler(ServedVersion):
         if error := CANCELLED if job.delivery.cancelled else job.error:
             self.statistics.failed(error, total_ns, "BACKEND")
             return
-        self.statistics.succeeded(1, job.rows, total_ns, job.started_ns - job.sent_ns, compute)
-        if self.statistics.summarises:
-            self.statistics.observe(job.sent_ns, job.started_ns, compute)
+        self.statistics.succeeded([job.sent_ns], job.rows, job.started_ns, compute)

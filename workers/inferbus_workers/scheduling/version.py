@@ -100,6 +100,8 @@ class ServedVersion(abc.ABC):
 
     def submit(self, delivery: Delivery) -> None:
         arrived_ns, request = time.monotonic_ns(), delivery.request
+        if request.repeated:
+            self.statistics.count(counters.REDELIVERIES)
         if not request.inputs and request.parameters and DESCRIBE in request.parameters:
             delivery.respond(self._describe())
             return
