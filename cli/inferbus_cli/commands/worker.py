@@ -30,7 +30,7 @@ async def run(settings: WorkerSettings, stopping: asyncio.Event) -> None:
 
     async with (
         joined(settings, pool) as (bus, registry),
-        keeping_jobs(bus) as jobs,
+        keeping_jobs(bus, registry) as jobs,
         answering_probes(settings.health_address, settings.health_port, why_not_ready),
     ):
         worker = new_worker(settings, bus, registry, pool, ContentStore(bus.link))
