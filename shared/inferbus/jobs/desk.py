@@ -68,7 +68,7 @@ class Desk:
                 message, InferError(Code.INTERNAL, f"the server failed with {type(error).__name__}; see its log")
             )
         finally:
-            self._asking -= {owner: 1}  # type: ignore[arg-type]
+            self._asking -= Counter([owner])
 
     def _send(self, message: Msg, outcome: object) -> None:
         failure = wire.Failure(outcome.code, outcome.message) if isinstance(outcome, InferError) else None

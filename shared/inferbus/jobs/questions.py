@@ -8,13 +8,13 @@ from inferbus.bus.base import Bus
 from inferbus.jobs.records import DEFAULT_KEEP_S, Job
 from inferbus.memory.segments import Handle, Key, Lease
 from inferbus.messages import Parameters
-from inferbus.tensors import Tensor, attach_lease
+from inferbus.tensors import Data, Tensor, attach_lease
 from inferbus.wire import Failure
 
 MAX_ADDED_ROWS = 4096
 
 if TYPE_CHECKING:
-    from inferbus.tensors import Data as Packed
+    Packed = Data
 else:
     Packed = bytes | Handle  # a row or an answer
 

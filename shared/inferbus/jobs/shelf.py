@@ -27,7 +27,11 @@ _REPLICAS = 3
 _MISSING = (10014, 10037, 10059)  # a consumer, a message, a stream
 _CONFLICTS = (10071, 10164)
 _LATEST_ONLY = {"max_msgs_per_subject": 1}
-_STREAMS = {subjects.RECORDS: _LATEST_ONLY, subjects.DATA: _LATEST_ONLY, subjects.WORK: {"retention": "workqueue"}}
+_STREAMS: dict[str, Mapping[str, object]] = {
+    subjects.RECORDS: _LATEST_ONLY,
+    subjects.DATA: _LATEST_ONLY,
+    subjects.WORK: {"retention": "workqueue"},
+}
 
 
 class _Message(Struct):
