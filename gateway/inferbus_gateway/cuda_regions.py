@@ -1,6 +1,7 @@
 """Triton's CUDA shared memory. As with system memory, tensors are copied in and out. It has not run on a GPU."""
 
 import contextlib
+import ctypes
 import importlib
 import importlib.util
 from functools import cache
@@ -34,14 +35,13 @@ class CudaMemory:
             self._cuda.runtime.setDevice(device)
             self._stream = self._cuda.Stream(non_blocking=True)
             self._address = self._cuda.runtime.ipcOpenMemHandle(handle)
-        except (ImportError, RuntimeError, OverflowError) as error:
+            found = _bytes_from(self._address)
+        except (ImportError, OSError, RuntimeError, OverflowError) as error:
             problem = f"cannot open the CUDA memory of region {self._region} on GPU {device}: {error}"
             raise invalid(f"{problem}; client and server must share that GPU and their IPC namespace") from None
-        try:
-            self.read_into(memoryview(bytearray(min(size, 1))), max(size - 1, 0))
-        except (InferError, OverflowError):
+        if size > found:  # what follows may be another client's
             self.release()
-            raise invalid(f"region {self._region} has a byte_size of {size}, beyond the end of its memory") from None
+            raise invalid(f"region {self._region} has a byte_size of {size}, beyond the end of its memory at {found}")
 
     def read_into(self, view: memoryview, start: int) -> None:
         self._copy(_address_of(view), self._at(start), len(view), self._cuda.runtime.memcpyDeviceToHost)
@@ -73,6 +73,15 @@ class CudaMemory:
             self._stream.synchronize()
         except RuntimeError as error:
             raise InferError(Code.INTERNAL, f"cannot copy to or from region {self._region}: {error}") from None
+
+
+def _bytes_from(address: int) -> int:
+    """To the end of its allocation. Only the driver tells this, and CuPy does not wrap the call."""
+    base, size = ctypes.c_uint64(), ctypes.c_size_t()
+    query = ctypes.CDLL("libcuda.so.1").cuMemGetAddressRange_v2
+    if status := query(ctypes.byref(base), ctypes.byref(size), ctypes.c_uint64(address)):
+        raise RuntimeError(f"cuMemGetAddressRange failed with error {status}")
+    return base.value + size.value - address
 
 
 def _address_of(view: memoryview) -> int:

@@ -1,5 +1,6 @@
 """The GPU code is tested against fakes, so each of their names must be one that the real libraries have."""
 
+import importlib.util
 import json
 import shutil
 import subprocess
@@ -44,3 +45,9 @@ def test_the_fake_cupy_has_only_names_and_parameters_of_the_real_one():
     found = compare("cupy", BINDINGS / "cupy")
     assert found["wrong"] == []
     assert {"cupy.cuda.runtime.memcpyAsync", "cupy.cuda.Memory.ptr", "cupy.cuda.Graph.launch"} < {*found["seen"]}
+
+
+def test_the_fake_torch_cuda_has_only_names_and_parameters_of_the_real_one():
+    found = compare("torch", Path(importlib.util.find_spec("torch").origin).parent.parent)
+    assert found["wrong"] == []
+    assert "torch.cuda.CUDAGraph.capture_begin" in found["seen"]

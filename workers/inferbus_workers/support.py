@@ -49,7 +49,7 @@ def refuse_unsupported(config: Message) -> None:
     for tensor in (*config.input, *config.output):
         if tensor.is_non_linear_format_io:
             raise LoadError(f"tensor {quoted(tensor.name)} is_non_linear_format_io; build the plan with LINEAR tensors")
-        if tensor.is_shape_tensor and config.backend != "tensorrt" and not is_ensemble(config):
+        if tensor.is_shape_tensor and config.backend not in ("tensorrt", ""):
             raise LoadError(
                 f"tensor {quoted(tensor.name)} is_shape_tensor, which only TensorRT plans have; remove that"
             )

@@ -39,9 +39,9 @@ class _Capsule:
         return CPU
 
 
-def is_on_gpu(source: Any) -> bool:
+def gpu_of(source: Any) -> int | None:
     device = source.__dlpack_device__() if hasattr(source, "__dlpack_device__") else _head(source).device
-    return bool(device[0] == _CUDA)
+    return int(device[1]) if device[0] == _CUDA else None
 
 
 def export_array(array: Array) -> Any:

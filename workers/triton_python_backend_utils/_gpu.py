@@ -4,20 +4,23 @@ import importlib
 import sys
 from typing import Any
 
+import numpy as np
+
 from inferbus.arrays import DTYPES, Array
 from inferbus.extras import install_command
 from triton_python_backend_utils._errors import TritonModelException
 
 
-def import_array(source: Any) -> Any:
+def import_array(source: Any, device: int) -> Any:
     """Waits for the work that fills the array, since it may be read later from any stream or thread."""
     if torch := _torch():
-        tensor = torch.from_dlpack(source)
-        torch.cuda.current_stream(tensor.device).synchronize()
+        with torch.cuda.device(device):  # PyTorch exports only from the current one
+            tensor = torch.from_dlpack(source)
+            torch.cuda.current_stream().synchronize()
         return tensor
     cupy = _cupy()
     array = cupy.from_dlpack(source)
-    cupy.cuda.get_current_stream(array.device.id).synchronize()
+    cupy.cuda.get_current_stream(device).synchronize()
     return array
 
 
@@ -43,15 +46,12 @@ def upload(array: Array, device: int) -> Any:
 
 
 def download(held: Any) -> Array:
-    array: Array
     if not ((torch := _torch()) and isinstance(held, torch.Tensor)):
         with held.device:
-            array = held.get()
-    elif held.dtype == torch.bfloat16:
-        array = held.view(torch.int16).numpy(force=True).view(DTYPES["BF16"])
-    else:
-        array = held.numpy(force=True)
-    return array
+            return np.asarray(held.get())
+    if held.dtype == torch.bfloat16:
+        return np.asarray(held.view(torch.int16).numpy(force=True)).view(DTYPES["BF16"])
+    return np.asarray(held.numpy(force=True))
 
 
 def device_of(held: Any) -> Any:

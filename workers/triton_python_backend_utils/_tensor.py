@@ -50,8 +50,8 @@ class Tensor:
     @classmethod
     def from_dlpack(cls, name: str, source: Any) -> "Tensor":
         """`source` is a DLPack capsule, or anything that can give one."""
-        if _dlpack.is_on_gpu(source):
-            return GpuTensor(name, _gpu.import_array(source))
+        if (gpu := _dlpack.gpu_of(source)) is not None:
+            return GpuTensor(name, _gpu.import_array(source, gpu))
         return cls(name, _dlpack.import_array(source))
 
     def __dlpack__(self, **_options: object) -> Any:

@@ -8,3 +8,6 @@ an address outside every allocation loses the device.
 from pathlib import Path
 
 FOLDER = Path(__file__).with_name("site")
+RUNTIMES = Path(__file__).with_name(
+    "runtimes"
+)  # on the path too, it makes the real PyTorch and ONNX Runtime play along

@@ -1,6 +1,6 @@
 """Prints, as JSON, the public names of a fake library, and those of them that the real one lacks or spells otherwise.
 
-Its arguments: `cupy` or `tensorrt`, the real library's folder, and any shared libraries to load first.
+Its arguments: `cupy`, `tensorrt` or `torch`, the real library's folder, and any shared libraries to load first.
 """
 
 import ctypes
@@ -59,10 +59,10 @@ def _text_of(base):
 def main(library, folder, *shared_libraries):
     for path in shared_libraries:
         ctypes.CDLL(path)
-    sys.path.insert(0, str(Path(__file__).with_name("site")))
-    fake = importlib.import_module(library)
-    del sys.modules[library]
-    sys.path[0] = folder
+    sys.path[:0] = fakes = [str(Path(__file__).with_name(name)) for name in ("site", "runtimes")]
+    fake = importlib.import_module("fake_torch_cuda" if library == "torch" else library)
+    del sys.modules[fake.__name__]
+    sys.path[: len(fakes)] = [folder]
     real = importlib.import_module("tensorrt_bindings" if library == "tensorrt" else library)
     assert real.__file__.startswith(folder)
     seen = []

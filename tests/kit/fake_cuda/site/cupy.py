@@ -39,6 +39,8 @@ class _Runtime:
             for address in on_device:
                 _device.view(address, (size,), _np.uint8)
             _ctypes.memmove(dst, src, size)
+            if kind == 1:
+                _device.note(f"upload of {size}")
 
         _device.streams[stream].add(copy)
 
@@ -188,7 +190,7 @@ def from_dlpack(array):
         raise TypeError("CPU arrays cannot be directly imported to CuPy.")
     place[:] = _CPU, 0
     on_host = _types.SimpleNamespace(__dlpack__=lambda **_: capsule, __dlpack_device__=lambda: (_CPU, 0))
-    return ndarray(_np.from_dlpack(on_host), device)
+    return ndarray(_np.from_dlpack(on_host).copy(), device)
 
 
 def _device_in(capsule):

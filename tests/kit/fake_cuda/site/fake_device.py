@@ -4,6 +4,7 @@ import ctypes
 import itertools
 import os
 import threading
+import time
 import weakref
 
 import numpy as np
@@ -39,6 +40,12 @@ def note(event):
     if path := os.environ.get("FAKE_CUDA_JOURNAL"):
         with open(path, "a") as journal:
             print(event, file=journal)
+
+
+def pass_gate():
+    """Compute lasts for as long as the file FAKE_CUDA_BUSY exists."""
+    while os.path.exists(os.environ.get("FAKE_CUDA_BUSY", "")):
+        time.sleep(0.01)
 
 
 def count():

@@ -125,7 +125,7 @@ class Device:
         except cuda.runtime.CUDARuntimeError as error:
             raise no_such_gpu(spec, "CuPy", error) from None
         self.file = file_for(spec, f"{digits[:-1]}.{digits[-1]}")
-        self._pinned = cuda.PinnedMemoryPool()
+        self.pinned = partial(_pinned, cuda.PinnedMemoryPool())
         empty = self.pinned if self.settings.pins_outputs else np.empty
         self.lanes = Turns(Lane(self.new_stream(), empty) for _ in range(spec.lanes))
 
@@ -136,10 +136,11 @@ class Device:
     def new_stream(self) -> Stream:
         return Stream(self.settings.stream_priority, self.settings.spins)
 
-    def pinned(self, shape: tuple[int, ...], dtype: np.dtype) -> Array:
-        """An empty array, whose memory goes back to the pool when the last view of it is dropped."""
-        size = math.prod(shape) * dtype.itemsize
-        return np.frombuffer(self._pinned.malloc(max(size, 1)), np.uint8, size).view(dtype).reshape(shape)
-
     def join(self, arrays: list[Array]) -> Array:
         return gather(self.pinned, arrays) if self.settings.pins_inputs else concatenate(arrays)
+
+
+def _pinned(pool: Any, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    """An empty array, whose memory goes back to the pool when the last view of it is dropped."""
+    size = math.prod(shape) * dtype.itemsize
+    return np.frombuffer(pool.malloc(max(size, 1)), np.uint8, size).view(dtype).reshape(shape)

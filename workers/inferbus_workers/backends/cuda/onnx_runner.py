@@ -135,6 +135,8 @@ class OnnxRunner:
         try:
             if TENSORRT in self._providers:
                 raise LoadError("the TensorRT provider would replay one graph for batches of every shape")
+            if self._spec.parameter("inferbus.process_group"):
+                raise LoadError("while ONNX Runtime captures one, the other models of its process could not allocate")
             session = self._open({_GRAPH_OPTION: "1"})  # refused if any node would run on the CPU
             if any(node.type == "tensor(string)" for node in (*session.get_inputs(), *session.get_outputs())):
                 raise LoadError("strings stay on the CPU")

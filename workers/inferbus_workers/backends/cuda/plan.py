@@ -138,7 +138,7 @@ def _deserialize(file: str) -> Any:
         runtime.engine_host_code_allowed = os.environ.get(VERSION_COMPATIBLE_VARIABLE) == "True"
         with open(file, "rb") as source, mmap.mmap(source.fileno(), 0, access=mmap.ACCESS_READ) as plan:
             return checked(runtime.deserialize_cuda_engine, plan)  # the engine keeps its runtime alive
-    except (TensorRtError, OSError, ValueError) as error:
+    except (TensorRtError, OSError, ValueError, TypeError) as error:  # the last if no runtime can be made
         raise LoadError(
             f"{file}: TensorRT {trt.__version__} cannot load this plan: {error}. A plan needs the TensorRT release and "
             "the kind of GPU that built it; a version-compatible one, --backend-config=tensorrt,version-compatible=true"

@@ -86,6 +86,7 @@ class _Instance:
 
 class TorchRunner:
     def __init__(self, spec: ModelSpec) -> None:
+        assert spec.gpu is not None
         if not torch.cuda.is_available():
             built = f"PyTorch {torch.__version__}"
             lack = f"it is built without CUDA; run: {install_command('gpu')}"

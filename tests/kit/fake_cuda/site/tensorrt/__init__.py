@@ -1,5 +1,7 @@
 """As much of TensorRT as inferbus uses. A plan is an ONNX model and its profiles, and ONNX Runtime runs it."""
 
+import os as _os
+
 from tensorrt._building import (
     Builder,
     IBuilderConfig,
@@ -24,7 +26,7 @@ from tensorrt._types import (
     TensorLocation,
 )
 
-__version__ = "11.4.0"
+__version__ = _os.environ.get("FAKE_TENSORRT_VERSION", "11.4.0")
 __all__ = [
     "Builder",
     "BuilderFlag",

@@ -152,6 +152,7 @@ class IExecutionContext:
         return True
 
     def _compute(self, addresses, shapes, stream_handle):
+        fake_device.pass_gate()
         if any(self._shape(name) != shape for name, shape in shapes.items()):
             fake_device.lose()  # the context has changed under work that it enqueued, or under its graph
         fake_device.view(self._scratch, (self._engine.device_memory_size_v2,), "u1")
