@@ -144,7 +144,10 @@ class Models(Common):
     model_load_retry_count: int = Field(0, ge=0, description="how often to try again a model that cannot load")
     disable_auto_complete_config: bool = Field(False, description="take each config as it is written")
     strict_model_config: bool = Field(False, description="the same as --disable-auto-complete-config")
-    backend_config: list[str] = Field([], description="default-max-batch-size=N, for configs that are completed")
+    backend_config: list[str] = Field(
+        [],
+        description="default-max-batch-size=N for configs that are completed, and two settings of TensorRT",
+    )
     cache_config: list[str] = Field(
         [], description="the response cache: local,size=BYTES, or redis,host=HOST and redis,port=PORT; may be repeated"
     )

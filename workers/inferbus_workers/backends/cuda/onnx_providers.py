@@ -23,7 +23,7 @@ _RENAMED = {
 }
 _TRUE, _FALSE = ("true", "on", "1"), ("false", "off", "0")
 _SWITCH_ENDINGS = ("_enable", "_fallback", "_subgraphs", "_engine_build", "_build_log", "_context_model")
-_SWITCHES = ("trt_int8_use_native_calibration_table", "trt_force_timing_cache")
+_SWITCHES = ("trt_int8_use_native_calibration_table", "trt_force_timing_cache", "trt_engine_hw_compatible")
 
 
 def read_providers(spec: ModelSpec) -> dict[str, Options]:
