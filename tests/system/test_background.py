@@ -10,7 +10,8 @@ from inferbus.caller import Caller
 from inferbus.memory.pool import Pool
 from inferbus.messages import Request
 from inferbus.registry.memory import MemoryRegistry
-from inferbus_workers.worker import Worker, WorkerOptions
+from inferbus_cli.commands.back import new_worker
+from inferbus_cli.settings import Models
 from kit.repository import BATCHED, add_ensemble, add_python, parameter, step
 from kit.server import floats
 
@@ -20,7 +21,7 @@ async def call(repository):
     add_python(repository, "echo", config=BATCHED + parameter("inferbus.background.min_share", 0))
     add_python(repository, "forward", "delegate", config="")
     add_ensemble(repository, "chain", step("echo", {"X": "X"}, {"Y": "Y"}))
-    worker = Worker(bus := MemoryBus(), MemoryRegistry(), Pool(), WorkerOptions([repository], cores=1))
+    worker = new_worker(Models(model_repository=[str(repository)]), bus := MemoryBus(), MemoryRegistry(), Pool())
     await worker.start(None, exit_on_error=True)
 
     def call(model, background=False, **orders):
