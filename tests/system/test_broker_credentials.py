@@ -99,7 +99,9 @@ def test_servers_commands_and_the_client_work_over_mutual_tls(mutual, tmp_path, 
             monkeypatch.setenv(f"INFERBUS_{name.upper()}", value)
         with inferbus.Client() as client:
             assert client.infer("scaled_total", {"values": floats([1, 2])})["total"].item() == 30
-        assert isinstance(json.loads(processes.inferbus("audit", "--json").stdout), list)
+        for command in (["audit"], ["jobs", "list"]):  # one for each broker
+            listing = processes.inferbus(*command, "--json")
+            assert isinstance(json.loads(listing.stdout), list) and not listing.stderr
     assert "p@ss" not in working.log + gateway.log and "p%40ss" not in working.log + gateway.log
 
 

@@ -48,6 +48,7 @@ async def connect_to_any(urls: list[str], process: str, kind: type[Client], **li
                 inbox_prefix=subjects.private(process, "request"),
                 **listeners,
             )
+            _note_tls(client)
             return client
         except (*LINK_ERRORS, ValueError, SetupError) as error:
             await close_client(client)
@@ -61,6 +62,13 @@ async def close_client(client: Client) -> None:
             await client.close()
     with contextlib.suppress(AttributeError):  # with a peer that reads nothing, the socket would stay open
         client._transport._io_writer.transport.abort()  # type: ignore[union-attr]
+
+
+def _note_tls(client: Any) -> None:
+    """nats-py does not tell its stream that TLS has begun, so asyncio would log a warning at every close."""
+    with contextlib.suppress(AttributeError):
+        writer = client._transport._io_writer
+        writer._protocol._over_ssl = writer.get_extra_info("sslcontext") is not None
 
 
 def _cause(error: Exception) -> str:
