@@ -161,6 +161,7 @@ services:
     command: [--config.file=/etc/prometheus/prometheus.yml, --storage.tsdb.path=/prometheus]
     volumes:
       - ./deploy/monitoring/prometheus.yml:/etc/prometheus/prometheus.yml:ro
+      - ./deploy/monitoring/alerts.yml:/etc/prometheus/alerts.yml:ro
       - prometheus-data:/prometheus
     ports:
       - 127.0.0.1:9090:9090
@@ -183,6 +184,8 @@ services:
       GF_ANALYTICS_REPORTING_ENABLED: "false"
     volumes:
       - ./deploy/monitoring/grafana-data-source.yml:/etc/grafana/provisioning/datasources/inferbus.yml:ro
+      - ./deploy/monitoring/grafana-dashboards.yml:/etc/grafana/provisioning/dashboards/inferbus.yml:ro
+      - ./deploy/monitoring/dashboard.json:/etc/grafana/dashboards/inferbus.json:ro
       - grafana-data:/var/lib/grafana
     ports:
       - 127.0.0.1:3000:3000

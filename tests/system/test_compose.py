@@ -74,10 +74,18 @@ def test_a_gpu_worker_is_a_worker_with_gpus(services):
 
 
 def test_grafana_reads_a_prometheus_that_scrapes_the_gateway(services):
-    def config_of(name):
-        (path,) = (each["source"] for each in services[name]["volumes"] if each["type"] == "bind")
+    def mounted(name, folder):
+        (path,) = (each["source"] for each in services[name]["volumes"] if each["target"].startswith(folder))
         return yaml.safe_load(Path(path).read_text())
 
+    def config_of(name):
+        return mounted(name, {"prometheus": "/etc/prometheus/prometheus.yml", "grafana": f"{provisioning}/datas"}[name])
+
+    provisioning = "/etc/grafana/provisioning"
+    assert mounted("prometheus", f"/etc/prometheus/{config_of('prometheus')['rule_files'][0]}")["groups"]
+    assert mounted("grafana", mounted("grafana", f"{provisioning}/dashboards")["providers"][0]["options"]["path"])[
+        "panels"
+    ]
     assert config_of("prometheus")["scrape_configs"][0]["static_configs"] == [{"targets": ["gateway:8002"]}]
     assert (
         config_of("grafana")["datasources"][0]["url"]
