@@ -1,9 +1,7 @@
 """The operations of the protocol. Descriptions are given as the dicts that HTTP sends as JSON."""
 
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,22 +12,21 @@ from inferbus.datatypes import from_config_type
 from inferbus.errors import Code, InferError, invalid, quoted
 from inferbus.jobs.queue import waiting_rows
 from inferbus.messages import Reply, Request, sequence_of
-from inferbus.registry import orders
 from inferbus.registry.base import Registry
 from inferbus.registry.records import ModelRecord, State, VersionRecord
 from inferbus.tensors import Tensor, check_size
 from inferbus_gateway import statistics
-from inferbus_gateway.access import identity as may
 from inferbus_gateway.access.auditor import Auditor
-from inferbus_gateway.access.identity import ANYONE, Identity, Role
+from inferbus_gateway.access.identity import ANYONE, Identity
 from inferbus_gateway.access.tenancy import Handle, Tenancy
+from inferbus_gateway.actions import Actions
 from inferbus_gateway.admission import Admission
 from inferbus_gateway.classification import classify
 from inferbus_gateway.context import Context, as_infer_error
 from inferbus_gateway.cuda_regions import has_cupy
 from inferbus_gateway.live_settings import LiveSettings
 from inferbus_gateway.open_sequences import OpenSequences
-from inferbus_gateway.regions import Place, Regions
+from inferbus_gateway.regions import Place
 from inferbus_gateway.trust import Peer
 from inferbus_gateway.wishes import Wishes
 
@@ -67,12 +64,11 @@ class Service:
         tenancy: Tenancy,
     ) -> None:
         self.tenancy = tenancy
-        self.settings = settings
         self._pool = context.pool
         self._limits = context.limits
         self._admission = admission
-        self._regions = defaultdict[str, Regions](Regions)  # by tenant
         self.auditor = Auditor(registry)
+        self.actions = Actions(registry, self.auditor, settings)
         self.bus = bus
         self.registry = registry
         self._caller = Caller(bus)
@@ -176,7 +172,9 @@ class Service:
     def infer(self, request: Request, wishes: Wishes, peer: Peer, on_done: Callable[[Reply], None]) -> Handle:
         if peer.identity is ANYONE:
             return self._start(request, wishes, peer, on_done, None)
-        model, start = self.registry.catalog.serving(request.model), partial(self._start, request, wishes, peer)
+        start = partial(self._start, request, wishes, peer)
+        if (model := self.registry.catalog.models.get(request.model)) is None or not model.pulling:
+            return start(on_done, None)  # which raises the reason, at no cost to the tenant
         return self.tenancy.call(request, peer.identity, model, start, on_done)
 
     def _start(
@@ -200,48 +198,6 @@ class Service:
         except BaseException:
             leave(True)
             raise
-
-    async def load(self, name: str, config: str, files: Mapping[str, bytes], peer: Peer) -> None:
-        overridden = ", ".join(["config"] * bool(config) + list(files))
-        async with self.auditor.recording(peer, may.LOAD, name, overridden and f"overrides {overridden}"):
-            if overridden:
-                _require_admin(peer, "loading with an override")
-            await orders.load_model(self.registry, name, config, files)
-
-    async def unload(self, name: str, with_dependents: bool, peer: Peer) -> None:
-        async with self.auditor.recording(peer, may.UNLOAD, name, "with its dependents" * with_dependents):
-            if with_dependents and "*" not in peer.identity.models:
-                raise InferError(Code.PERMISSION_DENIED, "unload_dependents needs a key for all models; name each")
-            await orders.unload_model(self.registry, name, with_dependents)
-
-    async def log_settings(self, changes: Json, peer: Peer) -> Json:
-        async with self.auditor.recording(peer, may.LOGGING, "server", quoted(changes)) if changes else nullcontext():
-            return await self.settings.log(changes)
-
-    async def trace_settings(self, name: str, changes: Json, peer: Peer) -> Json:
-        recording = self.auditor.recording(peer, may.TRACE, name or "server", quoted(changes)) if changes else None
-        async with recording or nullcontext():
-            if name:
-                self.registry.catalog.serving(name)
-            return await self.settings.trace(name, changes)
-
-    async def register_region(self, name: str, key: str, offset: int, size: int, peer: Peer) -> None:
-        async with self.auditor.recording(peer, may.REGISTER, name, key):
-            self.regions_for(peer).register(name, key, offset, size)
-
-    async def register_cuda_region(self, name: str, handle: bytes, device: int, size: int, peer: Peer) -> None:
-        async with self.auditor.recording(peer, may.REGISTER, name, f"GPU {device}"):
-            await self.regions_for(peer).register_cuda(name, handle, device, size)
-
-    async def unregister_region(self, name: str, kind: str, peer: Peer) -> None:
-        async with self.auditor.recording(peer, may.UNREGISTER, name or "all"):
-            self.regions_for(peer).unregister(name, kind)
-
-    def regions_for(self, peer: Peer) -> Regions:
-        """Those of the peer's tenant."""
-        if peer.identity is ANYONE:
-            peer.require_trust("shared memory")
-        return self._regions[peer.identity.tenant]
 
     async def drain(self, timeout_s: float) -> None:
         """Refuse new work, and see that what has been accepted gets an answer or an error."""
@@ -288,7 +244,7 @@ class Service:
 
     def _use_regions(self, request: Request, wishes: Wishes, peer: Peer) -> dict[str, Place]:
         """Read the inputs that are in regions, and give the places of the outputs."""
-        regions = self.regions_for(peer)
+        regions = self.actions.regions_for(peer)
         for index, part in wishes.sources.items():
             tensor = request.inputs[index]
             place = regions.locate(tensor.name, part)
@@ -321,12 +277,6 @@ def is_decoupled(config: Json) -> bool:
 def _call_both(first: OnEnd, second: OnEnd, answered: bool) -> None:
     first(answered)
     second(answered)
-
-
-def _require_admin(peer: Peer, action: str) -> None:
-    if peer.identity is ANYONE:
-        peer.require_trust(action)
-    peer.identity.require_role(Role.ADMIN, action)
 
 
 def _finish_reply(

@@ -33,6 +33,9 @@ class Account:
 
     tenant: Tenant
     purses: list[Purse] = field(default_factory=list)
+    record: object = None  # of the model, when the next two were read from it
+    max_rows: int = 1
+    may_cache: bool = True
     requests: int = 0
     rows: int = 0
     refusals: Counter[str] = field(default_factory=Counter)
@@ -68,7 +71,7 @@ class Limiter:
         self.waiters.append(waiter)
         self._wake.set()
 
-    def leave(self, slots: Slots) -> None:
+    def leave(self, slots: Slots, _answered: bool = True) -> None:
         slots.used -= 1
         if slots.held - slots.used > slots.slack:
             self._settle_soon(slots)

@@ -33,16 +33,26 @@ class Tenancy:
         self.limiter = limiter
 
     def call(self, request: Request, identity: Identity, model: ModelRecord, start: Start, on_reply: OnReply) -> Handle:
-        account = self.accounts.of(identity.tenant, request.model)
+        account, limiter = self.accounts.of(identity.tenant, request.model), self.limiter
+        if account.record is not model:
+            _read_record(account, model)
         if request.parameters:
             on_reply = _confine(request.parameters, account, model, on_reply)
-            request.parameters[TENANT] = identity.tenant
-        else:
+        elif account.may_cache:  # any parameter costs a worker time
             request.parameters = {TENANT: identity.tenant}
-        rows, call = _rows(request, model), _TenantCall(self.limiter, account, start, on_reply)
+        rows = 1
+        if request.inputs and (shape := request.inputs[0].shape) and shape[0] > 1:
+            rows = min(shape[0], account.max_rows)  # a worker refuses more, and that must not empty a bucket first
+        if (entered := limiter.enter(account, rows)) and not request.streamed:
+            try:
+                return start(on_reply, partial(limiter.leave, account.tenant.slots))
+            except BaseException:
+                limiter.leave(account.tenant.slots)
+                raise
+        call = _TenantCall(limiter, account, start, on_reply)
         if request.streamed:
             call.end_if_revoked(identity)
-        if self.limiter.enter(account, rows):
+        if entered:
             call.start()
         else:
             call.wait(rows)
@@ -52,7 +62,6 @@ class Tenancy:
         """It counts as one request, since its rows run only on what live requests leave. Changes `parameters`."""
         account = self.accounts.of(identity.tenant, name if model else "")  # or any name would be a label
         _confine(parameters, account, model or ModelRecord(), lambda _: None)
-        parameters[TENANT] = identity.tenant
         decided: asyncio.Future[InferError | None] = asyncio.get_running_loop().create_future()
 
         def on_decided(refusal: InferError | None) -> None:
@@ -70,6 +79,8 @@ class Tenancy:
 
 
 class _TenantCall:
+    """One that waits for Redis, or streams."""
+
     __slots__ = ("_account", "_call", "_held", "_limiter", "_on_reply", "_start", "_waiter")
 
     def __init__(self, limiter: Limiter, account: Account, start: Start, on_reply: OnReply) -> None:
@@ -147,6 +158,7 @@ def own_sequence_id(tenant: str, asked: SequenceId) -> SequenceId:
 
 
 def _confine(parameters: Parameters, account: Account, model: ModelRecord, on_reply: OnReply) -> OnReply:
+    parameters[TENANT] = account.tenant.name
     best, claimed = account.tenant.best_priority, parameters.get("priority")
     if type(claimed) is int and 0 < claimed < best:
         # A level that the model lacks would mean its default, and that may be the best.
@@ -164,9 +176,8 @@ def _in_callers_terms(own: str, asked: str, on_reply: OnReply, reply: Reply) -> 
     on_reply(reply)
 
 
-def _rows(request: Request, model: ModelRecord) -> int:
-    """A request that claims more rows than a batch holds will be refused, and must not empty a bucket first."""
-    shape = request.inputs[0].shape if request.inputs else ()
-    if not shape or shape[0] <= 1:
-        return 1
-    return min(shape[0], max(1, 1, *(version.config.get("max_batch_size", 0) for version in model.versions.values())))
+def _read_record(account: Account, model: ModelRecord) -> None:
+    configs = [version.config for version in model.versions.values()]
+    account.record = model
+    account.max_rows = max([1, *(config.get("max_batch_size", 0) for config in configs)])
+    account.may_cache = any("ensemble_scheduling" in config or "response_cache" in config for config in configs)

@@ -12,6 +12,7 @@ _LOG_VALUE_FIELDS = {bool: "bool_param", int: "uint32_param", str: "string_param
 class Control:
     def __init__(self, service: Service) -> None:
         self._service = service
+        self._actions = service.actions
 
     def index(self, asked: Message, peer: Peer) -> Json:
         return {"models": self._service.repository_index(asked.ready, peer.identity)}
@@ -25,30 +26,30 @@ class Control:
         for key, value in [*files.items(), ("config", config)]:
             if not isinstance(value, str if key == "config" else bytes):
                 raise invalid(f"parameter {quoted(key)} has the wrong type; config is a string, and a file is bytes")
-        await self._service.load(asked.model_name, config, files, peer)
+        await self._actions.load(asked.model_name, config, files, peer)
 
     async def unload(self, asked: Message, peer: Peer) -> None:
         with_dependents = bool(plain_parameters(asked.parameters).get("unload_dependents"))
-        await self._service.unload(asked.model_name, with_dependents, peer)
+        await self._actions.unload(asked.model_name, with_dependents, peer)
 
     async def log_settings(self, asked: Message, peer: Peer) -> Json:
         given = {key: value for key, value in asked.settings.items() if value.WhichOneof("parameter_choice")}
-        settings = await self._service.log_settings(plain_parameters(given), peer)
+        settings = await self._actions.log_settings(plain_parameters(given), peer)
         return {"settings": {key: {_LOG_VALUE_FIELDS[type(value)]: value} for key, value in settings.items()}}
 
     async def trace_settings(self, asked: Message, peer: Peer) -> Json:
         changes = {key: list(setting.value) or None for key, setting in asked.settings.items()}
-        settings = await self._service.trace_settings(asked.model_name, changes, peer)
+        settings = await self._actions.trace_settings(asked.model_name, changes, peer)
         return {"settings": {key: {"value": v if isinstance(v, list) else [v]} for key, v in settings.items()}}
 
     def region_status(self, kind: str, asked: Message, peer: Peer) -> Json:
-        return {"regions": {each["name"]: each for each in self._service.regions_for(peer).status(asked.name, kind)}}
+        return {"regions": {each["name"]: each for each in self._actions.regions_for(peer).status(asked.name, kind)}}
 
     async def register_region(self, asked: Message, peer: Peer) -> None:
-        await self._service.register_region(asked.name, asked.key, asked.offset, asked.byte_size, peer)
+        await self._actions.register_region(asked.name, asked.key, asked.offset, asked.byte_size, peer)
 
     async def register_cuda_region(self, asked: Message, peer: Peer) -> None:
-        await self._service.register_cuda_region(asked.name, asked.raw_handle, asked.device_id, asked.byte_size, peer)
+        await self._actions.register_cuda_region(asked.name, asked.raw_handle, asked.device_id, asked.byte_size, peer)
 
     async def unregister_region(self, kind: str, asked: Message, peer: Peer) -> None:
-        await self._service.unregister_region(asked.name, kind, peer)
+        await self._actions.unregister_region(asked.name, kind, peer)

@@ -53,6 +53,7 @@ class _CudaRegistration(Struct):
 class Control:
     def __init__(self, service: Service) -> None:
         self._service = service
+        self._actions = service.actions
 
     def index(self, exchange: Exchange) -> list[Json]:
         return self._service.repository_index(read_body(exchange, _Index).ready, exchange.identity)
@@ -60,37 +61,37 @@ class Control:
     def load(self, exchange: Exchange, model: str) -> Awaitable[None]:
         parameters = read_body(exchange, _Load).parameters
         config = parameters.pop("config", "")
-        return self._service.load(
+        return self._actions.load(
             model, config, {key: _decoded(key, text) for key, text in parameters.items()}, exchange
         )
 
     def unload(self, exchange: Exchange, model: str) -> Awaitable[None]:
         with_dependents = read_body(exchange, _Unload).parameters.get("unload_dependents", False)
-        return self._service.unload(model, with_dependents, exchange)
+        return self._actions.unload(model, with_dependents, exchange)
 
     def statistics(self, exchange: Exchange, model: str, version: str) -> Awaitable[Json]:
         return self._service.model_statistics(model, version, exchange.identity)
 
     def log_settings(self, exchange: Exchange) -> Awaitable[Json]:
-        return self._service.log_settings(read_body(exchange, dict[str, Any]), exchange)
+        return self._actions.log_settings(read_body(exchange, dict[str, Any]), exchange)
 
     def trace_settings(self, exchange: Exchange, model: str, _version: str) -> Awaitable[Json]:
-        return self._service.trace_settings(model, read_body(exchange, dict[str, Any]), exchange)
+        return self._actions.trace_settings(model, read_body(exchange, dict[str, Any]), exchange)
 
     def region_status(self, exchange: Exchange, kind: str, name: str) -> list[Json]:
-        return self._service.regions_for(exchange).status(name, kind)
+        return self._actions.regions_for(exchange).status(name, kind)
 
     def register_region(self, exchange: Exchange, kind: str, name: str) -> Awaitable[None]:
         if kind == CUDA:
             cuda = read_body(exchange, _CudaRegistration)
-            return self._service.register_cuda_region(
+            return self._actions.register_cuda_region(
                 name, cuda.raw_handle.b64, cuda.device_id, cuda.byte_size, exchange
             )
         asked = read_body(exchange, _Registration)
-        return self._service.register_region(name, asked.key, asked.offset, asked.byte_size, exchange)
+        return self._actions.register_region(name, asked.key, asked.offset, asked.byte_size, exchange)
 
     def unregister_region(self, exchange: Exchange, kind: str, name: str) -> Awaitable[None]:
-        return self._service.unregister_region(name, kind, exchange)
+        return self._actions.unregister_region(name, kind, exchange)
 
 
 def read_body(exchange: Exchange, kind: type[T]) -> T:

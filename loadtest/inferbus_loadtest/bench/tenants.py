@@ -79,20 +79,29 @@ async def _neighbour(gateways: Sequence[Endpoint], noisy: str, quiet: str, setti
 async def _cost(unkeyed: Endpoint, keyed: Endpoint, key: str, settings: Settings) -> _Rows:
     sides = {"no keys": (unkeyed, ""), "a key, two buckets and two caps": (keyed, key)}
     runs: dict[str, list[Timings]] = {name: [] for name in sides}
+    cpu_s = dict.fromkeys(sides, 0.0)
     for _, (name, (gateway, secret)) in itertools.product(range(settings.rounds), sides.items()):
         say(f"measuring with {name}")
         with Connections([gateway.http_port], INSTANT, secret) as connections:
-            runs[name].append(await closed_loop(connections.call, CALLERS, settings.seconds, warm_up_s=0.5))
+            await closed_loop(connections.call, CALLERS, 0.5, warm_up_s=0)
+            cpu_s[name] -= _cpu_s(gateway)
+            runs[name].append(await closed_loop(connections.call, CALLERS, settings.seconds, warm_up_s=0))
+            cpu_s[name] += _cpu_s(gateway)
     rates = {name: statistics.median(each.throughput for each in timings) for name, timings in runs.items()}
     return [
         {
             "gateway": name,
             "a second": round(rate),
             "of that with no keys": round(rate / rates["no keys"], 3),
+            "its CPU, µs a request": round(1e6 * cpu_s[name] / sum(len(each.latencies) for each in runs[name]), 1),
             "failed": sum(each.errors.total() for each in runs[name]),
         }
         for name, rate in rates.items()
     ]
+
+
+def _cpu_s(gateway: Endpoint) -> float:
+    return sum(gateway.member.family()[0].cpu_times()[:2])
 
 
 async def _offer(gateways: Sequence[Endpoint], key: str, rate: float, seconds: float, seed: int) -> Timings:

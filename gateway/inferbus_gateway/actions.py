@@ -1,0 +1,71 @@
+"""The operations that change the server. Each leaves an audit record."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import nullcontext
+
+from inferbus.errors import Code, InferError, quoted
+from inferbus.registry import orders
+from inferbus.registry.base import Registry
+from inferbus_gateway.access import identity as may
+from inferbus_gateway.access.auditor import Auditor
+from inferbus_gateway.access.identity import ANYONE, Role
+from inferbus_gateway.live_settings import Json, LiveSettings
+from inferbus_gateway.regions import Regions
+from inferbus_gateway.trust import Peer
+
+
+class Actions:
+    def __init__(self, registry: Registry, auditor: Auditor, settings: LiveSettings) -> None:
+        self._registry = registry
+        self._auditor = auditor
+        self._settings = settings
+        self._regions = defaultdict[str, Regions](Regions)  # by tenant
+
+    async def load(self, name: str, config: str, files: Mapping[str, bytes], peer: Peer) -> None:
+        overridden = ", ".join(["config"] * bool(config) + list(files))
+        async with self._auditor.recording(peer, may.LOAD, name, overridden and f"overrides {overridden}"):
+            if overridden:
+                _require_admin(peer, "loading with an override")
+            await orders.load_model(self._registry, name, config, files)
+
+    async def unload(self, name: str, with_dependents: bool, peer: Peer) -> None:
+        async with self._auditor.recording(peer, may.UNLOAD, name, "with its dependents" * with_dependents):
+            if with_dependents and "*" not in peer.identity.models:
+                raise InferError(Code.PERMISSION_DENIED, "unload_dependents needs a key for all models; name each")
+            await orders.unload_model(self._registry, name, with_dependents)
+
+    async def log_settings(self, changes: Json, peer: Peer) -> Json:
+        async with self._auditor.recording(peer, may.LOGGING, "server", quoted(changes)) if changes else nullcontext():
+            return await self._settings.log(changes)
+
+    async def trace_settings(self, name: str, changes: Json, peer: Peer) -> Json:
+        recording = self._auditor.recording(peer, may.TRACE, name or "server", quoted(changes)) if changes else None
+        async with recording or nullcontext():
+            if name:
+                self._registry.catalog.serving(name)
+            return await self._settings.trace(name, changes)
+
+    async def register_region(self, name: str, key: str, offset: int, size: int, peer: Peer) -> None:
+        async with self._auditor.recording(peer, may.REGISTER, name, key):
+            self.regions_for(peer).register(name, key, offset, size)
+
+    async def register_cuda_region(self, name: str, handle: bytes, device: int, size: int, peer: Peer) -> None:
+        async with self._auditor.recording(peer, may.REGISTER, name, f"GPU {device}"):
+            await self.regions_for(peer).register_cuda(name, handle, device, size)
+
+    async def unregister_region(self, name: str, kind: str, peer: Peer) -> None:
+        async with self._auditor.recording(peer, may.UNREGISTER, name or "all"):
+            self.regions_for(peer).unregister(name, kind)
+
+    def regions_for(self, peer: Peer) -> Regions:
+        """Those of the peer's tenant."""
+        if peer.identity is ANYONE:
+            peer.require_trust("shared memory")
+        return self._regions[peer.identity.tenant]
+
+
+def _require_admin(peer: Peer, action: str) -> None:
+    if peer.identity is ANYONE:
+        peer.require_trust(action)
+    peer.identity.require_role(Role.ADMIN, action)
