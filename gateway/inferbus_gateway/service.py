@@ -81,7 +81,8 @@ class Service:
 
     @property
     def started(self) -> bool:
-        return self.bus.connected and self.registry.catalog.started_workers >= self._min_workers
+        has_workers = self.registry.catalog.started_workers >= self._min_workers
+        return self.bus.connected and has_workers and self.tenancy.keyring.is_known
 
     @property
     def wants_a_worker(self) -> bool:
@@ -96,6 +97,8 @@ class Service:
         catalog = self.registry.catalog
         if not self.bus.connected:
             yield "the gateway cannot reach NATS"
+        if not self.tenancy.keyring.is_known:
+            yield "the gateway has yet to learn from Redis whether there are keys"
         if catalog.started_workers < self._min_workers:
             yield f"{catalog.started_workers} workers have started, and --min-workers is {self._min_workers}"
         if self._strict_readiness and not catalog.all_ready():
@@ -173,20 +176,21 @@ class Service:
         if peer.identity is ANYONE:
             return self._start(request, wishes, peer, on_done, None)
         start = partial(self._start, request, wishes, peer)
-        if (model := self.registry.catalog.models.get(request.model)) is None or not model.pulling:
-            return start(on_done, None)  # which raises the reason, at no cost to the tenant
-        return self.tenancy.call(request, peer.identity, model, start, on_done)
+        return self.tenancy.call(request, peer.identity, self._serving(request.model), start, on_done)
+
+    def _serving(self, name: str) -> ModelRecord:
+        try:
+            return self.registry.catalog.serving(name)
+        except InferError:
+            self._asked_in_vain_until = time.monotonic() + DEMAND_S
+            raise
 
     def _start(
         self, request: Request, wishes: Wishes, peer: Peer, on_done: Callable[[Reply], None], on_end: OnEnd | None
     ) -> Call:
         if self._draining and not self._continues_sequence(request):
             raise InferError(Code.UNAVAILABLE, "this server is shutting down; retry on another")
-        try:
-            model = self.registry.catalog.serving(request.model)
-        except InferError:
-            self._asked_in_vain_until = time.monotonic() + DEMAND_S
-            raise
+        model = self._serving(request.model)
         if request.parameters and sequence_of(request) is not None:
             on_done = self._following_sequence(request, on_done)
         if wishes.classes or wishes.sources or wishes.targets:

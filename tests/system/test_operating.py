@@ -51,8 +51,8 @@ def test_a_flag_without_meaning_here_is_warned_of_once(server):
 
 
 def test_a_flag_that_is_unsafe_to_ignore_stops_the_command(command, repository):
-    result = inferbus(command, f"--model-repository={repository}", "--grpc-use-ssl=true")
-    assert (result.returncode, "--grpc-use-ssl is not supported" in result.stderr) == (1, True)
+    result = inferbus(command, f"--model-repository={repository}", "--allow-sagemaker=true")
+    assert (result.returncode, "--allow-sagemaker is not supported" in result.stderr) == (1, True)
 
 
 def test_a_named_config_is_preferred_where_a_model_has_one(server):

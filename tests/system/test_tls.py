@@ -24,7 +24,7 @@ from inferbus_gateway.tls import Tls, TlsFiles
 from kit.keys import bearer
 from kit.processes import inferbus
 from kit.repository import add_python
-from kit.server import as_inputs, serving
+from kit.server import as_inputs, json_request, serving
 from kit.tokens import ISSUER, PUBLIC, token
 
 
@@ -112,6 +112,13 @@ def test_plain_text_gets_no_answer_and_a_bad_request_within_tls_gets_one(server,
     with closing(HTTPSConnection(server.http, context=client_context(files, "client"))) as connection:
         connection.request("POST", "/v2/models/echo/infer", bytes(2**22))
         assert connection.getresponse().status == 401
+
+
+def test_a_large_last_answer_is_sent_whole_before_the_connection_closes(server, files):
+    body = json.dumps(json_request(1, parameters={"do": "swell", "binary_data_output": True}))
+    with closing(HTTPSConnection(server.http, context=client_context(files, "client"))) as connection:
+        connection.request("POST", "/v2/models/echo/infer", body, bearer(token()) | {"Connection": "close"})
+        assert len(connection.getresponse().read()) > 2**25
 
 
 def test_inferbus_infer_takes_a_token_and_tls_files(server, files):

@@ -5,10 +5,11 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
 from inferbus import tasks
 from inferbus.registry.base import Registry
-from inferbus.registry.redis import RedisRegistry
+from inferbus.registry.memory import MemoryRegistry
 from inferbus_cli.access_settings import Access
 from inferbus_gateway.access.accounts import Accounts
 from inferbus_gateway.access.key_sources import KeySources
@@ -19,12 +20,15 @@ from inferbus_gateway.access.limiter import Limiter
 from inferbus_gateway.access.tenancy import Tenancy
 from inferbus_gateway.tls import Tls, TlsFiles
 
+if TYPE_CHECKING:  # `serve` loads no Redis client
+    from inferbus.registry.redis import RedisRegistry
+
 log = logging.getLogger(__name__)
 
 
 @asynccontextmanager
-async def following_keys(settings: Access, registry: Registry) -> AsyncIterator[tuple[Keyring, Tenancy]]:
-    redis = registry if isinstance(registry, RedisRegistry) else None
+async def following_keys(settings: Access, registry: Registry) -> AsyncIterator[Tenancy]:
+    redis = None if isinstance(registry, MemoryRegistry) else cast("RedisRegistry", registry)
     keyring, accounts = Keyring(time.time), Accounts(time.monotonic)
     sources, limiter = KeySources(keyring, accounts.set_limits), Limiter(Ledger(redis) if redis else None)
     if settings.require_keys or settings.jwt_key_set:
@@ -47,7 +51,7 @@ async def following_keys(settings: Access, registry: Registry) -> AsyncIterator[
         else:
             await sources.read_redis(store := KeyStore(redis), registry)
             loops += [tasks.spawn(sources.follow_redis(store, registry)), tasks.spawn(limiter.run())]
-        yield keyring, Tenancy(accounts, limiter)
+        yield Tenancy(keyring, accounts, limiter)
     finally:
         await tasks.end_loops(*loops)
         await limiter.close()

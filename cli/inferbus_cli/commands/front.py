@@ -43,8 +43,8 @@ _SHOWN_WITH_TLS = {"http": "HTTP     https://{}", "grpc": "gRPC     {} (TLS)"}
 async def listening(
     settings: Front, bus: Bus, registry: Registry, pool: Pool, min_workers: int, jobs: "JobStore | None" = None
 ) -> AsyncIterator[Gateway]:
-    async with following_keys(settings, registry) as (keyring, tenancy):
-        context = _context(settings, pool, keyring)
+    async with following_keys(settings, registry) as tenancy:
+        context = _context(settings, pool, tenancy.keyring)
         context.jobs = jobs
         gateway = _new_gateway(settings, bus, registry, context, tenancy, min_workers)
         metrics_host = settings.metrics_address or settings.http_address

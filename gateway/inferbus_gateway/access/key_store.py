@@ -8,12 +8,14 @@ import logging
 import secrets
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pydantic
 
-from inferbus.registry.redis import RedisRegistry
 from inferbus_gateway.access.records import FORMAT, Book, Key, Quota, describe
+
+if TYPE_CHECKING:  # `serve` loads no Redis client
+    from inferbus.registry.redis import RedisRegistry
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +48,7 @@ end
 class KeyStore:
     """A call that cannot reach Redis raises `InferError`."""
 
-    def __init__(self, registry: RedisRegistry) -> None:
+    def __init__(self, registry: "RedisRegistry") -> None:
         self._registry = registry
         self._revision = b"unread"
         self._entries: dict[str, str] = {}

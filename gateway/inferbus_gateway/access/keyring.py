@@ -22,6 +22,10 @@ class Keyring:
         self._keys: dict[str, tuple[Key, Identity]] = {}  # by digest
         self._by_header: dict[bytes | None, Identity] = {}
 
+    @property
+    def is_known(self) -> bool:
+        return self._is_open or self.is_closed
+
     def open(self) -> None:
         """There are no keys."""
         self._is_open = not self.is_closed

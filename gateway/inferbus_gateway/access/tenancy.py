@@ -13,7 +13,7 @@ from inferbus.messages import TENANT, TENANTS_SEQUENCE_IDS, Parameters, Reply, R
 from inferbus.registry.records import ModelRecord
 from inferbus_gateway.access.accounts import Accounts
 from inferbus_gateway.access.identity import Identity
-from inferbus_gateway.access.keyring import revoked
+from inferbus_gateway.access.keyring import Keyring, revoked
 from inferbus_gateway.access.limiter import Account, Limiter, Waiter
 from inferbus_gateway.context import as_infer_error
 
@@ -28,7 +28,8 @@ class Handle(Protocol):
 
 
 class Tenancy:
-    def __init__(self, accounts: Accounts, limiter: Limiter) -> None:
+    def __init__(self, keyring: Keyring, accounts: Accounts, limiter: Limiter) -> None:
+        self.keyring = keyring
         self.accounts = accounts
         self.limiter = limiter
 
