@@ -10,7 +10,6 @@ from inferbus.bus.base import Bus
 from inferbus.caller import Call, Caller, OnEnd
 from inferbus.datatypes import from_config_type
 from inferbus.errors import Code, InferError, invalid, quoted
-from inferbus.jobs.queue import waiting_rows
 from inferbus.messages import Reply, Request, sequence_of
 from inferbus.registry.base import Registry
 from inferbus.registry.records import ModelRecord, State, VersionRecord
@@ -107,7 +106,11 @@ class Service:
             yield "the gateway is shutting down"
 
     async def job_rows_waiting(self) -> dict[str, int]:
-        return await waiting_rows(self._jobs.shelf) if self._jobs else {}
+        if self._jobs is None:
+            return {}
+        from inferbus.jobs.queue import waiting_rows  # `serve` loads no NATS client
+
+        return await waiting_rows(self._jobs.shelf)
 
     def is_model_ready(self, name: str, version: str) -> bool:
         try:
