@@ -79,14 +79,24 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def server_from(flags: argparse.Namespace) -> Server:
-    cluster, given = read_cluster_file(), read_settings(_Credentials, flags)
-    url = flags.url or os.environ.get("INFERBUS_URL") or (cluster.http if cluster else DEFAULT_URL)
-    if not ((key := given.api_key.strip()).isascii() and key.isprintable()):
+    given = credentials_from(flags)
+    return Server(url_from(flags), given.api_key, tls_from(given))
+
+
+def url_from(flags: argparse.Namespace) -> str:
+    cluster = read_cluster_file()
+    return flags.url or os.environ.get("INFERBUS_URL") or (cluster.http if cluster else DEFAULT_URL)
+
+
+def credentials_from(flags: argparse.Namespace) -> _Credentials:
+    given = read_settings(_Credentials, flags)
+    given.api_key = given.api_key.strip()
+    if not (given.api_key.isascii() and given.api_key.isprintable()):
         raise SetupError("--api-key has characters that no key has; give it on one line")
-    return Server(url, key, _tls(given))
+    return given
 
 
-def _tls(given: _Credentials) -> ssl.SSLContext | None:
+def tls_from(given: _Credentials) -> ssl.SSLContext | None:
     if not (given.ca_file or given.cert_file):
         return None
     try:

@@ -1,14 +1,12 @@
 """Calls made in a closed or an open loop, and how long they took."""
 
 import asyncio
-import math
-import random
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
-Call = Callable[[], Awaitable[object]]  # raises if the answer is an error, or wrong
+from inferbus_loadtest.perf.loops import Call as Call
+from inferbus_loadtest.perf.loops import keep_busy, keep_rate, percentile
 
 
 @dataclass
@@ -22,8 +20,7 @@ class Timings:
         return len(self.latencies) / self.seconds
 
     def percentile_ms(self, percent: float) -> float:
-        ordered = sorted(self.latencies)
-        return round(1000 * ordered[math.ceil(len(ordered) * percent / 100) - 1], 1) if ordered else math.nan
+        return round(1000 * percentile(sorted(self.latencies), percent), 1)
 
     def figures(self) -> dict[str, object]:
         return {
@@ -38,28 +35,23 @@ async def closed_loop(call: Call, callers: int, seconds: float, warm_up_s: float
     """Each caller sends again once it is answered. Counts the calls that end within `seconds` after the warm-up."""
     timings, opens_at = Timings(seconds), time.monotonic() + warm_up_s
 
-    async def keep_calling() -> None:
-        while (began_at := time.monotonic()) < opens_at + seconds:
-            if await _succeeds(call, timings) and opens_at <= (now := time.monotonic()) < opens_at + seconds:
-                timings.latencies.append(now - began_at)
+    async def call_once(began_at: float) -> None:
+        if await _succeeds(call, timings) and opens_at <= (now := time.monotonic()) < opens_at + seconds:
+            timings.latencies.append(now - began_at)
 
-    await asyncio.gather(*(keep_calling() for _ in range(callers)))
+    await keep_busy(call_once, callers, lambda now: now < opens_at + seconds)
     return timings
 
 
 async def open_loop(call: Call, rate: float, seconds: float, warm_up_s: float = 1, seed: int = 0) -> Timings:
     """Poisson arrivals. A call is timed from when it was due, so a stall cannot hide the calls that it delays."""
-    timings, gaps = Timings(seconds), random.Random(seed)
-    opens_at = (due_at := time.monotonic()) + warm_up_s
+    timings, opens_at = Timings(seconds), time.monotonic() + warm_up_s
 
     async def call_once(due_at: float) -> None:
         if await _succeeds(call, timings) and due_at >= opens_at:
             timings.latencies.append(time.monotonic() - due_at)
 
-    async with asyncio.TaskGroup() as calls:
-        while (due_at := due_at + gaps.expovariate(rate)) < opens_at + seconds:
-            await asyncio.sleep(due_at - time.monotonic())
-            calls.create_task(call_once(due_at))
+    await keep_rate(call_once, rate, lambda due_at: due_at < opens_at + seconds, seed)
     return timings
 
 
