@@ -85,7 +85,7 @@ def test_tritons_settings_reach_the_cuda_provider(rig, server):
 
 
 def test_the_tensorrt_provider_comes_before_cuda(rig, server):
-    if not (rig.is_fake or is_installed("tensorrt")):
+    if not (rig.is_fake or is_installed("tensorrt")) or "needs TensorRT 10" in reason_of(server, "tensorrt"):
         pytest.skip("needs TensorRT 10")
     assert server.infer("tensorrt", {"X": floats(1, 2)})["Y"].tolist() == [-1, -2]
     if rig.is_fake:

@@ -99,7 +99,7 @@ def ran_batches(server, model, requests):
 
 
 def reason_of(server, model):
-    return next(row["reason"] for row in server.post("/v2/repository/index").json if row["name"] == model)
+    return next(row.get("reason", "") for row in server.post("/v2/repository/index").json if row["name"] == model)
 
 
 def add_plan(repository, name, config, model, *profiles):
