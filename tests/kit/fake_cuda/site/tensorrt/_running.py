@@ -41,10 +41,11 @@ class ICudaEngine:
 
     def __init__(self, plan, logger):
         import onnxruntime
+        from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession  # the real one, always
 
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 4
-        self._session = onnxruntime.InferenceSession(base64.b64decode(plan["model"]), options)
+        self._session = InferenceSession(base64.b64decode(plan["model"]), options)
         self._tensors, self._profiles, self._logger = plan["tensors"], plan["profiles"], logger
 
     num_io_tensors = property(lambda self: len(self._tensors))
