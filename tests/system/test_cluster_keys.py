@@ -14,7 +14,8 @@ from inferbus_gateway.access.key_file import read_book
 from kit.keys import add_key, bearer
 from kit.processes import INFERBUS, Process, Redis, eventually, inferbus
 from kit.repository import add_python
-from kit.server import Server, json_request
+from kit.sequences import OLDEST
+from kit.server import Server, floats, json_request
 
 INFER = "/v2/models/echo/infer"
 
@@ -36,6 +37,7 @@ def statuses(gateways, secret):
 
 def test_keys_and_limits_hold_on_every_gateway_through_revocation_and_the_loss_of_redis(tmp_path, nats, redis, keys):
     models, at = add_python(tmp_path / "models", "echo").parent, f"--redis={redis.url}"
+    add_python(models, "tally", "tally", OLDEST)
     brokers = [at, f"--nats={nats.url}"]
     with ExitStack() as stack:
         stack.enter_context(Process([*INFERBUS, "worker", f"--model-repository={models}", *brokers], tmp_path / "log"))
@@ -44,14 +46,18 @@ def test_keys_and_limits_hold_on_every_gateway_through_revocation_and_the_loss_o
 
         made = inferbus("keys", "create", "first", "--role", "infer", "--models", "ec*", "--rate", "5000", at)
         assert re.fullmatch(r"ibk1_[0-9a-f]{64}\n", made.stdout), made.stderr
-        eventually(lambda: statuses(two, "") == [401, 401])
-        assert statuses(two, first := made.stdout.strip()) == [200, 200]
+        first = made.stdout.strip()
+        eventually(lambda: statuses(two, "") + statuses(two, first) == [401, 401, 200, 200])
         keys("revoke", "first", at)
         time.sleep(2)  # the promise itself
         assert statuses(two, first) == statuses(two, "") == [401, 401]
 
         ann, bob = keys("create", "ann", "--rate=1000", "--max-in-flight=8", at), keys("create", "bob", at)
         eventually(lambda: statuses(two, bob) == [200, 200])
+        with two[0].stream(**bearer(ann)) as stream:  # some of these wait for Redis
+            for number in range(8):
+                stream.send("tally", floats([1]), sequence_id=1, sequence_start=number == 0, sequence_end=number == 7)
+            assert stream.take(8) == list(range(1, 9))
         job = two[0].post("/v2/models/echo/jobs", {"key": "k", "rows": [{"X": [1]}], "more": True}, bearer(ann)).json
         for method, tail in (("GET", ""), ("GET", "/results"), ("POST", "/rows"), ("POST", "/cancel")):
             asked = (method, f"/v2/jobs/{job['id']}{tail}", {"first": 1, "rows": []} if tail == "/rows" else None)

@@ -10,8 +10,6 @@ from inferbus_gateway.access.records import Key, digest_of
 MAX_REMEMBERED = 16384
 MAX_HEADER_BYTES = 16384
 
-_HOW = "send the header `Authorization: Bearer KEY`"
-
 
 class Keyring:
     def __init__(self, clock: Callable[[], float]) -> None:
@@ -63,7 +61,7 @@ class Keyring:
             raise InferError(Code.UNAVAILABLE, "this gateway has yet to read its keys from Redis; retry shortly")
         words = (header or b"").split()
         if len(words) != 2 or words[0].lower() != b"bearer" or len(header or b"") > MAX_HEADER_BYTES:
-            raise unauthenticated(f"this server needs a key; {_HOW}")
+            raise unauthenticated("this server needs a key; send it as a Bearer token in the Authorization header")
         if known := self._keys.get(digest_of(words[1])):
             identity = known[1]
         elif self.verify_token is not None and words[1].count(b".") == 2:
