@@ -15,6 +15,8 @@ FAILURE_REASONS = ("REJECTED", "CANCELED", "BACKEND", "OTHER")  # Triton's metri
 FIRST_RESPONSE_NS = "first_response_ns"
 FIRST_RESPONSE_BOUNDS_MS = (100, 500, 2000, 5000, math.inf)
 REDELIVERIES, RESTARTS = "redeliveries", "restarts"
+UNLIKE_SHAPES = "unlike_shapes"  # batches that left requests of another shape waiting
+STEP_MEASURES = ("count", "ns", "compute_ns")
 # A time's bin is the bit length of its ticks, which is cheap enough for every request. Bin 6 ends at 1 ms.
 TICK_NS = 15625
 _BUCKET_RATIO = 1.05
@@ -32,6 +34,11 @@ def phase_ns(phase: str) -> str:
 def of_batches(rows: int, measure: str) -> str:
     """`measure` is "count", or a phase."""
     return f"batch:{rows}:{measure}"
+
+
+def of_step(index: int, measure: str) -> str:
+    """Of an ensemble's step, counted from 0 in its config. "ns" runs from the call to its answer."""
+    return f"step:{index}:{measure}"
 
 
 def in_bucket(measure: str, ns: int) -> str:

@@ -29,6 +29,7 @@ class Statistics:
         self._successes = [0] * len(_SUCCESS_COUNTERS)
         self._succeeded_at_ns = 0
         self._batches: dict[int, list[int]] = {}  # by rows: how many, then the time in each phase
+        self._steps: dict[int, list[int]] = {}  # by index: the step measures
 
     def succeeded(self, sent: Sequence[int], rows: int, started_ns: int, compute: Compute) -> None:
         """Count the requests of one batch, given when each was sent."""
@@ -66,6 +67,13 @@ class Statistics:
         totals[2] += compute.infer_ns
         totals[3] += compute.output_ns
         self.on_change()
+
+    def stepped(self, index: int, called_ns: int, compute: Compute) -> None:
+        """Count an answer from one of an ensemble's steps."""
+        totals = self._steps.get(index) or self._steps.setdefault(index, [0, 0, 0])
+        totals[0] += 1
+        totals[1] += time.monotonic_ns() - called_ns
+        totals[2] += compute.input_ns + compute.infer_ns + compute.output_ns
 
     def failed(self, error: InferError, total_ns: int, reason: str) -> None:
         self._counts[counters.failures("CANCELED" if error.code is Code.CANCELLED else reason)] += 1
@@ -114,4 +122,8 @@ class Statistics:
         for rows, totals in batches.items():
             for measure, total in zip(("count", *counters.PHASES), totals, strict=True):
                 counts[counters.of_batches(rows, measure)] = total
+        steps, self._steps = self._steps, {}
+        for index, totals in steps.items():
+            for measure, total in zip(counters.STEP_MEASURES, totals, strict=True):
+                counts[counters.of_step(index, measure)] = total
         return counts

@@ -80,7 +80,7 @@ class RedisRegistry:
 
     async def counts(self) -> Counts:
         totals, held = await self._run(scripts.COUNTS)
-        counts = {Counter(*json.loads(key)): int(value) for key, value in zip(totals[::2], totals[1::2], strict=True)}
+        counts = {_counter_of(key): int(value) for key, value in zip(totals[::2], totals[1::2], strict=True)}
         for waiting in held:
             for fields, value in json.loads(waiting):
                 counts[Counter(*fields)] = counts.get(Counter(*fields), 0) + value
@@ -204,3 +204,8 @@ def _field(counter: Counter) -> str:
 
 def _ms(seconds: float) -> int:
     return int(seconds * 1000)
+
+
+@lru_cache(2**16)  # gateways read every counter again and again, and keep several readings
+def _counter_of(key: bytes) -> Counter:
+    return Counter(*json.loads(key))

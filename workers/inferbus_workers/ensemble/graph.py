@@ -27,6 +27,7 @@ class Step:
     outputs: Mapping[str, str]
     condition: Condition | None = None
     at: FieldPath = ()  # in the ensemble's config
+    index: int = 0
 
     @property
     def reads(self) -> list[str]:
@@ -61,6 +62,7 @@ def written_steps(config: Message) -> list[Step]:
             dict(sorted(step.output_map.items())),
             _condition(config, f"{RUN_IF}{index}") or _condition(config, f"{RUN_IF}{step.model_name}"),
             ("ensemble_scheduling", "step", index),
+            index,
         )
         for index, step in enumerate(config.ensemble_scheduling.step)
     ]

@@ -158,7 +158,7 @@ class _Pass:
                 self._stream = _Stream(run, self, step)
             elif not run.over:
                 self._unanswered += 1
-                run.call(step, self._tensors, partial(self._replied, step))
+                run.call(step, self._tensors, partial(self._replied, step, time.monotonic_ns()))
         if self._unanswered or run.over:
             return
         if self._stream is not None:  # last, so that every copy finds all else done
@@ -177,10 +177,11 @@ class _Pass:
         if self._parent is not None:
             self._parent.branch_ended()
 
-    def _replied(self, step: Step, reply: Reply) -> None:
+    def _replied(self, step: Step, called_ns: int, reply: Reply) -> None:
         del self._run.calls[step]
         self._unanswered -= 1
         if reply.error is None:
+            self._run.wiring.ensemble.statistics.stepped(step.index, called_ns, reply.compute)
             self._take(step, reply)
         else:
             self._run.fail_in(step, reply.error)

@@ -86,14 +86,18 @@ class Batcher(Generic[T]):
         candidates = group if max_waste is None else _near_in_length(group, self._policy.max_rows, max_waste)
         return list(itertools.islice(candidates, self._how_many(candidates, now_ns)))
 
-    def pop(self, batch: list[T]) -> None:
-        """Remove what `peek` has just given."""
+    def pop(self, batch: list[T]) -> bool:
+        """Remove what `peek` has just given, and say whether it leaves behind requests of another shape or length."""
         self._count -= len(batch)
         group = self._alone or self._groups[batch[0].shapes]
         for item in batch:
             group.remove(item)
-        if not group and group is not self._alone:
-            del self._groups[batch[0].shapes]
+        if group is self._alone:
+            return False
+        if group:
+            return self._policy.max_waste is not None
+        del self._groups[batch[0].shapes]
+        return bool(self._groups)
 
     def take(self, now_ns: int) -> list[T]:
         if batch := self.peek(now_ns):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from inferbus import counters
 from inferbus.bus.base import Bus
 from inferbus.config.as_json import config_to_json
 from inferbus.errors import Code, InferError
@@ -162,7 +163,8 @@ class DynamicScheduler(InstanceScheduler):
                 batch, rows = _first_rows(batch, seating.most_rows(lane, lowest, sum(job.rows for job in batch)))
             if self._instances.reserve(lane, rows, lowest):
                 self._suspect_runs = bool(batch[0].crashes)
-                batcher.pop(batch)
+                if batcher.pop(batch):
+                    self.statistics.count(counters.UNLIKE_SHAPES)
                 if batcher is self._background:
                     self._share.started(sum(job.rows for job in batch))
                     lane.background = not self.decoupled  # whose calls may be for the streams of earlier batches
