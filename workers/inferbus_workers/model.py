@@ -184,7 +184,7 @@ class Model:
         wanted = rollout.stable if rollout else max(self.expected_versions)
         if rollout is None and self.rollout != view.rollout(self.name) and self.default:
             wanted = self.default.number  # until the load that the change calls for
-        self.default = self.versions[choose_default(wanted, self.default and self.default.number, peers)]
+        self.default = self.versions[choose_default(wanted, self.default.number if self.default else None, peers)]
         self._settling = self.default.number != wanted
         candidate = self.versions.get(rollout.on_trial) if rollout and rollout.on_trial is not None else None
         if not (rollout and candidate and candidate is not self.default and is_everywhere(candidate.number, peers)):

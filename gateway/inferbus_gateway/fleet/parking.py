@@ -52,7 +52,8 @@ class _Lot:
             with contextlib.suppress(InferError):
                 for name in remembered.keys() | catalog.parked.keys():
                     if (parked := remembered.get(name)) != catalog.parked.get(name):
-                        await self._registry.put_order(PARKED_PREFIX + name, parked and parked.model_dump_json())
+                        text = parked.model_dump_json() if parked else None
+                        await self._registry.put_order(PARKED_PREFIX + name, text)
 
     async def keep_queues(self) -> None:
         """A consumer that takes nothing tells every caller that its request is not forsaken."""

@@ -34,7 +34,7 @@ class Rollout(BaseModel, frozen=True):
     stable: int  # answers the requests that name no version
     candidate: int | None = None
     previous: int | None = None  # the stable version before a promotion
-    trial: Trial = Trial()
+    trial: Trial = Trial.model_validate({})
     lapses_above: int | None = None  # a version newer than this ends the rollout
     reason: str = ""  # for rolling back
     counted_before: dict[int, dict[str, int]] = {}  # the two versions' counters when the trial began
