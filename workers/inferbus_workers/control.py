@@ -40,7 +40,7 @@ class Control:
         sources.on_change.append(self._take_offers)
         self._fleet = fleet = sources.join_fleet(reporter.id, registry, reporter.note_state_change)
         wishes = Wishes(self._wants, self._standing_override)
-        self._arrivals = fleet and Arrivals(models, loader, fleet, wishes, reporter.note_state_change)
+        self._arrivals = Arrivals(models, loader, fleet, wishes, reporter.note_state_change) if fleet else None
         reporter.fleet = fleet.record if fleet else None
 
     async def start(self, mode: str, asked: Sequence[str] | None) -> Sequence[str]:

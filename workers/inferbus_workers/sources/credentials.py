@@ -38,7 +38,7 @@ def settings_for(address: Address, variables: Variables, cloud_identity: bool) -
     return given if signs_in or cloud_identity else given | {"skip_signature": True}
 
 
-def _for_s3(address: Address, entry: Any, variables: Variables) -> tuple[dict[str, str], bool]:
+def _for_s3(address: Address, entry: Any, variables: Variables) -> tuple[dict[str, Any], bool]:
     listed = entry or {}
     profile = _aws_profile(listed.get("profile") or variables.get("AWS_PROFILE") or "default", variables)
     from_variables = [variables.get(f"AWS_{name}") for name in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "SESSION_TOKEN")]

@@ -87,7 +87,8 @@ class Sharer:
                 offer, load = self._offers[name]
                 stamp, size = await offer.stamp(), await offer.size()
                 shares[name] = Share(repository=offer.where.rpartition("/")[0], stamp=stamp, size=size, load=load)
-            if earlier != shares.get(name) and self._record.published.pop(name, None):
+            if earlier != shares.get(name) and name in self._record.published:
+                del self._record.published[name]
                 self._sent.pop(name, None)
                 self._left_garbage = True
         self._record.shares = shares
