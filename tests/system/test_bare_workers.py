@@ -41,8 +41,8 @@ def test_orders_and_rollouts_reach_a_bare_worker(repository, tmp_path, threads):
     def instances(worker, model):
         return [each for each in worker.descendants() if any(word.startswith(model) for word in each.cmdline())]
 
-    def ys(model, **options):
-        return set(threads.map(lambda _: gateway.infer(model, {"X": floats([1])}, **options)["Y"].item(), range(20)))
+    def ys(model):
+        return set(threads.map(lambda _: gateway.infer(model, {"X": floats([1])})["Y"].item(), range(20)))
 
     add_python(repository, "first"), add_python(repository, "spare")
     flags = f"--model-repository={repository}", "--model-control-mode=explicit", "--load-model=first"
@@ -66,6 +66,11 @@ def test_orders_and_rollouts_reach_a_bare_worker(repository, tmp_path, threads):
         with pytest.raises(InferenceServerException, match="could not convert"):
             client.load_model("later")
         assert ys("later") == {3}
+
+        add_python(repository, "first", versions=[2])
+        start = {"action": "start", "version": 2, "trial": {}}
+        assert gateway.post("/v2/repository/models/first/rollout", start).status == 200
+        assert len(instances(bare, "first")) == 2
 
         client.unload_model("around", unload_dependents=True)
         eventually(lambda: not instances(bare, "later"))

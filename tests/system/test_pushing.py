@@ -63,16 +63,23 @@ def test_a_push_that_does_not_load_changes_nothing_even_for_a_later_worker(fleet
         answers.add(fleet.y("steady"))
     assert "could not convert" in pushing.result().stderr
     assert (answers, fleet.status("innocent"), fleet.front.get("/v2/health/ready").status) == ({2}, 404, 200)
+    with redis_client.Redis.from_url(fleet.redis.url) as registry:
+        registry.flushall()
     with fleet.worker() as later:
         later.wait_for_log("the worker is ready")
         assert "loaded model 'steady'" in later.log and "cannot load" not in later.log
-    fleet.models("remove", "steady")
+    assert fleet.y("steady") == 2
 
 
 def test_a_mistake_in_a_config_is_found_before_anything_is_sent(fleet, repository):
     folder = add_python(repository, "typo", config=BATCHED + tensor("inptu", "Z"))
     assert "config.pbtxt:5" in fleet.models("push", folder, status=1).stderr
-    assert "has no model" in fleet.models("push", folder / "1", status=1).stderr
+
+
+def test_a_model_that_no_worker_takes_is_kept_only_on_request(fleet, repository):
+    folder = add_python(repository, "picky", config=BATCHED + parameter("inferbus.labels", "site=far"))
+    assert "no worker takes model 'picky'" in fleet.models("push", folder, status=1).stderr
+    assert "served by 0 of" in fleet.models("push", folder, "--allow-unserved").stdout
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=["interrupted", "killed"])
@@ -87,7 +94,6 @@ def test_a_push_that_ends_while_its_model_hangs_is_undone(fleet, repository, tmp
     with redis_client.Redis.from_url(fleet.redis.url) as registry:  # rather than wait for its lease to end
         registry.delete(*registry.keys("*:role:push"), "nothing")
     eventually(lambda: fleet.y("quick") == 1 and fleet.status("stuck") == 404)
-    fleet.models("remove", "quick")
 
 
 def test_what_is_pushed_outlives_both_brokers_and_wins_over_a_repository(repository, tmp_path):
