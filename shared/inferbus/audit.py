@@ -27,6 +27,7 @@ FORMAT = 1
 KEPT = 10_000  # on each shelf
 MAX_FIELD_CHARS = 300
 STORE_PATIENCE_S = 1.0
+_SEARCHED_CHARS = 1024  # for credentials; anyone can have a long name refused
 
 # Anyone can be refused, and some clients register memory for every request. Neither may push the rest out.
 _CHANGES, _REFUSALS, _MEMORY = _SHELVES = ("changes", "refusals", "memory")
@@ -86,7 +87,7 @@ async def record(
     """Never raises. With no registry, or one that is down, there is only the log line."""
     time = datetime.datetime.now(datetime.UTC).strftime("%FT%T.%fZ")
     texts = (actor.who or "anonymous", actor.source, action, target, outcome, detail)
-    entry = Record(FORMAT, time, *(redacted(sendable(text))[:MAX_FIELD_CHARS] for text in texts))
+    entry = Record(FORMAT, time, *(redacted(sendable(text[:_SEARCHED_CHARS]))[:MAX_FIELD_CHARS] for text in texts))
     _log.info("audit", extra={logs.AUDIT_FIELD: msgspec.structs.asdict(entry)})
     if registry is None:
         return

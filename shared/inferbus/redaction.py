@@ -13,7 +13,7 @@ _PATTERNS = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
         r"(://)[^\s/]{1,4096}(?=@)",  # a NATS token takes the user's place, so that goes too
-        r"(://[^\s/:@]{0,256}:)(?!\d{1,5}/)[^\s@]{1,256}(?=@)",  # a password with a slash in it
+        r"(://[^\s/:@]{0,256}+:)(?!\d{1,5}/)[^\s:@]{1,256}+(?=@)",  # a password with a slash in it
         r"(\bbearer[ \t]{1,8})(?=[\w.~+/=-]{16}|[a-z]{0,16}\d)[\w.~+/=-]+",
         r"(\bauthorization['\"]?[:=,] ?(?:b?['\"])?+(?:(?:basic|bearer) )?+)[^\s'\"]+",
         r"(ibk\d_)[0-9a-f]{8,}",  # an API key, or most of one

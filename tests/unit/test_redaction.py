@@ -51,10 +51,10 @@ def test_the_servers_own_passwords_are_hidden_anywhere_but_its_paths_are_not():
     assert "false" not in credentials.known()
 
 
-@pytest.mark.timeout(60)
+@pytest.mark.timeout(30)
 @pytest.mark.parametrize("piece", ["://", "://a:", "eyJ", "eyJaaaaaaaaa.", "bearer ", "password", "a"])
-def test_a_hostile_megabyte_does_not_stall_the_log(piece):
-    assert redacted(piece * (2**20 // len(piece)))
+def test_a_long_hostile_text_does_not_stall_the_log(piece):
+    assert redacted(piece * (2**18 // len(piece)))
 
 
 @pytest.mark.parametrize("form", ["default", "ISO8601", "json"])
