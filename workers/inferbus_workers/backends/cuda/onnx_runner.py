@@ -79,7 +79,7 @@ class OnnxRunner:
         for name in wanted:
             binding.bind_output(name, "cuda", self.device.ordinal)
         try:
-            self.session.run_with_iobinding(binding, _graph_options(_NO_GRAPH) if self._uses_graphs else None)
+            self.session.run_with_iobinding(binding, _run_options(_NO_GRAPH if self._uses_graphs else None))
         except RuntimeError as error:  # with a binding, the runtime no longer says by its type whose fault it was
             if device_error(error) or "Got invalid dimensions" not in str(error):
                 raise
@@ -112,7 +112,7 @@ class OnnxRunner:
         binding = self._bound(fixed_inputs)
         for name, tensor in fixed_outputs.items():
             binding.bind_output(name, *self._described(tensor))
-        run = partial(self.session.run_with_iobinding, binding, _graph_options(next(self._graph_ids)))
+        run = partial(self.session.run_with_iobinding, binding, _run_options(next(self._graph_ids)))
         try:
             run()  # the first run under an id captures
         except Exception as error:
@@ -159,9 +159,11 @@ class OnnxRunner:
         return session
 
 
-def _graph_options(graph_id: int) -> Any:
+def _run_options(graph_id: int | None) -> Any:
     options = ort.RunOptions()
-    options.add_run_config_entry("gpu_graph_id", str(graph_id))
+    options.log_severity_level = 4  # fatal; it would print an error that it also raises, with the value at fault
+    if graph_id is not None:
+        options.add_run_config_entry("gpu_graph_id", str(graph_id))
     return options
 
 
