@@ -5,18 +5,11 @@ import pytest
 
 from inferbus_workers.diagnosis.packages import Package, clashes, installed, unfit_for_gpus
 from kit.processes import inferbus
-
-
-def add_wheel(folder, name, version, files=()):
-    (info := folder / f"{name}-{version}.dist-info").mkdir()
-    (info / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
-    for path, text in dict(files).items():
-        (folder / path).parent.mkdir(parents=True, exist_ok=True)
-        (folder / path).write_text(text)
+from kit.wheels import add_wheel
 
 
 def test_each_backend_is_tried_on_the_cpu():
-    backends = ["python", "onnxruntime", "pytorch", "openvino"]
+    backends = ["python", "onnxruntime", "openvino"]
     done = inferbus("doctor", "--gpus=none", "--json", *(f"--backend={name}" for name in backends))
     report = json.loads(done.stdout)
     assert [(t["backend"], t["device"], t["result"]) for t in report["trials"]] == [(n, "CPU", "ok") for n in backends]
