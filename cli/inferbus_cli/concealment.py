@@ -5,16 +5,15 @@ import ctypes
 import os
 from pathlib import Path
 
-from pydantic import BaseModel
-
 from inferbus import credentials
 from inferbus.cluster_file import read_cluster_file
+from inferbus_cli.settings import Common
 
 _PR_SET_DUMPABLE = 4
 _ARGUMENTS_FIELD = 45  # of /proc/PID/stat, counted after the name: where arguments, then variables, start and end
 
 
-def conceal_credentials(settings: BaseModel) -> None:
+def conceal_credentials(settings: Common) -> None:
     credentials.remember_settings(settings.model_dump(mode="json"))
     credentials.remember_variables(os.environ)
     if not credentials.known():
@@ -22,7 +21,7 @@ def conceal_credentials(settings: BaseModel) -> None:
     with contextlib.suppress(OSError, ValueError):  # a sandbox's /proc may not have the addresses
         _overwrite_in_start_up_strings()
     # Under `up` the same user can read the passwords in a file, so shutting out debuggers would gain nothing.
-    if read_cluster_file() is None:
+    if not settings.allow_debuggers and read_cluster_file() is None:
         ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, *[ctypes.c_ulong(0)] * 4)
 
 

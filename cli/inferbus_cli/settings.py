@@ -58,6 +58,7 @@ class Common(BaseModel, protected_namespaces=()):
     log_model_output: Literal["records", "raw"] = Field(
         "records", description="raw passes on what models print as it is, so that it could imitate a record"
     )
+    allow_debuggers: bool = Field(False, description="let its user's other processes, models too, read its memory")
     metrics_config: list[str] = Field(
         [], description="counter_latencies, summary_latencies, summary_quantiles or histogram_latencies, as KEY=VALUE"
     )

@@ -77,6 +77,7 @@ class Cluster:
             broker.cables.append(cable)
         redis, *nats = (f"{self._password}@{LOOPBACK}:{cable.port}" for cable in member.cables)
         member.variables = {
+            "INFERBUS_ALLOW_DEBUGGERS": "true",  # or only root could count its open files
             "INFERBUS_REDIS": f"redis://:{redis}",
             "INFERBUS_NATS": ",".join(f"nats://chaos:{address}" for address in nats),
         }
