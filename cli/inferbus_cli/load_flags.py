@@ -3,10 +3,12 @@
 import argparse
 import re
 import resource
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from inferbus.errors import SetupError, quoted
+from inferbus_cli.tables import printable
 from inferbus_loadtest.perf.traffic import Inputs, Traffic
 
 MAX_LEVELS = 1000
@@ -46,6 +48,10 @@ def check_shapes_are_used(flags: argparse.Namespace, traffic: Sequence[Traffic])
 def allow_many_connections() -> None:
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def say(progress: str) -> None:
+    print(printable(progress), file=sys.stderr, flush=True)
 
 
 def duration(zero_too: bool = False) -> Callable[[str], float]:

@@ -44,6 +44,7 @@ _TOOLS = {
     "brokers": ("inferbus_cli.broker_setup", "Write passwords, users and configuration for a NATS and a Redis."),
     "demo": ("inferbus_cli.demo.run", "Serve a pretrained text model, and send it a sentence."),
     "perf": ("inferbus_cli.perf", "Measure models' throughput and latency under load, on any KServe v2 server."),
+    "tune": ("inferbus_cli.tune", "Search for the batching, instances and threads that serve a model best."),
     "bench": ("inferbus_cli.bench", "Run one of the project's benchmarks on this machine."),
     "chaos": ("inferbus_cli.chaos", "Break a cluster on loopback under traffic, and account for every request."),
 }

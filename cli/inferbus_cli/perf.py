@@ -16,7 +16,7 @@ from inferbus_cli import load_flags
 from inferbus_cli.broker_settings import NatsSettings
 from inferbus_cli.flags import add_flags
 from inferbus_cli.http_client import add_server_flags, credentials_from, tls_from, url_from
-from inferbus_cli.load_flags import duration, levels, number, whole
+from inferbus_cli.load_flags import duration, levels, number, say, whole
 from inferbus_cli.tables import printable, table_of
 from inferbus_loadtest.perf import tables
 from inferbus_loadtest.perf.measure import measure
@@ -93,11 +93,11 @@ async def _sweep(flags: argparse.Namespace, runs: list[Run]) -> None:
         load_flags.check_shapes_are_used(flags, traffic)
         for each in traffic:
             for note in each.notes:
-                _say(f"note: {each.model}: {note}")
+                say(f"note: {each.model}: {note}")
         for load in loads or [Load(callers) for callers in flags.concurrency or [1]]:
             runs += (measured := await measure(target, traffic, load, rule))
             for run in measured:
-                _say(tables.progress(run))
+                say(tables.progress(run))
             if silent := [run for run in measured if run.failed and not run.requests]:
                 raise SetupError(f"every request failed: {next(iter(silent[0].errors))}")
 
@@ -135,7 +135,3 @@ def _as_text(runs: Sequence[Run]) -> str:
         parts.append(["Where the time went, as means", *table_of(stages)])
     parts.append([printable(line) for line in tables.warnings(runs)])
     return "\n\n".join("\n".join(lines) for lines in parts if lines)
-
-
-def _say(line: str) -> None:
-    print(printable(line), file=sys.stderr, flush=True)
