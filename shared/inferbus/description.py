@@ -37,6 +37,8 @@ class Description(Struct, frozen=True):
     sequences: bool = False
     at_most_once: bool = False
     background_batch_s: float = 0.05
+    fingerprint: str = ""  # of its own files and parameters
+    steps: tuple[tuple[str, int | None], ...] = ()  # an ensemble's models, with the versions that it asks for
 
     @property
     def sole_input(self) -> Port | None:
@@ -61,3 +63,14 @@ async def describe(caller: "Caller", model: str, version: int | None, timeout_s:
     except (IndexError, InferError, msgspec.DecodeError):
         problem = f"the worker of model {quoted(model)} did not describe it; upgrade the worker"
         raise InferError(Code.UNIMPLEMENTED, problem) from None
+
+
+async def fingerprints(caller: "Caller", model: Description, timeout_s: float) -> dict[str, str]:
+    """Of a model and of its steps at any depth, which other workers may serve. By name, and any version asked for."""
+    found, steps = {model.name: model.fingerprint}, list(model.steps)
+    for name, version in steps:
+        if (key := name if version is None else f"{name}/{version}") not in found:
+            step = await describe(caller, name, version, timeout_s)
+            found[key] = step.fingerprint
+            steps += step.steps
+    return found

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from kit.processes import INFERBUS, Process, eventually, inferbus, is_running
-from kit.repository import BATCHED, add_model, add_python, tensor
+from kit.repository import BATCHED, add_ensemble, add_model, add_python, step, tensor
 from kit.server import serving
 
 RAISES, SLOW = -1, -4
@@ -68,6 +68,17 @@ def test_a_pipe_goes_through_a_model_that_calls_another(repository, tmp_path):
     flags = ["--input-format=lines", "-o", tmp_path / "out.csv", "--model-repository", repository, "--keep-inputs"]
     subprocess.run([*INFERBUS, "batch", "caller", "-", *flags], input=b"1 2\n\n3\n", check=True, timeout=170)
     assert (tmp_path / "out.csv").read_text() == 'line,text,Y,error\n1,1 2,"[2.0,4.0]",\n3,3,[6.0],\n'
+
+
+def test_an_output_is_not_taken_for_done_once_a_step_of_its_model_has_changed(repository, tmp_path):
+    add_ensemble(repository, "chain", step("picky", {"X": "X"}, {"Y": "Y"}), config=BATCHED)
+    (source := tmp_path / "in.csv").write_text("X\n1\n")
+    arguments = ["batch", "chain", source, "-o", tmp_path / "out.csv", "--model-repository", repository]
+    assert inferbus(*arguments).returncode == 0
+    with (repository / "picky/1/model.py").open("a") as code:
+        code.write("# retrained\n")
+    again = inferbus(*arguments)
+    assert again.returncode == 1 and "model 'picky' has changed" in again.stderr
 
 
 def test_the_input_is_never_the_output(repository, tmp_path):

@@ -31,8 +31,10 @@ def answer(label=b"yes"):
     return {"label": np.array([label], object), "score": np.float32([0.1]), "vector": np.float16([1, 2.5])}
 
 
-def destination(path, overwrite=False):
-    return Destination(argparse.Namespace(output=str(path), output_format=None, overwrite=overwrite))
+def destination(path, overwrite=False, mix=False):
+    return Destination(
+        argparse.Namespace(output=str(path), output_format=None, overwrite=overwrite, allow_model_change=mix)
+    )
 
 
 def convert(source, path, label=b"yes"):
@@ -46,9 +48,10 @@ def convert(source, path, label=b"yes"):
     return path
 
 
-def count_to(last, path, overwrite=False, identity="same", stop_at=None):
+def count_to(last, path, overwrite=False, identity="same", stop_at=None, model="old", mix=False):
     """Gives the row from which it went on."""
-    with written(destination(path, overwrite), Layout(["n"], {}, "error"), {"input": identity}) as output:
+    to = destination(path, overwrite, mix)
+    with written(to, Layout(["n"], {}, "error"), {"input": identity}, {"m": model}) as output:
         for number in range(resumed_from := output.rows, last):
             if number == stop_at:
                 raise KeyboardInterrupt
@@ -184,3 +187,16 @@ def test_the_time_left_counts_only_the_rows_of_this_run(monkeypatch):
     assert progress.status(now=1) == "5,000 of 10,000 rows (50%), 2 failed, waiting"
     progress.done += 500
     assert progress.status(now=10) == "5,500 of 10,000 rows (55%), 2 failed, 50 rows/s, 1 min 30 s left"
+
+
+@pytest.mark.parametrize("ending", FORMATS)
+@pytest.mark.parametrize("stop_at", [4, None])
+@pytest.mark.parametrize("choice", ["overwrite", "mix"])
+def test_rows_of_a_model_that_has_changed_are_kept_or_dropped_only_when_asked(tmp_path, ending, stop_at, choice):
+    path = tmp_path / f"out.{ending}"
+    with contextlib.suppress(KeyboardInterrupt):
+        count_to(9, path, stop_at=stop_at)
+    with pytest.raises(SetupError, match=f"model 'm' has changed since it answered {stop_at or 9} rows"):
+        count_to(9, path, model="new")
+    assert count_to(9, path, model="new", **{choice: True}) == (0 if choice == "overwrite" else stop_at or 9)
+    assert numbers_in(path) == list(range(9))

@@ -16,6 +16,7 @@ from inferbus.errors import LoadError
 from inferbus_workers.cache.lookup import ResponseCache, digest_of
 from inferbus_workers.ensemble.scheduler import EnsembleScheduler, FindPart
 from inferbus_workers.facilities import Facilities
+from inferbus_workers.fingerprint import fingerprint_of
 from inferbus_workers.fleet.dormant import Dormant, Role
 from inferbus_workers.fleet.residency import Residency
 from inferbus_workers.fleet.terms import read_terms
@@ -102,6 +103,7 @@ class Builder:
         )
         # Also for a model that is not cached, since an ensemble around it may be.
         digest = await asyncio.to_thread(digest_of, source.folder, files) if store else b""
+        fingerprint = await asyncio.to_thread(fingerprint_of, source.folder, files, source.config)
         version: ServedVersion
         if is_ensemble(source.config):
             with source.blamed():
@@ -111,7 +113,7 @@ class Builder:
             size = await asyncio.to_thread(lambda: sum(path.stat().st_size for path in files if path.is_file()))
             version = await self._start_within_memory(model, source, labels, statistics, size)
         self._checkouts[version] = checkout
-        version.load_s = time.monotonic() - began
+        version.load_s, version.fingerprint = time.monotonic() - began, fingerprint
         version.digest = digest + source.config.SerializeToString(deterministic=True)
         if version.config.response_cache.enable and store is not None:
             version.cache = ResponseCache(store, self._facilities.bus)

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
+from inferbus.description import fingerprints
 from inferbus.errors import InferError, SetupError
 from inferbus.mapping.feeding import Run, feed
 from inferbus.mapping.mapper import Mapper
@@ -63,9 +64,10 @@ def run(flags: argparse.Namespace) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that what is done is saved
     with calling(flags) as (caller, on_loop):
         mapper: Mapper = on_loop(Mapper.open(caller, flags.model, options))
+        models = on_loop(fingerprints(caller, mapper.model, options.timeout_s))
         with (
             read_columns(flags, mapper.model, (to.path, to.partial)) as columns,
-            written(to, Layout.of(mapper.model, options.outputs, columns), _identity(flags, columns)) as output,
+            written(to, Layout.of(mapper.model, options.outputs, columns), _identity(flags, columns), models) as output,
         ):
             if not output.was_finished:
                 _run_rows(flags, mapper, on_loop, columns, output)

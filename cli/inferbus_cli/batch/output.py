@@ -17,7 +17,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from inferbus.errors import SetupError
+from inferbus.errors import SetupError, quoted
 from inferbus_cli.batch.layout import Layout, Line
 from inferbus_cli.batch.parquet_writer import ParquetWriter
 from inferbus_cli.batch.writers import CsvWriter, JsonLinesWriter, Writer
@@ -41,6 +41,7 @@ class _Note(Struct, frozen=True):
     size: int = 0
     replaces: Stamp | None = None  # the file that --overwrite gave up
     finished: Stamp | None = None
+    models: dict[str, str] = {}  # their fingerprints
 
 
 def add_writing_flags(parser: argparse.ArgumentParser) -> None:
@@ -48,6 +49,7 @@ def add_writing_flags(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", required=True, metavar="FILE", help="a .jsonl, .csv, .tsv or .parquet file")
     add("--output-format", choices=_FORMATS, type=str.lower, help="(default: by the name's ending)")
     add("--overwrite", action="store_true", help="replace an output that another run, or anything else, has made")
+    add("--allow-model-change", action="store_true", help="keep the rows that an earlier form of the model answered")
 
 
 class Destination:
@@ -62,6 +64,7 @@ class Destination:
         if self.format not in _FORMATS:
             raise SetupError(f"cannot tell a format from the name {path}; pass --output-format {'|'.join(_FORMATS)}")
         self.overwrite: bool = flags.overwrite
+        self.allows_model_change: bool = flags.allow_model_change
         self.partial = path.with_name(f"{path.name}.partial")
         self.note = path.with_name(f".{path.name}.inferbus")
 
@@ -72,13 +75,17 @@ class Destination:
 
 
 @contextlib.contextmanager
-def written(destination: Destination, layout: Layout, identity: dict[str, str]) -> Iterator["Output"]:
-    """`identity` names whatever decides the output's rows. Only a block that ends well puts the file in place."""
+def written(
+    destination: Destination, layout: Layout, identity: dict[str, str], models: dict[str, str] | None = None
+) -> Iterator["Output"]:
+    """`identity` and `models` decide the output's rows. Only a block that ends well puts the file in place."""
     identity = identity | {"output format": destination.format, "set of columns": repr(layout.names)}
     with contextlib.ExitStack() as stack:
         with _writing(destination):
             file = stack.enter_context(_locked(destination))
-            output = Output(destination, file, destination.new_writer(layout), identity)
+            output = Output(
+                destination, file, destination.new_writer(layout), _Note(FORMAT, identity, models=models or {})
+            )
         try:
             yield output
         except BaseException:
@@ -89,11 +96,11 @@ def written(destination: Destination, layout: Layout, identity: dict[str, str]) 
 
 
 class Output:
-    def __init__(self, destination: Destination, file: IO[bytes], writer: Writer, identity: dict[str, str]) -> None:
+    def __init__(self, destination: Destination, file: IO[bytes], writer: Writer, fresh: _Note) -> None:
         self._to, self._file, self._writer = destination, file, writer
         self._pending: list[Line] = []
         self._pending_bytes, self._saved_at = 0, time.monotonic()
-        self._note = self._resumed(identity)
+        self._note = self._resumed(fresh)
         self.was_finished = self._note.finished is not None
         if not (self.was_finished or self._note.size):
             self._write_note()  # first, so that no rows ever lie there without an owner
@@ -144,24 +151,38 @@ class Output:
             if self._writer.converts:
                 to.partial.unlink()
 
-    def _resumed(self, identity: dict[str, str]) -> _Note:
-        to, note = self._to, self._read_note()
+    def _resumed(self, fresh: _Note) -> _Note:
+        to, note, identity = self._to, self._read_note(), fresh.identity
         present, size = _stamp(to.path), os.fstat(self._file.fileno()).st_size
         if note and note.identity == identity:
             if present and note.finished == present and not to.overwrite:
+                self._may_keep(note, fresh)
                 if self._writer.converts:  # a kill may have come between the rename and the tidying
                     self._file.truncate(0)
                 return note
             if size >= note.size and (present in (None, note.replaces) or (to.overwrite and note.finished != present)):
-                self._file.truncate(note.size)
-                return replace(note, replaces=present, finished=None)
+                kept = note if self._may_keep(note, fresh) else fresh
+                self._file.truncate(kept.size)
+                return replace(kept, replaces=present, finished=None, models=fresh.models)
         changed = [what for what in identity if note and note.identity.get(what) != identity[what]]
         if not to.overwrite and (present or (size and (changed or not note))):
             path = to.path if present else to.partial
             own = note and changed and (note.finished == present or not present)
             whose = f"is from a run with another {changed[0]}" if own else "exists, and is not this run's work"
             raise SetupError(f"{path} {whose}; choose another name with -o, or pass --overwrite to replace it")
-        return _Note(FORMAT, identity, replaces=present)
+        return replace(fresh, replaces=present)
+
+    def _may_keep(self, note: _Note, fresh: _Note) -> bool:
+        """Rows of two models must not meet in one file unasked. Raises if no flag says what to do."""
+        changed = [name for name, fingerprint in fresh.models.items() if note.models.get(name) != fingerprint]
+        if not (changed and note.rows) or self._to.allows_model_change:
+            return True
+        if self._to.overwrite:
+            return False
+        raise SetupError(
+            f"model {quoted(changed[0])} has changed since it answered {note.rows:,} rows of {self._to.path}; "
+            "pass --overwrite to start afresh, or --allow-model-change to keep them"
+        )
 
     def _append(self) -> None:
         if self._pending:

@@ -16,6 +16,7 @@ from inferbus.messages import Reply, sequence_of
 from inferbus.protos import Message
 from inferbus.tasks import spawn
 from inferbus_workers.cache.lookup import ResponseCache
+from inferbus_workers.ensemble.graph import steps_of
 from inferbus_workers.instance.frames import Frame
 from inferbus_workers.safety import runs_at_most_once
 from inferbus_workers.scheduling.background import read_background_policy
@@ -41,6 +42,7 @@ class ServedVersion(abc.ABC):
         self.runs_once = runs_at_most_once(config)
         self.cache: ResponseCache | None = None
         self.digest = b""  # of its files, where a cache may need it
+        self.fingerprint = ""  # coarser than that, and always there
         self.trial = b""  # while a candidate answers some of its requests
         self.token = secrets.token_hex(8)
         self.load_s = 0.0
@@ -138,7 +140,11 @@ class ServedVersion(abc.ABC):
             return Reply.failure(InferError(Code.UNAVAILABLE, f"model {quoted(config.name)} cannot run: {self.broken}"))
         inputs, outputs = (tuple(Port.of(config_to_json(t)) for t in side) for side in (config.input, config.output))
         kinds = self.decoupled, self.keeps_state, self.runs_once, read_background_policy(config).batch_s
-        return Description(config.name, config.max_batch_size, inputs, outputs, *kinds).as_reply(self.number)
+        steps = (
+            tuple((step.model, step.version) for step in steps_of(config)) if config.ensemble_scheduling.step else ()
+        )
+        description = Description(config.name, config.max_batch_size, inputs, outputs, *kinds, self.fingerprint, steps)
+        return description.as_reply(self.number)
 
     def _check_once_and_streamed(self, delivery: Delivery) -> None:
         model = quoted(self.config.name)
