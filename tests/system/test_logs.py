@@ -165,3 +165,11 @@ def test_a_model_finds_no_credentials_in_its_own_process_or_its_workers(reposito
 def test_a_misspelt_flag_is_not_repeated_with_its_password():
     refusal = inferbus("worker", f"--redsi=redis://:{PASSWORD}@host").stderr
     assert "--redsi=redis://***@host" in refusal and PASSWORD not in refusal
+
+
+def test_a_model_that_check_imports_gets_no_credentials(repository, tmp_path):
+    tells = f"import os; open({str(tmp_path / 'seen')!r}, 'w').write(repr(os.environ))\n{LOOSE_TONGUE}"
+    add_model(repository, "talker", CONFIG, {"model.py": tells})
+    given = {"INFERBUS_REDIS": f"redis://:{PASSWORD}@host", "AZURE_STORAGE_KEY": PASSWORD, "MODELS_OWN": "kept"}
+    assert inferbus("check", repository, **given).returncode == 0
+    assert "MODELS_OWN" in (seen := (tmp_path / "seen").read_text()) and PASSWORD not in seen
