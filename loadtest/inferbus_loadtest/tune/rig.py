@@ -50,7 +50,7 @@ class Rig:
         [port] = free_ports(1)
         flags = [f"--http-address={LOOPBACK}", f"--http-port={port}", "--allow-grpc=false", "--allow-metrics=false"]
         flags += ["--model-control-mode=explicit", *(f"--load-model={name}" for name in (job.model, *job.steps))]
-        self._server = Member("the server", [*job.serve, *flags], f"http://{LOOPBACK}:{port}\n", log_file)
+        self._server = Member("the server", [*job.serve, *flags], f"HTTP     http://{LOOPBACK}:{port}", log_file)
         self._target = HttpTarget(f"{LOOPBACK}:{port}", Access())
         self._rule = Rule(job.run_s / 6, job.run_s, 1, math.inf, LEAST_REQUESTS, most_s=3 * job.run_s)
 
