@@ -7,20 +7,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inferbus.bus.nats import NatsBus, jetstream
+from inferbus.bus.nats import NatsBus
 from inferbus.errors import Code, InferError
 from inferbus.jobs import queue, records, subjects
 from inferbus.jobs.office import keeping_jobs
 from inferbus.jobs.records import Order
-from inferbus.jobs.rows import pack_row, unpack_answer, unpack_row
+from inferbus.jobs.rows import pack_row, unpack_row
 from inferbus.jobs.shelf import request
 from inferbus.jobs.sweeper import sweep
-from inferbus.mapping.rows import RowResult
 from inferbus.memory.pool import Pool
 from inferbus_workers.jobs.hand import Hand
-from kit.server import floats
-
-ROWS = [pack_row(number) for number in range(20)]
+from kit.jobs import ROWS, answer, code_of, hands_of, submit, values_of
 
 
 @pytest.fixture
@@ -31,37 +28,6 @@ async def store(nats):
         store.now, store.clock = 0, lambda: store.now
         yield store
     await bus.close()
-
-
-async def submit(store, key="k", owner="a", model="m", rows=ROWS, more=False):
-    return await store.add(owner, (await store.open(owner, key, Order(model), 100)).id, 0, rows, more)
-
-
-async def hands_of(store, owner="a"):
-    await (taker := queue.Taker(store.shelf, "m", owner)).open()
-    hands = []
-    while claim := await taker.take():
-        hands += filter(None, [await Hand.of(store, owner, claim)])
-    await taker.close()
-    return hands
-
-
-async def answer(hand, value=0):
-    for place, _ in hand.unanswered():
-        await hand.note(place, RowResult(place, {"Y": floats(value)}))
-    await hand.save()
-    hand.claim.tell(hand.store.shelf.link, jetstream.ACK)
-    await hand.store.shelf.link.flush()
-
-
-async def values_of(store, job, owner="a"):
-    return [unpack_answer(0, each).outputs["Y"].item() for each in (await store.results(owner, job.id, 0))[1]]
-
-
-async def code_of(call):
-    with pytest.raises(InferError) as raised:
-        await call
-    return raised.value.code
 
 
 async def test_of_two_workers_with_one_part_only_the_first_stores_its_answers(store):
@@ -110,11 +76,11 @@ async def test_an_owner_cannot_see_or_touch_anothers_job_and_has_keys_of_its_own
 
 
 async def test_waiting_rows_are_counted_by_model_with_no_worker(store):
-    assert await queue.waiting_rows(store.shelf.link) == {}
+    assert await queue.waiting_rows(store.shelf) == {}
     jobs = [await submit(store), await submit(store, owner="b"), await submit(store, "other", model="модель.* 1")]
-    assert await queue.waiting_rows(store.shelf.link) == {"m": 40, "модель.* 1": 20}
+    assert await queue.waiting_rows(store.shelf) == {"m": 40, "модель.* 1": 20}
     await store.cancel("a", jobs[0].id)
-    assert await queue.waiting_rows(store.shelf.link) == {"m": 20, "модель.* 1": 20}
+    assert await queue.waiting_rows(store.shelf) == {"m": 20, "модель.* 1": 20}
 
 
 async def test_a_job_expires_once_it_has_been_over_for_its_time_and_leaves_nothing(store):

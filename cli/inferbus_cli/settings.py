@@ -211,7 +211,13 @@ class Probes(BaseModel):
     health_address: str = Field(LOOPBACK, description="address for that port")
 
 
-class GatewaySettings(Probes, Front, Brokers):
+class JobLimits(BaseModel):
+    job_bytes_per_owner: int = Field(
+        64 * 2**30, ge=0, description="rows and results that one owner's jobs may hold before it is refused; 0 is any"
+    )
+
+
+class GatewaySettings(Probes, JobLimits, Front, Brokers):
     """Take HTTP and gRPC requests, and publish them for a cluster's workers."""
 
     min_workers: int = Field(
@@ -221,13 +227,13 @@ class GatewaySettings(Probes, Front, Brokers):
     )
 
 
-class WorkerSettings(Probes, Models, Brokers):
+class WorkerSettings(Probes, JobLimits, Models, Brokers):
     """Serve a cluster's queues, with a model repository or with the fleet's models."""
 
     placement: bool = Field(True, description=_PLACEMENT)
 
 
-class UpSettings(Producers, Front, Models):
+class UpSettings(Producers, JobLimits, Front, Models):
     """Run a whole cluster on this machine: NATS, Redis, a gateway and workers."""
 
     workers: int = Field(1, ge=1, le=1024, description="how many workers to run")

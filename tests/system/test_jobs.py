@@ -56,7 +56,9 @@ def server(tmp_path_factory):
         config=BATCHED + parameter("inferbus.at_most_once", "true"),
     )
     loaded = [f"--load-model={name}" for name in ("double", "scale", "picky", "text", "once")]
-    with serving("up", repository, "--model-control-mode=explicit", *loaded) as server:
+    with serving(
+        "up", repository, "--model-control-mode=explicit", "--job-bytes-per-owner=30000000", *loaded
+    ) as server:
         yield server
 
 
@@ -140,6 +142,11 @@ def test_rows_and_results_may_be_larger_than_a_message(client):
     assert [np.array_equal(result.outputs["Y"], 2 * row) for result, row in zip(results, rows, strict=True)] == [
         True
     ] * 6
+
+
+def test_rows_past_an_owners_limit_of_bytes_are_refused(client):
+    refusal = error_of(client.jobs.submit, "double", [bytes(30_000_001)])
+    assert refusal.code is Code.RESOURCE_EXHAUSTED and "--job-bytes-per-owner" in refusal.message
 
 
 def test_a_job_waits_for_a_model_that_has_no_worker_yet(server, client):

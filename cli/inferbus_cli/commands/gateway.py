@@ -16,7 +16,7 @@ async def run(settings: GatewaySettings, stopping: asyncio.Event) -> None:
     pool = Pool(settings.tensor_memory_bytes)
     async with (
         joined(settings, pool) as (bus, registry),
-        keeping_jobs(bus, registry) as jobs,
+        keeping_jobs(bus, registry, settings.job_bytes_per_owner) as jobs,
         parking(bus, registry, enabled=not settings.min_workers),
         listening(settings, bus, registry, pool, settings.min_workers, jobs) as gateway,
         answering_probes(settings.health_address, settings.health_port, gateway.service.why_not_ready),

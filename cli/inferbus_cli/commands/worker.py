@@ -30,7 +30,7 @@ async def run(settings: WorkerSettings, stopping: asyncio.Event) -> None:
 
     async with (
         joined(settings, pool) as (bus, registry),
-        keeping_jobs(bus, registry) as jobs,
+        keeping_jobs(bus, registry, settings.job_bytes_per_owner) as jobs,
         answering_probes(settings.health_address, settings.health_port, why_not_ready),
     ):
         worker = new_worker(settings, bus, registry, pool, ContentStore(bus.link))

@@ -79,10 +79,16 @@ class Record(Struct):
     failed: int = 0
     sealed: bool = False
     cancelled: bool = False
+    row_bytes: int = 0  # of the rows that are not yet counted as answered
+    answer_bytes: int = 0
 
     @property
     def has_work(self) -> bool:
         return self.answered < self.rows and not self.cancelled
+
+    def count_answers(self, part: "Part") -> None:
+        self.answered, self.failed = self.answered + part.count, self.failed + part.failed
+        self.row_bytes, self.answer_bytes = self.row_bytes - part.row_bytes, self.answer_bytes + part.answer_bytes
 
     def has_expired(self, now: float) -> bool:
         return not self.has_work and now >= self.changed_at + self.keep_s
@@ -104,6 +110,8 @@ class Part(Struct):
     failed: int = 0
     tries: int = 0  # of the first unanswered row, counted once workers have been lost with this part
     content: bytes | list[int] = b""  # a `Content`, or the numbers of the messages that hold it
+    row_bytes: int = 0  # as they were submitted
+    answer_bytes: int = 0
 
     @property
     def done(self) -> bool:

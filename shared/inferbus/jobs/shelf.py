@@ -26,12 +26,21 @@ _CHECK_LINK_S = 0.2
 _REPLICAS = 3
 _MISSING = (10014, 10037, 10059)  # a consumer, a message, a stream
 _CONFLICTS = (10071, 10164)
+_NO_ROOM = (10002, 10023)  # in the account, or on the server
 _LATEST_ONLY = {"max_msgs_per_subject": 1}
 _STREAMS: dict[str, Mapping[str, object]] = {
     subjects.RECORDS: _LATEST_ONLY,
     subjects.DATA: _LATEST_ONLY,
     subjects.WORK: {"retention": "workqueue"},
 }
+
+
+class FullError(InferError):
+    """Nothing can be written, though things can be read and deleted."""
+
+    def __init__(self) -> None:
+        problem = "JetStream's disk is full; cancel a job, wait for some to expire, or raise its max_file_store"
+        super().__init__(Code.RESOURCE_EXHAUSTED, problem)
 
 
 class _Message(Struct):
@@ -69,10 +78,15 @@ class Shelf:
         size, name = min(PIECE_BYTES, self.link.max_message_bytes - 1024), secrets.token_hex(8)
         if len(content) <= min(size, inline_bytes):
             return content
-        return [
-            await self._publish(subjects.data(job_id, f"{name}-{at}"), content[at : at + size], None) or NEW
-            for at in range(0, len(content), size)
-        ]
+        numbers: list[int] = []
+        try:
+            for at in range(0, len(content), size):
+                piece = content[at : at + size]
+                numbers.append(await self._publish(subjects.data(job_id, f"{name}-{at}"), piece, None) or NEW)
+        except FullError:  # or each attempt would take what room has been made
+            await self.drop(numbers)
+            raise
+        return numbers
 
     async def unstow(self, stowed: bytes | list[int]) -> bytes:
         if isinstance(stowed, bytes):
@@ -92,11 +106,8 @@ class Shelf:
         with contextlib.suppress(InferError):  # gone already, or left for the next sweep
             await self.api(f"STREAM.MSG.DELETE.{stream}", {"seq": revision, "no_erase": True})
 
-    async def purge(self, stream: str, pattern: str) -> None:
-        await self.api(f"STREAM.PURGE.{stream}", {"filter": pattern})
-
     async def delete_each(self, stream: str, pattern: str) -> None:
-        """Purging by subject makes nats-server 2.9 move a stream's consumers past messages that are still wanted."""
+        """After a purge by subject, nats-server 2.9 counts the room as still taken, and its consumers skip messages."""
         after = 0
         while message := await self._message(stream, {"seq": after + 1, "next_by_subj": pattern}):
             await self.delete(stream, after := message.seq)
@@ -123,6 +134,8 @@ class Shelf:
     async def _publish(self, subject: str, payload: bytes, replacing: int | None) -> int | None:
         headers = None if replacing is None else {"Nats-Expected-Last-Subject-Sequence": str(replacing)}
         ack = await self._ask(subject, payload, headers)
+        if ack.get("error", {}).get("err_code") in _NO_ROOM:
+            raise FullError
         return None if _has_error(ack, _CONFLICTS) else int(ack["seq"])
 
     async def _ask(self, subject: str, payload: bytes, headers: dict[str, str] | None = None) -> Any:

@@ -10,21 +10,23 @@ import msgspec
 from inferbus import tasks
 from inferbus.errors import Code, InferError, invalid, quoted
 from inferbus.jobs import queue, records, subjects
+from inferbus.jobs.parts import Parts
+from inferbus.jobs.quota import Quota
 from inferbus.jobs.records import Content, Job, Order, Part, Record
-from inferbus.jobs.shelf import NEW, Shelf
+from inferbus.jobs.shelf import NEW, FullError, Shelf
 
-DEQUEUE_S = 1  # that a cancellation waits for; the rest goes on behind it
+TRIM_S = 1  # that a cancellation waits for; the rest goes on behind it
 PAGE_JOBS = 200
 PAGE_ROWS = 4096
 PAGE_BYTES = 512 * 1024
 
-_decode_content = msgspec.msgpack.Decoder(Content).decode
-
 
 class JobStore:
-    def __init__(self, shelf: Shelf, clock: Callable[[], float] = time.time) -> None:
+    def __init__(self, shelf: Shelf, clock: Callable[[], float] = time.time, owner_bytes: int = 0) -> None:
         self.shelf = shelf
+        self.parts = Parts(shelf)
         self.clock = clock
+        self.quota = Quota(owner_bytes, self._bytes_of, lambda: self.clock())
 
     async def open(self, owner: str, key: str, order: Order, keep_s: float) -> Record:
         """The job that has this key, made now if there is none."""
@@ -48,10 +50,13 @@ class JobStore:
         record, _ = await self.read(owner, job_id)
         end, stored, checksum = first + len(rows), record.rows, record.checksum
         _check_addition(record, first, rows, more)
+        await self.quota.spend(owner, sum(map(len, rows[stored - first :])))
+        sizes: dict[int, int] = {}  # of the parts, by their first rows
         while stored < end:
             part = await self._add_part(
                 owner, record, stored, records.next_part(stored, rows, stored - first), checksum
             )
+            sizes[stored] = part.row_bytes
             stored, checksum = stored + part.count, part.checksum
         self.shelf.link.post(subjects.NOTICES, b"")
         while True:
@@ -60,6 +65,7 @@ class JobStore:
             if record.sealed or (record.rows >= stored and more):
                 break
             if stored > record.rows:
+                record.row_bytes += sum(size for row, size in sizes.items() if row >= record.rows)
                 record.rows, record.checksum = stored, checksum
             if not more and record.rows != end:
                 raise records.key_taken(record.key, f"{record.rows} rows, and these are only {end}")
@@ -73,10 +79,8 @@ class JobStore:
 
     async def page_of_jobs(self, owner: str, after: str) -> tuple[list[Job], str]:
         """Some of an owner's jobs, and what to ask after for the rest, if there may be any."""
-        names = await self.shelf.counts(subjects.RECORDS, subjects.record(owner, "*"))
-        slots = sorted(slot for name in names if (slot := name.rpartition(".")[2]) > after)
-        reads = (self.shelf.get(subjects.RECORDS, subjects.record(owner, slot), Record) for slot in slots[:PAGE_JOBS])
-        found = [each[0] for each in await asyncio.gather(*reads) if each and not each[0].has_expired(self.clock())]
+        slots = [slot for slot in await self._slots_of(owner) if slot > after]
+        found = await self._unexpired(owner, slots[:PAGE_JOBS])
         return [record.as_job() for record in found], slots[PAGE_JOBS - 1] if len(slots) > PAGE_JOBS else ""
 
     async def results(self, owner: str, job_id: str, start: int) -> tuple[Job, list[bytes]]:
@@ -85,8 +89,8 @@ class JobStore:
         page: list[bytes] = []
         room = min(PAGE_BYTES, self.shelf.link.max_message_bytes // 2)
         while (row := start + len(page)) < record.answered and len(page) < PAGE_ROWS:
-            first, part = await self._part_with(job_id, row)
-            for stowed in (await self.content_of(part)).answers[row - first :]:
+            first, part = await self.parts.with_row(job_id, row)
+            for stowed in (await self.parts.content_of(part)).answers[row - first :]:
                 answer = await self.shelf.unstow(stowed) if isinstance(stowed, bytes) or not page else None
                 if answer is None or ((room := room - len(answer)) < 0 and page):
                     return record.as_job(), page
@@ -95,30 +99,28 @@ class JobStore:
 
     async def cancel(self, owner: str, job_id: str) -> Job:
         """What has been answered stays readable. A job that is done stays so."""
-        await self.settle(owner, job_id)
-        while True:
-            record, revision = await self.read(owner, job_id)
-            if record.as_job().state == "done":
-                return record.as_job()
-            was_cancelled, record.cancelled = record.cancelled, True
-            if was_cancelled or await self._write(owner, record, revision):
-                self.shelf.link.post(subjects.NOTICES, job_id.encode())
-                await asyncio.wait([tasks.spawn(self.dequeue(owner, record))], timeout=DEQUEUE_S)
-                return record.as_job()
+        try:
+            record = await self._mark_cancelled(owner, job_id)
+        except FullError:  # this is how room is made, so it must work with none
+            await self.parts.drop_from(job_id, (await self.settle(owner, job_id)).answered)
+            record = await self._mark_cancelled(owner, job_id)
+        if record.cancelled:
+            self.quota.forget(owner)
+            self.shelf.link.post(subjects.NOTICES, job_id.encode())
+            await asyncio.wait([tasks.spawn(self.trim(owner, record))], timeout=TRIM_S)
+        return record.as_job()
 
     async def settle(self, owner: str, job_id: str) -> Record:
         """Count the answers that follow those counted. It looks again after writing, so none is ever missed."""
         while True:
             record, revision = await self.read(owner, job_id)
-            counted = record.answered
-            while record.has_work and record.answered < counted + PAGE_ROWS:
-                found = await self.part(job_id, record.answered)
-                if found is None or not found[0].done:
-                    break
-                record.answered, record.failed = record.answered + found[0].count, record.failed + found[0].failed
-            if record.answered == counted:
+            if not await self._count_answers(record, record.answered + PAGE_ROWS):
                 return record
-            await self._write(owner, record, revision)
+            try:
+                await self._write(owner, record, revision)
+            except FullError:  # results stay readable
+                await self._count_answers(record, record.rows)
+                return record
 
     async def read(self, owner: str, job_id: str) -> tuple[Record, int]:
         found = await self.shelf.get(subjects.RECORDS, subjects.record(owner, records.slot_of(job_id)), Record)
@@ -126,39 +128,70 @@ class JobStore:
             raise records.no_such_job(job_id)
         return found
 
-    async def part(self, job_id: str, first: int) -> tuple[Part, int] | None:
-        return await self.shelf.get(subjects.DATA, subjects.data(job_id, first), Part)
-
-    async def content_of(self, part: Part) -> Content:
-        return _decode_content(await self.shelf.unstow(part.content))
-
-    async def put_part(self, job_id: str, first: int, part: Part, content: Content, replacing: int) -> int | None:
-        """The new revision, or None if another process was first."""
-        old, part.content = part.content, await self.shelf.stow(job_id, msgspec.msgpack.encode(content))
-        revision = await self.shelf.put(subjects.data(job_id, first), part, replacing)
-        await self.shelf.drop(old if revision else part.content)
-        return revision
-
     async def dequeue(self, owner: str, record: Record) -> None:
         with contextlib.suppress(InferError):  # workers drop what is left, and so does a sweep
             await self.shelf.delete_each(subjects.WORK, subjects.work(record.order.model, owner, record.id))
 
+    async def trim(self, owner: str, record: Record) -> None:
+        """Leave nothing of a cancelled job but its results."""
+        await self.dequeue(owner, record)
+        with contextlib.suppress(InferError):  # a sweep does it again
+            await self.parts.drop_from(record.id, record.answered)
+
     async def purge(self, owner: str, record: Record) -> None:
         """All but its record, which goes last so that this can be done again."""
         await self.dequeue(owner, record)
-        await self.shelf.purge(subjects.DATA, subjects.data(record.id, "*"))
+        await self.shelf.delete_each(subjects.DATA, subjects.data(record.id, "*"))
+
+    async def _mark_cancelled(self, owner: str, job_id: str) -> Record:
+        while True:
+            settled = await self.settle(owner, job_id)
+            if settled.as_job().state in ("done", "cancelled"):
+                return settled
+            record, revision = await self.read(owner, job_id)
+            await self._count_answers(record, settled.answered)  # those that a full disk kept from being noted
+            if record.as_job().state != "done":
+                record.cancelled, record.row_bytes = True, 0
+                if await self._write(owner, record, revision):
+                    return record
+
+    async def _count_answers(self, record: Record, until: int) -> bool:
+        """Whether there were any."""
+        counted = record.answered
+        while record.has_work and record.answered < until:
+            found = await self.parts.get(record.id, record.answered)
+            if found is None or not found[0].done:
+                break
+            record.count_answers(found[0])
+        return record.answered > counted
+
+    async def _slots_of(self, owner: str) -> list[str]:
+        names = await self.shelf.counts(subjects.RECORDS, subjects.record(owner, "*"))
+        return sorted(name.rpartition(".")[2] for name in names)
+
+    async def _unexpired(self, owner: str, slots: Sequence[str]) -> list[Record]:
+        reads = (self.shelf.get(subjects.RECORDS, subjects.record(owner, slot), Record) for slot in slots)
+        return [each[0] for each in await asyncio.gather(*reads) if each and not each[0].has_expired(self.clock())]
+
+    async def _bytes_of(self, owner: str) -> int:
+        slots, size = await self._slots_of(owner), 0
+        for at in range(0, len(slots), PAGE_JOBS):
+            size += sum(
+                each.row_bytes + each.answer_bytes for each in await self._unexpired(owner, slots[at : at + PAGE_JOBS])
+            )
+        return size
 
     async def _make_room(self, owner: str) -> None:
         await self.shelf.ensure_streams()
-        if len(await self.shelf.counts(subjects.RECORDS, subjects.record(owner, "*"))) >= records.MAX_JOBS:
+        if len(await self._slots_of(owner)) >= records.MAX_JOBS:
             problem = f"this owner has {records.MAX_JOBS} jobs, which is the limit"
             raise InferError(Code.RESOURCE_EXHAUSTED, f"{problem}; let some expire, and put more rows in each")
 
     async def _add_part(self, owner: str, record: Record, first: int, rows: Sequence[bytes], checksum: int) -> Part:
         """An attempt that was cut short may have left a part here, of another length. That one stands."""
-        part = Part(len(rows), records.checksum_of(rows, checksum))
-        if not await self.put_part(record.id, first, part, Content([], list(rows)), NEW):
-            if (found := await self.part(record.id, first)) is None:
+        part = Part(len(rows), records.checksum_of(rows, checksum), row_bytes=sum(map(len, rows)))
+        if not await self.parts.put(record.id, first, part, Content([], list(rows)), NEW):
+            if (found := await self.parts.get(record.id, first)) is None:
                 raise InferError(Code.ABORTED, "the job was being changed by another process; retry")
             if found[0].count <= part.count and found[0].checksum != records.checksum_of(
                 rows[: found[0].count], checksum
@@ -167,16 +200,6 @@ class JobStore:
             part = found[0]
         await queue.enqueue(self.shelf, owner, record, first, part.count)
         return part
-
-    async def _part_with(self, job_id: str, row: int) -> tuple[int, Part]:
-        if found := await self.part(job_id, row):
-            return row, found[0]
-        first = row - row % records.PART_ROWS
-        while found := await self.part(job_id, first):
-            if row < first + found[0].count:
-                return first, found[0]
-            first += found[0].count
-        raise InferError(Code.INTERNAL, f"row {row} of job {job_id} is no longer in JetStream's files")
 
     async def _write(self, owner: str, record: Record, revision: int) -> int | None:
         record.changed_at = self.clock()

@@ -7,7 +7,7 @@ import random
 from inferbus.errors import InferError
 from inferbus.jobs import queue, subjects
 from inferbus.jobs.records import Record
-from inferbus.jobs.shelf import NEW
+from inferbus.jobs.shelf import NEW, FullError
 from inferbus.jobs.store import JobStore
 
 log = logging.getLogger(__name__)
@@ -20,10 +20,14 @@ async def keep_sweeping(store: JobStore) -> None:
     while True:
         await asyncio.sleep(SWEEP_EVERY_S * random.uniform(0.25, 0.5))
         try:
-            if await store.shelf.api(f"STREAM.INFO.{subjects.RECORDS}") and await _takes_turn(store):
-                await sweep(store)
+            await sweep_if_due(store)
         except InferError as error:
             log.debug("cannot sweep the jobs now: %s", error)
+
+
+async def sweep_if_due(store: JobStore) -> None:
+    if await store.shelf.api(f"STREAM.INFO.{subjects.RECORDS}") and await _takes_turn(store):
+        await sweep(store)
 
 
 async def sweep(store: JobStore) -> None:
@@ -39,8 +43,8 @@ async def sweep(store: JobStore) -> None:
             if record.has_expired(store.clock()):
                 await store.purge(owner, record)
                 await shelf.delete(subjects.RECORDS, revision)
-            elif record.cancelled and record.id in queued:
-                await store.dequeue(owner, record)
+            elif record.cancelled and (record.id in queued or await store.parts.get(record.id, record.answered)):
+                await store.trim(owner, record)
             elif record.has_work and record.id not in queued and record.changed_at < began_at - SWEEP_EVERY_S / 4:
                 await _queue_again(store, owner, await store.settle(owner, record.id))
         except InferError as error:
@@ -52,13 +56,16 @@ async def sweep(store: JobStore) -> None:
 async def _takes_turn(store: JobStore) -> bool:
     swept_at, revision = await store.shelf.get(subjects.RECORDS, subjects.SWEEP, float) or (0, NEW)
     due = abs(store.clock() - swept_at) >= SWEEP_EVERY_S
-    return due and bool(await store.shelf.put(subjects.SWEEP, store.clock(), revision))
+    try:
+        return due and bool(await store.shelf.put(subjects.SWEEP, store.clock(), revision))
+    except FullError:  # only a sweep makes room, so then everyone sweeps
+        return True
 
 
 async def _queue_again(store: JobStore, owner: str, record: Record) -> None:
     first = record.answered
     while first < record.rows:
-        if (found := await store.part(record.id, first)) is None:
+        if (found := await store.parts.get(record.id, first)) is None:
             log.error("job %s has lost its rows from number %d on; cancel it, and submit it again", record.id, first)
             return
         if not found[0].done:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Self
+from typing import NamedTuple, Self
 
 from inferbus.bus.nats import jetstream
 from inferbus.errors import Code, InferError
@@ -15,6 +15,12 @@ from inferbus.mapping.rows import RowResult
 INLINE_ANSWER_BYTES = 64 * 1024  # a larger one is stored at once, so that a part stays small
 
 
+class _Answer(NamedTuple):
+    stowed: bytes | list[int]
+    size: int
+    failed: bool
+
+
 @dataclass(eq=False)
 class Hand:
     store: JobStore
@@ -24,7 +30,7 @@ class Hand:
     part: Part
     content: Content
     revision: int | None  # none once another worker has stored its own answers
-    _early: dict[int, tuple[bytes | list[int], bool]] = field(default_factory=dict)  # ahead of an unanswered row
+    _early: dict[int, _Answer] = field(default_factory=dict)  # ahead of an unanswered row
     _unsaved: bool = False
 
     @classmethod
@@ -32,9 +38,11 @@ class Hand:
         """None if there is nothing to do, and then the claim has been ended."""
         try:
             record, _ = await store.read(owner, claim.job_id)
-            found = None if record.cancelled else await store.part(claim.job_id, claim.first)
+            found = None if record.cancelled else await store.parts.get(claim.job_id, claim.first)
             if found and not found[0].done:
-                return cls(store, owner, claim, record.order, found[0], await store.content_of(found[0]), found[1])
+                return cls(
+                    store, owner, claim, record.order, found[0], await store.parts.content_of(found[0]), found[1]
+                )
             await store.settle(owner, claim.job_id)
         except InferError as error:
             if error.code is not Code.NOT_FOUND:
@@ -47,12 +55,11 @@ class Hand:
         return enumerate(list(self.content.rows), self.part.answered)
 
     async def note(self, place: int, result: RowResult) -> None:
-        stowed: bytes | list[int]
-        if len(stowed := pack_answer(result)) > INLINE_ANSWER_BYTES:
-            stowed = await self.store.shelf.stow(self.claim.job_id, stowed, INLINE_ANSWER_BYTES)
-        self._early[place], part = (stowed, result.error is not None), self.part
+        stowed = await self.store.shelf.stow(self.claim.job_id, packed := pack_answer(result), INLINE_ANSWER_BYTES)
+        self._early[place], part = _Answer(stowed, len(packed), result.error is not None), self.part
         while part.answered in self._early:
-            answer, failed = self._early.pop(part.answered)
+            answer, size, failed = self._early.pop(part.answered)
+            part.answer_bytes += size
             self.content.answers.append(answer)
             del self.content.rows[0]
             part.answered, part.failed, part.tries, self._unsaved = part.answered + 1, part.failed + failed, 0, True
@@ -64,5 +71,5 @@ class Hand:
     async def save(self) -> None:
         if self._unsaved and self.revision is not None:
             job_id, first, *_ = self.claim
-            self.revision = await self.store.put_part(job_id, first, self.part, self.content, self.revision)
+            self.revision = await self.store.parts.put(job_id, first, self.part, self.content, self.revision)
         self._unsaved = False

@@ -1,0 +1,53 @@
+"""The parts of jobs on the shelf, with the pieces that hold what is too large for them."""
+
+import msgspec
+
+from inferbus.errors import Code, InferError
+from inferbus.jobs import records, subjects
+from inferbus.jobs.records import Content, Part
+from inferbus.jobs.shelf import FullError, Shelf
+
+_decode_content = msgspec.msgpack.Decoder(Content).decode
+
+
+class Parts:
+    def __init__(self, shelf: Shelf) -> None:
+        self._shelf = shelf
+
+    async def get(self, job_id: str, first: int) -> tuple[Part, int] | None:
+        return await self._shelf.get(subjects.DATA, subjects.data(job_id, first), Part)
+
+    async def content_of(self, part: Part) -> Content:
+        return _decode_content(await self._shelf.unstow(part.content))
+
+    async def put(self, job_id: str, first: int, part: Part, content: Content, replacing: int) -> int | None:
+        """The new revision, or None if another process was first."""
+        old, part.content = part.content, await self._shelf.stow(job_id, msgspec.msgpack.encode(content))
+        try:
+            revision = await self._shelf.put(subjects.data(job_id, first), part, replacing)
+        except FullError:
+            await self._shelf.drop(part.content)
+            part.content = old
+            raise
+        await self._shelf.drop(old if revision else part.content)
+        return revision
+
+    async def with_row(self, job_id: str, row: int) -> tuple[int, Part]:
+        if found := await self.get(job_id, row):
+            return row, found[0]
+        first = row - row % records.PART_ROWS
+        while found := await self.get(job_id, first):
+            if row < first + found[0].count:
+                return first, found[0]
+            first += found[0].count
+        raise InferError(Code.INTERNAL, f"row {row} of job {job_id} is no longer in JetStream's files")
+
+    async def drop_from(self, job_id: str, row: int) -> None:
+        for subject in await self._shelf.counts(subjects.DATA, subjects.data(job_id, "*")):
+            first = subject.rpartition(".")[2]
+            if first.isdecimal() and int(first) >= row and (found := await self.get(job_id, int(first))):
+                part, revision = found
+                answers = (await self.content_of(part)).answers if part.answered else []
+                await self._shelf.delete(subjects.DATA, revision)
+                for stowed in (part.content, *answers):
+                    await self._shelf.drop(stowed)
