@@ -64,7 +64,7 @@ class Seaweed(Process):
     def upload(self, folder, prefix):
         for path in sorted(folder.rglob("*")):
             if path.is_file():
-                self.store.put(f"{prefix}/{path.relative_to(folder)}", path.read_bytes())
+                self.store.put(f"{prefix}/{path.relative_to(folder)}", path.read_bytes(), use_multipart=False)
 
     def stop(self):
         self.child.kill()  # it takes ten seconds to end by itself

@@ -1,9 +1,12 @@
 import itertools
 import json
 import socket
-from contextlib import ExitStack
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
+from io import StringIO
+from types import SimpleNamespace
 
-from kit.processes import INFERBUS, Nats, Process, Redis, inferbus
+from inferbus_cli.main import main
+from kit.processes import INFERBUS, Nats, Process, Redis
 from kit.server import Server, floats, json_request
 
 
@@ -34,9 +37,15 @@ class Fleet:
         return self.front
 
     def models(self, *arguments, status=0):
-        result = inferbus("models", *arguments, **self.variables)
-        assert result.returncode == status, result.stderr
-        return result
+        """In this process, which saves starting one."""
+        code, brokers = 0, [f"--nats={self.nats.url}", f"--redis={self.redis.url}"]
+        with redirect_stdout(StringIO()) as out, redirect_stderr(StringIO()) as errors:
+            try:
+                main(["models", *map(str, arguments), *brokers])
+            except SystemExit as ending:
+                code = ending.code
+        assert code == status, errors.getvalue()
+        return SimpleNamespace(stdout=out.getvalue(), stderr=errors.getvalue())
 
     def y(self, model):
         return self.front.infer(model, {"X": floats([1])})["Y"].item()
