@@ -89,7 +89,7 @@ async def _push(flags: argparse.Namespace) -> None:
                 registry, content, parcels, advance, flags.timeout_secs, not flags.allow_unserved
             )
     print(
-        f"pushed {printable(', '.join(parcels))}: {_shown(size)}, of which {_shown(content.sent_bytes)} had to be sent"
+        f"pushed {printable(', '.join(parcels))}: {_shown(size)}, of which {_shown(min(size, content.sent_bytes))} had to be sent"
     )
     if not workers:
         print("no worker is running, so nothing has tried to load it", file=sys.stderr)

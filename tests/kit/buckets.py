@@ -10,14 +10,12 @@ import urllib.request
 from contextlib import ExitStack, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import parse_qs, unquote, urlsplit
+from urllib.parse import parse_qs, quote, unquote, urlsplit
 from xml.sax.saxutils import escape
 
 import pytest
-from obstore.exceptions import BaseError
-from obstore.store import S3Store
 
-from kit.processes import Process, eventually
+from kit.processes import PATIENCE_S, Process, eventually, is_listening
 
 KEYS = {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummysecret"}
 CLOUD_VARIABLES = ("AWS_", "GOOGLE_", "AZURE_", "TRITON_", "IDENTITY_", "GCE_")
@@ -41,34 +39,41 @@ class Seaweed(Process):
         options = {"dir": folder, "ip": "127.0.0.1", "ip.bind": "127.0.0.1", "s3.config": folder / "keys.json"}
         options |= {"s3.port.iceberg": 0, "master.volumeSizeLimitMB": 64, "master.telemetry": "false", **ports}
         options |= {"filer.localSocket": folder / "filer", "s3.localSocket": folder / "s3"}
-        super().__init__([weed, "server", "-s3", *(f"-{k}={v}" for k, v in options.items())], folder / "weed.log")
-        self.host, self._filer = f"127.0.0.1:{ports['s3.port']}", f"http://127.0.0.1:{ports['filer.port']}"
-        self.store = S3Store(
-            "models",
-            endpoint=f"http://{self.host}",
-            access_key_id=key,
-            secret_access_key=secret,
-            client_options={"allow_http": True},
-            retry_config={"max_retries": 0},
-        )
+        # Its volumes stall for the first 20 s, so objects are put straight into the filer's own store.
+        options |= {"filer.saveToFilerLimit": 2**25, "filer.maxMB": 32}
+        command = [weed, "server", "-s3", *(f"-{name}={value}" for name, value in options.items())]
+        super().__init__(command, folder / "weed.log")
+        self.host, self._ports = f"127.0.0.1:{ports['s3.port']}", ports
+        self.wait_for_log("Start Seaweed S3 API Server")
         eventually(self._takes_objects)
 
-    def _takes_objects(self):
-        assert self.child.poll() is None, self.log
-        with suppress(OSError):  # the bucket is a folder of the filer, and may be there already
-            _DIRECT.open(urllib.request.Request(f"{self._filer}/buckets/models/", method="POST"), timeout=10).close()
-        with suppress(OSError, BaseError):
-            return self.store.put("ready", b"1")
-        return None
+    def put(self, key, data):
+        self._ask_filer("PUT", quote(key), data)
+
+    def remove(self, prefix):
+        self._ask_filer("DELETE", f"{quote(prefix)}?recursive=true")
 
     def upload(self, folder, prefix):
         for path in sorted(folder.rglob("*")):
             if path.is_file():
-                self.store.put(f"{prefix}/{path.relative_to(folder)}", path.read_bytes(), use_multipart=False)
+                self.put(f"{prefix}/{path.relative_to(folder)}", path.read_bytes())
 
     def stop(self):
         self.child.kill()  # it takes ten seconds to end by itself
+        for port in self._ports.values():
+            for left in Path("/tmp").glob(f"seaweedfs-*-grpc-{port}.sock"):
+                left.unlink()
         return self.child.wait()
+
+    def _takes_objects(self):
+        with suppress(OSError):
+            self.put("ready", b"1")
+            return is_listening(self._ports["s3.port"])
+        return False
+
+    def _ask_filer(self, method, path, data=None):
+        url = f"http://127.0.0.1:{self._ports['filer.port']}/buckets/models/{path}"
+        _DIRECT.open(urllib.request.Request(url, data, method=method), timeout=PATIENCE_S).close()
 
 
 class MockCloud(ThreadingHTTPServer):

@@ -39,10 +39,8 @@ def test_a_bucket_is_polled_beside_a_folder(s3, repository, tmp_path):
     ) as server:
         assert (y("twice"), y("gone")) == (4, 1)
         assert weights in [path.read_bytes() for path in (tmp_path / "cache").rglob("odd*")]
-        s3.store.put(
-            "polled/here/scale/config.pbtxt", (remote / "scale/config.pbtxt").read_bytes().replace(b'"2"', b'"3"')
-        )
-        s3.store.delete([each["path"] for each in s3.store.list("polled/here/gone").collect()])
+        s3.put("polled/here/scale/config.pbtxt", (remote / "scale/config.pbtxt").read_bytes().replace(b'"2"', b'"3"'))
+        s3.remove("polled/here/gone")
         eventually(lambda: y("twice") == 9)
         eventually(lambda: server.post("/v2/models/gone/infer", json_request(1)).status == 404)
 
