@@ -41,9 +41,11 @@ class InferError(Exception):
 
 
 class UnknownModelError(InferError):
+    """The message names no other model, since it may reach any tenant. Whoever knows the caller can add `served`."""
+
     def __init__(self, model: str, served: list[str]) -> None:
-        super().__init__(Code.NOT_FOUND, f"unknown model {quoted(model)}; this server has {quoted(served)}")
-        self.model, self.served = model, served
+        super().__init__(Code.NOT_FOUND, f"unknown model {quoted(model)}")
+        self.served = served
 
 
 class OverLimitError(InferError):

@@ -93,7 +93,7 @@ def test_a_key_always_meets_the_same_version_and_stays_as_the_share_grows(server
 @pytest.mark.parametrize(
     ("model", "flaw", "trial", "reason"),
     [
-        ("raising", "raise ValueError('a bug')", {"max_slowdown": 0}, "a bug"),
+        ("raising", "raise ValueError('private'.upper())", {"max_slowdown": 0}, "the last with INTERNAL"),
         ("slow", "time.sleep(0.05)", {"max_latency_ms": 40, "max_slowdown": 0}, "95th percentile"),
     ],
 )
@@ -101,7 +101,8 @@ def test_a_bad_candidate_is_rolled_back_and_fails_nobody(server, repository, mod
     add_version(repository, model, first=flaw)
     order(server, model, "start", version=2, trial={"percent": 50, "min_requests": 3, **trial})
     eventually(lambda: version_for(server, model) and rollout_of(server, model)["phase"] == "rolled back")
-    assert reason in rollout_of(server, model)["reason"]
+    assert reason in (shown := rollout_of(server, model)["reason"])
+    assert "PRIVATE" not in shown + server.log  # a model's words may quote a request
     eventually(lambda: server.get(f"/v2/models/{model}").json["versions"] == ["1"])
     assert versions(server, model, 10) == {1: 10}
     assert "rolled back" in order(server, model, "promote", 400)["error"]

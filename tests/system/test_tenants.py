@@ -12,7 +12,7 @@ from tritonclient.utils import InferenceServerException
 from inferbus_gateway.access.key_file import editing
 from kit.keys import add_key, bearer
 from kit.processes import eventually
-from kit.repository import BATCHED, DECOUPLED, add_ensemble, add_model, add_python, step
+from kit.repository import BATCHED, DECOUPLED, add_ensemble, add_model, add_python, parameter, step
 from kit.sequences import OLDEST
 from kit.server import floats, json_request, serving
 
@@ -32,6 +32,17 @@ class TritonPythonModel:
                 time.sleep(0.02)
             sender.send(flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 """
+QUOTER = """
+class TritonPythonModel:
+    def execute(self, requests):
+        raise ValueError([request.inputs()[0].as_numpy().item() for request in requests])
+"""
+IN_PAIRS = "preferred_batch_size: 2 max_queue_delay_microseconds: 60000000"
+UNREPEATABLE = {
+    "once": f"{BATCHED} dynamic_batching {{ {IN_PAIRS} }} {parameter('inferbus.at_most_once', 'true')}",
+    "streaming": f"{BATCHED} dynamic_batching {{ {IN_PAIRS} }} {DECOUPLED}",
+    "stateful": f"{BATCHED} sequence_batching {{ oldest {{ max_candidate_sequences: 8 {IN_PAIRS} }} }}",
+}
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +60,9 @@ def server(keys_file):
     add_python(repository, "tally", "tally", OLDEST)
     add_python(repository, "narrow", "tally", OLDEST.replace("TYPE_UINT64", "TYPE_INT32"))
     add_model(repository, "ticker", f'backend: "python" {BATCHED} {DECOUPLED}', {"model.py": TICKER})
+    add_python(repository, "router", "delegate", "")
+    for name, config in UNREPEATABLE.items():
+        add_model(repository, name, f'backend: "python" {config}', {"model.py": QUOTER})
     add_ensemble(repository, "chain", step("echo", {"X": "X"}, {"Y": "Y"}))
     flags = ["--cache-config=local,size=1000000", "--model-control-mode=explicit", "--load-model=*"]
     flags += [f"--{protocol}-header-forward-pattern=^(authorization|do|inferbus.*)$" for protocol in ("http", "grpc")]
@@ -90,6 +104,33 @@ def test_a_key_for_an_ensemble_runs_its_steps_but_neither_calls_nor_sees_them(se
         assert seen.count("chain") == 2 and "echo" not in seen
         with pytest.raises(InferenceServerException, match=FORBIDDEN):
             client.unload_model("chain", headers=bearer(secret), unload_dependents=True)
+
+
+def test_a_model_that_calls_an_unknown_one_does_not_pass_on_the_names_of_the_rest(server, key):
+    with pytest.raises(InferenceServerException, match=r"unknown model 'absent'$"):
+        call(server, key("a", "infer", ["router"]), "router", parameters={"target": "absent"})
+
+
+@pytest.mark.parametrize("model", UNREPEATABLE)
+def test_an_exception_that_quotes_a_batch_is_shown_only_if_the_batch_is_one_tenants(server, key, model):
+    def errors(*secrets):
+        with server.stream(**bearer(secrets[0])) as first, server.stream(**bearer(secrets[1])) as second:
+            for x, stream in enumerate((first, second), 4141):
+                alone = {"sequence_id": x, "sequence_start": True, "sequence_end": True} if model == "stateful" else {}
+                stream.send(model, floats([x]), **alone)
+            return [str(stream.next()) for stream in (first, second)]
+
+    one, other = key("a"), key("b")
+    assert all("4141" in error and "4142" in error for error in errors(one, one))
+    assert all("other tenants" in error and "414" not in error for error in errors(one, other))
+
+
+def test_the_pages_of_the_fleet_and_its_rollouts_show_a_tenant_only_its_own_models(server, key):
+    owner, stranger = bearer(key("a", "deploy")), bearer(key("b", "deploy", ["tick*"]))
+    assert server.post("/v2/repository/models/narrow/rollout", {"action": "hold"}, owner).status == 200
+    for path in ("/v2/fleet", "/v2/rollouts", "/v2/models/stats"):
+        seen = [server.send("GET", path, headers=each).body.decode() for each in (owner, stranger)]
+        assert "narrow" in seen[0] and not re.search("narrow|echo|chain|host", seen[1])
 
 
 @pytest.mark.parametrize("model", ["tally", "narrow"])

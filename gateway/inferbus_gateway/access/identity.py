@@ -90,9 +90,9 @@ class Identity:
             raise InferError(Code.PERMISSION_DENIED, f"{problem}; {quoted(self.name)} has the role {self.role!s}")
 
     def shown(self, error: Exception) -> Exception:
-        """An error without the names of models that are not this caller's."""
+        """An unknown model's error, with the names of those that this caller may use."""
         if isinstance(error, UnknownModelError):
-            return UnknownModelError(error.model, list(filter(self.sees, error.served)))
+            return InferError(error.code, f"{error}; this server has {quoted(list(filter(self.sees, error.served)))}")
         return error
 
 

@@ -10,7 +10,7 @@ from urllib.parse import quote
 from inferbus.caller import Call, OnEnd
 from inferbus.errors import InferError, invalid, quoted
 from inferbus.messages import TENANT, TENANTS_SEQUENCE_IDS, Parameters, Reply, Request, SequenceId
-from inferbus.registry.records import ModelRecord
+from inferbus.registry.records import ModelRecord, VersionRecord
 from inferbus_gateway.access.accounts import Accounts
 from inferbus_gateway.access.identity import Identity
 from inferbus_gateway.access.keyring import Keyring, revoked
@@ -39,7 +39,7 @@ class Tenancy:
             _read_record(account, model)
         if request.parameters:
             on_reply = _confine(request.parameters, account, model, on_reply)
-        elif account.may_cache:  # any parameter costs a worker time
+        elif account.names_tenant:  # any parameter costs a worker time
             request.parameters = {TENANT: identity.tenant}
         rows = 1
         if request.inputs and (shape := request.inputs[0].shape) and shape[0] > 1:
@@ -181,4 +181,11 @@ def _read_record(account: Account, model: ModelRecord) -> None:
     configs = [version.config for version in model.versions.values()]
     account.record = model
     account.max_rows = max([1, *(config.get("max_batch_size", 0) for config in configs)])
-    account.may_cache = any("ensemble_scheduling" in config or "response_cache" in config for config in configs)
+    account.names_tenant = any(map(_tells_tenants_apart, model.versions.values()))
+
+
+def _tells_tenants_apart(version: VersionRecord) -> bool:
+    """Its worker does so in the cache, and when a batch that cannot be rerun fails."""
+    config = version.config
+    decoupled = config.get("model_transaction_policy", {}).get("decoupled")
+    return bool(decoupled or version.runs_once or "ensemble_scheduling" in config or "response_cache" in config)

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import hashlib
+import logging
 import random
 import time
 from collections.abc import Callable
@@ -10,15 +11,19 @@ from functools import partial
 
 import msgspec
 
+from inferbus import logs
 from inferbus.bus.base import Delivery
 from inferbus.bus.local import LocalDelivery
-from inferbus.errors import Code, InferError
+from inferbus.errors import Code, InferError, quoted
 from inferbus.memory.segments import Handle
 from inferbus.messages import Reply, Request, sequence_of
 from inferbus.registry.rollouts import Rollout
+from inferbus_workers.backends.tracebacks import WITHHELD
 from inferbus_workers.fleet.guard import Guard
 from inferbus_workers.scheduling.relay import Relay
 from inferbus_workers.scheduling.version import ServedVersion
+
+log = logging.getLogger(__name__)
 
 JUDGE_EVERY_S = 0.25
 
@@ -92,7 +97,7 @@ class Canary:
                 arm.note(False, time.monotonic() - began_at)
             elif error.code not in (*_BLAMELESS, Code.INVALID_ARGUMENT) and not self._judged_by_rerun:
                 arm.note(True, 0)
-                self._guard.last_error = error.message if by_candidate else self._guard.last_error
+                self._guard.last_error = error if by_candidate else self._guard.last_error
         delivery.respond(reply)
 
     @property
@@ -128,7 +133,7 @@ class Canary:
 
     def _blame(self, error: InferError) -> None:
         self._guard.candidate.note(True, 0)
-        self._guard.last_error = error.message
+        self._guard.last_error = error
 
     def _forget(self, attempt: Delivery) -> tuple[Delivery | None, float]:
         delivery, began_at = self._trying.pop(attempt)
@@ -142,6 +147,9 @@ class Canary:
             if now - began_at > patience_s and attempt in self._trying and not attempt.request.background:
                 self._give_up(attempt, InferError(Code.DEADLINE_EXCEEDED, f"no answer within {patience_s:.0f} s"))
         if reason := self._guard.verdict():
+            if error := self._guard.last_error:
+                text = quoted(error.message) if logs.choices.error_text else f"{error.code.name} {WITHHELD}"
+                log.warning("the last error of the candidate of model %s: %s", quoted(self.candidate.config.name), text)
             self._on_failure(f"version {self.candidate.number} was rolled back, because {reason}")
 
 

@@ -3,6 +3,7 @@
 import math
 from collections import deque
 
+from inferbus.errors import InferError
 from inferbus.registry.rollouts import Trial
 
 KEPT = 500
@@ -31,7 +32,7 @@ class Arm:
 class Guard:
     def __init__(self, trial: Trial) -> None:
         self.stable, self.candidate = Arm(), Arm()
-        self.last_error = ""
+        self.last_error: InferError | None = None
         self._trial = trial
 
     @property
@@ -44,7 +45,9 @@ class Guard:
         trial, stable, candidate = self._trial, self.stable, self.candidate
         seen = len(candidate.failures)
         if seen >= trial.min_requests and candidate.error_percent - stable.error_percent > trial.max_error_percent:
-            return f"it failed {sum(candidate.failures)} of {seen} requests, the last with: {self.last_error}"
+            # Not its message, which may quote a request: this reason is logged, and shown to every tenant of the model.
+            last = f", the last with {self.last_error.code.name}" if self.last_error else ""
+            return f"it failed {sum(candidate.failures)} of {seen} requests{last}"
         if len(candidate.latencies) < trial.min_requests:
             return ""
         if 0 < trial.max_latency_ms < (slow_ms := 1000 * candidate.percentile_s(95)):

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from functools import partial
 
 from inferbus.arrays import to_array
-from inferbus.errors import Code, InferError, sendable
+from inferbus.errors import Code, InferError, quoted, sendable
 from inferbus.memory.pool import Pool
 from inferbus.memory.segments import Segment
-from inferbus.messages import Compute
+from inferbus.messages import TENANT, Compute
 from inferbus.tensors import Tensor
 from inferbus_workers.backends.base import (
     Arrays,
@@ -113,6 +113,10 @@ class Executor:
     def _failed(self, items: list[Item], error: Exception) -> Results:
         if not isinstance(error, InferError):
             error = InferError(Code.INTERNAL, describe_exception(error, self.spec))
+        # The model's words may quote any request of the batch. One that wants no outputs only fills a sequence's slot.
+        if len({(item.parameters or {}).get(TENANT) for item in items if item.outputs}) > 1:
+            problem = f"model {quoted(self.spec.name)} failed on a batch that also held other tenants' requests"
+            error = InferError(error.code, f"{problem}; see the worker's log")
         for item in items:
             if item.stream is not None and not item.stream.closed:
                 item.stream.send(error, final=True)
