@@ -1,0 +1,1 @@
+"""What the models have done lately, and what that says about them."""

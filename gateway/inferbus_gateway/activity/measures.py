@@ -1,0 +1,98 @@
+"""One version's recent counts, as rates, means and percentiles."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from inferbus import counters
+from inferbus_gateway import statistics
+from inferbus_gateway.activity.window import Recent
+from inferbus_gateway.statistics import VersionCounts
+
+
+@dataclass(frozen=True)
+class StepTime:
+    """Means over the calls that one ensemble made. Waiting includes the way to the step's worker and back."""
+
+    model: str
+    version: int | None
+    calls: int
+    waiting_ms: float
+    running_ms: float
+
+
+@dataclass(frozen=True)
+class Activity:
+    model: str
+    version: int
+    secs: float = 0
+    answered: int = 0
+    failed: int = 0  # without those that their callers cancelled
+    rejected: int = 0  # of the failed, by a queue's limits
+    cache_hits: int = 0
+    restarts: int = 0
+    mean_ms: float = 0
+    queue_ms: float = 0
+    compute_ms: float = 0
+    p50_ms: float = 0
+    p99_ms: float = 0
+    batches: int = 0
+    mean_rows: float = 0
+    batches_by_rows: dict[int, int] = field(default_factory=dict)
+    unlike_shapes: int = 0  # batches that left requests of another shape waiting
+    steps: Sequence[StepTime] = ()
+
+
+def measure(model: str, version: int, config: dict[str, Any], recent: Recent) -> Activity:
+    secs, counts = recent
+    answered, bins = counts[counters.SUCCESS], counters.bins(counts, "request")
+    sizes = {rows: counts[counters.of_batches(rows, "count")] for rows in statistics.batch_sizes(counts)}
+    batches = sum(sizes.values())
+    steps = config.get("ensemble_scheduling", {}).get("step", [])
+    return Activity(
+        model,
+        version,
+        secs=round(secs, 3),
+        answered=answered,
+        failed=failures(counts),
+        rejected=counts[counters.failures("REJECTED")],
+        cache_hits=counts[counters.CACHE_HIT],
+        restarts=counts[counters.RESTARTS],
+        mean_ms=_mean_ms(counts[counters.SUCCESS_NS], answered),
+        queue_ms=_mean_ms(counts[counters.QUEUE_NS], answered),
+        compute_ms=_mean_ms(sum(counts[counters.phase_ns(phase)] for phase in counters.PHASES), answered),
+        p50_ms=_percentile_ms(bins, 0.5),
+        p99_ms=_percentile_ms(bins, 0.99),
+        batches=batches,
+        mean_rows=sum(rows * count for rows, count in sizes.items()) / max(batches, 1),
+        batches_by_rows=sizes,
+        unlike_shapes=counts[counters.UNLIKE_SHAPES],
+        steps=[_step_time(index, step, counts) for index, step in enumerate(steps)],
+    )
+
+
+def failures(counts: VersionCounts) -> int:
+    return sum(counts[counters.failures(reason)] for reason in counters.FAILURE_REASONS if reason != "CANCELED")
+
+
+def _step_time(index: int, step: dict[str, Any], counts: VersionCounts) -> StepTime:
+    calls, whole_ns, compute_ns = (counts[counters.of_step(index, each)] for each in counters.STEP_MEASURES)
+    running_ns = min(compute_ns, whole_ns)  # an inner ensemble adds up steps that ran side by side
+    version = step["model_version"] if step["model_version"] > 0 else None
+    return StepTime(
+        step["model_name"], version, calls, _mean_ms(whole_ns - running_ns, calls), _mean_ms(running_ns, calls)
+    )
+
+
+def _mean_ms(total_ns: int, count: int) -> float:
+    return round(total_ns / count / 1e6, 4) if count else 0
+
+
+def _percentile_ms(bins: Sequence[tuple[float, int]], share: float) -> float:
+    """A bin runs from half its bound, and its times are taken to be spread evenly."""
+    rank = share * sum(count for _, count in bins)
+    for bound_s, count in bins:
+        if 0 < rank <= count:
+            return round(bound_s * (1 + rank / count) / 2 * 1000, 4)
+        rank -= count
+    return 0

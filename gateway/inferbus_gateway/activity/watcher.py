@@ -1,0 +1,60 @@
+"""Reads the fleet's counters now and then, so that the first look at a gateway already has a past to go by."""
+
+import asyncio
+import contextlib
+import time
+
+from inferbus import counters
+from inferbus.errors import InferError
+from inferbus.registry.records import Counter
+from inferbus_gateway.access.identity import Identity
+from inferbus_gateway.activity.findings import Subject, findings
+from inferbus_gateway.activity.measures import measure
+from inferbus_gateway.activity.window import READ_EVERY_S, Reading, Window
+from inferbus_gateway.service import Json, Service
+
+FORMAT = 1
+
+
+class Watcher:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._window = Window()
+
+    async def keep_reading(self) -> None:
+        while True:
+            with contextlib.suppress(InferError):  # the window is longer until the registry is back
+                self._window.keep(await self._read())
+            await asyncio.sleep(READ_EVERY_S)
+
+    async def report(self, identity: Identity) -> Json:
+        now, models = await self._read(), self._service.registry.catalog.models
+        subjects = [
+            Subject(measure(*key, now.configs[key], recent), now.configs[key], key[1] == models[key[0]].default)
+            for key, recent in sorted(self._window.until(now).items())
+            if identity.sees(key[0])
+        ]
+        return {
+            "format": FORMAT,
+            "clock_secs": now.at_s,
+            "versions": [_describe(subject, now) for subject in subjects],
+            "findings": findings(subjects),
+        }
+
+    async def _read(self) -> Reading:
+        registry = self._service.registry
+        counts, models = await registry.counts(), registry.catalog.models
+        configs = {(name, n): models[name].versions[n].config for name, n in self._service.served_versions()}
+        return Reading(time.monotonic(), counts, configs)
+
+
+def _describe(subject: Subject, now: Reading) -> Json:
+    seen, config, _ = subject
+    answered, spent_ns = (
+        now.counts.get(Counter(seen.model, seen.version, name), 0) for name in (counters.SUCCESS, counters.SUCCESS_NS)
+    )
+    return vars(seen) | {
+        "platform": config["backend"] or config["platform"],
+        "max_batch_size": config["max_batch_size"],
+        "total": {"answered": answered, "ms": spent_ns / 1e6},
+    }

@@ -1,0 +1,1 @@
+"""The web console. Its files are sent as they are written."""
