@@ -5,6 +5,7 @@ import json
 import sys
 from typing import Any
 
+from inferbus.errors import SetupError
 from inferbus.sizes import shown_size
 from inferbus_cli.http_client import add_server_flags, server_from
 from inferbus_cli.tables import printable, table_of
@@ -16,14 +17,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> None:
-    status = server_from(flags).send("/v2/fleet")
+    server = server_from(flags)
+    status = server.send("/v2/fleet") | {"findings": []}
+    try:
+        status["findings"] = server.send("/v2/activity")["findings"]
+    except SetupError as error:  # the registry is away, or statistics are restricted
+        print(f"There are no findings: {printable(str(error))}", file=sys.stderr)
     if flags.json:
         print(json.dumps(status))
     else:
         tables = [list(map(_worker, status["workers"])), list(map(_model, status["models"]))]
         verdict = ["Ready." if status["ready"] else "Not ready.", *(f"- {printable(p)}" for p in status["problems"])]
-        print("\n\n".join("\n".join(lines) for lines in [*map(table_of, filter(None, tables)), verdict]))
+        parts = [*map(table_of, filter(None, tables)), *map(_finding, status["findings"]), verdict]
+        print("\n\n".join("\n".join(lines) for lines in parts))
     sys.exit(not status["ready"])
+
+
+def _finding(finding: dict[str, Any]) -> list[str]:
+    title = "{level}: model {model}, version {version}: {headline}".format_map(finding)
+    return [printable(title), *(f"  {printable(finding[part])}" for part in ("detail", "advice"))]
 
 
 def _worker(worker: dict[str, Any]) -> dict[str, object]:

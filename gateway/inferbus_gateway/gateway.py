@@ -50,12 +50,14 @@ class Gateway:
         self._context = context
         self._servers: list[asyncio.Server] = []
         self._metrics: Metrics | None = None
-        self._checker: asyncio.Task[None] | None = None
+        self._loops: list[asyncio.Task[None]] = []
 
     async def start(self, http: Address | None, grpc: Address | None, metrics: Address | None) -> None:
         context = self._context
         if http:
-            await self._listen("http", http, partial(HttpConnection, context, HttpRoutes(self.service, context)))
+            routes = HttpRoutes(self.service, context)
+            await self._listen("http", http, partial(HttpConnection, context, routes))
+            self._loops.append(tasks.spawn(routes.watcher.keep_reading()))
         if grpc:
             await self._listen(
                 "grpc", grpc, partial(Http2Connection, context, GrpcMethods(self.service, context).accept)
@@ -67,7 +69,7 @@ class Gateway:
             await self._listen(
                 "metrics", metrics, partial(HttpConnection, context, MetricsRoute(self._metrics, context))
             )
-        self._checker = tasks.spawn(self._keep_house())
+        self._loops.append(tasks.spawn(self._keep_house()))
 
     async def stop(self, drain_s: float) -> None:
         give_up_at = time.monotonic() + drain_s
@@ -81,8 +83,7 @@ class Gateway:
             await self._metrics.resign()
         patience_s = max(give_up_at - time.monotonic(), CLOSE_PATIENCE_S)
         await tasks.poll_until(lambda: not self._context.connections, patience_s)
-        if self._checker is not None:
-            await tasks.end_loops(self._checker)
+        await tasks.end_loops(*self._loops)
 
     async def _listen(self, name: str, address: Address, connect: Callable[[], asyncio.BaseProtocol]) -> None:
         limits, tls = self._context.limits, self.tls.get(name)

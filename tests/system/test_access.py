@@ -25,10 +25,11 @@ LONG_AGO = "2020-01-01T00:00:00Z"
 # The least role and Triton's API of each path, by the first entry that matches. A new route fails until it is here.
 EXPECTED = {
     r"/v2/health/(live|ready)|.*/(ServerLive|ServerReady|Check)": (None, "health"),
+    r"/ui(/1?)?|/openapi.json": (None, "metadata"),
     r"/v2/?|/v2/models/echo(/versions/1)?|.*/(Server|Model)Metadata": ("read", "metadata"),
     r"/v2/models/.*/ready|.*/ModelReady": ("read", "health"),
     r"/v2/models/.*/config|.*/ModelConfig": ("read", "model-config"),
-    r"/v2/models.*/stats|.*/ModelStatistics": ("read", "statistics"),
+    r"/v2/models.*/stats|/v2/activity|.*/ModelStatistics": ("read", "statistics"),
     r"/v2/(repository/index|fleet|rollouts)|.*/RepositoryIndex": ("read", "model-repository"),
     r"/v2/models/.*/(infer|generate|generate_stream|jobs)|.*/Model(Stream)?Infer": ("infer", "inference"),
     r"/v2/jobs(/1(/rows|/results|/cancel)?)?": ("infer", "inference"),
@@ -140,7 +141,7 @@ def test_the_walk_has_every_method_of_the_protocol_and_every_form_of_a_route():
 
 
 @pytest.mark.parametrize("kind", ["none", "wrong", "expired", "revoked"])
-def test_without_a_good_key_only_the_probes_answer(server, keys, kind):
+def test_without_a_good_key_only_the_probes_and_the_consoles_files_answer(server, keys, kind):
     assert refusals(server, bearer(keys[kind])) == {call: expected_of(call[1])[0] and 401 for call in CALLS}
 
 

@@ -104,6 +104,8 @@ async def announce_when_started(gateway: Gateway) -> None:
             for name, address in gateway.addresses.items()
         ),
     ]
+    if address := gateway.addresses.get("http"):
+        lines.append(f"console  http{'s' * ('http' in gateway.tls)}://{address}/ui")
     if logs.current.log_format == "json":  # a container's two streams are read as one
         log.info("%s", "\n".join(["the server has started", *lines]))
     else:

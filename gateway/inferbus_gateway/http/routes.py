@@ -11,6 +11,8 @@ from urllib.parse import unquote
 from inferbus.errors import Code, InferError, invalid, quoted
 from inferbus_gateway.access import identity as may
 from inferbus_gateway.access.identity import ANYONE, Permission
+from inferbus_gateway.activity.watcher import Watcher
+from inferbus_gateway.console import files as console
 from inferbus_gateway.context import Context
 from inferbus_gateway.http.connection import JSON_TYPE, Exchange
 from inferbus_gateway.http.control import Control
@@ -29,6 +31,7 @@ _MODEL = r"/v2/models/(?P<model>[^/]+)(?:/versions/([^/]+))?"
 _REPOSITORY = r"/v2/repository/models/(?P<model>[^/]+)"
 _REGIONS = r"/v2/(system|cuda)sharedmemory"
 _GET, _POST = b"GET", b"POST"
+_STATIC = Permission("metadata", None)  # the same on every server
 
 
 class Route(NamedTuple):
@@ -40,6 +43,7 @@ class HttpRoutes:
     def __init__(self, service: Service, context: Context) -> None:
         inference, control = Inference(service, context), Control(service)
         jobs, fleet = Jobs(service, context.jobs), Fleet(service)
+        self.watcher = watcher = Watcher(service)
         self._admit, self._auditor = context.http_guard.admit, service.auditor
         trace, logging = (
             Route(may.TRACE, _as_json(control.trace_settings)),
@@ -67,6 +71,7 @@ class HttpRoutes:
             "/v2/logging": {_GET: logging, _POST: logging},
             "/v2/repository/index": {_POST: Route(may.INDEX, _as_json(control.index))},
             "/v2/fleet": {_GET: Route(may.INDEX, _as_json(fleet.status))},
+            "/v2/activity": {_GET: Route(may.STATISTICS, _as_json(lambda asker: watcher.report(asker.identity)))},
             "/v2/rollouts": {_GET: Route(may.INDEX, _as_json(fleet.rollouts))},
             f"{_REPOSITORY}/rollout": {_POST: Route(ROLL_OUT, _as_json(fleet.roll_out))},
             f"{_REPOSITORY}/load": {_POST: Route(may.LOAD, _as_json(control.load))},
@@ -76,6 +81,9 @@ class HttpRoutes:
             f"{_REGIONS}(?:/region/([^/]+))?/unregister": {
                 _POST: Route(may.UNREGISTER, _as_json(control.unregister_region))
             },
+            "/ui": {_GET: Route(_STATIC, console.send_page)},
+            "/ui/": {_GET: Route(_STATIC, console.send_to_page)},
+            "/ui/([^/]+)": {_GET: Route(_STATIC, console.send_file)},
         }
         self._find = lru_cache(1024)(self._match)
 
