@@ -42,6 +42,7 @@ class Cost(NamedTuple):
     wall_s: float
     cpu_s: float
     peak_bytes: int
+    own_peak_bytes: int  # without its children, whose constant size would hide its growth
 
 
 async def run(bed: Testbed, settings: Settings) -> Report:
@@ -49,7 +50,7 @@ async def run(bed: Testbed, settings: Settings) -> Report:
     if settings.texts:
         report["Embedding texts, start-up included"] = await _compare_speed(bed, settings)
     if settings.rows:
-        report["Peak memory, with the model's process"] = await _compare_memory(bed, settings.rows)
+        report["Peak memory"] = await _compare_memory(bed, settings.rows)
     return report
 
 
@@ -98,8 +99,10 @@ async def _compare_memory(bed: Testbed, rows: int) -> list[dict[str, object]]:
         {
             "rows": count,
             "rows a second": round(count / cost.wall_s),
-            "MiB": round(cost.peak_bytes / 2**20, 1),
+            "MiB with the model's process": round(cost.peak_bytes / 2**20, 1),
             "times the smaller": round(cost.peak_bytes / costs[rows // 10].peak_bytes, 3),
+            "MiB without": round(cost.own_peak_bytes / 2**20, 1),
+            "times its smaller": round(cost.own_peak_bytes / costs[rows // 10].own_peak_bytes, 3),
         }
         for count, cost in costs.items()
     ]
@@ -118,7 +121,9 @@ async def _cost_of(name: str, command: Sequence[object]) -> Cost:
             peaks |= _peak_bytes_under(child.pid)
     if child.returncode:
         raise SetupError(f"{name} failed, for the reason above")
-    return Cost(time.monotonic() - began, _children_cpu_s() - cpu_before_s, sum(peaks.values()))
+    return Cost(
+        time.monotonic() - began, _children_cpu_s() - cpu_before_s, sum(peaks.values()), peaks.get(child.pid, 0)
+    )
 
 
 def _children_cpu_s() -> float:

@@ -54,10 +54,14 @@ async def run(bed: Testbed, settings: Settings) -> Report:
         beside, both_usage = await _measure(gateway, rate, seconds)
         if (job := await client.jobs.cancel(job.id)).failed or job.state != "cancelled":
             raise SetupError(f"the job failed, or ended before the measurement did: {job}")
+    if failures := idle.errors + beside.errors:  # they have no latency, and so would flatter the percentiles
+        raise SetupError(f"live requests failed: {dict(failures)}")
     # The same arrivals are sent both times, so the live rows are those of the first.
     job_rate, full_rate = (both_usage.rows - live_usage.rows) / both_usage.at, job_usage.rows / job_usage.at
     left = 1 - sum(spent_s for _, spent_s in live_usage.batches.values()) / live_usage.at
-    count, spent_s = max(job_usage.batches.values(), key=lambda each: each[1])
+    size, (count, spent_s) = max(job_usage.batches.items(), key=lambda each: each[1][1])
+    # Not the job's own rate alone, or a job that always left the GPU half idle would get full marks.
+    gpu_rate = size * count / spent_s
     batch_ms, longest_ms = 1000 * spent_s / count, 1000 * max(s / k for k, s in both_usage.batches.values())
     bound_ms = round(idle.percentile_ms(99) + batch_ms, 1)
     return {
@@ -69,10 +73,11 @@ async def run(bed: Testbed, settings: Settings) -> Report:
             {
                 "usual batch, ms": round(batch_ms, 1),
                 "longest, ms": round(longest_ms, 1),
-                "rows a second alone": round(full_rate, 1),
+                "rows a second with no pause": round(gpu_rate, 1),
+                "the job alone": round(full_rate, 1),
                 "beside live": round(job_rate, 1),
                 "GPU left by live": round(left, 3),
-                "share of that": round(job_rate / (full_rate * left), 3),
+                "share of that": round(job_rate / (gpu_rate * left), 3),
             }
         ],
     }
