@@ -27,6 +27,7 @@ from inferbus.mapping.rows import RowResult
 from inferbus.memory.pool import Pool
 from inferbus.messages import DEFAULT_TIMEOUT_S, MAX_TIMEOUT_S, Parameters, Request, checked_parameters
 from inferbus.tensors import Tensor
+from inferbus.tracing.records import Trace
 
 T = TypeVar("T")
 
@@ -55,10 +56,12 @@ class AsyncClient:
         parameters: Parameters | None = None,
         request_id: str = "",
         timeout_s: float = DEFAULT_TIMEOUT_S,
+        traceparent: str = "",
     ) -> dict[str, Array]:
         """Run a model and give its outputs by name, or raise `InferError`.
 
-        Shapes include the batch dimension. Leave the input arrays unchanged until the call ends.
+        Shapes include the batch dimension. Leave the input arrays unchanged until the call ends. With a W3C
+        `traceparent`, workers that export to OpenTelemetry continue that trace.
         """
         if not 0 < timeout_s <= MAX_TIMEOUT_S:
             raise invalid(f"timeout_s is {timeout_s}; expected more than 0 and at most {MAX_TIMEOUT_S:g}")
@@ -70,6 +73,7 @@ class AsyncClient:
             request_id,
             checked_parameters(parameters or {}),
             float(timeout_s),
+            trace=Trace.read(traceparent) if traceparent else None,
         )
         reply = await (self._caller or await self._connect()).wait_for(request)
         if reply.error:
@@ -149,6 +153,7 @@ class Client:
         parameters: Parameters | None = None,
         request_id: str = "",
         timeout_s: float = DEFAULT_TIMEOUT_S,
+        traceparent: str = "",
     ) -> dict[str, Array]:
         """Run a model and give its outputs by name, or raise `InferError`."""
         return self._run(
@@ -160,6 +165,7 @@ class Client:
                 parameters=parameters,
                 request_id=request_id,
                 timeout_s=timeout_s,
+                traceparent=traceparent,
             )
         )
 

@@ -16,6 +16,9 @@ FIRST_RESPONSE_NS = "first_response_ns"
 FIRST_RESPONSE_BOUNDS_MS = (100, 500, 2000, 5000, math.inf)
 REDELIVERIES, RESTARTS = "redeliveries", "restarts"
 UNLIKE_SHAPES = "unlike_shapes"  # batches that left requests of another shape waiting
+SHADOW_COMPARED, SHADOW_DIFFERED = "shadow:compared", "shadow:differed"  # a shadow's answers, with the live version's
+SHADOW_TOP_DIFFERED, SHADOW_GAP_PPM = "shadow:top_differed", "shadow:gap_ppm"
+SHADOW = (SHADOW_COMPARED, SHADOW_DIFFERED, SHADOW_TOP_DIFFERED, SHADOW_GAP_PPM)
 STEP_MEASURES = ("count", "ns", "compute_ns")
 # A time's bin is the bit length of its ticks, which is cheap enough for every request. Bin 6 ends at 1 ms.
 TICK_NS = 15625

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from inferbus.errors import InferError, invalid, quoted
 from inferbus.tensors import Tensor
+from inferbus.tracing.records import Trace, Visit
 
 DEFAULT_TIMEOUT_S = 300.0
 MAX_TIMEOUT_S = 7 * 24 * 3600.0
@@ -15,11 +16,12 @@ MAX_PARAMETERS = 1024
 Parameters = dict[str, str | int | float | bool]
 SequenceId = str | int | float
 TENANT = "inferbus.tenant"  # a gateway with keys sets it, whatever the caller sent
+TRACEPARENT = "inferbus.traceparent"  # how a worker tells an instance that a request is traced
 TENANTS_SEQUENCE_IDS = range(2**62, 2**63)  # where that gateway moves its callers' numbers
 # Triton's own and ours, which models are not shown.
 PROTOCOL_PARAMETERS = frozenset(
     ("priority", "timeout", "sequence_id", "sequence_start", "sequence_end", "triton_enable_empty_final_response")
-) | {TENANT}
+) | {TENANT, TRACEPARENT}
 
 
 class Request(Struct):
@@ -33,6 +35,7 @@ class Request(Struct):
     streamed: bool = False  # the caller takes any number of replies
     repeated: bool = False  # a worker may have begun it before
     background: bool = False  # it waits in a queue of its own, and runs on what live requests leave
+    trace: Trace | None = None
 
 
 class Compute(Struct, array_like=True, frozen=True):
@@ -54,6 +57,7 @@ class Reply(Struct):
     final: bool = True
     bare: bool = False  # no response of the model's: it only ends a stream, or says that a worker holds the request
     parameters: Parameters | None = None
+    visits: list[Visit] | None = None  # of a traced request, on their way back to its gateway
 
     @classmethod
     def failure(cls, error: InferError) -> "Reply":

@@ -23,6 +23,7 @@ from inferbus.messages import (
     Request,
 )
 from inferbus.tensors import Tensor
+from inferbus.tracing.records import Trace, Visits
 
 VERSION = 1
 MAX_ENTRIES = 256  # requests or replies in one message
@@ -62,6 +63,7 @@ class RequestEntry(Numbered, array_like=True):
     parameters: Annotated[Parameters, Meta(max_length=MAX_PARAMETERS)] | None = None
     timeout_s: Annotated[float, Meta(ge=0, le=MAX_TIMEOUT_S)] = DEFAULT_TIMEOUT_S
     streamed: bool = False
+    trace: Trace | None = None
 
 
 class Failure(Struct, array_like=True):
@@ -80,6 +82,7 @@ class ReplyEntry(Numbered, array_like=True):
     final: bool = True
     bare: bool = False
     parameters: Annotated[Parameters, Meta(max_length=MAX_PARAMETERS)] | None = None
+    visits: Visits | None = None
 
 
 class ChunkRequest(Struct, array_like=True):
@@ -139,6 +142,7 @@ def pack_request(number: int, request: Request, inputs: list[Tensor]) -> bytes:
             request.parameters,
             request.timeout_s,
             request.streamed,
+            request.trace,
         )
     )
 
@@ -153,6 +157,7 @@ def read_request(model: str, raw: Raw) -> tuple[int, Request | InferError]:
     request = Request(
         model, entry.inputs, entry.version, entry.outputs, entry.id, entry.parameters, entry.timeout_s, entry.streamed
     )
+    request.trace = entry.trace
     return entry.number, request
 
 
@@ -173,6 +178,7 @@ def pack_reply(
             reply.final,
             reply.bare,
             reply.parameters,
+            reply.visits,
         )
     )
 
@@ -185,4 +191,6 @@ def read_reply(raw: Raw) -> tuple[ReplyEntry, Reply]:
     failure = (
         None if entry.error is None else InferError(_CODES.get(entry.error.code, Code.UNKNOWN), entry.error.message)
     )
-    return entry, Reply(entry.outputs, entry.version, entry.compute, failure, entry.final, entry.bare, entry.parameters)
+    return entry, Reply(
+        entry.outputs, entry.version, entry.compute, failure, entry.final, entry.bare, entry.parameters, entry.visits
+    )

@@ -13,7 +13,10 @@ from functools import partial
 from inferbus.config.problems import ConfigError
 from inferbus.config.rules import check_config, check_instances, is_ensemble
 from inferbus.errors import LoadError
+from inferbus.registry.base import Registry
 from inferbus_workers.cache.lookup import ResponseCache, digest_of
+from inferbus_workers.drift.monitor import DriftMonitor
+from inferbus_workers.drift.parameters import read_drift_policy
 from inferbus_workers.ensemble.scheduler import EnsembleScheduler, FindPart
 from inferbus_workers.facilities import Facilities
 from inferbus_workers.fingerprint import fingerprint_of
@@ -51,6 +54,7 @@ class Builder:
         residency: Residency,
         new_statistics: Callable[[], Statistics],
         role_of: Callable[[Model, Dormant], Role],
+        registry: Registry,
     ) -> None:
         self.tries_everything = False  # once the worker has started, so that a bad version never replaces a good one
         self._facilities = facilities
@@ -58,6 +62,7 @@ class Builder:
         self._residency = residency
         self._new_statistics = new_statistics
         self._role_of = role_of
+        self._registry = registry
         self._slots = asyncio.Semaphore(options.at_once)
         self._checkouts = weakref.WeakKeyDictionary[ServedVersion, Checkout]()
         self._overheads: dict[str, int] = {}  # by backend
@@ -115,6 +120,9 @@ class Builder:
         self._checkouts[version] = checkout
         version.load_s, version.fingerprint = time.monotonic() - began, fingerprint
         version.digest = digest + source.config.SerializeToString(deterministic=True)
+        version.tracer = self._facilities.tracer
+        if policy := read_drift_policy(source.config):
+            version.drift = DriftMonitor(self._registry, model.name, version.number, version.config, policy)
         if version.config.response_cache.enable and store is not None:
             version.cache = ResponseCache(store, self._facilities.bus)
         return version

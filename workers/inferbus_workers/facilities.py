@@ -10,6 +10,7 @@ from inferbus_workers.devices.inventory import Devices
 from inferbus_workers.instance.guest import Hosts
 from inferbus_workers.rate_limiter import RateLimiter
 from inferbus_workers.services import Services
+from inferbus_workers.tracing.tracer import Tracer
 
 
 @dataclass(frozen=True)
@@ -25,3 +26,4 @@ class Facilities:
     on_state_change: Callable[[], None]
     devices: Devices = field(default_factory=Devices)
     hosts: Hosts = field(default_factory=dict)
+    tracer: Tracer = field(default_factory=Tracer)

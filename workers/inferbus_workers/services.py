@@ -16,15 +16,19 @@ from inferbus_workers.custom_metrics import CustomMetrics
 from inferbus_workers.instance import frames
 from inferbus_workers.instance.frames import Answer, Failure
 from inferbus_workers.instance.lane import Lane
+from inferbus_workers.tracing.tracer import Tracer
 
 
 class Services:
-    def __init__(self, bus: Bus, registry: Registry, metrics: CustomMetrics, is_local: Callable[[str], bool]) -> None:
+    def __init__(
+        self, bus: Bus, registry: Registry, metrics: CustomMetrics, is_local: Callable[[str], bool], tracer: Tracer
+    ) -> None:
         self.called: set[str] = set()  # the models of this worker that others have called
         self._caller = Caller(bus)
         self._registry = registry
         self._metrics = metrics
         self._is_local = is_local
+        self._tracer = tracer
 
     def handle(self, lane: Lane, frame: frames.Question) -> None:
         if isinstance(frame, frames.UpdateMetric):
@@ -54,7 +58,9 @@ class Services:
         else:
             self._registry.catalog.serving(frame.request.model)
         frame.request.background = lane.background
-        on_reply = partial(_pass_reply, lane, frame.call, frame.request.streamed)
+        on_reply: Callable[[Reply], None] = partial(_pass_reply, lane, frame.call, frame.request.streamed)
+        if self._tracer.open or frame.request.trace:
+            on_reply = self._tracer.continue_in(frame.request, on_reply, lane)
         call = self._caller.call(frame.request, on_reply)
         lane.at_end[frame.call] = call.cancel
         if frame.request.streamed:

@@ -56,8 +56,8 @@ class Statistics:
             for sent_ns in sent:
                 self._observe(sent_ns, started_ns, compute)
 
-    def count(self, name: str) -> None:
-        self._counts[name] += 1
+    def count(self, name: str, amount: int = 1) -> None:
+        self._counts[name] += amount
         self.on_change()
 
     def executed(self, rows: int, compute: Compute) -> None:

@@ -7,6 +7,7 @@ from inferbus.errors import LoadError, quoted
 from inferbus.protos import Message
 from inferbus_workers.backends.catalog import GPU_BACKENDS
 from inferbus_workers.devices.parameters import DEVICE_PARAMETERS, read_device_parameters
+from inferbus_workers.drift.parameters import DRIFT_PARAMETERS, read_drift_policy
 from inferbus_workers.ensemble.graph import RUN_IF
 from inferbus_workers.fleet import terms
 from inferbus_workers.padding import PAD
@@ -37,6 +38,7 @@ _OWN_PARAMETERS = (
     AT_MOST_ONCE,
     HANG_TIMEOUT,
     *DEVICE_PARAMETERS,
+    *DRIFT_PARAMETERS,
 )
 
 
@@ -60,6 +62,7 @@ def refuse_unsupported(config: Message) -> None:
     terms.read_terms(config)
     read_background_policy(config)
     read_device_parameters(config)
+    read_drift_policy(config)
     hang_timeout_s(config, 0)
 
 

@@ -12,6 +12,7 @@ from inferbus.bus.base import Bus
 from inferbus.errors import SetupError, quoted
 from inferbus.memory.pool import Pool
 from inferbus.registry.base import Registry
+from inferbus.tracing.settings import TraceOptions, TraceSettings
 from inferbus_workers.building import Builder, LoadOptions
 from inferbus_workers.cache.stores import Store
 from inferbus_workers.control import Control
@@ -33,6 +34,7 @@ from inferbus_workers.scheduling.version import ServedVersion
 from inferbus_workers.services import Services
 from inferbus_workers.sources.merged import SourceOptions, Sources
 from inferbus_workers.statistics import Statistics
+from inferbus_workers.tracing.tracer import Tracer
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +61,7 @@ class WorkerOptions:
     summarises_latency: bool = False
     devices: DeviceOptions = field(default_factory=DeviceOptions)
     fleet: FleetOptions = field(default_factory=FleetOptions)
+    tracing: TraceOptions = field(default_factory=TraceOptions)
 
 
 class Worker:
@@ -70,7 +73,8 @@ class Worker:
         devices = Devices(options.devices, options.cores)
         self._reporter = Reporter(registry, self._models, metrics, devices)
         self._gpu_monitor = GpuMonitor(devices, metrics, self._reporter.note_state_change)
-        self._services = Services(bus, registry, metrics, self._takes_calls)
+        self._tracer = Tracer(TraceSettings(registry, options.tracing))
+        self._services = Services(bus, registry, metrics, self._takes_calls, self._tracer)
         facilities = Facilities(
             bus,
             pool,
@@ -82,6 +86,7 @@ class Worker:
             options.cache,
             self._reporter.note_state_change,
             devices,
+            tracer=self._tracer,
         )
         new_statistics = partial(Statistics, self._reporter.note_count, options.summarises_latency)
         fleet, view = options.fleet, View(registry, self._reporter.id)
@@ -89,7 +94,7 @@ class Worker:
         residency = Residency(self._all_versions, fleet.memory_bytes)
         devices.make_room = residency.free_gpu
         keeper = Keeper(self._models, bus, view, fleet.idle_unload_s)
-        self._builder = Builder(facilities, options.loading, residency, new_statistics, keeper.role_of)
+        self._builder = Builder(facilities, options.loading, residency, new_statistics, keeper.role_of, registry)
         judge = partial(why_unfit, fleet.labels, devices) if fleet.places else None
         self._loader = Loader(self._models, facilities, options.loading, self._builder, view, judge)
         self._control = Control(self._models, self._sources, self._loader, registry, self._reporter)
@@ -133,6 +138,7 @@ class Worker:
         await self._gpu_monitor.stop()
         await self._reporter.leave()
         await asyncio.gather(*(model.stop() for model in self._models.values()))
+        await self._tracer.close()
 
     async def _drain(self) -> None:
         called = {name for each in self._services.called for name in self._loader.reachable_from(each)}

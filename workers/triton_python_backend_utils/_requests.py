@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from inferbus.errors import InferError
 from inferbus.messages import Request, checked_parameters
+from inferbus.tracing.records import Trace
 from triton_python_backend_utils import _host
 from triton_python_backend_utils._errors import TritonModelException
 from triton_python_backend_utils._responses import Forward, InferenceResponse, InferenceResponseSender, ResponseIterator
@@ -30,8 +31,12 @@ class PreferredMemory(NamedTuple):
 
 
 class InferenceTrace:
-    def get_context(self, mode: str = "") -> None:
-        """There is none, since requests are not traced."""
+    def __init__(self, traceparent: str = "") -> None:
+        self._traceparent = traceparent
+
+    def get_context(self, mode: str = "opentelemetry") -> str | None:
+        """The headers that continue a request's trace, as JSON; None if it is not traced."""
+        return json.dumps({"traceparent": self._traceparent}) if self._traceparent else None
 
 
 class InferenceRequest:
@@ -40,6 +45,7 @@ class InferenceRequest:
     _forward: Forward | None = None
     _sender: InferenceResponseSender | None = None
     _gpu: int | None = None
+    _traceparent = ""
     _release_flags = TRITONSERVER_REQUEST_RELEASE_ALL
 
     def __init__(
@@ -65,6 +71,8 @@ class InferenceRequest:
         self._flags = flags
         self._timeout = timeout
         self._parameters = parameters
+        if trace is not None:
+            self._traceparent = trace._traceparent
         if preferred_memory and preferred_memory.preferred_memory_type == TRITONSERVER_MEMORY_GPU:
             self._gpu = preferred_memory.preferred_device_id
 
@@ -90,7 +98,7 @@ class InferenceRequest:
         return self._timeout
 
     def trace(self) -> InferenceTrace:
-        return InferenceTrace()
+        return InferenceTrace(self._traceparent)
 
     def parameters(self) -> str:
         return json.dumps(self._parameters) if self._parameters else "{}"
@@ -131,6 +139,8 @@ class InferenceRequest:
             parameters["timeout"] = int(self._timeout)
         version = None if int(self._version) < 0 else int(self._version)
         request = Request(str(self._model), [], version, tuple(map(str, self._outputs)), str(self._id))
+        if self._traceparent:
+            request.trace = Trace.read(str(self._traceparent))
         try:
             request.parameters, request.streamed = checked_parameters(parameters), bool(decoupled)
             return ResponseIterator(server.infer(request, {str(t._name): t._array for t in self._inputs}), self._gpu)

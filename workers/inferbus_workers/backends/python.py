@@ -16,7 +16,7 @@ from typing import Any, cast
 import triton_python_backend_utils as pb_utils
 from inferbus import tasks
 from inferbus.errors import Code, InferError, LoadError, quoted
-from inferbus.messages import PROTOCOL_PARAMETERS
+from inferbus.messages import PROTOCOL_PARAMETERS, TRACEPARENT
 from inferbus_workers.backends.base import (
     Arrays,
     Config,
@@ -121,6 +121,7 @@ class PythonBackend:
             request._correlation_id = cast(int | str, parameters.get("sequence_id", 0))
             request._flags = bool(parameters.get("sequence_start")) + 2 * bool(parameters.get("sequence_end"))
             request._timeout = cast(int, parameters.get("timeout", 0))
+            request._traceparent = cast(str, parameters.get(TRACEPARENT, ""))
         request._is_cancelled = item.is_cancelled
         if item.stream is not None:
             request._forward = partial(self._forward, item.stream)

@@ -87,6 +87,9 @@ class Run:
             part.decoupled,
             background=original.background,
         )
+        if original.trace is not None:
+            request.trace = original.trace
+            on_reply = self.wiring.ensemble.tracer.continue_in(request, on_reply)
         try:
             call = self.calls[step] = self.wiring.caller.call(request, on_reply)
             if part.decoupled:
@@ -99,6 +102,8 @@ class Run:
         for name in self.accepted.outputs if tensors else ():
             if tensors and name in tensors:
                 outputs.append(ensemble.signature.adapt(name, tensors[name], True))
+        if ensemble.drift is not None and outputs and not self._responded:
+            ensemble.drift.offer(self.delivery.request, self.delivery.request.inputs, outputs)
         if ensemble.decoupled and outputs and not self._responded:
             self._responded = True
             ensemble.statistics.responded(0, time.monotonic_ns() - self._arrived_ns)

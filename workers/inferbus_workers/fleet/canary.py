@@ -19,6 +19,7 @@ from inferbus.memory.segments import Handle
 from inferbus.messages import Reply, Request, sequence_of
 from inferbus.registry.rollouts import Rollout
 from inferbus_workers.backends.tracebacks import WITHHELD
+from inferbus_workers.drift.disagreement import Comparer, Pair
 from inferbus_workers.fleet.guard import Guard
 from inferbus_workers.scheduling.relay import Relay
 from inferbus_workers.scheduling.version import ServedVersion
@@ -57,13 +58,14 @@ class Canary:
         self._split, self._guard = Split(rollout), Guard(rollout.trial)
         self._repeatable = not any(each.decoupled or each.keeps_state or each.runs_once for each in (stable, candidate))
         self._trying: dict[Delivery, tuple[Delivery | None, float]] = {}  # each with its caller's, and since when
-        self._shadows = 0
+        self._shadows, self._comparer = 0, Comparer(candidate.statistics)
         self._judging = asyncio.get_running_loop().call_later(JUDGE_EVERY_S, self._judge)
 
     def submit(self, delivery: Delivery) -> None:
         began_at, chosen = time.monotonic(), self._split.takes(delivery.request)
         if chosen and self.rollout.trial.shadow:
-            self._shadow(delivery.request, began_at)
+            if pair := self._shadow(delivery.request, began_at):
+                delivery = Relay(delivery, partial(_compare, pair, delivery.respond))
         elif chosen and self._repeatable:
             relay = Relay(delivery, lambda reply: self._tried(relay, reply))
             relay.request, self._trying[relay] = _copy_of(delivery.request), (delivery, began_at)
@@ -81,14 +83,20 @@ class Canary:
             if attempt in self._trying:
                 self._give_up(attempt, None)
 
-    def _shadow(self, request: Request, began_at: float) -> None:
+    def _shadow(self, request: Request, began_at: float) -> Pair | None:
         if not self._repeatable or self._shadows >= max(self.candidate.window, 1):  # one that lags gets fewer copies
-            return
-        attempt = LocalDelivery(_copy_of(request), lambda reply: self._tried(attempt, reply))
+            return None
+        pair = self._comparer.begin()
+
+        def tried(reply: Reply) -> None:
+            self._tried(attempt, reply)
+
+        attempt = LocalDelivery(_copy_of(request), partial(_compare, pair, tried) if pair else tried)
         _keep_from_reuse(request)
         self._shadows += 1
         self._trying[attempt] = None, began_at
         self.candidate.submit(attempt)
+        return pair
 
     def _observe(self, by_candidate: bool, began_at: float, delivery: Delivery, reply: Reply) -> None:
         error, arm = reply.error, self._guard.candidate if by_candidate else self._guard.stable
@@ -151,6 +159,12 @@ class Canary:
                 text = quoted(error.message) if logs.choices.error_text else f"{error.code.name} {WITHHELD}"
                 log.warning("the last error of the candidate of model %s: %s", quoted(self.candidate.config.name), text)
             self._on_failure(f"version {self.candidate.number} was rolled back, because {reason}")
+
+
+def _compare(pair: Pair, pass_on: Callable[[Reply], None], reply: Reply) -> None:
+    pair.keep(reply)
+    pass_on(reply)
+    asyncio.get_running_loop().call_soon(pair.settle)
 
 
 def _copy_of(request: Request) -> Request:

@@ -138,6 +138,9 @@ class InstanceScheduler(ServedVersion):
                 self._streaming += 1
                 lane.streams[job.task.number] = partial(self._respond, job)
                 job.delivery.on_credit = partial(self._pass_credit, lane, job.task.number)
+        if self.tracer.open:
+            sent = {task.number: task for task in tasks}
+            self.tracer.note_batch(lane, [(j.delivery.request, sent[j.task.number]) for j in batch], self.decoupled)
         lane.execute(tasks, done)
 
     def _pass_credit(self, lane: Lane, number: int, taken: int) -> None:
@@ -174,6 +177,8 @@ class InstanceScheduler(ServedVersion):
                 reply = Reply(result, self.number, compute)
                 if parameters:
                     reply.parameters = parameters.get(job.task.number)
+                if self.drift is not None:
+                    self.drift.offer(job.delivery.request, job.task.inputs, result)
                 job.delivery.respond(reply)
         if sent:
             self.statistics.succeeded(sent, rows, started_ns, compute)
@@ -206,6 +211,8 @@ class InstanceScheduler(ServedVersion):
         except InferError as error:
             reply.error = job.error = error.with_traceback(None)
         if result is not None:
+            if self.drift is not None and reply.outputs and not job.responses:
+                self.drift.offer(job.delivery.request, job.task.inputs, reply.outputs)
             self.statistics.responded(job.responses, time.monotonic_ns() - job.sent_ns)
             job.responses += 1
         if frame.final:

@@ -16,6 +16,7 @@ from inferbus.messages import Reply, sequence_of
 from inferbus.protos import Message
 from inferbus.tasks import spawn
 from inferbus_workers.cache.lookup import ResponseCache
+from inferbus_workers.drift.monitor import DriftMonitor
 from inferbus_workers.ensemble.graph import steps_of
 from inferbus_workers.instance.frames import Frame
 from inferbus_workers.safety import runs_at_most_once
@@ -23,6 +24,7 @@ from inferbus_workers.scheduling.background import read_background_policy
 from inferbus_workers.scheduling.relay import Relay, ReplyOrder
 from inferbus_workers.signature import Accepted, Signature
 from inferbus_workers.statistics import Statistics
+from inferbus_workers.tracing.tracer import Tracer
 
 CANCELLED = InferError(Code.CANCELLED, "the caller has left")
 
@@ -40,6 +42,8 @@ class ServedVersion(abc.ABC):
         self.signature = Signature(config)
         self.decoupled: bool = config.model_transaction_policy.decoupled
         self.runs_once = runs_at_most_once(config)
+        self.tracer = Tracer()
+        self.drift: DriftMonitor | None = None
         self.cache: ResponseCache | None = None
         self.digest = b""  # of its files, where a cache may need it
         self.fingerprint = ""  # coarser than that, and always there
@@ -102,6 +106,9 @@ class ServedVersion(abc.ABC):
 
     def submit(self, delivery: Delivery) -> None:
         arrived_ns, request = time.monotonic_ns(), delivery.request
+        if request.trace is not None:
+            delivery = self.tracer.follow(delivery, self.number)
+            request = delivery.request
         if request.repeated:
             self.statistics.count(counters.REDELIVERIES)
         if not request.inputs and request.parameters and DESCRIBE in request.parameters:

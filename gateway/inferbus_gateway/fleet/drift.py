@@ -1,0 +1,55 @@
+"""Reports the drift that workers have found, and how shadow versions disagree with live ones."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from inferbus import counters
+from inferbus.errors import invalid, quoted
+from inferbus.registry.base import Registry
+from inferbus.registry.drift import ALARM_FROM, SWITCH, VersionDrift, is_watched, learn_again, read_drift
+
+Json = dict[str, Any]
+
+
+async def drift_of_versions(registry: Registry, sees: Callable[[str], bool] = lambda _: True) -> list[Json]:
+    """Of each loaded version that has opted in."""
+    watched = {
+        name: numbers
+        for name, model in registry.catalog.models.items()
+        if sees(name) and (numbers := [n for n, version in model.versions.items() if is_watched(version.config)])
+    }
+    found = await asyncio.gather(*(read_drift(registry, name) for name in watched))
+    return [
+        {"model": name, "version": number, **_described(drift.versions.get(number) if drift else None)}
+        for (name, numbers), drift in zip(watched.items(), found, strict=True)
+        for number in numbers
+    ]
+
+
+async def reset_baseline(registry: Registry, name: str) -> None:
+    if not any(is_watched(version.config) for version in registry.catalog.serving(name).versions.values()):
+        raise invalid(f'model {quoted(name)} is not watched for drift; set its parameter {SWITCH} to "true"')
+    await learn_again(registry, name)
+
+
+def disagreement(gained: Mapping[str, int]) -> Json | None:
+    if not (compared := gained[counters.SHADOW_COMPARED]):
+        return None
+    return {
+        "compared": compared,
+        "differed": gained[counters.SHADOW_DIFFERED],
+        "top_class_differed": gained[counters.SHADOW_TOP_DIFFERED],
+        "mean_gap": round(gained[counters.SHADOW_GAP_PPM] / compared / 1e6, 6),
+    }
+
+
+def _described(drift: VersionDrift | None) -> Json:
+    drift = drift or VersionDrift(window=0, baseline_samples=0, recent_samples=0, updated_ns=0)
+    score = max((tensor.score for tensor in drift.tensors), default=None)
+    return {
+        "state": "learning" if score is None else "drifted" if score > ALARM_FROM else "steady",
+        "score": score,
+        "updated_ms": drift.updated_ns // 10**6,
+        **drift.model_dump(exclude={"updated_ns"}),
+    }

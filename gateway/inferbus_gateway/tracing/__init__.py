@@ -1,0 +1,1 @@
+"""Chooses the requests to trace, and records their traces."""

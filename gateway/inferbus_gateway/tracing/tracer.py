@@ -1,0 +1,119 @@
+"""A traced request's time in the gateway."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import cast
+
+from inferbus.errors import Code, InferError
+from inferbus.messages import Reply, Request
+from inferbus.registry.base import Registry
+from inferbus.tracing.exporter import Exporter
+from inferbus.tracing.records import MAX_ID_CHARS, Purpose, Trace, Visit
+from inferbus.tracing.settings import Setting, TraceOptions, TraceSettings
+from inferbus_gateway.access.tenancy import Handle
+from inferbus_gateway.grpc.protocol import BaseCall
+from inferbus_gateway.http.connection import Exchange
+from inferbus_gateway.tracing.files import TraceFiles
+from inferbus_gateway.tracing.sampler import Sampler
+from inferbus_gateway.trust import Peer
+
+log = logging.getLogger(__name__)
+
+OnReply = Callable[[Reply], None]
+
+_RECEIVING = {"HTTP": "HTTP_RECV", "GRPC": "GRPC_WAITREAD"}
+
+
+class Tracer:
+    def __init__(self, registry: Registry, options: TraceOptions) -> None:
+        self.settings = TraceSettings(registry, options)
+        self.sampler = Sampler(self.settings)
+        self._exporter = Exporter(options) if options.exports else None
+        self._files = TraceFiles(options.file) if options.file and not options.exports else None
+        self._unfinished = Counter[str]()  # by the count's revision
+        self.warn_if_futile()
+
+    def warn_if_futile(self) -> None:
+        if self.settings.any_on and not (self._exporter or self._files):
+            log.warning("nothing is traced until the server starts with --trace-config triton,file= or mode=")
+
+    def call(self, request: Request, peer: Peer, on_reply: OnReply, start: Callable[[OnReply], Handle]) -> Handle:
+        """Start a request, and trace it if it is one to trace."""
+        setting, is_http = self.settings.of(request.model), isinstance(peer, Exchange)
+        headers = cast(Exchange, peer).head.headers if is_http else cast(BaseCall, peer).headers
+        context, parent_id = self._choose(request.model, setting, headers)
+        if context is None:
+            return start(on_reply)
+        protocol, now_ns = "HTTP" if is_http else "GRPC", time.time_ns()
+        times = {f"{_RECEIVING[protocol]}_{edge}": now_ns for edge in ("START", "END")}
+        visit = Visit(context, parent_id, request.model[:MAX_ID_CHARS], request.id[:MAX_ID_CHARS], times, protocol)
+        request.trace, visit.version = context, request.version or -1
+        self._unfinished[setting.count_revision] += 1
+        traced = _TracedCall(visit, on_reply, lambda visits: self._record(setting, visits))
+        try:
+            traced.handle = start(traced.receive)
+        except Exception as error:
+            traced.end(error.code if isinstance(error, InferError) else Code.INTERNAL)
+            raise
+        return traced
+
+    async def close(self) -> None:
+        if destination := self._exporter or self._files:
+            await destination.close()
+
+    def _choose(self, model: str, setting: Setting, headers: Mapping[bytes, bytes]) -> tuple[Trace | None, str]:
+        if not (setting.is_on and (self._exporter or self._files)):
+            return None, ""
+        purpose = Purpose.FILE_WITH_TENSORS if "TENSORS" in setting.levels else Purpose.FILE
+        if self._exporter:
+            given = headers.get(b"traceparent", b"").decode("latin-1")
+            if caller := given and Trace.read(given, headers.get(b"tracestate", b"").decode("latin-1")):
+                return caller.child() if caller.is_sampled else None, caller.span_id
+            purpose = Purpose.EXPORT
+        return Trace.begin(purpose) if self.sampler.takes(model) else None, ""
+
+    def _record(self, setting: Setting, visits: list[Visit]) -> None:
+        self._unfinished[setting.count_revision] -= 1
+        if self._exporter:
+            self._exporter.add(visits)
+        elif self._files:
+            is_last = not (self.sampler.remaining(setting) or self._unfinished[setting.count_revision])
+            self._files.add(visits, setting.log_frequency, is_last)
+
+
+class _TracedCall:
+    handle: Handle
+
+    def __init__(self, visit: Visit, on_reply: OnReply, record: Callable[[list[Visit]], None]) -> None:
+        self._visits = [visit]
+        self._on_reply = on_reply
+        self._record = record
+        self._ending = False
+
+    def receive(self, reply: Reply) -> None:
+        if not reply.final:
+            self._on_reply(reply)
+            return
+        self._ending, own = True, self._visits[0]  # answering may close the stream, which cancels this call
+        self._visits += reply.visits or ()
+        own.times["INFER_RESPONSE_COMPLETE"] = own.times[f"{own.protocol}_SEND_START"] = time.time_ns()
+        try:
+            self._on_reply(reply)
+        finally:
+            self.end(reply.error.code if reply.error else None)
+
+    def cancel(self) -> None:
+        self.handle.cancel()
+        if not self._ending:
+            self.end(Code.CANCELLED)
+
+    def hold(self, held: bool) -> None:
+        self.handle.hold(held)
+
+    def end(self, failure: Code | None) -> None:
+        self._ending, own, now_ns = True, self._visits[0], time.time_ns()
+        own.times.setdefault(f"{own.protocol}_SEND_START", now_ns)
+        own.times[f"{own.protocol}_SEND_END"], own.error = now_ns, "" if failure is None else failure.name
+        self._record(self._visits)

@@ -1,0 +1,1 @@
+"""What gateways and workers share to trace a request."""

@@ -1,0 +1,1 @@
+"""Records what happens to traced requests in a worker."""
