@@ -106,6 +106,17 @@ async def test_a_sweep_queues_again_the_parts_that_the_queue_has_lost(store):
     assert [hand.claim.first for hand in await hands_of(store)] == [0, 8, 16]
 
 
+async def test_streams_are_not_made_with_one_copy_because_nats_was_slow_to_make_three(store, monkeypatch):
+    async def lose_the_request(subject, payload, *rest, request=store.shelf.link.request):
+        if b"num_replicas" in payload:
+            raise TimeoutError
+        return await request(subject, payload, *rest)
+
+    monkeypatch.setattr(store.shelf.link, "request", lose_the_request)
+    assert await code_of(submit(store)) is Code.UNAVAILABLE
+    assert await store.shelf.api(f"STREAM.INFO.{subjects.RECORDS}") is None
+
+
 async def test_jobs_are_listed_in_pages_up_to_their_limit(store, monkeypatch):
     monkeypatch.setattr(records, "MAX_JOBS", 3)
     monkeypatch.setattr("inferbus.jobs.store.PAGE_JOBS", 2)

@@ -41,6 +41,7 @@ def server(tmp_path_factory):
     add_python(repository, "double", config=BATCHING + parameter("factor", 2))
     add_python(repository, "late.comer", config=X_TO_Y)
     add_python(repository, "later")
+    add_python(repository, "latest")
     add_python(repository, "scale", config=BATCHED + parameter("factor", 10))
     add_model(repository, "picky", f'backend: "python"\n{BATCHING}', {"model.py": PICKY})
     add_model(
@@ -220,15 +221,30 @@ def test_the_command_submits_a_file_once_and_prints_its_results(server, tmp_path
     assert "--config" in jobs("submit", "absent", rows).stderr
 
 
-async def test_a_row_that_workers_keep_being_lost_with_fails_and_its_neighbours_are_answered(server, client):
-    job = client.jobs.submit("later", [1, 2, 3])
+async def load_after_losing_workers(server, model, count):
     async with connected_link(NatsSettings(nats=server.nats_url)) as link:
-        await (taker := Taker(shelf := Shelf(link), "later", "=")).open()
+        await (taker := Taker(shelf := Shelf(link), model, "=")).open()
         hand = await Hand.of(JobStore(shelf), "=", await taker.take())
-        for _ in range(MAX_TRIES):  # as each of those workers would have
+        for _ in range(count):  # as each of those workers would have
             await hand.count_try()
         hand.claim.tell(link, GIVE_BACK)
-    server.post("/v2/repository/models/later/load")
+    server.post(f"/v2/repository/models/{model}/load")
+
+
+async def test_an_unload_does_not_count_against_the_row_that_it_interrupts(server, client, gate):
+    job = client.jobs.submit("latest", [1], parameters=gate.parameters)
+    await load_after_losing_workers(server, "latest", MAX_TRIES - 1)
+    gate.wait_until("entered")
+    server.post("/v2/repository/models/latest/unload")
+    gate.wait_until("cancelled")
+    gate.open()
+    server.post("/v2/repository/models/latest/load")
+    assert outcomes(client, job) == [[1]]
+
+
+async def test_a_row_that_workers_keep_being_lost_with_fails_and_its_neighbours_are_answered(server, client):
+    job = client.jobs.submit("later", [1, 2, 3])
+    await load_after_losing_workers(server, "later", MAX_TRIES)
     lost, *others = outcomes(client, job)
     assert "were lost" in lost.message and others == [[2], [3]]
 

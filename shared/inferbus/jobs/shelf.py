@@ -27,6 +27,7 @@ _REPLICAS = 3
 _MISSING = (10014, 10037, 10059)  # a consumer, a message, a stream
 _CONFLICTS = (10071, 10164)
 _NO_ROOM = (10002, 10023)  # in the account, or on the server
+_TOO_FEW_SERVERS = (10005, 10023, 10074)
 _LATEST_ONLY = {"max_msgs_per_subject": 1}
 _STREAMS: dict[str, Mapping[str, object]] = {
     subjects.RECORDS: _LATEST_ONLY,
@@ -59,9 +60,9 @@ class Shelf:
         for name, limits in _STREAMS.items():
             if await self.api(f"STREAM.INFO.{name}") is None:
                 config = {"name": name, "subjects": [subjects.everything_in(name)], "storage": "file", **limits}
-                try:
-                    await self.api(f"STREAM.CREATE.{name}", config | {"num_replicas": _REPLICAS})
-                except InferError:  # not so many servers
+                # Silence or an election is no reason to settle, for good, for one copy.
+                replicated = msgspec.json.encode(config | {"num_replicas": _REPLICAS})
+                if _has_error(await self._ask(f"$JS.API.STREAM.CREATE.{name}", replicated), _TOO_FEW_SERVERS):
                     await self.api(f"STREAM.CREATE.{name}", config)
 
     async def get(self, stream: str, subject: str, kind: type[T]) -> tuple[T, int] | None:

@@ -68,6 +68,9 @@ class Hand:
         self.part.tries, self._unsaved = self.part.tries + 1, True
         await self.save()
 
+    def take_back_try(self) -> None:
+        self.part.tries, self._unsaved = self.part.tries - 1, True
+
     async def save(self) -> None:
         if self._unsaved and self.revision is not None:
             job_id, first, *_ = self.claim

@@ -140,11 +140,15 @@ class Shift:
         for place, packed in hand.unanswered():
             results = [RowResult(place, {}, _LOST)]
             if hand.part.tries < MAX_TRIES:
-                await hand.count_try()
-                if hand.revision is None:
-                    self._let_go(hand, GIVE_BACK)
-                    return
-                results = await _result_of(mapper, _encoded(mapper.model, place, packed))
+                try:
+                    await hand.count_try()
+                    if hand.revision is None:
+                        self._let_go(hand, GIVE_BACK)
+                        return
+                    results = await _result_of(mapper, _encoded(mapper.model, place, packed))
+                except InferError:  # a shutdown, an unload or a full disk: this worker is not lost
+                    hand.take_back_try()
+                    raise
             await self._note(hand, place, results[0])
 
     async def _note(self, hand: Hand, place: int, result: RowResult) -> None:
