@@ -13,6 +13,7 @@ from inferbus.errors import OverLimitError
 from inferbus.registry.redis import RedisRegistry
 from inferbus_gateway.access import limiter
 from inferbus_gateway.access.accounts import Accounts
+from inferbus_gateway.access.allowances import Purse
 from inferbus_gateway.access.key_store import ENTRIES_KEY, PREFIX, KeyStore
 from inferbus_gateway.access.ledger import Ledger
 from inferbus_gateway.access.limiter import Limiter, Waiter
@@ -81,6 +82,25 @@ async def test_a_flood_gets_no_more_than_the_rate_and_few_requests_ask_redis(gat
     assert admitted <= 2000 + 2000 * (time.monotonic() - began_at)
     with Redis.from_url(redis.url) as client:
         assert client.info("commandstats")["cmdstat_eval"]["calls"] < tries / 10
+
+
+@pytest.mark.parametrize(("offered", "admitted", "most_asks"), [(3000, 100, 70), (150, 100, 300), (90, 90, 100)])
+def test_what_three_gateways_admit_and_how_often_they_ask_for_it(offered, admitted, most_asks):
+    """A second's figures, over a minute on a fake clock. The bucket is Redis's script in short."""
+    purses = [Purse("a", "", False, rate=100, burst=100, now=0) for _ in range(3)]
+    level, asks, spent = 0.0, 0, 0
+    for number in range(60 * offered):
+        now, purse, level = number / offered, purses[number % 3], min(level + 100 / offered, 100)
+        if not purse.tokens and not purse.is_stale(now) and purse.wait_s(1, now):
+            purse.refused += 1
+            continue
+        if purse.tokens <= purse.low:
+            ask, asks = purse.ask([] if purse.tokens else [1], now), asks + 1
+            granted = min(ask.most, int(level))
+            purse.receive(max(granted, 0), level := level - granted, now)
+        if purse.tokens:
+            purse.tokens, spent = purse.tokens - 1, spent + 1
+    assert spent / 60 == pytest.approx(admitted, rel=0.01) and asks / 60 <= most_asks
 
 
 async def test_tokens_that_a_gateway_took_and_did_not_use_go_back(gateways):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
-from inferbus.errors import Code, InferError
+from inferbus.errors import Code, InferError, invalid, quoted
 from inferbus.memory.pool import Pool
 from inferbus.messages import PROTOCOL_PARAMETERS, Request, checked_parameters
 from inferbus_gateway.access.guard import AUTHORIZATION, Guard
@@ -37,6 +37,22 @@ class Limits:
     nesting: int  # of a tensor's dimensions, and so of its lists in JSON
     timeout_s: float
     stall_s: float  # the longest silence within a request, or while a reply is unread
+
+    def checked_size(self, request: Request) -> int:
+        """Text counts too, since it waits in memory beside the tensors."""
+        size = len(request.id) + sum(map(len, request.outputs))
+        if (count := max(len(request.inputs), len(request.outputs))) > self.tensors:
+            raise invalid(f"the request names {count} inputs or outputs; the limit, --max-tensors, is {self.tensors}")
+        for tensor in request.inputs:
+            if len(tensor.shape) > self.nesting:
+                raise invalid(
+                    f"input {quoted(tensor.name)} has over {self.nesting} dimensions, the limit of --max-nesting"
+                )
+            size += len(tensor.name) + len(tensor.data)
+        if request.parameters:
+            for key, value in request.parameters.items():
+                size += len(key) + (len(value) if type(value) is str else 0)
+        return size
 
 
 class Connection(Protocol):

@@ -197,6 +197,18 @@ def test_a_rate_refuses_with_the_time_to_wait_and_is_counted(server, key, protoc
     assert used == [2, 5, 2]
 
 
+def test_a_flood_is_refused_before_it_is_decoded_and_let_in_again_when_the_limit_allows(server, key, keys_file):
+    headers = bearer(key(limits={"rate": SLOW}))
+
+    def status(body):
+        return server.post("/v2/models/echo/infer", body, headers).status
+
+    assert list(map(status, [json_request(1), {"inputs": 7}] * 2)) == [200, 400, 429, 429]
+    with editing(keys_file) as book:
+        del book.limits[book.keys[-1].tenant]
+    eventually(lambda: status(json_request(1)) == 200)
+
+
 def test_a_request_holds_its_slot_until_it_is_answered_fails_or_is_cancelled(server, key, threads, gate, request):
     secret = key(limits={"max_in_flight": 1})
     held = threads.submit(call, server, secret, "ranked", parameters=gate.parameters)

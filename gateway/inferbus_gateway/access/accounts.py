@@ -60,7 +60,7 @@ class Accounts:
         name = json.dumps([owner, model, unit, rate, burst])  # so a limit that changes starts with a full bucket
         if (purse := self._purses.get(name)) is None:
             whose = "all tenants" if owner == EVERYONE else f"tenant {quoted(owner)}"
-            description = f"{unit} a second for {whose}" + f" on model {quoted(model)}" * bool(model)
+            description = f"{rate:g} {unit} a second for {whose}" + f" on model {quoted(model)}" * bool(model)
             purse = self._purses[name] = Purse(name, description, unit == "rows", rate, burst, self._clock())
         return purse
 

@@ -2,13 +2,14 @@
 
 Nothing is spent before Redis has granted it, so the gateways together cannot exceed a limit. A busy gateway asks for a
 little more than it needs, so that few requests wait for Redis. It also knows when there can be nothing to grant, so a
-flood is refused without asking.
+flood is refused without asking, and what is admitted of one is asked for in lumps.
 """
 
 from typing import NamedTuple
 
 LEASE_S = 0.05  # the most of a bucket's rate that is taken ahead
 LEASE_OF_BURST = 0.1
+DEMAND_S = 1.0  # and the most of this gateway's own use
 SPARE_OF_CAP = 0.05
 MAX_SPARE = 64
 PAUSE_S = 0.005  # after Redis had too little, before it is asked again
@@ -38,10 +39,12 @@ class Purse:
         self.name, self.description, self.counts_rows = name, description, counts_rows
         self.rate, self.burst = rate, burst
         self.tokens = 0
+        self.refused = 0  # since Redis was last asked
         self.low = 0  # with fewer in hand, it is time to ask for more
         self._level, self._seen_at = burst, now
         self._paused_until = self._asked_at = 0.0
-        self._had = self._lease = self._needed = 0
+        self._had = self._lease = self._needed = self._least = 0
+        self._is_flooded = False
 
     @property
     def has_surplus(self) -> bool:
@@ -63,21 +66,25 @@ class Purse:
 
     def ask(self, costs: list[int], now: float) -> TokenAsk:
         """`costs` are those of the requests that wait, in order."""
-        spent = max(self._had - self.tokens, 0)
-        demand = min(2 * spent, spent / max(now - self._asked_at, 1e-6) * 2 * LEASE_S)
+        spent, elapsed_s = max(self._had - self.tokens, 0), max(now - self._asked_at, 1e-6)
+        demand = min(4 * spent, spent / elapsed_s * DEMAND_S)
+        if spent and elapsed_s < DEMAND_S / 2:  # too short a look to say that demand has fallen
+            demand = max(demand, self._lease)
+        self._is_flooded, self.refused = self.refused > spent, 0
         self._lease = int(min(demand, self.rate * LEASE_S, self.burst * LEASE_OF_BURST))
         self._needed, self._asked_at = sum(costs) - self.tokens, now
-        least, most = max(costs[0] - self.tokens, 0) if costs else 0, self._needed + self._lease
+        self._least, most = max(costs[0] - self.tokens, 0) if costs else 0, self._needed + self._lease
         self.tokens = self._had = self.tokens + min(most, 0)
-        return TokenAsk(self.name, self.rate, self.burst, least, most)
+        return TokenAsk(self.name, self.rate, self.burst, self._least, most)
 
     def receive(self, granted: int, level: float, now: float) -> None:
         self.tokens += granted
         self._had += granted
         self._level, self._seen_at = level, now
-        self.low = min(self._lease, self.tokens) // 2
-        if granted < self._needed and level < 1:
-            self._paused_until = now + min(PAUSE_S, self.burst / self.rate / 2)
+        self.low = min(self._lease, self.tokens) // 2 if level >= 1 else 0
+        if level < min(max(self._least, 1), self.burst) and (self._is_flooded or granted < self._needed):
+            # The bucket fills meanwhile, so nothing of the rate is lost.
+            self._paused_until = now + min(LEASE_S if self._is_flooded else PAUSE_S, self.burst / self.rate / 2)
 
     def _level_at(self, now: float) -> float:
         return min(self.burst, self._level + (now - self._seen_at) * self.rate)

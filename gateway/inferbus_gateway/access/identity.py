@@ -64,7 +64,7 @@ LOGGING = Permission("logging", Role.ADMIN, "settings.log")
 class Identity:
     """What a tenant makes (a job, a sequence, a region) belongs to `tenant`, whichever of its keys made it."""
 
-    __slots__ = ("_match", "expires_at", "models", "name", "revoked", "role", "tenant")
+    __slots__ = ("_match", "expires_at", "models", "name", "revoked", "role", "tenant", "was_over_limit")
 
     def __init__(self, name: str, tenant: str, role: Role, models: Sequence[str], expires_at: float = math.inf) -> None:
         self.name = name  # of the key, or the subject of the token
@@ -73,6 +73,7 @@ class Identity:
         self.models = tuple(models)
         self.expires_at = expires_at
         self.revoked = False
+        self.was_over_limit = False  # then its next request is screened before it is decoded
         self._match = re.compile("|".join(map(fnmatch.translate, models)) or "(?!)").match
 
     def sees(self, model: str) -> bool:

@@ -110,8 +110,8 @@ class Limiter:
         account.rows += rows
         return True
 
-    def _make_up(self, account: Account, rows: int) -> bool:
-        """Raises unless what is lacking might be had. Says whether it has been."""
+    def refuse_if_over(self, account: Account, rows: int) -> None:
+        """Raises if the request is known not to fit, without spending anything or asking Redis."""
         now, tenant, slots = self._clock(), account.tenant, account.tenant.slots
         if slots.cap and slots.used >= slots.held and slots.is_full(now):
             account.refusals["in_flight"] += 1
@@ -122,13 +122,18 @@ class Limiter:
             is_known = self._alone or not purse.is_stale(now)
             if purse.tokens < cost and is_known and (wait_s := purse.wait_s(cost, now)):
                 account.refusals["rate"] += 1
-                problem = f"over the limit of {purse.rate:g} {purse.description}"
+                purse.refused += 1
+                problem = f"over the limit of {purse.description}"
                 raise OverLimitError(f"{problem}; retry in {max(wait_s, 0.001):.3f} s", wait_s)
+
+    def _make_up(self, account: Account, rows: int) -> bool:
+        """Raises unless what is lacking might be had. Says whether it has been."""
+        self.refuse_if_over(account, rows)
         if self._alone:
             for purse in account.purses:
-                purse.draw_alone(rows if purse.counts_rows else 1, now)
-            if slots.cap and self._ledger is not None:
-                self._holding.add(slots)  # so that Redis learns of them when it is back
+                purse.draw_alone(rows if purse.counts_rows else 1, self._clock())
+            if account.tenant.slots.cap and self._ledger is not None:
+                self._holding.add(account.tenant.slots)  # so that Redis learns of them when it is back
         return self._alone
 
     def _settle_soon(self, allowance: Purse | Slots) -> None:

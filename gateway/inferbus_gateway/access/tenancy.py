@@ -8,7 +8,7 @@ from typing import Protocol
 from urllib.parse import quote
 
 from inferbus.caller import Call, OnEnd
-from inferbus.errors import InferError, invalid, quoted
+from inferbus.errors import InferError, OverLimitError, invalid, quoted
 from inferbus.messages import TENANT, TENANTS_SEQUENCE_IDS, Parameters, Reply, Request, SequenceId
 from inferbus.registry.records import ModelRecord, VersionRecord
 from inferbus_gateway.access.accounts import Accounts
@@ -33,6 +33,18 @@ class Tenancy:
         self.accounts = accounts
         self.limiter = limiter
 
+    def screen(self, identity: Identity, model: str) -> None:
+        """Refuses a flood before its requests are decoded. Only for a caller that `was_over_limit`."""
+        if account := self.accounts.by_use.get((identity.tenant, model)):
+            self.limiter.refuse_if_over(account, 1)
+        identity.was_over_limit = False
+
+    def screen_message(self, identity: Identity, model: str) -> None:
+        """For gRPC, where the model is named in the message and not in the route."""
+        identity.require_model(model)
+        if identity.was_over_limit:
+            self.screen(identity, model)
+
     def call(self, request: Request, identity: Identity, model: ModelRecord, start: Start, on_reply: OnReply) -> Handle:
         account, limiter = self.accounts.of(identity.tenant, request.model), self.limiter
         if account.record is not model:
@@ -44,7 +56,12 @@ class Tenancy:
         rows = 1
         if request.inputs and (shape := request.inputs[0].shape) and shape[0] > 1:
             rows = min(shape[0], account.max_rows)  # a worker refuses more, and that must not empty a bucket first
-        if (entered := limiter.enter(account, rows)) and not request.streamed:
+        try:
+            entered = limiter.enter(account, rows)
+        except OverLimitError:
+            identity.was_over_limit = True
+            raise
+        if entered and not request.streamed:
             try:
                 return start(on_reply, partial(limiter.leave, account.tenant.slots))
             except BaseException:

@@ -9,9 +9,9 @@ from inferbus.errors import Code, InferError, invalid, quoted
 from inferbus.messages import MAX_TENSORS, Parameters, Reply, Request, checked_parameters
 from inferbus.protos import Message
 from inferbus.tensors import Buffer, Shape, Tensor, check_declaration, join_strings
+from inferbus_gateway.descriptions import parse_version
 from inferbus_gateway.numbers import pack_numbers
 from inferbus_gateway.regions import REGION, read_part
-from inferbus_gateway.service import parse_version
 from inferbus_gateway.wishes import Wishes
 
 MAX_RESPONSE_BYTES = 2**31 - 2**20  # protobuf ends at 2 GiB

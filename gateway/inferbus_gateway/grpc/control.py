@@ -2,8 +2,9 @@
 
 from inferbus.errors import invalid, quoted
 from inferbus.protos import Message
+from inferbus_gateway.descriptions import Json
 from inferbus_gateway.grpc.codec import plain_parameters
-from inferbus_gateway.service import Json, Service
+from inferbus_gateway.service import Service
 from inferbus_gateway.trust import Peer
 
 _LOG_VALUE_FIELDS = {bool: "bool_param", int: "uint32_param", str: "string_param"}

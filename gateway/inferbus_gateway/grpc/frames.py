@@ -76,6 +76,16 @@ def encode_headers(headers: Iterable[tuple[str, str]]) -> bytes:
     return hpack.Encoder().encode([hpack.NeverIndexedHeaderTuple(*header) for header in headers], huffman=False)
 
 
+def encode_quickly(headers: Iterable[tuple[str, str]]) -> bytes:
+    """For a block that is sent only once, as a refusal's is. It is longer, since every name is spelt out."""
+    return b"".join([b"\x10%s%s" % (_literal(name), _literal(value)) for name, value in headers])
+
+
+def _literal(text: str) -> bytes:
+    data = text.encode()
+    return hpack.hpack.encode_integer(len(data), 7) + data
+
+
 class HeaderDecoder:
     """Clients repeat one block call after call. Until the dynamic table changes, it has the same meaning."""
 

@@ -14,6 +14,7 @@ from inferbus.tensors import Buffer
 from inferbus_gateway.access import identity as may
 from inferbus_gateway.access.identity import ANYONE, Permission
 from inferbus_gateway.context import Context, forward_headers
+from inferbus_gateway.descriptions import Json
 from inferbus_gateway.grpc.codec import decode_request, fill_response, parse_message
 from inferbus_gateway.grpc.control import Control
 from inferbus_gateway.grpc.frames import Headers
@@ -21,7 +22,7 @@ from inferbus_gateway.grpc.protocol import GrpcCall, Method
 from inferbus_gateway.grpc.streams import InferStream
 from inferbus_gateway.grpc.transport import Receiver, Stream
 from inferbus_gateway.regions import CUDA, SYSTEM
-from inferbus_gateway.service import Json, Service
+from inferbus_gateway.service import Service
 from inferbus_gateway.trust import Peer
 
 _Describe = Callable[[Message, Peer], Json | Awaitable[Json | None] | None]
@@ -58,9 +59,10 @@ class GrpcMethods:
 
     def _infer(self, call: GrpcCall, data: Buffer) -> None:
         self._admit(call, call.headers, may.INFER)  # again, since a body may follow its headers at any time
-        request, wishes = decode_request(parse_message(service_pb2.ModelInferRequest, data), call.timeout_s)
+        message = parse_message(service_pb2.ModelInferRequest, data)
         if call.identity is not ANYONE:
-            call.identity.require_model(request.model)
+            self._service.tenancy.screen_message(call.identity, message.model_name)
+        request, wishes = decode_request(message, call.timeout_s)
         if self._context.grpc_forwards:
             forward_headers(self._context.grpc_forwards, call.headers, request, call)
         answer = partial(_answer_inference, call, request.model, request.id)

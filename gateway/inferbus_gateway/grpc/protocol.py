@@ -12,7 +12,7 @@ from inferbus.tensors import Buffer
 from inferbus_gateway.access.identity import NOBODY
 from inferbus_gateway.compression import inflate, too_large
 from inferbus_gateway.context import MAX_UNSENT_BYTES, Context, as_infer_error
-from inferbus_gateway.grpc.frames import Headers, encode_headers
+from inferbus_gateway.grpc.frames import Headers, encode_headers, encode_quickly
 from inferbus_gateway.grpc.transport import Stream
 from inferbus_gateway.trust import require_trust
 
@@ -143,7 +143,7 @@ def status_trailers(error: InferError | None) -> bytes:
     trailers = [("grpc-status", str(error.code.value)), ("grpc-message", message)]
     if isinstance(error, OverLimitError):  # a channel with a retry policy obeys it
         trailers.append(("grpc-retry-pushback-ms", str(math.ceil(error.retry_after_s * 1000))))
-    return encode_headers(trailers)
+    return encode_quickly(trailers)
 
 
 @lru_cache(256)

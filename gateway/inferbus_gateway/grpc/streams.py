@@ -11,11 +11,12 @@ from inferbus_gateway.access.identity import ANYONE, INFER
 from inferbus_gateway.access.tenancy import Handle
 from inferbus_gateway.compression import too_large
 from inferbus_gateway.context import HOLD_AT_BYTES, MAX_UNSENT_BYTES, Context, as_infer_error, forward_headers
+from inferbus_gateway.descriptions import is_decoupled
 from inferbus_gateway.grpc.codec import decode_request, fill_response, parse_message
 from inferbus_gateway.grpc.frames import Headers
 from inferbus_gateway.grpc.protocol import PREFIX_BYTES, RESPONSE_HEADERS, BaseCall, framed, status_trailers
 from inferbus_gateway.grpc.transport import Stream
-from inferbus_gateway.service import Service, is_decoupled
+from inferbus_gateway.service import Service
 
 
 class _Turn:
@@ -98,6 +99,8 @@ class InferStream(BaseCall):
         try:
             message = parse_message(service_pb2.ModelInferRequest, self._unframed(framed_message))
             turn.model, turn.id = message.model_name, message.id
+            if self.identity is not ANYONE:
+                self._service.tenancy.screen_message(self.identity, turn.model)
             request, wishes = decode_request(message, self.timeout_s)
             self._prepare(turn, request)
             turn.call = self._service.infer(request, wishes, self, partial(self._receive, turn))
@@ -109,8 +112,6 @@ class InferStream(BaseCall):
             self._receive(turn, refusal)
 
     def _prepare(self, turn: _Turn, request: Request) -> None:
-        if self.identity is not ANYONE:
-            self.identity.require_model(request.model)
         request.streamed = is_decoupled(self._service.config_for(request))
         turn.ordered = not request.streamed
         turn.wants_empty_final = bool((request.parameters or {}).get("triton_enable_empty_final_response"))

@@ -5,11 +5,12 @@ from typing import Any
 
 from inferbus.registry.rollouts import PREFIX
 from inferbus_gateway.access.identity import Permission, Role
+from inferbus_gateway.descriptions import Json
 from inferbus_gateway.fleet.rollouts import Command, Rollouts, read_command
 from inferbus_gateway.fleet.status import status
 from inferbus_gateway.http.connection import Exchange
 from inferbus_gateway.http.control import read_body
-from inferbus_gateway.service import Json, Service
+from inferbus_gateway.service import Service
 
 ROLL_OUT = Permission("model-repository", Role.DEPLOY, "rollout.change")
 

@@ -7,10 +7,11 @@ from inferbus.memory.segments import view_of
 from inferbus.messages import Reply, Request
 from inferbus_gateway.compression import best_encoding, deflate
 from inferbus_gateway.context import Context, forward_headers
+from inferbus_gateway.descriptions import is_decoupled, parse_version
 from inferbus_gateway.http.codec import decode_request, encode_response
 from inferbus_gateway.http.connection import JSON_LENGTH, Exchange
 from inferbus_gateway.http.generate import Events, OneAnswer, decode_prompt
-from inferbus_gateway.service import Service, is_decoupled, parse_version
+from inferbus_gateway.service import Service
 from inferbus_gateway.wishes import Wishes
 
 _DEFLATE_ON_THREAD_BYTES = 64 * 1024
@@ -22,6 +23,8 @@ class Inference:
         self._context = context
 
     def infer(self, exchange: Exchange, model: str, version: str) -> None:
+        if exchange.identity.was_over_limit:
+            self._service.tenancy.screen(exchange.identity, model)
         service, context, headers = self._service, self._context, exchange.head.headers
         request = Request(model, [], parse_version(version) if version else None, timeout_s=context.limits.timeout_s)
         body = exchange.inflated_body() if b"content-encoding" in headers else exchange.body
@@ -32,6 +35,8 @@ class Inference:
         exchange.on_abandon = service.infer(request, wishes, exchange, answer).cancel
 
     def generate(self, form: type[OneAnswer | Events], exchange: Exchange, model: str, version: str) -> None:
+        if exchange.identity.was_over_limit:
+            self._service.tenancy.screen(exchange.identity, model)
         request = Request(model, [], parse_version(version), timeout_s=self._context.limits.timeout_s)
         config = self._service.config_for(request)
         request.streamed = is_decoupled(config)

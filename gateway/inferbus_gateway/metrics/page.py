@@ -14,13 +14,14 @@ from inferbus import counters
 from inferbus.errors import InferError
 from inferbus.registry.records import WAITING
 from inferbus_gateway import statistics
+from inferbus_gateway.descriptions import is_decoupled
 from inferbus_gateway.metrics.custom import custom_families
 from inferbus_gateway.metrics.latencies import Summaries, first_response_family
 from inferbus_gateway.metrics.own import own_families
 from inferbus_gateway.metrics.queues import queue_families
 from inferbus_gateway.metrics.series import Series, family_of
 from inferbus_gateway.metrics.usage import usage_families
-from inferbus_gateway.service import Service, is_decoupled
+from inferbus_gateway.service import Service
 from inferbus_gateway.statistics import VersionCounts
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
