@@ -11,7 +11,8 @@ from inferbus_gateway.access.identity import Identity
 from inferbus_gateway.activity.findings import Subject, findings
 from inferbus_gateway.activity.measures import measure
 from inferbus_gateway.activity.window import READ_EVERY_S, Reading, Window
-from inferbus_gateway.service import Json, Service
+from inferbus_gateway.descriptions import Json
+from inferbus_gateway.service import Service
 
 FORMAT = 1
 
