@@ -53,6 +53,13 @@ async def test_it_says_so_when_nothing_beats_the_current_config():
     assert Result("m", surface.space, outcome, {}, 1).verdict.startswith("Nothing beats the current config")
 
 
+async def test_it_says_so_when_one_config_s_scores_are_far_apart():
+    for noise, warns in ((0, False), (0.5, True)):
+        surface = Surface({"m": flat}, noise=noise)
+        notes = Result("m", surface.space, await surface.search(3000), {}, 1).notes()
+        assert any("unsteady" in note for note in notes) == warns
+
+
 async def test_an_ensemble_spends_its_time_on_the_slow_step():
     surface = Surface({"front": batching_model(0.01, 0.001, 0), "m": MODELS["pays to add instances"]})
     outcome = await surface.search()

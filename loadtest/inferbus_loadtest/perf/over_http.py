@@ -116,7 +116,7 @@ class _Connection(asyncio.Protocol):
     """Carries one request at a time."""
 
     def __init__(self) -> None:
-        self._parser = httptools.HttpResponseParser(self)  # type: ignore[arg-type]
+        self._parser = httptools.HttpResponseParser(self)
         self._answer: asyncio.Future[tuple[int, bytes]] | None = None
         self._keeps_body = False
         self._body = bytearray()

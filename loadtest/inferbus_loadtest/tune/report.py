@@ -25,7 +25,8 @@ h1, p, li, h3 { overflow-wrap: anywhere } h2 { margin-top: 1.8em; font-size: 1.2
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { text-align: left; padding: .25em 1.2em .25em 0; border-bottom: 1px solid var(--line); vertical-align: top }
 td.number { white-space: nowrap } #trials { font-size: 13px }
-pre { background: #8881; padding: .8em } ins { background: #2a44; text-decoration: none } del { background: #e334 }
+pre { background: #8881; padding: .8em } ins, del { text-decoration: none }
+ins { background: #2a44 } del { background: #e334 }
 svg { width: 100% } text { fill: currentColor; font-size: 13px; text-anchor: middle } text.end { text-anchor: end }
 .grid { stroke: var(--line) } .limit { stroke: #d33; stroke-dasharray: 6 4; stroke-width: 1.5 }
 .frontier { fill: none; stroke: currentColor; stroke-width: 1.5 } circle { fill: currentColor }

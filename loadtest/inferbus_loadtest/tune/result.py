@@ -13,6 +13,7 @@ from inferbus_loadtest.tune.space import Space, described, shown_value
 from inferbus_loadtest.tune.trials import Trial, p99_of
 
 FORMAT = 1
+UNSTEADY = 1.25  # between the highest and the lowest score of one config
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,10 @@ class Result:
             yield "the time ran out before the search had ended; a larger --time-budget may find more"
         if self.edits and self.outcome.rounds < 2:
             yield "there was no time to repeat the comparison, so the gain may be partly noise"
+        scores = [t.score for t in self.outcome.trials if t.point == self.space.original and t.score > 0]
+        if scores and max(scores) > UNSTEADY * min(scores):
+            spread = f"from {shown(min(scores))} to {shown(max(scores))} a second"
+            yield f"the current config gave {spread}, so the figures are unsteady; use a quiet machine, or more time"
         if run := self.outcome.best.best_run:
             yield from (warning for warning in run.warnings if "did not settle" not in warning)
 

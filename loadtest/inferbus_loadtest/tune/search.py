@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import itertools
 import math
+import operator
 import random
 import statistics
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -109,7 +110,7 @@ class Search:
 
     def _worthwhile(self) -> list[int]:
         """The knobs' indexes, those of the slowest step first."""
-        spent: dict[str, float] = Counter()
+        spent = defaultdict[str, float](float)
         for run in self._trials_of(self._best)[-1].runs[-1:]:
             for stage in run.stages:
                 spent[stage.model] += (stage.queue_ms or 0) + stage.compute_ms
@@ -148,7 +149,9 @@ class Search:
             if beats(medians[point].score, medians[original].score, FINAL_GAIN)
             and all(each[point].score > each[original].score for each in results)
         ]
-        best = max(winners, key=lambda point: medians[point].score, default=original)
+        winners.sort(key=lambda point: medians[point].score, reverse=True)
+        level = [point for point in winners if not beats(medians[winners[0]].score, medians[point].score, STEP_GAIN)]
+        best = min(level, key=lambda point: sum(map(operator.ne, point, original)), default=original)  # least changed
         return Outcome(self._trials, medians[original], medians[best], len(rounds), ran_out)
 
     async def _measure(self, point: Point, callers: int = 0) -> Trial:
