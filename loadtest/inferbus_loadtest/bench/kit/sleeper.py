@@ -1,5 +1,7 @@
 """Sleeps as a GPU would: a fixed time for a batch, and more for each row. Y is twice X."""
 
+from __future__ import annotations  # Triton adds its classes to pb_utils only after this import
+
 import contextlib
 import fcntl
 import json
