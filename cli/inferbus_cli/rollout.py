@@ -75,4 +75,13 @@ def _described(rollout: dict[str, Any]) -> list[str]:
         }
         for each in rollout["versions"]
     ]
-    return [printable(summary), *(table_of(rows) if rows else [])]
+    compared = [_disagreement(each["disagreement"]) for each in rollout["versions"] if each.get("disagreement")]
+    return [printable(summary), *(table_of(rows) if rows else []), *compared]
+
+
+def _disagreement(found: dict[str, Any]) -> str:
+    differed, top = (found[key] / found["compared"] for key in ("differed", "top_class_differed"))
+    return (
+        f"Of {found['compared']} shadow answers compared, {differed:.1%} differed, {top:.1%} in their top class; "
+        f"the mean gap was {found['mean_gap']:.2%}."
+    )

@@ -15,6 +15,12 @@ def parameter(key, value):
     return f'parameters {{ key: "{key}" value {{ string_value: "{value}" }} }}\n'
 
 
+def watched(window):
+    """The parameters that sample every request for drift."""
+    settings = {"": "true", "_percent": 100, "_window": window}
+    return "".join(parameter(f"inferbus.drift{key}", value) for key, value in settings.items())
+
+
 def step(model, inputs, outputs, version=-1):
     maps = [("input_map", inputs), ("output_map", outputs)]
     pairs = "".join(f'{kind} {{ key: "{k}" value: "{v}" }} ' for kind, mapped in maps for k, v in mapped.items())

@@ -79,7 +79,10 @@ def test_few_samples_still_show_a_plain_shift():
 
 
 def test_what_is_copied_and_stored_is_bounded_and_holds_no_text():
-    large = [from_array("N", np.zeros((2, 10**6), np.float32)), from_array("S", np.array([["secret " * 10**5]], object))]
+    large = [
+        from_array("N", np.zeros((2, 10**6), np.float32)),
+        from_array("S", np.array([["secret " * 10**5]], object)),
+    ]
     numbers, text = excerpts("input", large, True, 0.9)
     assert len(numbers.data) <= MAX_VALUES and len(text.data) == MAX_TEXT_BYTES
     history, sample = History(1, 0), sample_of(np.array(["secret"], object), random.Random(0))
@@ -119,7 +122,9 @@ def test_a_bad_parameter_stops_the_load(given):
 )
 def test_answers_differ_by_more_than_rounding(live, shadow, differed, top, gap):
     answers = [disagreement.answer_of([from_array("Y", np.array(each))]) for each in (live, shadow)]
-    assert disagreement.compare(*answers) == Counter(dict(zip(counters.SHADOW, (1, differed, top, gap * 1e6), strict=True)))
+    assert disagreement.compare(*answers) == Counter(
+        dict(zip(counters.SHADOW, (1, differed, top, gap * 1e6), strict=True))
+    )
 
 
 def test_only_so_many_answers_are_compared_in_a_second():

@@ -14,11 +14,12 @@ from inferbus.registry.base import Registry
 from inferbus.registry.records import ModelRecord, VersionRecord
 from inferbus.registry.rollouts import Rollout, Trial
 from inferbus_gateway import statistics
+from inferbus_gateway.fleet.drift import disagreement
 
 SPREAD_PATIENCE_S = 60  # for workers that get a version from others
 
 _FAILURES = tuple(counters.failures(reason) for reason in counters.FAILURE_REASONS if reason != "CANCELED")
-_COUNTED = (counters.SUCCESS, counters.SUCCESS_NS, *_FAILURES)
+_COUNTED = (counters.SUCCESS, counters.SUCCESS_NS, *_FAILURES, *counters.SHADOW)
 
 Json = dict[str, Any]
 
@@ -187,4 +188,5 @@ def _since(before: Mapping[str, int], now: Mapping[str, int]) -> Json:
         "answered": answered,
         "failed": sum(gained[key] for key in _FAILURES),
         "mean_ms": round(gained[counters.SUCCESS_NS] / answered / 1e6, 1) if answered else None,
+        "disagreement": disagreement(gained),
     }

@@ -1,4 +1,4 @@
-"""The HTTP routes of `inferbus status` and `inferbus rollout`."""
+"""The HTTP routes of `inferbus status`, `inferbus rollout` and drift."""
 
 from collections.abc import Awaitable
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from inferbus.registry.rollouts import PREFIX
 from inferbus_gateway.access.identity import Permission, Role
 from inferbus_gateway.descriptions import Json
+from inferbus_gateway.fleet.drift import drift_of_versions, reset_baseline
 from inferbus_gateway.fleet.rollouts import Command, Rollouts, read_command
 from inferbus_gateway.fleet.status import status
 from inferbus_gateway.http.connection import Exchange
@@ -13,6 +14,7 @@ from inferbus_gateway.http.control import read_body
 from inferbus_gateway.service import Service
 
 ROLL_OUT = Permission("model-repository", Role.DEPLOY, "rollout.change")
+RESET_BASELINE = Permission("model-repository", Role.DEPLOY, "drift.baseline")
 
 
 class Fleet:
@@ -29,6 +31,14 @@ class Fleet:
 
     def roll_out(self, exchange: Exchange, model: str) -> Awaitable[list[Json]]:
         return self._obey(exchange, model, read_command(read_body(exchange, dict[str, Any])))
+
+    def drift(self, exchange: Exchange) -> Awaitable[list[Json]]:
+        return drift_of_versions(self._service.registry, exchange.identity.sees)
+
+    async def reset_baseline(self, exchange: Exchange, model: str) -> list[Json]:
+        async with self._service.auditor.recording(exchange, RESET_BASELINE, model):
+            await reset_baseline(self._service.registry, model)
+        return await drift_of_versions(self._service.registry, lambda name: name == model)
 
     async def _obey(self, exchange: Exchange, model: str, command: Command) -> list[Json]:
         action = ROLL_OUT._replace(action=f"rollout.{command.action}")

@@ -16,7 +16,7 @@ from inferbus_gateway.console import files as console
 from inferbus_gateway.context import Context
 from inferbus_gateway.http.connection import JSON_TYPE, Exchange
 from inferbus_gateway.http.control import Control
-from inferbus_gateway.http.fleet import ROLL_OUT, Fleet
+from inferbus_gateway.http.fleet import RESET_BASELINE, ROLL_OUT, Fleet
 from inferbus_gateway.http.generate import Events, OneAnswer
 from inferbus_gateway.http.inference import Inference
 from inferbus_gateway.http.jobs import CANCEL_JOB, Jobs
@@ -72,6 +72,8 @@ class HttpRoutes:
             "/v2/repository/index": {_POST: Route(may.INDEX, _as_json(control.index))},
             "/v2/fleet": {_GET: Route(may.INDEX, _as_json(fleet.status))},
             "/v2/activity": {_GET: Route(may.STATISTICS, _as_json(lambda asker: watcher.report(asker.identity)))},
+            "/v2/drift": {_GET: Route(may.STATISTICS, _as_json(fleet.drift))},
+            f"{_REPOSITORY}/baseline": {_POST: Route(RESET_BASELINE, _as_json(fleet.reset_baseline))},
             "/v2/rollouts": {_GET: Route(may.INDEX, _as_json(fleet.rollouts))},
             f"{_REPOSITORY}/rollout": {_POST: Route(ROLL_OUT, _as_json(fleet.roll_out))},
             f"{_REPOSITORY}/load": {_POST: Route(may.LOAD, _as_json(control.load))},

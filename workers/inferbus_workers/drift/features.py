@@ -11,7 +11,7 @@ from inferbus.arrays import Array
 from inferbus_workers.drift.excerpts import MAX_VALUES, Excerpt
 
 MAX_COLUMNS = 32  # a row of up to this many numbers is watched number by number
-DIRECTIONS = 8
+DIRECTIONS = 16
 BUCKETS = 64
 CATEGORIES = ("top class", "value", "words")  # the features that have no order
 

@@ -3,6 +3,7 @@
 import { modelPath, tryGet } from "./api.js";
 import { batchSizes, sparkline } from "./charts.js";
 import { h, show } from "./dom.js";
+import { driftPanel } from "./drift.js";
 import { NOTHING, count, duration, number, percent } from "./format.js";
 import { ensembleGraph } from "./graph.js";
 import { rolloutCard } from "./rollouts.js";
@@ -11,7 +12,7 @@ import { tryForm } from "./try.js";
 import { badge, bar, card, empty, modelHref, notices, swatch, table, tile } from "./widgets.js";
 
 // Each is given {model, version, activity, config}, and gives a card or nothing, perhaps as a promise.
-const PANELS = [stepsPanel, timePanel, rolloutPanel, versionsPanel];
+const PANELS = [stepsPanel, timePanel, driftPanel, rolloutPanel, versionsPanel];
 
 export function modelPage(name, versionText) {
   const [live, form, configuration] = [h("div"), h("div"), h("div")];

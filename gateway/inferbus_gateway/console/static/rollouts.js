@@ -2,6 +2,7 @@
 
 import { get } from "./api.js";
 import { h, show } from "./dom.js";
+import { disagreementNote } from "./drift.js";
 import { NOTHING, duration, number, percent } from "./format.js";
 import { badge, bar, card, empty, modelLink, table } from "./widgets.js";
 
@@ -32,6 +33,7 @@ export function rolloutCard(rollout) {
     h("p", story(rollout)),
     phase === "trying" && bar(["running", trial.percent / 100]),
     versions.length > 0 && table(columns, versions),
+    disagreementNote(rollout),
   );
 }
 

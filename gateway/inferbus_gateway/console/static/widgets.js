@@ -4,9 +4,9 @@ import { h } from "./dom.js";
 import { count } from "./format.js";
 
 const TONES = {
-  good: ["ready", "started", "promoted", "done"],
-  busy: ["loading", "unloading", "restarting", "starting", "trying", "running", "open"],
-  bad: ["failed", "unplaced", "no worker", "unavailable", "not ready", "rolled back", "no answer"],
+  good: ["ready", "started", "promoted", "steady", "done"],
+  busy: ["loading", "unloading", "restarting", "starting", "trying", "running", "open", "learning"],
+  bad: ["failed", "unplaced", "no worker", "unavailable", "not ready", "rolled back", "no answer", "drifted"],
 };
 const FINDINGS_SHOWN = 4;
 
