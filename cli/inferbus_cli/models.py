@@ -88,9 +88,8 @@ async def _push(flags: argparse.Namespace) -> None:
             workers = await pushing.push(
                 registry, content, parcels, advance, flags.timeout_secs, not flags.allow_unserved
             )
-    print(
-        f"pushed {printable(', '.join(parcels))}: {_shown(size)}, of which {_shown(min(size, content.sent_bytes))} had to be sent"
-    )
+    sent = min(size, content.sent_bytes)  # which counts manifests too
+    print(f"pushed {printable(', '.join(parcels))}: {_shown(size)}, of which {_shown(sent)} had to be sent")
     if not workers:
         print("no worker is running, so nothing has tried to load it", file=sys.stderr)
     for name in parcels if workers else ():

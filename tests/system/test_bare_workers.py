@@ -1,9 +1,11 @@
 """Workers without a repository serve what the others have."""
 
+import contextlib
 import json
 import os
 import shutil
 
+import psutil
 import pytest
 from tritonclient.utils import InferenceServerException
 
@@ -39,7 +41,11 @@ def test_a_bare_worker_follows_a_polled_repository_and_outlives_its_owner(reposi
 
 def test_orders_and_rollouts_reach_a_bare_worker(repository, tmp_path, threads):
     def instances(worker, model):
-        return [each for each in worker.descendants() if any(word.startswith(model) for word in each.cmdline())]
+        found = []
+        for each in worker.descendants():
+            with contextlib.suppress(psutil.NoSuchProcess):  # a replaced instance may be ending
+                found += [each] * any(word.startswith(model) for word in each.cmdline())
+        return found
 
     def ys(model):
         return set(threads.map(lambda _: gateway.infer(model, {"X": floats([1])})["Y"].item(), range(20)))
