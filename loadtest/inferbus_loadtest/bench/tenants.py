@@ -1,21 +1,28 @@
 """How closely three gateways keep a tenant's rate, what its flood does to another, and what keys and limits cost."""
 
 import asyncio
+import contextlib
+import gc
 import itertools
+import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from functools import partial
 
 from pydantic import BaseModel, Field
 
 from inferbus_loadtest.bench import Report, say
-from inferbus_loadtest.bench.kit.load import Timings, closed_loop, open_loop
+from inferbus_loadtest.bench.kit.crowd import Crowd, crowd
+from inferbus_loadtest.bench.kit.load import Call, Timings, closed_loop, open_loop
 from inferbus_loadtest.bench.kit.plain_http import Connections
-from inferbus_loadtest.bench.kit.simulated import write_simulated
+from inferbus_loadtest.bench.kit.simulated import call_doubler, write_simulated
 from inferbus_loadtest.bench.kit.testbed import Endpoint, Testbed
+from inferbus_loadtest.chaos.calls import Line
 
 SIMULATED, INSTANT = "simulated", "instant"
 FLOOD = 10  # times the limit
 CALLERS = 64
+WARM_UP_S = 0.5  # in which a flood uses up its burst
 OUT_OF_REACH = ("--rate=1000000", "--model-rate=*=1000000", "--max-in-flight=10000", "--best-priority=2")
 
 _Rows = list[dict[str, object]]
@@ -23,8 +30,8 @@ _Rows = list[dict[str, object]]
 
 class Settings(BaseModel):
     rate: int = Field(100, ge=1, description="the limit of the tenant that floods, in requests a second")
-    seconds: float = Field(4, gt=0, description="how long each measurement lasts")
-    rounds: int = Field(5, ge=1, description="how often each comparison alternates")
+    seconds: float = Field(2, gt=0, description="how long a tenant is timed in each round")
+    rounds: int = Field(7, ge=1, description="how often each comparison alternates")
 
 
 async def run(bed: Testbed, settings: Settings) -> Report:
@@ -40,71 +47,109 @@ async def run(bed: Testbed, settings: Settings) -> Report:
     noisy, quiet = await key("noisy", f"--rate={settings.rate}"), await key("quiet", f"--rate={10 * settings.rate}")
     busy = await key("busy", *OUT_OF_REACH)
     unkeyed, *keyed = await asyncio.gather(bed.gateway(), *(bed.gateway(keys_file) for _ in range(3)))
-    return {
-        f"Three gateways, offered {FLOOD} times a tenant's rate": await _accuracy(keyed, noisy, settings),
-        "Another tenant of the same model (simulated)": await _neighbour(keyed, noisy, quiet, settings),
-        "Small requests through one gateway": await _cost(unkeyed, keyed[0], busy, settings),
-    }
+    gc.freeze()  # a full collection here would pass for the gateway's latency
+    async with crowd([gateway.http_port for gateway in keyed], SIMULATED, noisy) as other:
+        return {
+            f"Three gateways, offered {FLOOD} times a tenant's rate": await _accuracy(other, settings),
+            "Another tenant of the same model (simulated)": await _neighbour(keyed, other, quiet, settings),
+            "Small requests through one gateway": [
+                row for protocol in ("HTTP", "gRPC") for row in await _cost(protocol, unkeyed, keyed[0], busy, settings)
+            ],
+        }
 
 
-async def _accuracy(gateways: Sequence[Endpoint], key: str, settings: Settings) -> _Rows:
+async def _accuracy(flood: Crowd, settings: Settings) -> _Rows:
     say("measuring the admitted rate")
-    admitted = await _offer(gateways, key, FLOOD * settings.rate, settings.seconds * 2, 0)
+    sent = await flood.offer(FLOOD * settings.rate, 4 * settings.seconds, 2 * WARM_UP_S)
     return [
         {
             "limit": settings.rate,
-            "admitted a second": round(admitted.throughput, 1),
-            "of the limit": round(admitted.throughput / settings.rate, 3),
-            "failed, other than by 429": sum(n for error, n in admitted.errors.items() if error != "HTTP 429"),
+            "offered a second": round(sent.rate),
+            "admitted a second": round(sent.admitted_rate, 1),
+            "of the limit": round(sent.admitted_rate / settings.rate, 3),
+            "failed, other than by 429": sum(n for error, n in sent.errors.items() if error != "HTTP 429"),
         }
     ]
 
 
-async def _neighbour(gateways: Sequence[Endpoint], noisy: str, quiet: str, settings: Settings) -> _Rows:
-    loads = {"silent": 0, "at its limit": 1, f"at {FLOOD} times its limit": FLOOD}
-    totals = {name: Timings(settings.seconds * settings.rounds) for name in loads}
-    for seed, (name, times) in itertools.product(range(settings.rounds), loads.items()):
-        say(f"measuring a tenant while the other is {name}")
-        noise = [_offer(gateways, noisy, times * settings.rate, settings.seconds, seed + 1000)] if times else []
-        timings, *_ = await asyncio.gather(_offer(gateways, quiet, 2 * settings.rate, settings.seconds, seed), *noise)
-        totals[name].latencies += timings.latencies
-        totals[name].errors += timings.errors
-    alone_ms = totals["silent"].percentile_ms(99)
+async def _neighbour(gateways: Sequence[Endpoint], other: Crowd, key: str, settings: Settings) -> _Rows:
+    """Each round sends the same arrivals under every load. The second silence shows what chance alone does."""
+    loads = {"silent": 0, f"at {FLOOD} times its limit": FLOOD, "at its limit": 1, "silent again": 0}
+    runs: dict[str, list[Timings]] = {name: [] for name in loads}
+    offered: dict[str, list[float]] = {name: [] for name in loads}
+    with Connections([gateway.http_port for gateway in gateways], SIMULATED, key) as connections:
+        for seed, (name, times) in itertools.product(range(settings.rounds), loads.items()):
+            say(f"measuring a tenant while the other is {name}")
+            offer = partial(other.offer, times * settings.rate, settings.seconds, WARM_UP_S, seed + 1000)
+            noise = asyncio.create_task(offer()) if times else None
+            runs[name].append(await open_loop(connections.call, 2 * settings.rate, settings.seconds, WARM_UP_S, seed))
+            offered[name].append((await noise).rate if noise else 0)
+    p99s = {name: [each.percentile_ms(99) for each in timings] for name, timings in runs.items()}
+    totals = {name: _together(timings) for name, timings in runs.items()}
     return [
-        {"the other is": name, **each.figures(), "p99, times that alone": round(each.percentile_ms(99) / alone_ms, 3)}
-        for name, each in totals.items()
+        {
+            "the other is": name,
+            "and sends": round(statistics.mean(offered[name])),
+            **total.figures(),
+            "p99, times that alone": round(total.percentile_ms(99) / totals["silent"].percentile_ms(99), 3),
+            "in the median round": _median_ratio(p99s[name], p99s["silent"]),
+        }
+        for name, total in totals.items()
     ]
 
 
-async def _cost(unkeyed: Endpoint, keyed: Endpoint, key: str, settings: Settings) -> _Rows:
+async def _cost(protocol: str, unkeyed: Endpoint, keyed: Endpoint, key: str, settings: Settings) -> _Rows:
+    """The gRPC client costs more than a gateway does, so there the gateway's CPU says more than the throughput."""
     sides = {"no keys": (unkeyed, ""), "a key, two buckets and two caps": (keyed, key)}
     runs: dict[str, list[Timings]] = {name: [] for name in sides}
     cpu_s = dict.fromkeys(sides, 0.0)
+    say(f"measuring the cost of keys on {protocol}")
     for _, (name, (gateway, secret)) in itertools.product(range(settings.rounds), sides.items()):
-        say(f"measuring with {name}")
-        with Connections([gateway.http_port], INSTANT, secret) as connections:
-            await closed_loop(connections.call, CALLERS, 0.5, warm_up_s=0)
+        async with _calling(protocol, gateway, secret) as call:
+            await closed_loop(call, CALLERS, WARM_UP_S, warm_up_s=0)
             cpu_s[name] -= _cpu_s(gateway)
-            runs[name].append(await closed_loop(connections.call, CALLERS, settings.seconds, warm_up_s=0))
+            runs[name].append(await closed_loop(call, CALLERS, settings.seconds * 0.75, warm_up_s=0))
             cpu_s[name] += _cpu_s(gateway)
-    rates = {name: statistics.median(each.throughput for each in timings) for name, timings in runs.items()}
+    rates = {name: [each.throughput for each in timings] for name, timings in runs.items()}
     return [
         {
+            "protocol": protocol,
             "gateway": name,
-            "a second": round(rate),
-            "of that with no keys": round(rate / rates["no keys"], 3),
-            "its CPU, µs a request": round(1e6 * cpu_s[name] / sum(len(each.latencies) for each in runs[name]), 1),
-            "failed": sum(each.errors.total() for each in runs[name]),
+            "a second": round(statistics.median(rates[name])),
+            "of that with no keys": _median_ratio(rates[name], rates["no keys"]),
+            "its CPU, µs a request": round(1e6 * cpu_s[name] / max(len(total.latencies), 1), 1),
+            "failed": total.errors.total(),
         }
-        for name, rate in rates.items()
+        for name, total in zip(runs, map(_together, runs.values()), strict=True)
     ]
+
+
+@contextlib.asynccontextmanager
+async def _calling(protocol: str, gateway: Endpoint, key: str) -> AsyncIterator[Call]:
+    if protocol == "HTTP":
+        with Connections([gateway.http_port], INSTANT, key) as connections:
+            yield connections.call
+        return
+    line = Line(gateway.grpc_port)
+    try:
+        yield partial(call_doubler, line, INSTANT, metadata=[("authorization", f"Bearer {key}")] * bool(key))
+    finally:
+        await line.close()
+
+
+def _together(runs: Sequence[Timings]) -> Timings:
+    total = Timings(sum(each.seconds for each in runs))
+    for each in runs:
+        total.latencies += each.latencies
+        total.errors += each.errors
+    return total
+
+
+def _median_ratio(figures: Sequence[float], baselines: Sequence[float]) -> float:
+    """Round by round, so that a machine whose speed drifts moves both sides."""
+    ratios = [figure / baseline for figure, baseline in zip(figures, baselines, strict=True) if baseline]
+    return round(statistics.median(ratios or [math.nan]), 3)
 
 
 def _cpu_s(gateway: Endpoint) -> float:
     return sum(gateway.member.family()[0].cpu_times()[:2])
-
-
-async def _offer(gateways: Sequence[Endpoint], key: str, rate: float, seconds: float, seed: int) -> Timings:
-    """The warm-up lets a flood use up its burst."""
-    with Connections([gateway.http_port for gateway in gateways], SIMULATED, key) as connections:
-        return await open_loop(connections.call, rate, seconds, warm_up_s=1, seed=seed)
