@@ -107,10 +107,13 @@ services:
       INFERBUS_NATS_PASSWORD_FILE: /secrets/gateway/nats.password
       INFERBUS_REDIS: redis://redis:6379
       INFERBUS_REDIS_PASSWORD_FILE: /secrets/gateway/redis.password
+      # Once you have keys, set this. Without it, removing the volumes opens the gateway to everyone again.
+      INFERBUS_REQUIRE_KEYS: ${REQUIRE_KEYS:-false}
     volumes:
       - gateway-secrets:/secrets/gateway:ro
     ports:
-      - ${BIND_ADDRESS:-127.0.0.1}:8000-8002:8000-8002
+      - ${BIND_ADDRESS:-127.0.0.1}:8000-8001:8000-8001
+      - ${METRICS_ADDRESS:-127.0.0.1}:8002:8002 # they need no key, and name every tenant and model
     # Compose stops a service before those it depends on, so the gateway drains while workers still answer.
     depends_on:
       <<: *after-brokers

@@ -21,7 +21,7 @@ from inferbus_cli.commands.brokers import add_broker_flags, connected_registry
 from inferbus_cli.tables import table_of
 from inferbus_gateway.access import key_file
 from inferbus_gateway.access.identity import Role
-from inferbus_gateway.access.key_sources import POLL_S
+from inferbus_gateway.access.key_sources import MAY_REOPEN, POLL_S
 from inferbus_gateway.access.key_store import KeyStore
 from inferbus_gateway.access.records import EVERYONE, Book, Key, Quota, describe, digest_of, is_name, new_secret
 
@@ -91,7 +91,9 @@ async def _change(flags: argparse.Namespace) -> None:
     if flags.action == "create":
         print(secret, flush=True)
         if was_open and not flags.keys_file:
-            print("This is the cluster's first key: from now on, every caller needs one.", file=sys.stderr)
+            print(
+                f"This is the cluster's first key: from now on, every caller needs one.\n{MAY_REOPEN}", file=sys.stderr
+            )
     await asyncio.sleep(POLL_S)  # so that a script's next command finds the change in force
 
 

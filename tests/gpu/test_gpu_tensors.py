@@ -12,6 +12,7 @@ from tritonclient.utils import InferenceServerException
 
 import kit
 from kit.gpu import ON_GPU, is_installed
+from kit.keys import add_key, bearer
 from kit.repository import BATCHED, add_python, parameter
 from kit.server import CLIENTS, floats
 
@@ -70,11 +71,11 @@ def regions(status):
     )
 
 
-def infer_in_regions(client, protocol, count, output_bytes):
+def infer_in_regions(client, protocol, count, output_bytes, headers=None):
     x, y = CLIENTS[protocol].InferInput("X", [1, count], "FP32"), CLIENTS[protocol].InferRequestedOutput("Y")
     x.set_shared_memory("mine", 4 * count, 4)
     y.set_shared_memory("mine", output_bytes, SIZE // 2 + 12)
-    client.infer("cupy", [x], outputs=[y])
+    client.infer("cupy", [x], outputs=[y], headers=headers)
 
 
 @pytest.mark.parametrize("library", ["cupy", "torch"])
@@ -107,6 +108,23 @@ def test_a_cuda_region_is_listed_and_unregistered_apart_from_system_ones(rig, se
     assert not rig.is_fake or len(rig.events("open handle")) == len(rig.events("close handle"))
     with pytest.raises(InferenceServerException, match="no region 'mine'"):
         infer_in_regions(client, protocol, 4, 8)
+
+
+def test_a_cuda_region_does_not_exist_for_another_tenant(rig, memory, tmp_path):
+    owner, stranger = (bearer(add_key(tmp_path / "keys.json", name, "admin")) for name in ("owner", "stranger"))
+    flags = f"--keys-file={tmp_path / 'keys.json'}", "--model-control-mode=explicit", "--load-model=cupy"
+    with rig.serve(*flags) as server:
+        for number, protocol in enumerate(CLIENTS, 1):
+            with server.client(protocol) as client:
+                client.register_cuda_shared_memory("mine", memory.handle, 0, SIZE, headers=owner)
+                memory.write(4, np.full(2, number, np.float32))
+                assert regions(client.get_cuda_shared_memory_status(headers=stranger)) == []
+                with pytest.raises(InferenceServerException, match="no region 'mine'"):
+                    infer_in_regions(client, protocol, 2, 4, stranger)
+                client.unregister_cuda_shared_memory(headers=stranger)
+                infer_in_regions(client, protocol, 2, 4, owner)
+                assert memory.read(SIZE // 2 + 12, 1) == 2 * number
+                client.unregister_cuda_shared_memory(headers=owner)
 
 
 @pytest.mark.parametrize(

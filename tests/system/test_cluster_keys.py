@@ -9,8 +9,11 @@ import pytest
 from redis import Redis as RedisClient
 
 from inferbus.errors import SetupError
+from inferbus_cli.commands.access import warn_of_open_ports
 from inferbus_cli.main import main
+from inferbus_cli.settings import GatewaySettings
 from inferbus_gateway.access.key_file import read_book
+from inferbus_gateway.access.keyring import Keyring
 from kit.keys import add_key, bearer
 from kit.processes import INFERBUS, Process, Redis, eventually, inferbus
 from kit.repository import add_python
@@ -48,6 +51,7 @@ def test_keys_and_limits_hold_on_every_gateway_through_revocation_and_the_loss_o
         assert re.fullmatch(r"ibk1_[0-9a-f]{64}\n", made.stdout), made.stderr
         first = made.stdout.strip()
         eventually(lambda: statuses(two, "") + statuses(two, first) == [401, 401, 200, 200])
+        assert all("--require-keys" in text for text in (made.stderr, two[0].log, two[1].log))
         keys("revoke", "first", at)
         time.sleep(2)  # the promise itself
         assert statuses(two, first) == statuses(two, "") == [401, 401]
@@ -89,6 +93,23 @@ def test_keys_and_limits_hold_on_every_gateway_through_revocation_and_the_loss_o
             client.flushall()
             eventually(lambda: client.hexists("{inferbus:v1}:orders", "keys-required"))
         assert statuses([stack.enter_context(Server("gateway", tmp_path, *brokers))], "") == [401]
+
+
+@pytest.mark.parametrize(
+    ("has_keys", "settings", "words"),
+    [
+        (False, {}, ""),
+        (False, {"grpc_address": "0.0.0.0"}, "there are no keys"),
+        (True, {"http_address": "::"}, "the metrics port"),
+        (True, {"http_address": "::", "metrics_address": "localhost"}, ""),
+        (True, {"http_address": "::", "metrics_require_key": True}, ""),
+    ],
+)
+def test_a_port_that_the_network_can_use_without_a_key_is_warned_of(caplog, has_keys, settings, words):
+    keyring = Keyring(time.time)
+    keyring.close() if has_keys else keyring.open()
+    warn_of_open_ports(GatewaySettings(**settings), keyring)
+    assert words in caplog.text and len(caplog.records) == bool(words)
 
 
 def test_the_command_keeps_a_private_file_of_hashes_and_lists_it(tmp_path, keys):

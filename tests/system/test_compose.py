@@ -45,6 +45,12 @@ def test_with_no_variable_set_it_serves_the_examples_on_loopback():
     assert {port["host_ip"] for service in services.values() for port in service.get("ports", [])} == {"127.0.0.1"}
 
 
+def test_publishing_the_gateway_does_not_publish_its_metrics_and_keys_can_be_required():
+    gateway = resolved(BIND_ADDRESS="192.0.2.1", REQUIRE_KEYS="true")["gateway"]
+    assert [port["target"] for port in gateway["ports"] if port["host_ip"] != "127.0.0.1"] == [8000, 8001]
+    assert gateway["environment"]["INFERBUS_REQUIRE_KEYS"] == "true"
+
+
 def test_nothing_runs_as_root_and_whatever_stays_up_has_a_health_check(services):
     for name, service in services.items():
         assert service["user"].partition(":")[0] not in ("0", "root"), name

@@ -22,7 +22,7 @@ EVERYTHING = (
     *("repository.urls={s3://bucket/a,s3://bucket/b}", "repository.credentialsSecret=aws", "image.pullSecrets={pull}"),
     *("gateway.tlsSecret=tls", "gateway.mutualTls=true", "metrics.serviceMonitor=true", "brokerFilesSecret=files"),
     *("worker.labels.gpu=a100", "worker.labels.zone=1", "worker.modelMemory=12GiB", "worker.nodeSelector.pool=gpu"),
-    *("nats.urlSecret=own-nats", "redis.urlSecret=own-redis"),
+    *("gateway.requireKeys=true", "nats.urlSecret=own-nats", "redis.urlSecret=own-redis"),
 )
 
 
@@ -68,6 +68,7 @@ def test_values_become_flags_that_the_servers_take():
     release = rendered(*EVERYTHING)
     gateway, worker = settings_of(release, "gateway", GatewaySettings), settings_of(release, "worker", WorkerSettings)
     assert gateway.min_workers == 0 and gateway.tls_files("grpc") == ("/tls/tls.crt", "/tls/tls.key", "/tls/ca.crt")
+    assert gateway.require_keys
     assert list(map(str, worker.model_repository)) == ["s3://bucket/a", "s3://bucket/b"]
     assert "a100" in str(worker.labels) and worker.model_memory
     assert pods_of(release)["worker"]["spec"]["containers"][0]["envFrom"] == [{"secretRef": {"name": "aws"}}]

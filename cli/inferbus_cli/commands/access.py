@@ -1,5 +1,6 @@
 """Sets up a gateway's keys, limits and TLS from its settings."""
 
+import ipaddress
 import logging
 import time
 from collections.abc import AsyncIterator
@@ -11,6 +12,7 @@ from inferbus import tasks
 from inferbus.registry.base import Registry
 from inferbus.registry.memory import MemoryRegistry
 from inferbus_cli.access_settings import Access
+from inferbus_cli.settings import Front
 from inferbus_gateway.access.accounts import Accounts
 from inferbus_gateway.access.key_sources import KeySources
 from inferbus_gateway.access.key_store import KeyStore
@@ -55,6 +57,27 @@ async def following_keys(settings: Access, registry: Registry) -> AsyncIterator[
     finally:
         await tasks.end_loops(*loops)
         await limiter.close()
+
+
+def warn_of_open_ports(settings: Front, keyring: Keyring) -> None:
+    ports = [(settings.allow_http, settings.http_address), (settings.allow_grpc, settings.grpc_address)]
+    if keyring.is_known and not keyring.is_closed and any(allowed and _is_public(host) for allowed, host in ports):
+        log.warning(
+            "there are no keys, so anyone who reaches this server may call it; --require-keys would refuse them"
+        )
+    shows_metrics = settings.allow_metrics and _is_public(settings.metrics_address or settings.http_address)
+    if keyring.is_closed and shows_metrics and not settings.metrics_require_key:
+        log.warning(
+            "the metrics port needs no key, and names every tenant and model; "
+            "keep tenants from reaching it, or give --metrics-require-key"
+        )
+
+
+def _is_public(host: str) -> bool:
+    try:
+        return not ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host != "localhost"
 
 
 def tls_of(settings: Access) -> dict[str, Tls]:

@@ -13,7 +13,7 @@ from inferbus.bus.base import Bus
 from inferbus.memory.pool import Pool
 from inferbus.redaction import redacted
 from inferbus.registry.base import Registry
-from inferbus_cli.commands.access import following_keys, tls_of
+from inferbus_cli.commands.access import following_keys, tls_of, warn_of_open_ports
 from inferbus_cli.compound_flags import TraceConfig, read_metrics_config
 from inferbus_cli.lifecycle import settle_heap
 from inferbus_cli.settings import Front
@@ -54,6 +54,7 @@ async def listening(
                 Address(settings.grpc_address, settings.grpc_port) if settings.allow_grpc else None,
                 Address(metrics_host, settings.metrics_port) if settings.allow_metrics else None,
             )
+            warn_of_open_ports(settings, tenancy.keyring)
             yield gateway
         finally:
             await gateway.stop(settings.exit_timeout_secs)

@@ -16,6 +16,10 @@ from inferbus_gateway.access.records import Book, Quota
 log = logging.getLogger(__name__)
 
 POLL_S = 0.25
+MAY_REOPEN = (
+    "Unless its gateways have --require-keys, a cluster that stops and loses Redis's data comes back open to everyone, "
+    "as `inferbus up` does without --data-dir."
+)
 
 # An order, because workers keep those too. So a wipe of Redis opens no gateway while any process remembers.
 _CLOSED = "keys-required"
@@ -50,7 +54,7 @@ class KeySources:
                 log.error("%s; using the last keys that could be read", error)
 
     async def follow_redis(self, store: KeyStore, registry: Registry) -> None:
-        registry.on_change.append(lambda: self._keyring.close() if _CLOSED in registry.catalog.orders else None)
+        registry.on_change.append(lambda: self._close() if _CLOSED in registry.catalog.orders else None)
         while True:
             await asyncio.sleep(POLL_S)
             await self.read_redis(store, registry)
@@ -64,10 +68,15 @@ class KeySources:
             self._in_redis = store.book()
             self._apply()
         if store.has_had_keys or _CLOSED in registry.catalog.orders:
-            self._keyring.close()
+            self._close()
         self._keyring.open()
         if store.has_had_keys and _CLOSED not in registry.catalog.orders:
             await registry.put_order(_CLOSED, "true")
+
+    def _close(self) -> None:
+        if not self._keyring.is_closed:  # so no flag demands keys, and only Redis does
+            log.warning("every caller needs a key. %s", MAY_REOPEN)
+        self._keyring.close()
 
     def _apply(self) -> None:
         self._keyring.replace([*self._in_file.keys, *self._in_redis.keys])

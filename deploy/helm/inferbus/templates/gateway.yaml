@@ -22,6 +22,9 @@ spec:
             {{- if and (eq .Values.autoscaling.mode "keda") (not .Values.autoscaling.minWorkers) }}
             - --min-workers=0
             {{- end }}
+            {{- if .Values.gateway.requireKeys }}
+            - --require-keys=true
+            {{- end }}
             {{- if .Values.gateway.tlsSecret }}
             {{- range list "http" "grpc" }}
             - --{{ . }}-use-ssl=true
