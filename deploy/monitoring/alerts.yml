@@ -44,3 +44,9 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "GPU {{ $labels.gpu_uuid }} has no room for a reload."
+      - alert: InferbusDrift
+        expr: max by (model, side, tensor) (inferbus_drift_score) > 0.1
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "The {{ $labels.side }} {{ $labels.tensor }} of {{ $labels.model }} has moved from its baseline."

@@ -10,7 +10,7 @@ import yaml
 
 from kit.containers import ROOT, tool
 from kit.processes import Process, eventually, free_port, inferbus
-from kit.repository import add_python
+from kit.repository import BATCHED, add_python, watched
 from kit.server import json_request, serving
 
 MONITORING = ROOT / "deploy/monitoring"
@@ -22,14 +22,17 @@ RULES = [rule for group in yaml.safe_load((MONITORING / "alerts.yml").read_text(
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     repository = tmp_path_factory.mktemp("monitoring") / "models"
-    add_python(repository, "model")
+    add_python(repository, "model", config=BATCHED + watched(20), versions=[1, 2])
     add_python(repository, "fragile")
     with serving("up", repository) as server:
+        trial = {"percent": 100, "shadow": True, "max_slowdown": 0}
+        shadow = {"action": "start", "version": 2, "stable": 1, "trial": trial}
+        assert server.post("/v2/repository/models/model/rollout", shadow).status == 200
         key = inferbus("keys", "create", "team", "--rate=1000", INFERBUS_CLUSTER_FILE=str(server.cluster_file)).stdout
         eventually(lambda: server.get("/v2").status == 401)
         headers = {"Authorization": f"Bearer {key.strip()}"}
-        server.call = lambda model, **orders: server.post(
-            f"/v2/models/{model}/infer", json_request(1, parameters=orders), headers
+        server.call = lambda model, x=1, **orders: server.post(
+            f"/v2/models/{model}/infer", json_request(x, parameters=orders), headers
         )
         yield server
 
@@ -74,6 +77,8 @@ def test_the_alerts_read_what_is_exported_and_fire_for_a_model_that_keeps_dying(
         assert server.call("fragile", do="exit").status >= 500
     expected = ["InferbusRequestsFailing", "InferbusInstancesRestarting"]
     eventually(lambda: [rule["alert"] for rule in RULES if query(rule["expr"])] == expected)
+    drift = next(rule["expr"] for rule in RULES if rule["alert"] == "InferbusDrift")
+    eventually(lambda: server.call("model", x=50).status == 200 and query(drift))
 
 
 def test_histograms_count_each_answer_in_its_bounds(server):

@@ -15,7 +15,9 @@ from inferbus.errors import InferError
 from inferbus.registry.records import WAITING
 from inferbus_gateway import statistics
 from inferbus_gateway.descriptions import is_decoupled
+from inferbus_gateway.fleet.drift import Json, drift_of_versions
 from inferbus_gateway.metrics.custom import custom_families
+from inferbus_gateway.metrics.drift import drift_families
 from inferbus_gateway.metrics.latencies import Summaries, first_response_family
 from inferbus_gateway.metrics.own import own_families
 from inferbus_gateway.metrics.queues import queue_families
@@ -89,6 +91,7 @@ class Metrics:
         self._exports_fleet = True
         self._counts: Mapping[tuple[str, int], VersionCounts] = statistics.by_version({})
         self._custom: list[str] = []
+        self._drifts: list[Json] = []
         self._summaries = Summaries(options.quantiles, time.monotonic)
         psutil.cpu_percent()  # each reading covers the time since the last
 
@@ -99,12 +102,14 @@ class Metrics:
             self._exports_fleet = await registry.claim(_ROLE, self._holder, EXPORTER_LEASE_S)
             self._counts = statistics.by_version(await registry.counts())
             self._custom = await registry.metrics()
+            self._drifts = await drift_of_versions(registry)
         families = list(_host_families()) if self._options.host else []
         families += usage_families(self._service.tenancy.accounts)
         if self._exports_fleet:
             series = self._series()
             families += [*self._model_families(series), await self._pending_family(series)]
             families += own_families(series, registry.catalog)
+            families += drift_families(series, self._drifts)
             families += await queue_families(self._service)
             families += custom_families(self._custom, taken={family.name for family in families})
         return _exposition(families)
