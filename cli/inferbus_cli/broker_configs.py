@@ -8,8 +8,9 @@ import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from inferbus.bus.nats_users import GATEWAY, OPERATOR, PRODUCER, WORKER, permissions_of
+from inferbus.bus.nats_users import GATEWAY, OPERATOR, PRODUCER, WORKER
 from inferbus.errors import SetupError
+from inferbus_cli.nats_accounts import SERVERS_ACCOUNT, accounts
 
 MIN_KEY_CHARS = 32
 FORMAT = 1
@@ -25,14 +26,14 @@ def nats_config(
     passwords: Mapping[str, str], store: Path, *, storage_key: str, sync_each_write: bool, listen: str = ""
 ) -> str:
     """JSON, which nats-server reads as it does its own format."""
+    _adopt_default_account(store)
     _check_storage_key(store, storage_key)
     jetstream = {"store_dir": str(store)}
     if storage_key:
         jetstream["key"] = storage_key
     if sync_each_write:
         jetstream["sync_interval"] = "always"
-    users = [{"user": user, "password": text, "permissions": permissions_of(user)} for user, text in passwords.items()]
-    options = {"authorization": {"users": users}, "jetstream": jetstream} | ({"listen": listen} if listen else {})
+    options = {"accounts": accounts(passwords), "jetstream": jetstream} | ({"listen": listen} if listen else {})
     return json.dumps(options, indent=1, ensure_ascii=False)
 
 
@@ -77,6 +78,20 @@ def write_private(path: Path, text: str) -> None:
         os.replace(draft, path)
     except OSError as error:
         raise SetupError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _adopt_default_account(store: Path) -> None:
+    """JetStream files its streams by account, and NATS's default one can share nothing with producers' accounts."""
+    old, new = store / "jetstream" / "$G", store / "jetstream" / SERVERS_ACCOUNT
+    try:
+        if old.is_symlink() or new.exists() or not any(old.glob("streams/*")):
+            return
+        if (store / _KEY_CHECK).exists():  # its keys are derived from the account's name
+            raise SetupError(f"{old} is encrypted for NATS's default account, and cannot move; start from a new folder")
+        old.rename(new)
+        old.symlink_to(new.name)  # for a nats-server that still runs on the old configuration
+    except OSError as error:
+        raise SetupError(f"cannot move {old} to {new}: {error.strerror}") from None
 
 
 def _check_storage_key(store: Path, key: str) -> None:

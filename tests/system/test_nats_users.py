@@ -11,6 +11,7 @@ import pytest
 
 from inferbus import AsyncClient, Client, Code, InferError, wire
 from inferbus.bus.nats import jetstream, subjects
+from inferbus.bus.nats_users import sent_by
 from inferbus.memory import handover
 from inferbus_cli.broker_settings import NatsSettings
 from inferbus_cli.commands.brokers import connected_link
@@ -35,7 +36,7 @@ def server(tmp_path_factory):
 
 
 def url_of(server, user):
-    users = json.loads(server.nats_config.read_text())["authorization"]["users"]
+    users = [one for each in json.loads(server.nats_config.read_text())["accounts"].values() for one in each["users"]]
     (password,) = (each["password"] for each in users if each["user"] == user)
     return f"nats://{user}:{password}@{server.nats_url.rpartition('@')[2]}"
 
@@ -141,6 +142,8 @@ _PRYING = [
     "inferbus.v1.tensor.producer-alice.x.read",
     "_INBOX.producer-alice.x.request.y",
     "_INBOX.worker.x.pull.y",
+    "_INBOX.worker.x.request.y",
+    sent_by("producer-alice", subjects.requests("double")),
 ]
 
 
@@ -187,7 +190,9 @@ async def test_a_producer_learns_that_its_request_was_lost_without_reading_the_q
         raw(server.nats_url) as (operator, _),
         connected_link(NatsSettings(nats=server.producers["producer"])) as link,
     ):
-        await operator.jetstream().add_stream(name=stream, subjects=[subjects.requests("idle")], storage="memory")
+        await operator.jetstream().add_stream(
+            name=stream, subjects=[sent_by("*", subjects.requests("idle"))], storage="memory"
+        )
         first, second = [await link.request(subjects.requests("idle"), b"x", 30) for _ in range(2)]
 
         async def lost():

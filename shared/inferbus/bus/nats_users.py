@@ -4,6 +4,9 @@
 """
 
 GATEWAY, WORKER, OPERATOR, PRODUCER = "gateway", "worker", "operator", "producer"
+SERVERS = (GATEWAY, WORKER, OPERATOR)  # an operator may run either of the others
+FROM = "inferbus.from."
+CROSSING_REPLY = "_R_."  # begins the reply addresses that NATS makes between accounts; no client can give one
 
 Permissions = dict[str, dict[str, list[str]]]
 
@@ -49,20 +52,25 @@ def tenant_of(user: str) -> str:
     return (user.partition("-")[2] or user) if is_producer(user) else ""
 
 
+def sent_by(producer: str, subject: str) -> str:
+    """Where the servers get what a producer with an account of its own publishes on `subject`."""
+    return f"{FROM}{producer}.{subject}"
+
+
 def permissions_of(user: str) -> Permissions:
     own = [f"{_OURS}.inbox.{user}.*", f"{_OURS}.tensor.{user}.*.*", f"_INBOX.{user}.>"]
     heard = [*own, f"{_OURS}.jobs.*.*", *(f"{_OURS}.{kind}.*" for kind in ("cancel", "credit", "serving"))]
+    asked = [f"{_OURS}.tensor.{user}.*.read", f"{_OURS}.jobs.*.*", f"{_OURS}.serving.*"]
+    heard += [sent_by("*", subject) for subject in asked]
     if user == OPERATOR:
         return _permissions([">"], [">"])
     if user == GATEWAY:
         return _permissions([*_CALLING, *_SERVING], heard, _stream_calls([_MODEL_STREAM]))
     if user == WORKER:
-        heard += [f"{_OURS}.sequence.*.*", f"{_OURS}.jobstore.notice"]
+        heard += [f"{_OURS}.sequence.*.*", sent_by("*", f"{_OURS}.sequence.*.*"), f"{_OURS}.jobstore.notice"]
         return _permissions([*_CALLING, *_SERVING, *_WORKING], heard)
-    publish = [*_CALLING, f"_INBOX.{user}.>", f"{_OURS}.jobs.{tenant_of(user)}.*"]
-    for server in (GATEWAY, WORKER, OPERATOR):  # an operator may run either of the others
-        # Not `allow_responses`: a user could send itself a message, and so earn the right to publish anywhere.
-        publish += [f"{_OURS}.tensor.{server}.*.*", f"_INBOX.{server}.*.request.>"]
+    publish = [*_CALLING, f"_INBOX.{user}.>", f"{CROSSING_REPLY}>", f"{_OURS}.jobs.{tenant_of(user)}.*"]
+    publish += [f"{_OURS}.tensor.{server}.*.*" for server in SERVERS]
     return _permissions(publish, own, _stream_calls([*_JOB_STREAMS, _MODEL_STREAM]))
 
 

@@ -10,7 +10,7 @@ from msgspec import Raw
 from nats.aio.msg import Msg
 
 from inferbus import audit, tasks, wire
-from inferbus.bus.nats import NatsBus
+from inferbus.bus.nats import NatsBus, producers
 from inferbus.bus.nats.subjects import is_private
 from inferbus.errors import Code, InferError, invalid, quoted
 from inferbus.jobs import questions, subjects
@@ -36,10 +36,10 @@ class Desk:
         self._asking = Counter[str]()
 
     async def start(self) -> None:
-        await self._bus.link.subscribe(_SUBJECT, self._receive, group="desks")
+        await producers.answer_all(self._bus.link, _SUBJECT, self._receive, group="desks")
 
     async def stop(self) -> None:
-        await self._bus.link.unsubscribe(_SUBJECT)
+        await producers.stop_answering(self._bus.link, _SUBJECT)
         await tasks.poll_until(lambda: not self._asking, 1)  # a producer asks again
 
     def _receive(self, message: Msg) -> None:

@@ -11,14 +11,15 @@ from nats.aio.msg import Msg
 from inferbus import tasks, wire
 from inferbus.bus.base import MAX_QUEUED, Delivery, OnReply, Ticket
 from inferbus.bus.local import LocalDelivery
-from inferbus.bus.nats import jetstream, subjects
+from inferbus.bus.nats import jetstream, producers, subjects
 from inferbus.bus.nats.deliveries import Held, NatsDelivery
 from inferbus.bus.nats.link import Link
 from inferbus.bus.nats.presence import Presence
 from inferbus.bus.nats.puller import Puller
 from inferbus.bus.nats.replier import Replier
+from inferbus.bus.nats_users import FROM, tenant_of
 from inferbus.errors import Code, InferError, invalid, quoted
-from inferbus.messages import Reply, Request, sequence_of
+from inferbus.messages import TENANT, Reply, Request, sequence_of
 
 log = logging.getLogger(__name__)
 
@@ -53,13 +54,13 @@ class PullConsumer:
         self._broadcasts = {
             subjects.cancellations(model): self._receive_cancellation,
             subjects.credits(model): self._receive_credit,
-            subjects.roll_call(model): self._answer_roll_call,
         }
         self._keeper: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
         for subject, handler in self._broadcasts.items():
             await self._link.subscribe(subject, handler)
+        await producers.answer_all(self._link, subjects.roll_call(self._model), self._answer_roll_call)
         self._link.holds_work = True
         self._link.on_disconnect.append(self._lose_sequences)
         self._presence.on_gone.append(self._drop_work_of)
@@ -88,6 +89,7 @@ class PullConsumer:
         await self._link.flush()
         for subject in self._broadcasts:
             await self._link.unsubscribe(subject)
+        await producers.stop_answering(self._link, subjects.roll_call(self._model))
 
     def take_own(self, request: Request, on_reply: OnReply) -> Ticket | None:
         """Take this process's own request at once, if the queue would only hand it straight back."""
@@ -159,6 +161,9 @@ class PullConsumer:
     def _unpack(self, message: Msg, held: Held, background: bool) -> None:
         envelope = wire.unpack(message.data, wire.Envelope)
         sender = held.sender = envelope.sender
+        if message.subject.startswith(FROM):
+            held.producer = producers.producer_of(message.subject)
+            producers.check_sender(held.producer, sender)
         deliveries = 1
         if held.ack_subject:
             deliveries, stored_ns = jetstream.read_ack_subject(held.ack_subject)
@@ -179,6 +184,8 @@ class PullConsumer:
                 self.replier.send(sender, number, Reply.failure(request), 0, inputs_free=False)
             elif not (self._cancelled and (sender, number) in self._cancelled):
                 request.repeated, request.background = repeated, background
+                if held.producer:  # which keeps it to its own sequences and cached answers
+                    request.parameters = (request.parameters or {}) | {TENANT: tenant_of(held.producer)}
                 delivery = held.deliveries[number] = NatsDelivery(request, self, held, number)
                 if request.streamed and not repeated:
                     self._streams[sender, number] = delivery

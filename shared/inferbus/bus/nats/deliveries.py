@@ -7,6 +7,7 @@ from typing import Protocol
 from inferbus.bus.base import Delivery, Holdings, timed_out
 from inferbus.bus.nats import jetstream, subjects
 from inferbus.bus.nats.replier import Replier
+from inferbus.bus.nats_users import sent_by
 from inferbus.errors import InferError
 from inferbus.memory.segments import Lease
 from inferbus.messages import Reply, Request, sequence_of
@@ -31,6 +32,7 @@ class Held:
         "deliveries",
         "generation",
         "holdings",
+        "producer",
         "queued_ns",
         "sender",
         "streams",
@@ -42,7 +44,7 @@ class Held:
         self.ack_subject = ack_subject  # none if it came by way of no queue
         self.generation = generation
         self.holdings = holdings
-        self.sender = ""
+        self.sender = self.producer = ""
         self.queued_ns = 0
         self.ticks = 0
         self.streams: tuple[tuple[str, int], ...] = ()  # the keys under which credit finds them
@@ -71,7 +73,8 @@ class NatsDelivery(Delivery):
             self._held.holdings.release(answered=0, from_window=1)
 
     def claim_sequence(self, on_lost: Callable[[], None]) -> Callable[[], None]:
-        return self._holder.claim(subjects.sequence(self.request.model, sequence_of(self.request)), on_lost)
+        subject, producer = subjects.sequence(self.request.model, sequence_of(self.request)), self._held.producer
+        return self._holder.claim(sent_by(producer, subject) if producer else subject, on_lost)
 
     def say_held(self) -> None:
         if self._number in self._held.deliveries and not self.cancelled:

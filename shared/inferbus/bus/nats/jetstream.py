@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from inferbus.bus.base import MAX_QUEUED, Depth
 from inferbus.bus.nats import subjects
 from inferbus.bus.nats.link import LINK_ERRORS, OUT_OF_TOUCH_S, Link
-from inferbus.bus.nats_users import is_producer
+from inferbus.bus.nats_users import is_producer, sent_by
 
 ACK_WAIT_S = OUT_OF_TOUCH_S
 PULL_EXPIRES_S = 3  # sooner, or a frozen worker's pull would take its own requests again
@@ -38,10 +38,10 @@ class PubAck(NamedTuple):
 
 
 async def ensure_queue(link: Link, model: str, background: bool = False) -> None:
-    stream = subjects.stream(model, background)
+    stream, subject = subjects.stream(model, background), subjects.requests(model, background)
     stream_config = {
         "name": stream,
-        "subjects": [subjects.requests(model, background)],
+        "subjects": [subject, sent_by("*", subject)],
         "retention": "workqueue",
         "storage": "memory",
         "discard": "new",
@@ -105,6 +105,14 @@ async def _is_outside_queue(link: Link, stream: str, sequence: int) -> bool:
     if "error" in found:
         return bool(found["error"].get("err_code") == _NO_STREAM)
     return not (found["state"]["messages"] and found["state"]["first_seq"] <= sequence <= found["state"]["last_seq"])
+
+
+async def lacks_stream(link: Link, stream: str) -> bool:
+    """False if JetStream does not say."""
+    try:
+        return await _is_missing(link, f"STREAM.INFO.{stream}")
+    except JetStreamError:
+        return False
 
 
 def pull_subject(stream: str) -> str:

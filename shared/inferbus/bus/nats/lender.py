@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from nats.aio.msg import Msg
 
 from inferbus import tasks, wire
-from inferbus.bus.nats import subjects
+from inferbus.bus.nats import producers, subjects
 from inferbus.bus.nats.link import Link
+from inferbus.bus.nats_users import is_producer
 from inferbus.memory.handover import HandoverServer
 from inferbus.memory.pool import Pool
 from inferbus.memory.segments import Handle, Lease, Shared
@@ -56,7 +57,10 @@ class Lender:
 
     async def start(self) -> None:
         self._handover.start()
-        await self._link.subscribe(subjects.tensor_reads(self._link.id), self._read)
+        if is_producer(self._link.user):
+            await self._link.subscribe(subjects.tensor_reads(self._link.id), self._read)
+        else:
+            await producers.answer_all(self._link, subjects.tensor_reads(self._link.id), self._read)
         await self._link.subscribe(subjects.tensor_releases(self._link.id), self._release)
 
     async def close(self, patience_s: float = 5) -> None:

@@ -4,6 +4,8 @@ import hashlib
 import re
 import secrets
 
+from inferbus.bus.nats_users import CROSSING_REPLY
+
 _PREFIX = "inferbus.v1"
 _MAX_TOKEN_CHARS = 200  # stream names end at 255
 
@@ -63,4 +65,4 @@ def private(process: str, purpose: str) -> str:
 
 
 def is_private(subject: str) -> bool:
-    return subject.startswith("_INBOX.") and subject.isascii() and subject.isprintable()
+    return subject.startswith(("_INBOX.", CROSSING_REPLY)) and subject.isascii() and subject.isprintable()

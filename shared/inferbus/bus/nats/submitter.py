@@ -14,10 +14,12 @@ from inferbus.bus.base import MAX_QUEUED, OnReply, queue_full, unknown_model
 from inferbus.bus.nats import jetstream, subjects
 from inferbus.bus.nats.lender import Lender
 from inferbus.bus.nats.link import Link
+from inferbus.bus.nats.missing_queues import MissingQueues
 from inferbus.bus.nats.pacing import GROUP_BYTES
 from inferbus.bus.nats.sequences import SequenceSender
 from inferbus.bus.nats.tickets import Message, Queue, Ticket
 from inferbus.bus.nats.watcher import TICK_S, WORKER_GRACE_S, Watcher
+from inferbus.bus.nats_users import is_producer
 from inferbus.errors import Code, InferError, invalid, quoted
 from inferbus.memory.segments import Lease
 from inferbus.messages import Reply, Request, sequence_of
@@ -40,19 +42,22 @@ class Submitter:
         self._unconfirmed: dict[str, Message] = {}  # by the subject on which its PubAck will come
         self._confirmations = subjects.private(link.id, "stored")
         self._sequences = SequenceSender(link, self._enqueue)
+        self._missing = MissingQueues(link, self._unconfirmed, self._confirm) if is_producer(link.user) else None
         self._reconnected_at = -float("inf")
         self._watcher: asyncio.Task[None] | None = None
         link.on_connect.append(self._resend_all)
 
     async def start(self) -> None:
         await self._link.subscribe(subjects.inbox(self._link.caller_id), self._receive_replies)
-        await self._link.subscribe(f"{self._confirmations}.*", self._receive_pub_ack)
+        await self._link.subscribe(f"{self._confirmations}.*", lambda ack: self._confirm(ack.subject, ack.data))
         await self._sequences.start()
         self._watcher = tasks.spawn(self._watch())
 
     async def close(self) -> None:
         if self._watcher is not None:
             await tasks.end_loops(self._watcher)
+        if self._missing is not None:
+            await self._missing.close()
 
     def submit(self, request: Request, on_reply: OnReply) -> Ticket:
         key = request.model, request.background and sequence_of(request) is None
@@ -152,13 +157,15 @@ class Submitter:
             confirmation = f"{self._confirmations}.{next(self._numbers)}"
             self._unconfirmed[confirmation] = message
             self._link.post(queue.subject, envelope, confirmation)
+            if self._missing is not None:
+                self._missing.expect(confirmation)
 
-    def _receive_pub_ack(self, ack: Msg) -> None:
-        message = self._unconfirmed.pop(ack.subject, None)
+    def _confirm(self, confirmation: str, pub_ack: bytes = b"") -> None:
+        message = self._unconfirmed.pop(confirmation, None)
         if message is None:
             return
         queue = message.queue
-        if not ack.data:  # "no responders": there is no such stream
+        if not pub_ack:  # "no responders": there is no such stream
             message.maybe_stored = False
             if queue.existed or time.monotonic() - self._reconnected_at < WORKER_GRACE_S:
                 self._loop.call_later(RESEND_S, self._resend, message)  # its workers are about to make it again
@@ -166,10 +173,10 @@ class Submitter:
                 self._refuse(message, unknown_model(queue.model))
             return
         queue.existed = True
-        if b'"error"' not in ack.data:
-            message.pub_ack = ack.data
+        if b'"error"' not in pub_ack:
+            message.pub_ack = pub_ack
             self._delete_if_unwanted(message)
-        elif (refusal := jetstream.read_pub_ack(ack.data)).error_code == jetstream.STREAM_FULL:
+        elif (refusal := jetstream.read_pub_ack(pub_ack)).error_code == jetstream.STREAM_FULL:
             self._refuse(message, queue_full(queue.model))
         elif refusal.error_code == jetstream.LEADERLESS:
             self._loop.call_later(RESEND_S, self._resend, message)
