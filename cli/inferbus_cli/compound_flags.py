@@ -39,6 +39,11 @@ class RedisCache(BaseModel, extra="ignore"):  # Triton's pool sizes and timeouts
     user: str = ""
     password: str = ""
     ttl: int = Field(24 * 3600, gt=0)
+    tls_enabled: bool = False  # any of the files turns it on too
+    cacert: str = ""
+    cacert_dir: str = ""
+    cert: str = ""
+    key: str = ""
 
 
 class TraceConfig(BaseModel, extra="ignore"):  # and those of OpenTelemetry's exporter

@@ -13,8 +13,11 @@ from inferbus.broker_urls import nats_urls
 from inferbus.bus.nats.link import Link
 from inferbus.errors import InferError, SetupError
 from inferbus_cli.broker_settings import Brokers
+from inferbus_cli.commands import back
 from inferbus_cli.commands.brokers import connected_link, connected_registry, nats_url, redis_url
+from inferbus_cli.compound_flags import RedisCache
 from inferbus_cli.local_brokers import find_program
+from inferbus_workers.cache import stores
 from kit import processes
 from kit.containers import ROOT
 from kit.processes import Process, free_port
@@ -121,6 +124,21 @@ async def test_a_refused_connection_says_why(mutual, pem, tmp_path, broker, mist
         async with (connected_link if broker == "nats" else connected_registry)(Brokers(**mutual | changes)):
             pass
     assert "p%40ss" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("host", "authority", "kept"),
+    [("127.0.0.1", "ca", b"1"), ("127.0.0.1", "stranger", None), ("localhost", "ca", None)],
+)
+async def test_the_response_cache_uses_tls_and_checks_its_server(mutual, pem, monkeypatch, host, authority, kept):
+    monkeypatch.setattr(stores, "REDIS_TIMEOUT_S", 30)
+    options = {"host": host, "port": mutual["redis"].rpartition(":")[2], "user": "me", "password": AWKWARD}
+    options |= {"cacert": pem[authority], "cert": pem["client"], "key": pem["client-key"]}
+    store = back._store(RedisCache(**options))
+    await store.put(b"inferbus:cached", b"1")
+    assert await store.get(b"inferbus:cached") == kept
+    with pytest.raises(SetupError, match="PEM certificate and its own key"):
+        back._store(RedisCache(**options | {"key": pem["server-key"]}))
 
 
 async def test_a_url_that_asks_for_tls_never_falls_back_on_plain_text(nats, pem):

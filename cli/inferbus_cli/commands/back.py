@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from inferbus.broker_urls import tls_context
 from inferbus.bus.base import Bus
 from inferbus.host import usable_cores
 from inferbus.labels import read_labels
@@ -86,5 +87,14 @@ def _store(cache: LocalCache | RedisCache | None) -> Store | None:
     if isinstance(cache, RedisCache):
         password = cache.password or os.environ.get("TRITONCACHE_REDIS_PASSWORD", "")
         user = cache.user or os.environ.get("TRITONCACHE_REDIS_USERNAME", "")
-        return RedisStore(cache.host, cache.port, cache.db, user, password, cache.ttl)
+        return RedisStore(cache.host, cache.port, cache.db, user, password, cache.ttl, _tls_options(cache))
     return LocalStore(cache.size) if cache else None
+
+
+def _tls_options(cache: RedisCache) -> dict[str, str] | None:
+    files = {"ssl_ca_certs": cache.cacert, "ssl_ca_path": cache.cacert_dir}
+    files |= {"ssl_certfile": cache.cert, "ssl_keyfile": cache.key}
+    if not (cache.tls_enabled or any(files.values())):
+        return None
+    tls_context(cache.cacert, cache.cert, cache.key)  # fail now, rather than miss for ever
+    return {option: path for option, path in files.items() if path}

@@ -47,9 +47,15 @@ class LocalStore:
 class RedisStore:
     max_entry_bytes = MAX_REDIS_ENTRY_BYTES
 
-    def __init__(self, host: str, port: int, db: int, user: str, password: str, ttl_s: int) -> None:
-        from redis.asyncio import BlockingConnectionPool, Redis  # only where it is used: `serve` is smaller without
+    def __init__(
+        self, host: str, port: int, db: int, user: str, password: str, ttl_s: int, tls: dict[str, str] | None = None
+    ) -> None:
+        """`tls` names its files as redis-py does. With none in it, the system's authorities are trusted."""
+        from redis.asyncio import BlockingConnectionPool, Redis, SSLConnection  # only here: `serve` is smaller without
 
+        secured: dict[str, Any] = {}
+        if tls is not None:
+            secured = {"connection_class": SSLConnection, "ssl_check_hostname": True, **tls}
         connections = BlockingConnectionPool(
             REDIS_CONNECTIONS,
             REDIS_TIMEOUT_S,
@@ -60,6 +66,7 @@ class RedisStore:
             password=password or None,
             socket_timeout=REDIS_TIMEOUT_S,
             socket_connect_timeout=REDIS_TIMEOUT_S,
+            **secured,
         )
         self._redis: Any = Redis(connection_pool=connections)
         self._ttl_s = ttl_s

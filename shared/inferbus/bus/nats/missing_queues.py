@@ -17,9 +17,12 @@ class MissingQueues:
         self._unconfirmed = unconfirmed
         self._on_missing = on_missing
         self._due: list[str] = []
+        self._in_doubt = False
         self._asker: asyncio.Task[None] | None = None
 
-    def expect(self, confirmation: str) -> None:
+    def expect(self, confirmation: str, in_doubt: bool) -> None:
+        """Of a queue that may be made any moment, only an answer at once says whether the message found it."""
+        self._in_doubt |= in_doubt
         self._due.append(confirmation)
         if self._asker is None or self._asker.done():
             self._asker = tasks.spawn(self._ask())
@@ -30,8 +33,9 @@ class MissingQueues:
 
     async def _ask(self) -> None:
         while self._due:
-            due, self._due = self._due, []
-            await asyncio.sleep(PATIENCE_S)
+            due, pause_s = self._due, 0 if self._in_doubt else PATIENCE_S
+            self._due, self._in_doubt = [], False
+            await asyncio.sleep(pause_s)
             for stream in {self._unconfirmed[each].queue.stream for each in due if each in self._unconfirmed}:
                 if await jetstream.lacks_stream(self._link, stream):
                     for each in due:

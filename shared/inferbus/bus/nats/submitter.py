@@ -158,7 +158,7 @@ class Submitter:
             self._unconfirmed[confirmation] = message
             self._link.post(queue.subject, envelope, confirmation)
             if self._missing is not None:
-                self._missing.expect(confirmation)
+                self._missing.expect(confirmation, not queue.existed or now - self._reconnected_at < WORKER_GRACE_S)
 
     def _confirm(self, confirmation: str, pub_ack: bytes = b"") -> None:
         message = self._unconfirmed.pop(confirmation, None)
