@@ -11,6 +11,7 @@ from inferbus.bus.nats import subjects
 from inferbus.bus.nats.watcher import WORKER_GRACE_S
 from inferbus.errors import SetupError
 from inferbus.messages import TENANT, Request
+from inferbus.tensors import Tensor
 from inferbus_cli.broker_configs import nats_config
 from inferbus_cli.local_brokers import find_program
 from kit.keys import bearer
@@ -130,12 +131,14 @@ def test_a_producer_cannot_continue_or_restart_the_sequence_of_another(server):
 
 
 async def test_a_stream_gets_its_credit_and_its_cancellation(server, tmp_path):
-    tally, wide = tmp_path / "tally", {"X": floats(*range(2**14))}
+    tally, replies = tmp_path / "tally", asyncio.Queue()
+    wide = [Tensor("X", "FP32", (2**14,), bytes(2**16))]
+    request = Request("torrent", wide, parameters={"count": 10**9, "tally": str(tally)}, streamed=True)
     async with AsyncClient(server.alice) as alice:
-        assert len([each async for each in alice.("torrent", wide, parameters={"count": 100})]) == 100
-        endless = alice.("torrent", wide, parameters={"count": 10**9, "tally": str(tally)})
-        await anext(endless)
-        await endless.aclose()
+        call = (await alice._connect()).call(request, replies.put_nowait)
+        for _ in range(100):  # three times what a model may send without credit
+            assert (await replies.get()).error is None
+        call.cancel()
         await asyncio.to_thread(eventually, lambda: tally.read_bytes().endswith(b"!"))
 
 
