@@ -18,16 +18,6 @@ from kit.server import json_request, serving
 MARKUP = "<img src=x onerror=alert(1)>"
 ODD_NAME = f"{MARKUP} #?%41"
 DYNAMIC = f"{BATCHED}dynamic_batching {{}}\n"
-ECHOES = """
-import triton_python_backend_utils as pb_utils
-
-class TritonPythonModel:
-    def execute(self, requests):
-        return [
-            pb_utils.InferenceResponse([pb_utils.Tensor(t.name().upper(), t.as_numpy()) for t in request.inputs()])
-            for request in requests
-        ]
-"""
 
 
 @pytest.fixture(scope="module")
@@ -45,8 +35,8 @@ def server(tmp_path_factory):
     add_python(models, "stream", "streamer", BATCHED + DECOUPLED)
     add_ensemble(models, "pipeline", step("quick", {"X": "X"}, {"Y": "M"}), step("slow", {"X": "M"}, {"Y": "Y"}))
     ports = [("text", "BYTES"), ("id", "INT64")]
-    config = "".join(tensor("input", name, kind) + tensor("output", name.upper(), kind) for name, kind in ports)
-    add_model(models, ODD_NAME, f'backend: "python"\n{config}{parameter("note", MARKUP)}', {"model.py": ECHOES})
+    config = "".join(tensor("input", name, kind) + tensor("output", f"{name}_out", kind) for name, kind in ports)
+    add_python(models, ODD_NAME, "mirror", config + parameter("note", MARKUP))
     add_model(models, "broken", f'backend: "python"\n{BATCHED}', {"model.py": f"raise ValueError({MARKUP!r})"})
     for index in range(200):
         add_python(models, f"cold-{index}", config=BATCHED + parameter("inferbus.load", "on_demand"))
