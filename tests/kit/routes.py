@@ -14,3 +14,19 @@ def every_route():
             yield from ((method.decode(), path, route.permission) for method, route in routes.items())
 
 
+def _texts_of(parsed):
+    """Every text that a route's pattern takes, with 1 for each of its open parts."""
+    choices = []
+    for kind, value in parsed:
+        match kind.name, value:
+            case "LITERAL", _:
+                choices.append([chr(value)])
+            case "SUBPATTERN", (*_, inner):
+                choices.append(_texts_of(inner))
+            case "BRANCH", (_, branches):
+                choices.append([text for branch in branches for text in _texts_of(branch)])
+            case "MAX_REPEAT", (least, _, inner):
+                choices.append(["1"] if least else ["", *_texts_of(inner)])
+            case _:
+                raise AssertionError(f"teach this test {kind}")
+    return ["".join(parts) for parts in itertools.product(*choices)]

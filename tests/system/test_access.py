@@ -1,10 +1,8 @@
 """Every HTTP route and gRPC method, taken from the routers, is called with every kind of key."""
 
-import itertools
 import re
 import socket
 from http.client import HTTPResponse
-from re import _parser
 from typing import get_args
 from unittest.mock import MagicMock
 
@@ -14,9 +12,9 @@ import pytest
 from inferbus.protos import service_pb2
 from inferbus_gateway.access.identity import Api
 from inferbus_gateway.grpc.methods import GrpcMethods
-from inferbus_gateway.http.routes import HttpRoutes
 from kit.keys import add_key, bearer
 from kit.repository import add_python
+from kit.routes import every_route
 from kit.server import serving
 
 ROLES = ["read", "infer", "deploy", "admin"]
@@ -43,29 +41,10 @@ SERVICE = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 GRPC_STATUS = {grpc.StatusCode.UNAUTHENTICATED: 401, grpc.StatusCode.PERMISSION_DENIED: 403}
 
 
-def texts_of(parsed):
-    """Every text that a route's pattern takes, with 1 for each of its open parts."""
-    choices = []
-    for kind, value in parsed:
-        match kind.name, value:
-            case "LITERAL", _:
-                choices.append([chr(value)])
-            case "SUBPATTERN", (*_, inner):
-                choices.append(texts_of(inner))
-            case "BRANCH", (_, branches):
-                choices.append([text for branch in branches for text in texts_of(branch)])
-            case "MAX_REPEAT", (least, _, inner):
-                choices.append(["1"] if least else ["", *texts_of(inner)])
-            case _:
-                raise AssertionError(f"teach this test {kind}")
-    return ["".join(parts) for parts in itertools.product(*choices)]
-
-
 def every_call():
-    for pattern, routes in HttpRoutes(MagicMock(), MagicMock()).routes.items():
-        methods = [method.decode() for method in routes] + ["HEAD"] * (b"GET" in routes)
-        for path in texts_of(_parser.parse(pattern)):
-            yield from ((method, path.replace("/models/1", "/models/echo")) for method in methods)
+    for method, path, _ in every_route():
+        methods = [method, "HEAD"] if method == "GET" else [method]
+        yield from ((each, path.replace("/models/1", "/models/echo")) for each in methods)
     yield from (("gRPC", path.decode()) for path in GrpcMethods(MagicMock(), MagicMock()).methods)
 
 

@@ -105,11 +105,12 @@ def test_users_text_stays_text_and_large_numbers_keep_their_digits(browser, serv
 def test_the_form_sends_requests_and_streams_and_shows_what_is_wrong(browser, server):
     with opened(browser, server, "#/models/slow") as page:
         expect(region(page, "Try it")).to_be_visible()
-        expect(send(page, "[[1, 2], [3, 4]]")).to_contain_text("Y FP32 [2, 2]1, 2, 3, 4")
+        page.locator("textarea").first.press_sequentially("[[1, 2], [3, 4]]")
+        page.keyboard.press("Control+Enter")
+        expect(page.locator(".answer")).to_contain_text("Y FP32 [2, 2]1, 2, 3, 4")
         expect(send(page, "")).to_contain_text("Y FP32 [1, 1]0")
         expect(send(page, "one")).to_contain_text("X is not a list of values")
-        expect(send(page, json.dumps([[1]] * 9))).to_contain_text("8")
-        expect(page.locator(".answer [role=alert]")).to_be_visible()
+        expect(send(page, json.dumps([[1]] * 9)).get_by_role("alert")).to_contain_text("batch")
     with opened(browser, server, "/#/models/stream") as page:
         expect(region(page, "Try it")).to_be_visible()
         expect(send(page, "5", '{"count": 3}')).to_contain_text(re.compile(r'3 responses in.*"Y":7', re.DOTALL))

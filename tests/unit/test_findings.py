@@ -35,7 +35,12 @@ def ensemble(*steps, mean_ms=100):
         (model(PLAIN), "no_dynamic_batching", "note", "Add `dynamic_batching"),
         (model(PLAIN, queue_ms=90), "no_dynamic_batching", "warning", "Add `dynamic_batching"),
         (model(batching(), unlike_shapes=90), "shapes_differ", "warning", "Pad the inputs"),
-        (model(batching() | {"parameters": {"inferbus.pad": {}}}, unlike_shapes=90), "shapes_differ", "warning", "waste"),
+        (
+            model(batching() | {"parameters": {"inferbus.pad": {}}}, unlike_shapes=90),
+            "shapes_differ",
+            "warning",
+            "waste",
+        ),
         (model(batching(), unlike_shapes=3), "few_callers", "note", "as the load grows"),
         (model(batching(delay_ms=50), queue_ms=50), "few_callers", "warning", "Lower `max_queue_delay"),
         (model(batching(preferred=[1, 8]), queue_ms=40), "prefers_one", "warning", "Take 1 out"),

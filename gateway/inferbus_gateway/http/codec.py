@@ -24,7 +24,7 @@ _BINARY_SIZE = "binary_data_size"
 _BINARY_HEADERS = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
 
 
-class _Input(Struct):
+class RequestInput(Struct):
     name: str
     datatype: str
     shape: tuple[int, ...]
@@ -32,19 +32,19 @@ class _Input(Struct):
     parameters: dict[str, Any] | None = None
 
 
-class _Output(Struct):
+class RequestOutput(Struct):
     name: str
     parameters: dict[str, Any] | None = None
 
 
-class _Request(Struct):
-    inputs: Annotated[list[_Input], Meta(max_length=MAX_TENSORS)]
-    outputs: Annotated[list[_Output], Meta(max_length=MAX_TENSORS)] | None = None
+class InferRequest(Struct):
+    inputs: Annotated[list[RequestInput], Meta(max_length=MAX_TENSORS)]
+    outputs: Annotated[list[RequestOutput], Meta(max_length=MAX_TENSORS)] | None = None
     id: str | None = None
     parameters: dict[str, Any] | None = None
 
 
-class _Result(Struct, omit_defaults=True):
+class ResponseOutput(Struct, omit_defaults=True):
     name: str
     datatype: str
     shape: tuple[int, ...]
@@ -52,15 +52,15 @@ class _Result(Struct, omit_defaults=True):
     parameters: dict[str, int] | None = None
 
 
-class _Response(Struct, omit_defaults=True):
+class InferResponse(Struct, omit_defaults=True):
     model_name: str
     model_version: str
-    outputs: list[_Result]
+    outputs: list[ResponseOutput]
     id: str = ""
     parameters: Parameters | None = None
 
 
-_decode = msgspec.json.Decoder(_Request).decode
+_decode = msgspec.json.Decoder(InferRequest).decode
 
 
 def decode_request(
@@ -108,20 +108,22 @@ def encode_response(model: str, request_id: str, wishes: Wishes, reply: Reply) -
     results, binary = [], []
     for tensor in reply.outputs:
         if tensor.name in wishes.targets:
-            results.append(_Result(tensor.name, tensor.datatype, tensor.shape))
+            results.append(ResponseOutput(tensor.name, tensor.datatype, tensor.shape))
         elif wishes.binary.get(tensor.name, wishes.binary_by_default):
-            results.append(_Result(tensor.name, tensor.datatype, tensor.shape, None, {_BINARY_SIZE: len(tensor.data)}))
+            results.append(
+                ResponseOutput(tensor.name, tensor.datatype, tensor.shape, None, {_BINARY_SIZE: len(tensor.data)})
+            )
             binary.append(tensor.view())
         else:
-            results.append(_Result(tensor.name, tensor.datatype, tensor.shape, written_data(tensor)))
-    text = encode_json(_Response(model, str(reply.version), results, request_id, reply.parameters))
+            results.append(ResponseOutput(tensor.name, tensor.datatype, tensor.shape, written_data(tensor)))
+    text = encode_json(InferResponse(model, str(reply.version), results, request_id, reply.parameters))
     return (_BINARY_HEADERS % len(text), [text, *binary]) if binary else (JSON_TYPE, [text])
 
 
-def _decode_leniently(text: Buffer) -> _Request:
+def _decode_leniently(text: Buffer) -> InferRequest:
     document = parse_leniently(text)
     try:
-        return msgspec.convert(document, _Request)
+        return msgspec.convert(document, InferRequest)
     except msgspec.ValidationError as error:
         raise invalid(f"the body is not an inference request: {error}{_name_at(str(error), document)}") from None
 
@@ -159,7 +161,7 @@ def _binary_size(name: str, parameters: dict[str, Any], remaining: int) -> int |
     )
 
 
-def _read_output(entry: _Output, wishes: Wishes) -> str:
+def _read_output(entry: RequestOutput, wishes: Wishes) -> str:
     if parameters := entry.parameters:
         wishes.note_output(entry.name, parameters)
         if "binary_data" in parameters:

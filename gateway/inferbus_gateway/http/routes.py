@@ -83,6 +83,7 @@ class HttpRoutes:
             f"{_REGIONS}(?:/region/([^/]+))?/unregister": {
                 _POST: Route(may.UNREGISTER, _as_json(control.unregister_region))
             },
+            r"/openapi\.json": {_GET: Route(_STATIC, _description(_openapi))},
             "/ui": {_GET: Route(_STATIC, console.send_page)},
             "/ui/": {_GET: Route(_STATIC, console.send_to_page)},
             "/ui/([^/]+)": {_GET: Route(_STATIC, console.send_file)},
@@ -139,6 +140,12 @@ class MetricsRoute:
 
     async def _page(self) -> list[bytes]:
         return [await self._source.render()]
+
+
+def _openapi() -> object:
+    from inferbus_gateway.openapi.document import document  # most servers are never asked
+
+    return document()
 
 
 def _refuse_body() -> None:

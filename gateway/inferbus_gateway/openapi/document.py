@@ -97,7 +97,13 @@ def _describe(operation: Operation, path: str, schemas: Json) -> Json:
 
 
 def _parameter(name: str, place: str, meaning: str) -> Json:
-    return {"name": name, "in": place, "required": place == "path", "description": meaning, "schema": {"type": "string"}}
+    return {
+        "name": name,
+        "in": place,
+        "required": place == "path",
+        "description": meaning,
+        "schema": {"type": "string"},
+    }
 
 
 def _answers(gives: object, schemas: Json) -> Json:

@@ -24,8 +24,10 @@ export function batchSizes(batchesByRows, limit) {
   const sizes = Object.entries(batchesByRows).map(([rows, batches]) => ({ rows: Number(rows), batches }));
   const largest = Math.max(limit, ...sizes.map((size) => size.rows));
   const width = Math.ceil(largest / MOST_BARS);
-  const bars = Array.from({ length: Math.ceil(largest / width) }, (_, index) => {
-    const [from, to] = [index * width + 1, Math.min(largest, (index + 1) * width)];
+  const ends = Array.from({ length: Math.ceil(largest / width) }, (_, index) => Math.min(largest, (index + 1) * width));
+  const bounds = [...new Set([1, ...ends])]; // batches of one always have a bar of their own
+  const bars = bounds.map((to, index) => {
+    const from = (bounds[index - 1] ?? 0) + 1;
     const batches = sum(sizes, (size) => (size.rows >= from && size.rows <= to ? size.batches : 0));
     return { from, to, batches };
   });

@@ -18,6 +18,11 @@ export function duration(ms) {
   return ms >= 1000 ? `${number(ms / 1000)} s` : ms >= 0.1 ? `${number(ms)} ms` : `${number(ms * 1000)} µs`;
 }
 
+/** Percentiles come from bins that double, so more digits would be false. */
+export function roughly(ms) {
+  return ms ? `≈ ${duration(Number(ms.toPrecision(2)))}` : NOTHING;
+}
+
 export function percent(share) {
   return share > 0 && share < 0.01 ? "<1%" : `${Math.round(share * 100)}%`;
 }

@@ -4,7 +4,7 @@ import { modelPath, tryGet } from "./api.js";
 import { batchSizes, sparkline } from "./charts.js";
 import { h, show } from "./dom.js";
 import { driftPanel } from "./drift.js";
-import { NOTHING, count, duration, number, percent } from "./format.js";
+import { NOTHING, count, duration, number, percent, roughly } from "./format.js";
 import { ensembleGraph } from "./graph.js";
 import { rolloutCard } from "./rollouts.js";
 import { HISTORY_POINTS } from "./store.js";
@@ -70,7 +70,7 @@ function timePanel({ activity }) {
   const latency = card(
     "Latency",
     `${count(activity.answered, "answer")} in the last ${Math.round(activity.secs)} s`,
-    h("div.facts", fact("Mean", duration(mean_ms)), fact("Median", duration(p50_ms)), fact("p99", duration(p99_ms))),
+    h("div.facts", fact("Mean", duration(mean_ms)), fact("Median", roughly(p50_ms)), fact("p99", roughly(p99_ms))),
     !steps.length && [
       bar(["waiting", queue_ms / mean_ms], ["running", compute_ms / mean_ms]),
       h("p", part("waiting", "in the queue", queue_ms), part("running", "running", compute_ms)),
@@ -96,8 +96,8 @@ function versionsPanel({ model }) {
     figure("Answered", (seen) => number(seen.answered)),
     figure("Failed", (seen) => number(seen.failed)),
     figure("From the cache", (seen) => number(seen.cache_hits)),
-    figure("Median", (seen) => duration(seen.p50_ms)),
-    figure("p99", (seen) => duration(seen.p99_ms)),
+    figure("Median", (seen) => roughly(seen.p50_ms)),
+    figure("p99", (seen) => roughly(seen.p99_ms)),
   ];
   const rows = model.versions.map((row) => ({ ...row, activity: model.activities.find((a) => a.version === row.version) }));
   return rows.length > 0 && card("Versions", "The last minute", table(columns, rows));

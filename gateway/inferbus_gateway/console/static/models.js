@@ -2,7 +2,7 @@
 
 import { sparkline } from "./charts.js";
 import { h, show } from "./dom.js";
-import { NOTHING, duration, number, sum } from "./format.js";
+import { NOTHING, number, roughly, sum } from "./format.js";
 import { badge, empty, modelLink, notices, table, tile } from "./widgets.js";
 
 const failed = (model) => sum(model.activities, (each) => each.failed);
@@ -18,8 +18,8 @@ const COLUMNS = [
   figure("Workers", (model) => model.workers),
   figure("Requests/s", (model) => model.now.rate, rateCell),
   figure("In queue", (model) => model.now.depth),
-  figure("Median", (model) => model.main?.p50_ms ?? 0, duration),
-  figure("p99", (model) => model.main?.p99_ms ?? 0, duration),
+  figure("Median", (model) => model.main?.p50_ms ?? 0, roughly),
+  figure("p99", (model) => model.main?.p99_ms ?? 0, roughly),
   figure("Batch", (model) => (model.main?.steps.length ? 0 : (model.main?.mean_rows ?? 0)), batchCell),
   figure("Failed", failed, (value) => (value ? h("span.failing", number(value)) : NOTHING)),
 ];
@@ -65,7 +65,7 @@ function totals({ models, workers }) {
     "div.tiles",
     tile("Models ready", `${ready.length} of ${models.length}`),
     workers.length > 0 && tile("Workers", workers.length),
-    tile("Requests/s, with ensembles' steps", number(sum(models, (model) => model.now.rate))),
+    tile("Requests/s, steps included", number(sum(models, (model) => model.now.rate))),
     tile("Waiting or running", number(sum(models, (model) => model.now.depth))),
     tile("Failed in the last minute", number(sum(models, failed))),
   );

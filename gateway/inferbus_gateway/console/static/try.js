@@ -44,7 +44,10 @@ export function tryForm(name, version, config) {
     show(button, "Send");
   }
 
-  const onkeydown = (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && button.click();
+  function onkeydown(event) {
+    if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) button.click();
+  }
+
   const labels = fields.map(({ port, box }) => h("label", portTitle(port.name, port.datatype, port.dims), box));
   const form = h("form", { onsubmit, onkeydown }, labels, h("label", h("span", "Parameters"), parameters), button);
   return card("Try it", "A real request, which counts like any other", h("div.pair", form, h("div", answer, command)));

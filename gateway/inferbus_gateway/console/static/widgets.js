@@ -8,7 +8,7 @@ const TONES = {
   busy: ["loading", "unloading", "restarting", "starting", "trying", "running", "open", "learning"],
   bad: ["failed", "unplaced", "no worker", "unavailable", "not ready", "rolled back", "no answer", "drifted"],
 };
-const FINDINGS_SHOWN = 4;
+const FINDINGS_SHOWN = 3;
 
 export function badge(state) {
   const tone = Object.keys(TONES).find((each) => TONES[each].includes(state)) ?? "idle";
@@ -69,7 +69,8 @@ export function notices(problems, findings, { linked }) {
       ),
     ),
   ];
-  const rest = rows.splice(FINDINGS_SHOWN);
-  const more = rest.length > 0 && h("details", h("summary", count(rest.length, "more finding")), h("ul", rest));
+  const notes = linked ? findings.filter((finding) => finding.level === "note").length : 0; // they come last
+  const rest = rows.splice(Math.min(FINDINGS_SHOWN, rows.length - notes));
+  const more = rest.length > 0 && h("details", h("summary", count(rest.length, rows.length ? "more finding" : "note")), h("ul", rest));
   return h("section.notices", { "aria-label": "Findings" }, rows.length > 0 && h("ul", rows), more);
 }
