@@ -23,30 +23,30 @@ T = TypeVar("T")
 _Size = Annotated[int, Meta(ge=0)]
 
 
-class _Index(Struct):
+class IndexRequest(Struct):
     ready: bool = False
 
 
-class _Load(Struct):
+class LoadRequest(Struct):
     parameters: dict[str, str] = field(default_factory=dict)
 
 
-class _Unload(Struct):
+class UnloadRequest(Struct):
     parameters: dict[str, bool] = field(default_factory=dict)
 
 
-class _Registration(Struct):
+class SystemRegion(Struct):
     key: str
     byte_size: _Size
     offset: _Size = 0
 
 
-class _Handle(Struct):
+class CudaHandle(Struct):
     b64: bytes  # msgspec decodes it
 
 
-class _CudaRegistration(Struct):
-    raw_handle: _Handle
+class CudaRegion(Struct):
+    raw_handle: CudaHandle
     device_id: _Size
     byte_size: _Size
 
@@ -57,17 +57,17 @@ class Control:
         self._actions = service.actions
 
     def index(self, exchange: Exchange) -> list[Json]:
-        return self._service.repository_index(read_body(exchange, _Index).ready, exchange.identity)
+        return self._service.repository_index(read_body(exchange, IndexRequest).ready, exchange.identity)
 
     def load(self, exchange: Exchange, model: str) -> Awaitable[None]:
-        parameters = read_body(exchange, _Load).parameters
+        parameters = read_body(exchange, LoadRequest).parameters
         config = parameters.pop("config", "")
         return self._actions.load(
             model, config, {key: _decoded(key, text) for key, text in parameters.items()}, exchange
         )
 
     def unload(self, exchange: Exchange, model: str) -> Awaitable[None]:
-        with_dependents = read_body(exchange, _Unload).parameters.get("unload_dependents", False)
+        with_dependents = read_body(exchange, UnloadRequest).parameters.get("unload_dependents", False)
         return self._actions.unload(model, with_dependents, exchange)
 
     def statistics(self, exchange: Exchange, model: str, version: str) -> Awaitable[Json]:
@@ -84,11 +84,11 @@ class Control:
 
     def register_region(self, exchange: Exchange, kind: str, name: str) -> Awaitable[None]:
         if kind == CUDA:
-            cuda = read_body(exchange, _CudaRegistration)
+            cuda = read_body(exchange, CudaRegion)
             return self._actions.register_cuda_region(
                 name, cuda.raw_handle.b64, cuda.device_id, cuda.byte_size, exchange
             )
-        asked = read_body(exchange, _Registration)
+        asked = read_body(exchange, SystemRegion)
         return self._actions.register_region(name, asked.key, asked.offset, asked.byte_size, exchange)
 
     def unregister_region(self, exchange: Exchange, kind: str, name: str) -> Awaitable[None]:

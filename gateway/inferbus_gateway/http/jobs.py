@@ -32,14 +32,14 @@ class _Rows(Struct, forbid_unknown_fields=True):
     more: bool = False
 
 
-class _Submit(_Rows):
+class NewJob(_Rows):
     key: str | None = None
     outputs: tuple[str, ...] = ()
     parameters: dict[str, Any] | None = None
     keep_secs: float = DEFAULT_KEEP_S
 
 
-class _Add(_Rows, kw_only=True):
+class MoreRows(_Rows, kw_only=True):
     first: Annotated[int, Meta(ge=0)]
 
 
@@ -52,7 +52,7 @@ class Jobs:
 
     def submit(self, exchange: Exchange, model: str, version: str) -> Awaitable[Job]:
         store, owner = self._store_and_owner(exchange)
-        body = read_body(exchange, _Submit)
+        body = read_body(exchange, NewJob)
         number, parameters = parse_version(version), checked_parameters(body.parameters or {})
         key = secrets.token_hex(12) if body.key is None else body.key
 
@@ -67,7 +67,7 @@ class Jobs:
 
     def add(self, exchange: Exchange, job_id: str) -> Awaitable[Job]:
         self._store_and_owner(exchange)
-        body = read_body(exchange, _Add)
+        body = read_body(exchange, MoreRows)
 
         async def found() -> str:
             return (await self.status(exchange, job_id)).id
