@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -6,17 +7,19 @@ from openapi_spec_validator import OpenAPIV31SpecValidator
 
 from inferbus_gateway.openapi.document import document
 from kit.processes import eventually
-from kit.repository import add_ensemble, add_python, step
+from kit.repository import BATCHED, add_ensemble, add_python, parameter, step
 from kit.routes import every_route
 from kit.server import json_request, serving
 
+DOCUMENT = json.loads(json.dumps(document()))
+
 
 def operations():
-    return [(method.upper(), path, it) for path, item in document()["paths"].items() for method, it in item.items()]
+    return [(method.upper(), path, it) for path, item in DOCUMENT["paths"].items() for method, it in item.items()]
 
 
 def test_the_document_is_valid_openapi():
-    assert [error.message for error in OpenAPIV31SpecValidator(document()).iter_errors()] == []
+    assert [error.message for error in OpenAPIV31SpecValidator(DOCUMENT).iter_errors()] == []
 
 
 def test_it_has_every_route_and_no_other_with_the_role_that_each_needs():
@@ -31,14 +34,15 @@ def test_it_has_every_route_and_no_other_with_the_role_that_each_needs():
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    repository = add_python(tmp_path_factory.mktemp("openapi") / "models", "echo", versions=(1, 2)).parent
+    repository = tmp_path_factory.mktemp("openapi") / "models"
+    add_python(repository, "echo", config=BATCHED + parameter("inferbus.drift", "true"), versions=(1, 2))
     add_ensemble(repository, "chain", step("echo", {"X": "X"}, {"Y": "Y"}))
     with serving("up", repository, f"--data-dir={repository.parent / 'data'}") as running:
         yield running
 
 
 def require_fit(content, value):
-    schema = content["application/json"]["schema"] | {"components": document()["components"]}
+    schema = content["application/json"]["schema"] | {"components": DOCUMENT["components"]}
     Draft202012Validator(schema).validate(value)
 
 
@@ -56,10 +60,11 @@ def call(server, name, body=None, **parts):
 
 
 def test_real_requests_and_answers_fit_their_schemas(server):
-    assert server.get("/openapi.json").json == document()
+    assert server.get("/openapi.json").json == DOCUMENT
     call(server, "infer", json_request(1, 2, id="a", parameters={"b": 1}), model="chain")
     call(server, "generate", {"X": [1]})
     call(server, "rollOut", {"action": "start", "version": 2, "stable": 1, "trial": {"percent": 50}})
+    assert call(server, "resetBaseline")
     call(server, "index", {"ready": True})
     call(server, "changeLogSettings", {"log_info": True})
     job = call(server, "submitJob", {"rows": [[1]], "more": True})["id"]
@@ -69,4 +74,4 @@ def test_real_requests_and_answers_fit_their_schemas(server):
         if method == "GET" and "{region}" not in path:
             call(server, operation["operationId"], job=job)
     call(server, "cancelJob", job=job)
-    require_fit(document()["components"]["responses"]["404"]["content"], server.get("/v2/models/none").json)
+    require_fit(DOCUMENT["components"]["responses"]["404"]["content"], server.get("/v2/models/none").json)

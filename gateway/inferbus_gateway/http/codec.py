@@ -48,7 +48,7 @@ class ResponseOutput(Struct, omit_defaults=True):
     name: str
     datatype: str
     shape: tuple[int, ...]
-    data: object = None
+    data: Any = None
     parameters: dict[str, int] | None = None
 
 

@@ -172,11 +172,26 @@ class FleetActivity(Struct):
     findings: list[Finding]
 
 
+class Drift(Struct):
+    """`score` is the highest of its tensors', from 0 to 1."""
+
+    model: str
+    version: int
+    state: Literal["learning", "steady", "drifted"]
+    score: float | None
+    updated_ms: int
+    window: int
+    baseline_samples: int
+    recent_samples: int
+    tensors: list[dict[str, Any]]
+
+
 class VersionOnTrial(Struct):
     version: int
     answered: int
     failed: int
     mean_ms: float | None
+    disagreement: dict[str, float] | None
 
 
 class Rollout(Struct):

@@ -74,6 +74,8 @@ OPERATIONS = {
         Operation("modelStatistics", f"GET {_MODEL}/stats", READ, "A model's counters", answers.Statistics),
         Operation("fleet", "GET /v2/fleet", READ, "Workers, models, queues and problems", answers.Fleet),
         Operation("activity", "GET /v2/activity", READ, "The last minute, with findings", answers.FleetActivity),
+        Operation("drift", "GET /v2/drift", READ, "How far watched models have drifted", list[answers.Drift]),
+        Operation("resetBaseline", f"POST {_REPOSITORY}/baseline", DEPLOY, "Learn a new baseline", list[answers.Drift]),
     ],
     "Repository": [
         Operation(
