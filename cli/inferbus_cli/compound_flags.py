@@ -46,13 +46,18 @@ class RedisCache(BaseModel, extra="ignore"):  # Triton's pool sizes and timeouts
     key: str = ""
 
 
-class TraceConfig(BaseModel, extra="ignore"):  # and those of OpenTelemetry's exporter
+class TraceConfig(BaseModel, extra="ignore"):
     level: list[Literal["OFF", "TIMESTAMPS", "TENSORS"]] = ["OFF"]
     rate: int = Field(1000, ge=0)
     count: int = Field(-1, ge=-1)
     log_frequency: int = Field(0, ge=0)
     file: str = ""
     mode: Literal["triton", "opentelemetry"] = "triton"
+    url: str = ""
+    resource: dict[str, str] = {}
+    bsp_max_queue_size: int | None = Field(None, gt=0)
+    bsp_schedule_delay: int | None = Field(None, gt=0)  # milliseconds
+    bsp_max_export_batch_size: int | None = Field(None, gt=0)
 
 
 class BackendConfig(BaseModel, extra="ignore"):
@@ -77,6 +82,7 @@ def read_trace_config(entries: Iterable[str]) -> TraceConfig:
     triples = _split("--trace-config", entries)
     levels = [value.upper() for _, key, value in triples if key == "level"]
     values: dict[str, object] = {key: value for _, key, value in triples}
+    values["resource"] = dict(value.partition("=")[::2] for _, key, value in triples if key == "resource")
     return _validated("--trace-config", TraceConfig, values | ({"level": levels} if levels else {}))
 
 

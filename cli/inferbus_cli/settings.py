@@ -10,7 +10,8 @@ from inferbus.sizes import read_size
 from inferbus_cli import compound_flags
 from inferbus_cli.access_settings import Access
 from inferbus_cli.broker_settings import Brokers, Producers
-from inferbus_cli.compound_flags import LocalCache, RedisCache, TraceConfig
+from inferbus_cli.compound_flags import LocalCache, RedisCache
+from inferbus_cli.trace_settings import Tracing
 
 
 def _checked_pattern(text: str) -> str:
@@ -43,7 +44,7 @@ ABANDONED_WORK_S = 1.0  # how long a worker drains once its own gateway has
 _PLACEMENT = "leave the models that this host cannot run to other workers, instead of failing"
 
 
-class Common(BaseModel, protected_namespaces=()):
+class Common(Tracing, protected_namespaces=()):
     exit_timeout_secs: float = Field(30, ge=0, description="how long to let accepted requests finish at shutdown")
     tensor_memory_bytes: int = Field(
         0, ge=0, description="shared memory that one process may fill with large tensors; 0 is half the machine's"
@@ -100,24 +101,6 @@ class Front(Access, Common):
     http_header_forward_pattern: Pattern = Field("", description="HTTP headers that match become request parameters")
     grpc_header_forward_pattern: Pattern = Field("", description="gRPC headers that match become request parameters")
     allow_cpu_metrics: bool = Field(True, description="report this host's CPU and memory")
-    trace_config: list[str] = Field([], description="a trace setting to report, as KEY=VALUE; no traces are recorded")
-    trace_level: list[str] = Field([], description="the same as --trace-config level=")
-    trace_rate: str = Field("", description="the same as --trace-config rate=")
-    trace_count: str = Field("", description="the same as --trace-config count=")
-    trace_file: str = Field("", description="the same as --trace-config triton,file=")
-    trace_log_frequency: str = Field("", description="the same as --trace-config triton,log-frequency=")
-
-    @model_validator(mode="after")
-    def _check_tracing(self) -> Self:
-        self.tracing()
-        return self
-
-    def tracing(self) -> TraceConfig:
-        older = {key: getattr(self, f"trace_{key}") for key in ("rate", "count", "file", "log_frequency")}
-        entries = [f"{key}={value}" for key, value in older.items() if value]
-        return compound_flags.read_trace_config(
-            [*entries, *(f"level={x}" for x in self.trace_level), *self.trace_config]
-        )
 
 
 class Models(Common):

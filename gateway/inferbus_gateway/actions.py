@@ -44,6 +44,8 @@ class Actions:
         async with recording or nullcontext():
             if name:
                 self._registry.catalog.serving(name)
+            if "TENSORS" in str(changes.get("trace_level")):
+                _require_admin(peer, "tracing tensors")
             return await self._settings.trace(name, changes)
 
     async def register_region(self, name: str, key: str, offset: int, size: int, peer: Peer) -> None:

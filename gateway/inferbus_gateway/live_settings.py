@@ -1,7 +1,6 @@
 """The log and trace settings that clients may read and change. Changes go through the registry, to the whole fleet."""
 
-import logging
-from collections.abc import Mapping
+import secrets
 from typing import Any
 
 import msgspec
@@ -10,10 +9,8 @@ from inferbus import logs
 from inferbus.errors import invalid, quoted
 from inferbus.registry.base import Registry
 from inferbus.registry.orders import LOG
-
-log = logging.getLogger(__name__)
-
-NO_TRACES = "tracing is switched on, but this release records no traces"
+from inferbus.tracing.settings import COUNT_REVISION, PREFIX
+from inferbus_gateway.tracing.tracer import Tracer
 
 _TRACE_LEVELS = ("OFF", "TIMESTAMPS", "TENSORS")
 _LEAST = {"trace_rate": 0, "trace_count": -1, "log_frequency": 0}
@@ -22,9 +19,9 @@ Json = dict[str, Any]
 
 
 class LiveSettings:
-    def __init__(self, registry: Registry, trace_flags: Mapping[str, object]) -> None:
+    def __init__(self, registry: Registry, tracer: Tracer) -> None:
         self._registry = registry
-        self._trace_flags = dict(trace_flags)
+        self.tracer = tracer
 
     async def log(self, changes: Json) -> Json:
         _refuse_file("log_file", changes, "--log-file")
@@ -40,10 +37,20 @@ class LiveSettings:
         """A setting of None is cleared: a model's falls back to the server's, and the server's to its flags."""
         _refuse_file("trace_file", changes, "--trace-config")
         checked = {key: None if value is None else checked_trace_setting(key, value) for key, value in changes.items()}
-        await self._store(f"trace:{model}", checked)
-        if checked.get("trace_level") not in (None, ["OFF"]):
-            log.warning(NO_TRACES)
-        return self._trace_flags | self._stored("trace:") | self._stored(f"trace:{model}")
+        if "trace_count" in checked:
+            checked[COUNT_REVISION] = checked["trace_count"] and secrets.token_hex(8)
+        await self._store(PREFIX + model, checked)
+        if "trace_level" in checked:
+            self.tracer.warn_if_futile()
+        setting, options = self.tracer.settings.of(model), self.tracer.settings.options
+        return {
+            "trace_level": list(setting.levels),
+            "trace_rate": str(setting.rate),
+            "trace_count": str(self.tracer.sampler.remaining(setting)),
+            "log_frequency": str(setting.log_frequency),
+            "trace_file": options.file,
+            "trace_mode": "opentelemetry" if options.exports else "triton",
+        }
 
     def _stored(self, key: str) -> Json:
         return msgspec.json.decode(self._registry.catalog.orders.get(key, "{}"), type=Json)

@@ -47,6 +47,7 @@ class Service(Descriptions):
         self._admission = admission
         self.auditor = Auditor(registry)
         self.actions = Actions(registry, self.auditor, settings)
+        self._tracer, self._trace_settings = settings.tracer, settings.tracer.settings
         self.bus = bus
         self._caller = Caller(bus)
         self._min_workers = min_workers
@@ -97,7 +98,13 @@ class Service(Descriptions):
             return False
         return found.state is State.READY and self.bus.connected and not self._draining
 
-    def infer(self, request: Request, wishes: Wishes, peer: Peer, on_done: Callable[[Reply], None]) -> Handle:
+    def infer(
+        self, request: Request, wishes: Wishes, peer: Peer, on_done: Callable[[Reply], None], may_trace: bool = True
+    ) -> Handle:
+        if self._trace_settings.any_on and may_trace:
+            return self._tracer.call(
+                request, peer, on_done, partial(self.infer, request, wishes, peer, may_trace=False)
+            )
         if peer.identity is ANYONE:
             return self._start(request, wishes, peer, on_done, None)
         start = partial(self._start, request, wishes, peer)

@@ -58,6 +58,7 @@ def new_worker(
         cache=_store(settings.cache()),
         summarises_latency=read_metrics_config(settings.metrics_config).summary_latencies,
         devices=_device_options(settings),
+        tracing=settings.trace_options(),
         fleet=FleetOptions(
             settings.placement, read_labels(settings.labels), settings.model_memory, settings.idle_unload_secs
         ),

@@ -14,7 +14,7 @@ from inferbus.memory.pool import Pool
 from inferbus.redaction import redacted
 from inferbus.registry.base import Registry
 from inferbus_cli.commands.access import following_keys, tls_of, warn_of_open_ports
-from inferbus_cli.compound_flags import TraceConfig, read_metrics_config
+from inferbus_cli.compound_flags import read_metrics_config
 from inferbus_cli.lifecycle import settle_heap
 from inferbus_cli.settings import Front
 from inferbus_cli.tables import as_table
@@ -24,9 +24,10 @@ from inferbus_gateway.access.tenancy import Tenancy
 from inferbus_gateway.admission import Admission
 from inferbus_gateway.context import Context, Limits
 from inferbus_gateway.gateway import Address, Gateway
-from inferbus_gateway.live_settings import NO_TRACES, LiveSettings
+from inferbus_gateway.live_settings import LiveSettings
 from inferbus_gateway.metrics.page import MetricsOptions
 from inferbus_gateway.service import Service
+from inferbus_gateway.tracing.tracer import Tracer
 
 if TYPE_CHECKING:
     from inferbus.jobs.store import JobStore
@@ -46,7 +47,8 @@ async def listening(
     async with following_keys(settings, registry) as tenancy:
         context = _context(settings, pool, tenancy.keyring)
         context.jobs = jobs
-        gateway = _new_gateway(settings, bus, registry, context, tenancy, min_workers)
+        tracer = Tracer(registry, settings.trace_options())
+        gateway = _new_gateway(settings, bus, registry, context, tenancy, min_workers, tracer)
         metrics_host = settings.metrics_address or settings.http_address
         try:
             await gateway.start(
@@ -58,6 +60,7 @@ async def listening(
             yield gateway
         finally:
             await gateway.stop(settings.exit_timeout_secs)
+            await tracer.close()
 
 
 def _context(settings: Front, pool: Pool, keyring: Keyring) -> Context:
@@ -76,12 +79,12 @@ def _context(settings: Front, pool: Pool, keyring: Keyring) -> Context:
 
 
 def _new_gateway(
-    settings: Front, bus: Bus, registry: Registry, context: Context, tenancy: Tenancy, min_workers: int
+    settings: Front, bus: Bus, registry: Registry, context: Context, tenancy: Tenancy, min_workers: int, tracer: Tracer
 ) -> Gateway:
     admission = Admission(
         settings.max_queued_requests, settings.max_queued_bytes or context.pool.limit_bytes // 4, time.monotonic
     )
-    live_settings = LiveSettings(registry, _trace_flags(settings.tracing()))
+    live_settings = LiveSettings(registry, tracer)
     service = Service(bus, registry, context, admission, live_settings, min_workers, settings.strict_readiness, tenancy)
     shares_ports = ["http"] * settings.reuse_http_port + ["grpc"] * settings.reuse_grpc_port
     return Gateway(service, context, _metrics_options(settings), shares_ports, tls_of(settings))
@@ -122,13 +125,6 @@ def _limits(settings: Front) -> Limits:
         timeout_s=settings.request_timeout_secs,
         stall_s=settings.client_timeout_secs,
     )
-
-
-def _trace_flags(config: TraceConfig) -> dict[str, object]:
-    if config.level != ["OFF"]:
-        log.warning(NO_TRACES)
-    texts = {f"trace_{key}": str(getattr(config, key)) for key in ("rate", "count", "file", "mode")}
-    return {"trace_level": config.level, "log_frequency": str(config.log_frequency), **texts}
 
 
 def _metrics_options(settings: Front) -> MetricsOptions:
