@@ -194,6 +194,7 @@ def test_trace_files_follow_tritons_layout_and_settings(command, repository, tmp
         own = {"trace_level": ["TIMESTAMPS", "TENSORS"], "trace_rate": 1, "trace_count": 2, "log_frequency": 1}
         assert server.post("/v2/models/both/trace/setting", own, {"X-Forwarded-For": "a proxy"}).status == 403
         assert server.post("/v2/models/both/trace/setting", own).status == 200
+        server.post("/v2/repository/models/echo/rollout", {"action": "hold"})  # returns once the worker has caught up
         send("ij")
         send("k", "both", "grpc")
         traces = read_traces(tmp_path / "t.json.2")
