@@ -34,9 +34,11 @@ def test_a_bucket_is_polled_beside_a_folder(s3, repository, tmp_path):
     s3.upload(remote, "polled/here")
     add_ensemble(repository, "twice", step("scale", {"X": "X"}, {"Y": "M"}), step("scale", {"X": "M"}, {"Y": "Y"}))
     flags = [f"--model-repository=s3://{s3.host}/models/polled/here/", f"--model-cache-dir={tmp_path / 'cache'}"]
-    with serving(
-        "serve", repository, *flags, "--model-control-mode=poll", "--repository-poll-secs=0.1", **KEYS
-    ) as server:
+    flags += ["--model-control-mode=poll", "--repository-poll-secs=0.1"]
+    variables = KEYS | {"COPIED_KEY": KEYS["AWS_SECRET_ACCESS_KEY"]}
+    with serving("serve", repository, *flags, **variables, AZURE_STORAGE_KEY="of-another-cloud") as server:
+        inherited = server.descendants("inferbus_workers.instance.main")[0].environ()
+        assert "AZURE_STORAGE_KEY" in inherited and not {"AWS_SECRET_ACCESS_KEY", "COPIED_KEY"} & inherited.keys()
         assert (y("twice"), y("gone")) == (4, 1)
         assert weights in [path.read_bytes() for path in (tmp_path / "cache").rglob("odd*")]
         s3.put("polled/here/scale/config.pbtxt", (remote / "scale/config.pbtxt").read_bytes().replace(b'"2"', b'"3"'))
@@ -62,6 +64,7 @@ def test_a_bare_worker_reads_the_bucket_if_it_may_and_otherwise_goes_through_nat
         with fleet.worker("--labels=site=far", **KEYS) as trusted:
             trusted.wait_for_log("loaded model 'far'")
             assert fleet.stored_bytes() == 0
+            trusted.wait_for_log("models do not get AWS_ACCESS_KEY_ID")
         with fleet.worker("--labels=site=far", **KEYS | {"AWS_SECRET_ACCESS_KEY": "mistaken"}) as refused:
             refused.wait_for_log("loaded model 'far'")
             assert fleet.stored_bytes() // MB == 1

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from inferbus import credentials, logs
 from inferbus_workers.backends.base import BACKEND_VARIABLES, ModelSpec
 from inferbus_workers.environments.unpack import LIMIT_VARIABLE
+from inferbus_workers.sources.addresses import is_bucket, read_address
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +19,7 @@ _SETTINGS = ("INFERBUS_", "TRITONCACHE_")  # any of these may hold a password
 _PASSED_ON = (*BACKEND_VARIABLES, LIMIT_VARIABLE, *logs.VARIABLES)
 
 _given: dict[str, str] = {}
+_servers_clouds = set(credentials.CLOUDS)  # whose credentials are the server's, and not its models'
 
 
 def give_to_models(entries: Sequence[str]) -> None:
@@ -26,6 +28,14 @@ def give_to_models(entries: Sequence[str]) -> None:
         pattern, equals, value = entry.partition("=")
         own = {name: os.environ[name] for name in os.environ if fnmatchcase(name, pattern)}
         _given.update({pattern: value} if equals else own)
+
+
+def keep_credentials_for(repositories: Sequence[str]) -> None:
+    """Models get those of the other clouds, as in Triton. A worker with no repository may read any of the fleet's."""
+    _servers_clouds.clear()
+    _servers_clouds.update(
+        {read_address(each).scheme for each in repositories if is_bucket(each)} if repositories else credentials.CLOUDS
+    )
     if withheld := sorted(name for name in os.environ if _is_credential(name) and name not in _given):
         log.info("models do not get %s; name in --model-env any that they need", ", ".join(withheld))
 
@@ -43,4 +53,5 @@ def _is_setting(name: str) -> bool:
 def _is_credential(name: str) -> bool:
     if name.startswith(_SETTINGS):
         return False
-    return credentials.is_for_buckets(name) or credentials.is_held_by(name, os.environ[name])
+    opens_a_bucket = bool(credentials.clouds_of(name) & _servers_clouds)
+    return opens_a_bucket or credentials.is_held_by(name, os.environ[name], _servers_clouds)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from inferbus.errors import SetupError, quoted
 from inferbus.registry.base import Registry
+from inferbus_workers.instance.variables import keep_credentials_for
 from inferbus_workers.sources.addresses import is_bucket, read_address
 from inferbus_workers.sources.base import Offer, Source
 from inferbus_workers.sources.bucket import BucketSource
@@ -37,6 +38,7 @@ class Sources:
         self.own: Mapping[str, Offer] = {}  # the repositories'
         self.on_change: list[Callable[[], None]] = []  # `offers` has; a folder's offer outlasts changes to its files
         self._options = options
+        keep_credentials_for(options.repositories)
         self._fleet: Fleet | None = None
         self._found: dict[Source, Mapping[str, Offer]] = {self._open(each): {} for each in options.repositories}
         self._scanning = asyncio.Lock()
