@@ -5,7 +5,7 @@ from http import HTTPStatus
 from pathlib import Path
 
 from inferbus.errors import Code, InferError, quoted
-from inferbus_gateway.http.connection import Exchange
+from inferbus_gateway.http.exchange import Exchange
 
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 # With trusted types required and none allowed, a browser refuses every way of turning text into markup.

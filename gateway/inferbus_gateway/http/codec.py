@@ -13,7 +13,7 @@ from inferbus.errors import invalid, quoted
 from inferbus.memory.segments import Shared, view_of
 from inferbus.messages import MAX_TENSORS, Parameters, Reply, Request, checked_parameters
 from inferbus.tensors import Buffer, Tensor, check_declaration, join_strings
-from inferbus_gateway.http.connection import JSON_TYPE
+from inferbus_gateway.http.exchange import JSON_TYPE
 from inferbus_gateway.http.json_tensors import MAX_JSON_BYTES, encode_json, parse_leniently, read_data, written_data
 from inferbus_gateway.regions import REGION, read_part
 from inferbus_gateway.wishes import Wishes

@@ -1,47 +1,23 @@
 """An HTTP/1.1 server connection. A large body is read straight into shared memory."""
 
 import asyncio
-import math
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from http import HTTPStatus
-from typing import Protocol, cast
+from typing import cast
 
-from inferbus.errors import Code, InferError, OverLimitError
+from inferbus.errors import Code, InferError
 from inferbus.memory.pool import SHARE_FROM_BYTES
-from inferbus.memory.segments import Shared, view_of
-from inferbus.tasks import spawn
+from inferbus.memory.segments import Shared
 from inferbus.tensors import Buffer
-from inferbus_gateway.access.identity import NOBODY
-from inferbus_gateway.compression import inflate, too_large
-from inferbus_gateway.context import IDLE_S, MAX_UNSENT_BYTES, Context, as_infer_error, hang_up, peer_host
+from inferbus_gateway.compression import too_large
+from inferbus_gateway.context import IDLE_S, MAX_UNSENT_BYTES, Context, hang_up, peer_host
+from inferbus_gateway.http.exchange import JSON_LENGTH, STATUS_LINES, Exchange, Router, describe_error
 from inferbus_gateway.http.framing import ChunkedBody, Head, take_head
-from inferbus_gateway.http.json_tensors import encode_json
-from inferbus_gateway.trust import require_trust
 
 MAX_READ_AHEAD_BYTES = 256 * 1024  # of pipelined requests
 LINGER_S = 5
 
-JSON_LENGTH = b"inference-header-content-length"
-JSON_TYPE = b"Content-Type: application/json\r\n"
-STATUS_OF = {
-    Code.CANCELLED: HTTPStatus.BAD_REQUEST,
-    Code.UNKNOWN: HTTPStatus.INTERNAL_SERVER_ERROR,
-    Code.INVALID_ARGUMENT: HTTPStatus.BAD_REQUEST,
-    Code.DEADLINE_EXCEEDED: HTTPStatus.GATEWAY_TIMEOUT,
-    Code.NOT_FOUND: HTTPStatus.NOT_FOUND,
-    Code.ALREADY_EXISTS: HTTPStatus.BAD_REQUEST,
-    Code.PERMISSION_DENIED: HTTPStatus.FORBIDDEN,
-    Code.RESOURCE_EXHAUSTED: HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
-    Code.ABORTED: HTTPStatus.SERVICE_UNAVAILABLE,
-    Code.UNIMPLEMENTED: HTTPStatus.NOT_IMPLEMENTED,
-    Code.INTERNAL: HTTPStatus.INTERNAL_SERVER_ERROR,
-    Code.UNAVAILABLE: HTTPStatus.SERVICE_UNAVAILABLE,
-    Code.UNAUTHENTICATED: HTTPStatus.UNAUTHORIZED,
-}
-
-_HEADERS_OF = {Code.UNAVAILABLE: b"Retry-After: 1\r\n", Code.UNAUTHENTICATED: b"WWW-Authenticate: Bearer\r\n"}
-_STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
 _RESPONSE_HEAD = b"%s%s%sContent-Length: %d\r\n\r\n"
 _ALIGNMENT = 64
 _SMALL_READ_BYTES = 16 * 1024
@@ -49,78 +25,10 @@ _JOIN_BELOW_BYTES = 16 * 1024
 _scratch = memoryview(bytearray(64 * 1024))  # every connection empties it before another reads
 
 
-class Exchange:
-    """One request, and the means to answer it once."""
-
-    __slots__ = ("_connection", "body", "head", "identity", "on_abandon", "on_pressure")
-
-    def __init__(self, connection: "HttpConnection", head: Head, body: Buffer | Shared) -> None:
-        self._connection = connection
-        self.head = head
-        self.body = body
-        self.identity = NOBODY
-        self.on_abandon: Callable[[], object] | None = None
-        self.on_pressure: Callable[[bool], None] | None = None  # told when the client falls behind, and catches up
-
-    @property
-    def host(self) -> str:
-        return self._connection.peer_host
-
-    def respond(self, status: int, headers: bytes = b"", body: Sequence[Buffer] = ()) -> None:
-        self.on_abandon = None
-        self._connection.respond(self, status, headers, body)
-
-    def fail(self, error: Exception, status: int | None = None, headers: bytes = b"") -> None:
-        usual_status, usual_headers, body = _describe_error(self.identity.shown(error))
-        self.respond(status or usual_status, usual_headers + headers, [body])
-
-    def respond_later(self, headers: bytes, body: Awaitable[Sequence[Buffer]]) -> None:
-        async def answer() -> None:
-            try:
-                self.respond(HTTPStatus.OK, headers, await body)
-            except Exception as error:
-                self.fail(error)
-
-        spawn(answer())
-
-    def begin_stream(self, headers: bytes) -> None:
-        framing = b"Transfer-Encoding: chunked\r\n" + self.head.connection_header
-        start = _STATUS_LINES[200] + headers + (framing if self.head.knows_chunks else b"Connection: close\r\n")
-        self._connection.push(self, start + b"\r\n")
-
-    def push(self, data: bytes) -> None:
-        self._connection.push(self, b"%x\r\n%s\r\n" % (len(data), data) if self.head.knows_chunks else data)
-
-    def end_stream(self) -> None:
-        self.on_abandon = self.on_pressure = None
-        self._connection.end_stream(self)
-
-    def abandon(self) -> None:
-        on_abandon, self.on_abandon = self.on_abandon, None
-        if on_abandon is not None:
-            on_abandon()
-
-    def inflated_body(self) -> Buffer | Shared:
-        encoding, body = self.head.headers.get(b"content-encoding", b"identity").decode("latin-1").lower(), self.body
-        if encoding == "identity":
-            return body
-        return inflate(view_of(body), encoding, self._connection.context.limits.inflated_bytes)
-
-    def require_trust(self, action: str) -> None:
-        require_trust(action, self.host, self.head.headers, self._connection.context.trusted_peers)
-
-
-class Router(Protocol):
-    def handle(self, exchange: Exchange) -> None: ...
-
-    def screen(self, exchange: Exchange) -> None:
-        """Raise if a request will be refused whatever its body, which has yet to be read."""
-
-
 class HttpConnection(asyncio.BufferedProtocol):
     """Requests are handled one at a time. Reading goes on meanwhile, because that is how a client is seen to leave."""
 
-    def __init__(self, context: Context, router: "Router") -> None:
+    def __init__(self, context: Context, router: Router) -> None:
         self.context = context
         self._handle, self._screen = router.handle, router.screen
         self._unread = bytearray()
@@ -211,7 +119,7 @@ class HttpConnection(asyncio.BufferedProtocol):
         if exchange is not self._exchange or self._response:
             return
         head, length = exchange.head, len(body[0]) if len(body) == 1 else sum(map(len, body))
-        start = _RESPONSE_HEAD % (_STATUS_LINES[status], headers, head.connection_header, length)
+        start = _RESPONSE_HEAD % (STATUS_LINES[status], headers, head.connection_header, length)
         if head.method == b"HEAD":
             self._response = (start,)
         else:
@@ -320,8 +228,8 @@ class HttpConnection(asyncio.BufferedProtocol):
         """Answer a request that cannot be read. Nothing after it can be either."""
         self._refused = True
         self._forget_input()
-        usual_status, headers, body = _describe_error(error)
-        start = _RESPONSE_HEAD % (_STATUS_LINES[status or usual_status], headers, b"Connection: close\r\n", len(body))
+        usual_status, headers, body = describe_error(error)
+        start = _RESPONSE_HEAD % (STATUS_LINES[status or usual_status], headers, b"Connection: close\r\n", len(body))
         self._transport.write(start + body)
         # Closing on unread bytes would reset the connection, and the client might never see why.
         if self._transport.can_write_eof():  # TLS cannot
@@ -331,11 +239,3 @@ class HttpConnection(asyncio.BufferedProtocol):
     def _forget_input(self) -> None:
         self._unread.clear()
         self._head = self._large = self._unfilled = self._chunked = None
-
-
-def _describe_error(error: Exception) -> tuple[int, bytes, bytes]:
-    error = as_infer_error(error)
-    status, headers = STATUS_OF[error.code], _HEADERS_OF.get(error.code, b"")
-    if isinstance(error, OverLimitError):
-        status, headers = HTTPStatus.TOO_MANY_REQUESTS, b"Retry-After: %d\r\n" % max(1, math.ceil(error.retry_after_s))
-    return status, JSON_TYPE + headers, encode_json({"error": error.message})

@@ -13,7 +13,7 @@ from msgspec import Meta, Struct, field
 from inferbus.errors import invalid, quoted
 from inferbus.memory.segments import view_of
 from inferbus_gateway.descriptions import Json
-from inferbus_gateway.http.connection import Exchange
+from inferbus_gateway.http.exchange import Exchange
 from inferbus_gateway.http.json_tensors import parse_object
 from inferbus_gateway.regions import CUDA
 from inferbus_gateway.service import Service

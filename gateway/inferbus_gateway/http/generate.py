@@ -11,7 +11,7 @@ from inferbus.errors import invalid, quoted
 from inferbus.messages import Reply, Request, checked_parameters
 from inferbus.tensors import Buffer, Tensor
 from inferbus_gateway.context import as_infer_error
-from inferbus_gateway.http.connection import JSON_TYPE, Exchange
+from inferbus_gateway.http.exchange import JSON_TYPE, Exchange
 from inferbus_gateway.http.json_tensors import encode_json, flattened, parse_object, read_data, written_data
 
 _EVENT_HEADERS = (

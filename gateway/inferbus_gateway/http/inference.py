@@ -9,7 +9,7 @@ from inferbus_gateway.compression import best_encoding, deflate
 from inferbus_gateway.context import Context, forward_headers
 from inferbus_gateway.descriptions import is_decoupled, parse_version
 from inferbus_gateway.http.codec import decode_request, encode_response
-from inferbus_gateway.http.connection import JSON_LENGTH, Exchange
+from inferbus_gateway.http.exchange import JSON_LENGTH, Exchange
 from inferbus_gateway.http.generate import Events, OneAnswer, decode_prompt
 from inferbus_gateway.service import Service
 from inferbus_gateway.wishes import Wishes

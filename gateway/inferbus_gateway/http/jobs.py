@@ -14,8 +14,8 @@ from inferbus.jobs.rows import pack_row, result_as_json, row_from_json, unpack_a
 from inferbus.messages import checked_parameters
 from inferbus_gateway.access.identity import ANYONE, Permission, Role
 from inferbus_gateway.descriptions import Json, parse_version
-from inferbus_gateway.http.connection import Exchange
 from inferbus_gateway.http.control import read_body
+from inferbus_gateway.http.exchange import Exchange
 from inferbus_gateway.service import Service
 
 if TYPE_CHECKING:  # `serve` loads no NATS client

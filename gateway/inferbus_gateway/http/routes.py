@@ -14,8 +14,8 @@ from inferbus_gateway.access.identity import ANYONE, Permission
 from inferbus_gateway.activity.watcher import Watcher
 from inferbus_gateway.console import files as console
 from inferbus_gateway.context import Context
-from inferbus_gateway.http.connection import JSON_TYPE, Exchange
 from inferbus_gateway.http.control import Control
+from inferbus_gateway.http.exchange import JSON_TYPE, Exchange
 from inferbus_gateway.http.fleet import RESET_BASELINE, ROLL_OUT, Fleet
 from inferbus_gateway.http.generate import Events, OneAnswer
 from inferbus_gateway.http.inference import Inference

@@ -14,7 +14,7 @@ from inferbus.tracing.records import MAX_ID_CHARS, Purpose, Trace, Visit
 from inferbus.tracing.settings import Setting, TraceOptions, TraceSettings
 from inferbus_gateway.access.tenancy import Handle
 from inferbus_gateway.grpc.protocol import BaseCall
-from inferbus_gateway.http.connection import Exchange
+from inferbus_gateway.http.exchange import Exchange
 from inferbus_gateway.tracing.files import TraceFiles
 from inferbus_gateway.tracing.sampler import Sampler
 from inferbus_gateway.trust import Peer
