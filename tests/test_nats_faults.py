@@ -7,6 +7,7 @@ import pytest
 
 from inferbus import wire
 from inferbus.bus.nats import NatsBus, subjects
+from inferbus.bus.nats.connecting import TolerantClient, close_client, connect_to_any
 from inferbus.caller import Caller
 from inferbus.errors import Code
 from inferbus.memory.pool import Pool
@@ -127,3 +128,25 @@ async def test_memory_that_two_workers_have_read_is_not_filled_again(nats, conne
     await call
     await bus.close()
     assert not data.lease.reusable
+
+
+async def test_a_subscription_that_is_given_up_loses_nothing_that_nats_sent_to_it(nats, raw):
+    """As an ensemble's claim on a sequence is, between two requests. The worker is slow to write its UNSUB."""
+    client, received = await connect_to_any([nats.url], "tests", TolerantClient), []
+
+    async def receive(message):
+        received.append(message.data)
+
+    subscription = await client.subscribe("claim", cb=receive)
+    await client.flush()
+    write, held = client._transport.writelines, []
+    client._transport.writelines = held.extend
+    draining = asyncio.create_task(subscription.drain())
+    await asyncio.wait([draining], timeout=0.2)
+    await raw.publish("claim", b"sent ahead")
+    await raw.flush(), await raw.flush()
+    client._transport.writelines = write
+    write(held)
+    await draining
+    await close_client(client)
+    assert received == [b"sent ahead"]

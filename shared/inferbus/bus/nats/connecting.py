@@ -30,6 +30,12 @@ class TolerantClient(Client):
     ) -> Msg:
         return Msg(self, subject.decode("latin-1"), reply.decode("latin-1"), data, headers, _sid=sid)
 
+    async def _send_ping(self, future: "asyncio.Future[Any] | None" = None) -> None:
+        """nats-py's overtakes what is buffered, so a drain would end before its UNSUB, and drop what came between."""
+        self._pongs.append(future or asyncio.Future())
+        await self._send_command(b"PING\r\n")
+        await self._flush_pending()
+
 
 async def connect_to_any(urls: list[str], process: str, kind: type[Client], **listeners: Any) -> Client:
     """Raises `InferError`. `urls` is rotated, so that the others are tried first if this server fails."""
