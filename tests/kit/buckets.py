@@ -84,6 +84,7 @@ class MockCloud(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.objects, self.signatures, self.reads = {}, set(), []
         self.before_read = lambda key: None
+        self.refusal = 403  # of a request with no signature
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -99,6 +100,8 @@ class _Handler(BaseHTTPRequestHandler):
         url, objects = urlsplit(self.path), self.server.objects
         query, key = parse_qs(url.query), unquote(url.path).removeprefix("/models").lstrip("/")
         self.server.signatures.add(self.headers.get("Authorization", ""))
+        if "Authorization" not in self.headers:
+            return self._send(self.server.refusal, b"")
         if not key:
             listed = {name: data for name, data in objects.items() if name.startswith(query.get("prefix", [""])[0])}
             return self._send(200, (_azure_listing if "comp" in query else _s3_listing)(listed).encode())

@@ -111,6 +111,18 @@ def test_with_no_credentials_a_bucket_is_read_anonymously_unless_told_otherwise(
 
 
 @pytest.mark.parametrize(
+    ("address", "status"),
+    [("s3://models/in", 403), ("gs://models/in", 401), ("as://acct/models/in", 404), ("as://acct/models/in", 409)],
+)
+async def test_the_refusal_of_an_anonymous_read_names_the_flag(cloud, tmp_path, monkeypatch, address, status):
+    for name in (*KEYS, "GOOGLE_BEARER_TOKEN", "AZURE_STORAGE_KEY"):
+        monkeypatch.delenv(name)
+    cloud.refusal = status
+    with pytest.raises(SetupError, match=r"read anonymously.*--cloud-identity"):
+        await source_at(address, tmp_path).scan()
+
+
+@pytest.mark.parametrize(
     ("text", "parts"),
     [
         ("s3://b", ("b", "", "", "")),

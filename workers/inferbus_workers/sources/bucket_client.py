@@ -17,6 +17,7 @@ MAX_OBJECTS = 1_000_000
 _CLIENT = {"allow_http": True, "connect_timeout": timedelta(seconds=5), "timeout": timedelta(seconds=120)}
 _BACKOFF = {"init_backoff": timedelta(seconds=0.2), "max_backoff": timedelta(seconds=2), "base": 2}
 _RETRIES = {"max_retries": 3, "retry_timeout": timedelta(seconds=20), "backoff": _BACKOFF}
+_REFUSAL = re.compile(r"\b40[1349]\b")  # Azure tells a stranger 404 or 409
 _SECRET_QUERY = re.compile(r"(?i)\b(sig|signature|token)=[^&\s]+")
 
 
@@ -70,8 +71,11 @@ class BucketClient:
             yield
         except self._errors as error:
             cause = _cause(error)
-            if self._is_anonymous and re.search(r"\b40[13]\b", cause):
-                cause += "; no credentials were found: set them, or pass --cloud-identity to use this machine's own"
+            if self._is_anonymous and _REFUSAL.search(cause):
+                cause += (
+                    "; no credentials were found, so it was read anonymously. Set them, or pass --cloud-identity "
+                    "to use this machine's or pod's own, as Triton does"
+                )
             raise InferError(Code.UNAVAILABLE, cause) from None
 
 
