@@ -83,9 +83,13 @@ def test_the_queue_is_live_and_updates_leave_the_filter_alone(browser, server, t
         expect(rows).to_have_count(11)
         page.get_by_role("searchbox").fill("python ready")
         page.get_by_role("button", name="In queue").click()
+        held = json_request(1, parameters=gate.parameters)
+        threads.submit(server.post, "/v2/models/quick/infer", held)
+        gate.wait_until("entered")
         for _ in range(3):
-            threads.submit(server.post, "/v2/models/quick/infer", json_request(1, parameters=gate.parameters))
-        expect(rows.first.locator("td").nth(6)).to_have_text("3")
+            threads.submit(server.post, "/v2/models/pipeline/infer", held)
+        depth = rows.filter(has_text="quick").locator("td").nth(6)
+        expect(depth).to_have_text(re.compile("^[34]$"))  # 4 if the steps went through NATS
         expect(rows.first).to_contain_text("quick")
         expect(page.get_by_role("button", name="In queue")).to_be_focused()
         expect(rows).to_have_count(4)

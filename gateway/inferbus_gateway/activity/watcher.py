@@ -6,7 +6,7 @@ import time
 
 from inferbus import counters
 from inferbus.errors import InferError
-from inferbus.registry.records import Counter
+from inferbus.registry.records import WAITING, Counter
 from inferbus_gateway.access.identity import Identity
 from inferbus_gateway.activity.findings import Subject, findings
 from inferbus_gateway.activity.measures import measure
@@ -51,11 +51,11 @@ class Watcher:
 
 def _describe(subject: Subject, now: Reading) -> Json:
     seen, config, _ = subject
-    answered, spent_ns = (
-        now.counts.get(Counter(seen.model, seen.version, name), 0) for name in (counters.SUCCESS, counters.SUCCESS_NS)
-    )
+    names = counters.SUCCESS, counters.SUCCESS_NS, WAITING
+    answered, spent_ns, waiting = (now.counts.get(Counter(seen.model, seen.version, name), 0) for name in names)
     return vars(seen) | {
         "platform": config["backend"] or config["platform"],
         "max_batch_size": config["max_batch_size"],
+        "waiting_in_workers": waiting,
         "total": {"answered": answered, "ms": spent_ns / 1e6},
     }

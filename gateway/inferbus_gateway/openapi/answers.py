@@ -160,6 +160,7 @@ class VersionActivity(Activity):
 
     platform: str
     max_batch_size: int
+    waiting_in_workers: int
     total: Total
 
 

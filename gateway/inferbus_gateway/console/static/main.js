@@ -56,8 +56,10 @@ async function refresh(known) {
     if (shown !== page) return;
     state = fresh;
     await shown.update(state);
-    show(health, badge(state.ready ? "ready" : "not ready"));
-    trouble.hidden = true;
+    if (!known) {
+      show(health, badge(state.ready ? "ready" : "not ready"));
+      trouble.hidden = true;
+    }
   } catch (error) {
     if (shown !== page) return;
     if (error.status === 401) return askForKey(key.get() && error.message);

@@ -38,7 +38,9 @@ function extended(past, model, activities, clock) {
   const secs = clock - past?.clock;
   // A first look has nothing to compare with, nor has one that a balancer sent to another gateway's clock.
   const point = secs > 0 && secs < 30 ? since(past.totals, activities, secs) : overWindow(activities);
-  const points = [...(past?.points ?? []), { ...point, depth: model.queue.waiting + model.queue.taken }];
+  // An ensemble's steps may go straight to their worker, and then NATS does not count them.
+  const inWorkers = Math.max(model.queue.taken, sum(activities, (each) => each.waiting_in_workers));
+  const points = [...(past?.points ?? []), { ...point, depth: model.queue.waiting + inWorkers }];
   return { clock, totals, points: points.slice(-HISTORY_POINTS) };
 }
 
