@@ -132,6 +132,21 @@ def test_it_shows_workers_rollouts_and_jobs(browser, server):
         expect(region(page, "Jobs").locator("td")).to_contain_text([MARKUP, "slow", "done", "3 of 3", "1"])
 
 
+def test_it_works_behind_a_proxy_that_adds_a_prefix(browser, server):
+    def proxy(route):
+        if "/prefix/" in route.request.url:
+            route.continue_(url=route.request.url.replace("/prefix/", "/"))
+        else:
+            route.abort()
+
+    with opened(browser, server, "/icon.svg") as page:
+        page.route("**", proxy)
+        page.goto(f"http://{server.http}/prefix/ui#/models/slow")
+        expect(region(page, "Try it")).to_be_visible()
+        expect(send(page, "7")).to_contain_text("[1, 1]7")
+        assert "/prefix/v2/models/slow/infer" in region(page, "Try it").text_content()
+
+
 def test_its_files_come_with_a_strict_policy_and_no_other_file_does(server):
     for path in (Path(console.__file__).parent / "static").iterdir():
         answer = server.get(f"/ui/{path.name}")
