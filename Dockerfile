@@ -2,7 +2,7 @@ FROM python:3.11-slim AS build
 # The runtimes to include, with commas between: onnx, torch, tensorflow, openvino, or gpu. Buckets are always readable.
 ARG EXTRAS=onnx
 COPY . /source
-RUN python -m venv /opt/inferbus && /opt/inferbus/bin/pip install --no-cache-dir "/source[cloud,${EXTRAS}]"
+RUN python -m venv /opt/inferbus && /opt/inferbus/bin/pip install --no-cache-dir "/source[cloud,tracing,${EXTRAS}]"
 
 FROM python:3.11-slim
 COPY --from=build /opt/inferbus /opt/inferbus

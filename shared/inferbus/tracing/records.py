@@ -1,8 +1,8 @@
 """The context that travels with a traced request, and the record of each stop on its way."""
 
 import enum
+import os
 import re
-import secrets
 from typing import Annotated, Self
 
 from msgspec import Meta, Struct, field
@@ -30,7 +30,7 @@ class Trace(Struct, array_like=True, frozen=True):
 
     @classmethod
     def begin(cls, purpose: int) -> Self:
-        return cls(f"00-{secrets.token_hex(16)}-{secrets.token_hex(8)}-01", "", purpose)
+        return cls(f"00-{os.urandom(16).hex()}-{os.urandom(8).hex()}-01", "", purpose)
 
     @classmethod
     def read(cls, traceparent: str, state: str = "", purpose: int = Purpose.OFFERED) -> Self | None:
@@ -54,7 +54,7 @@ class Trace(Struct, array_like=True, frozen=True):
 
     def child(self) -> "Trace":
         purpose = self.purpose or Purpose.EXPORT
-        return Trace(f"00-{self.trace_id}-{secrets.token_hex(8)}-01", self.state, purpose)
+        return Trace(f"00-{self.trace_id}-{os.urandom(8).hex()}-01", self.state, purpose)
 
 
 class TracedTensor(Struct, array_like=True):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -25,7 +25,8 @@ class TraceOptions:
     batching: Mapping[str, int] = field(default_factory=dict)  # arguments of the SDK's BatchSpanProcessor
 
 
-class Setting(NamedTuple):
+@dataclass(frozen=True)
+class Setting:
     levels: tuple[str, ...]
     rate: int
     count: int

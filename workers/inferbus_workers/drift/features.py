@@ -44,7 +44,7 @@ def _of_numbers(data: Array, has_columns: bool, chance: random.Random) -> Iterat
 
 
 def _of_strings(data: bytes, chance: random.Random) -> Iterator[tuple[str, float]]:
-    strings, at = [], 0
+    strings, at = list[tuple[int, bytes]](), 0
     while at + 4 <= len(data) and len(strings) < 256:
         length = int.from_bytes(data[at : at + 4], "little")
         strings.append((length, data[at + 4 : at + 4 + length]))
