@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -45,6 +46,13 @@ def test_the_fake_cupy_has_only_names_and_parameters_of_the_real_one():
     found = compare("cupy", BINDINGS / "cupy")
     assert found["wrong"] == []
     assert {"cupy.cuda.runtime.memcpyAsync", "cupy.cuda.Memory.ptr", "cupy.cuda.Graph.launch"} < {*found["seen"]}
+
+
+def test_the_fake_driver_has_only_functions_that_cudas_own_runtime_asks_the_driver_for():
+    source = (fake_cuda.RUNTIMES / "fake_driver.py").read_text()
+    (runtime,) = (BINDINGS / "cupy/cupy_backends/cuda/api").glob("runtime.*.so")  # it is linked into CuPy
+    known = set(re.findall(rb"cu[A-Z]\w+", runtime.read_bytes()))
+    assert set() < {name.encode() for name in re.findall(r"def (cu\w+)", source)} <= known
 
 
 def test_the_fake_torch_cuda_has_only_names_and_parameters_of_the_real_one():

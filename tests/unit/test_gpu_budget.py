@@ -1,9 +1,14 @@
+import importlib.machinery
 import os
 import sys
+import types
 
 import pytest
 
 from inferbus.errors import LoadError
+from inferbus_workers.checking import settings
+from inferbus_workers.checking.paths import check_path
+from inferbus_workers.devices import groups, nvml
 from inferbus_workers.devices.inventory import DeviceOptions, Devices
 from inferbus_workers.devices.memory import Claim, DoesNotFit
 from inferbus_workers.instance.footprint import CONTEXT_BYTES, Footprint
@@ -80,6 +85,41 @@ async def test_a_python_instance_on_a_mig_slice_sees_only_that(machine, footprin
 
 async def test_a_model_without_a_kind_stays_on_the_cpu_if_its_runtime_has_no_cuda(footprint):
     assert places(await footprint("", file={"model.xml": "x"}).claim()) == [("CPU", None, 1, "")]
+
+
+@pytest.mark.parametrize(
+    ("file", "installed", "kinds"),
+    [
+        ("model.onnx", "onnxruntime_gpu-1.32.0.dist-info/METADATA", ["GPU", "GPU"]),
+        ("model.onnx", "onnxruntime-1.32.0.dist-info/METADATA", ["CPU"]),
+        ("model.pt", "torch/lib/libtorch_cuda.so", ["GPU", "GPU"]),
+        ("model.pt", "torch/lib/libtorch_cpu.so", ["CPU"]),
+    ],
+)
+async def test_a_model_without_a_kind_follows_the_build_of_its_runtime(
+    footprint, tmp_path, monkeypatch, file, installed, kinds
+):
+    (path := tmp_path / "site" / installed).parent.mkdir(parents=True)
+    path.touch()
+    torch = importlib.machinery.ModuleSpec("torch", None, origin=str(tmp_path / "site/torch/__init__.py"))
+    with monkeypatch.context() as patch:
+        patch.setattr(groups, "_has_cuda_build", groups._has_cuda_build.__wrapped__)
+        patch.setitem(sys.modules, "torch", types.SimpleNamespace(__spec__=torch))
+        patch.setattr(sys, "path", [str(tmp_path / "site")])
+        model = footprint(BATCHED, file={file: "x"})
+    assert [plan.spec.instance_kind for plan in await model.claim()] == kinds
+
+
+@pytest.mark.parametrize(
+    ("has_driver", "group", "words"),
+    [(False, "", "no NVIDIA driver"), (True, "gpus: 2", "no GPU 2, only GPU 0"), (True, "gpus: 1", None)],
+)
+def test_check_warns_of_a_gpu_that_this_machine_lacks(machine, repository, monkeypatch, has_driver, group, words):
+    monkeypatch.setattr(nvml, "has_driver", lambda: has_driver)
+    monkeypatch.setattr(settings, "_devices", Devices)
+    add_model(repository, "m", f"\ninstance_group {{ kind: KIND_GPU {group} }}", {"model.plan": "x"})
+    found = [(f.severity, f.line, words in f.message) for f in check_path(repository) if "KIND_GPU" in f.message]
+    assert found == ([("warning", 2, True)] if words else [])
 
 
 @pytest.mark.parametrize(

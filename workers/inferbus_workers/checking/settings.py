@@ -1,12 +1,14 @@
 """What can be said of a config by itself, beyond Triton's rules: what we refuse or ignore, and what will not batch."""
 
 from collections.abc import Iterator
+from functools import cache
 
 from inferbus.config.as_json import config_to_json
 from inferbus.config.problems import FieldPath, Problem
 from inferbus.config.rules import is_ensemble
 from inferbus.errors import LoadError, quoted
 from inferbus.protos import Message, model_config_pb2
+from inferbus_workers.devices.inventory import ON_CPU_FLAG, Devices
 from inferbus_workers.padding import PAD, read_padding
 from inferbus_workers.support import ignored_fields, refuse_unsupported
 
@@ -41,6 +43,14 @@ def without_effect(config: Message) -> Iterator[Problem]:
             yield Problem(message, "add batch_size: 1", ("model_warmup", index))
 
 
+def missing_gpus(config: Message) -> Iterator[Problem]:
+    for index, group in enumerate(config.instance_group):
+        if group.kind == model_config_pb2.ModelInstanceGroup.KIND_GPU and (lack := _devices().lack_of(group)):
+            message = f"instance_group asks for KIND_GPU, so the model would not load on this machine: {lack}"
+            on_cpu = "" if config.backend == "tensorrt" else f", write KIND_CPU, or serve it with {ON_CPU_FLAG}"
+            yield Problem(message, f"serve it where that GPU is{on_cpu}", ("instance_group", index))
+
+
 def batching_obstacles(config: Message) -> Iterator[Problem]:
     size, dynamic = config.max_batch_size, config.HasField("dynamic_batching")
     if is_ensemble(config):
@@ -56,6 +66,11 @@ def batching_obstacles(config: Message) -> Iterator[Problem]:
         yield Problem("with one candidate sequence, each request runs alone", f"raise it to {size} or more", at)
     if dynamic and size > 1:
         yield from _unequal_shapes(config)
+
+
+@cache
+def _devices() -> Devices:
+    return Devices()
 
 
 def _unequal_shapes(config: Message) -> Iterator[Problem]:

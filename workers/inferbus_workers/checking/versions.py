@@ -47,6 +47,7 @@ def check_version(file: ConfigFile, name: str, folder: Path, version: int) -> tu
     file.report("error", settings.unsupported(config))
     file.report("error", data_file_problems(config, folder))
     file.report("warning", missing_labels(config, folder))
+    file.report("warning", settings.missing_gpus(config))
     verdict = _read_file(file, config, folder, version) if has_backend and not is_ensemble(config) else Verdict()
     if file.tensors_are_known:
         file.report("error", verdict.mismatches)
