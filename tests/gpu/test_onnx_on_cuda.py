@@ -14,6 +14,7 @@ ROWS = ["n", "m"]
 BOTH = onnx_model([("Neg", ["X"], "Y"), ("Abs", ["X"], "Z")], {"X": ROWS}, {"Y": ROWS, "Z": ROWS})
 PAIR = onnx_model([("Neg", ["X"], "Y")], {"X": [2]}, {"Y": [2]})
 NONZERO = onnx_model([("NonZero", ["X"], "Y")], {"X": ["n"]}, {"Y": (TensorProto.INT64, [1, "found"])})
+RESHAPE = onnx_model([("Reshape", ["X", "S"], "Y")], {"X": ["k"], "S": (TensorProto.INT64, [2])}, {"Y": ROWS})
 USUAL = ON_GPU + TOGETHER
 
 
@@ -40,6 +41,7 @@ def server(rig):
         "tensorrt": (in_tensorrt + USUAL, PAIR),
         "loose": (X_TO_Y + USUAL, PAIR),
         "nonzero": (tensor("input", "X") + tensor("output", "Y", "INT64", [1, -1]) + GRAPHS + ON_GPU, NONZERO),
+        "reshape": (tensor("output", "Y", dims=[-1, -1]) + GRAPHS + ON_GPU, RESHAPE),
         "strings": (USUAL, identity(TensorProto.STRING)),
         "bfloat16": (USUAL, identity(TensorProto.BFLOAT16)),
         "misspelt": (accelerator("tensorrt", precision="FP16") + USUAL, PAIR),
@@ -76,6 +78,12 @@ def test_a_model_that_cannot_be_captured_runs_without_graphs(server):
     for x in (floats(0, 5, 0, 7), floats(0, 0, 0, 0), floats(1, 1, 1, 0)):
         assert server.infer("nonzero", {"X": x})["Y"].tolist() == [np.flatnonzero(x).tolist()]
     assert server.log.count("'nonzero': no CUDA graph") == 1
+
+
+def test_a_model_that_reads_an_input_on_the_cpu_runs_without_graphs(server):
+    for shape in ((2, 3), (3, 2), (6, 1)):
+        assert server.infer("reshape", {"X": floats(*range(6)), "S": np.array(shape)})["Y"].shape == shape
+    assert "['S'] are read on the CPU" in server.log
 
 
 def test_tritons_settings_reach_the_cuda_provider(rig, server):

@@ -12,6 +12,11 @@ FIXED = onnx_model([("Neg", ["X"], "Y")], {"X": [3]}, {"Y": [3]})
 NONZERO = onnx_model([("NonZero", ["X"], "Y")], {"X": ["n"]}, {"Y": (TensorProto.INT64, [1, "found"])})
 EXPAND = onnx_model([("Expand", ["X", "S"], "Y")], {"X": ["n", 1], "S": (TensorProto.INT64, [2])}, {"Y": ["n", "m"]})
 SHAPE = onnx_model([("Shape", ["X"], "Y")], {"X": ["n", "m"]}, {"Y": (TensorProto.INT64, [2])})
+MEASURE = onnx_model(
+    [("Expand", ["X", "S"], "Y"), ("Shape", ["X"], "Z")],
+    {"X": ["n", 1], "S": (TensorProto.INT64, [2])},
+    {"Y": ["n", "m"], "Z": (TensorProto.INT64, [2])},
+)
 NARROW, WIDE = {"X": [[1, 1], [4, 2], [8, 4]]}, {"X": [[1, 3], [1, 64], [2, 64]]}
 EXPANSIONS = {"X": [[1, 1], [4, 1], [4, 1]], "S": [[1, 1], [4, 3], [4, 8]]}
 USUAL = ON_GPU + TOGETHER
@@ -32,6 +37,8 @@ def server(rig):
     add_plan(repository, "expand", FOURS + USUAL, EXPAND, EXPANSIONS)
     shape_out = tensor("input", "X") + tensor("output", "Y", "INT64", [1], "is_shape_tensor: true")
     add_plan(repository, "shape", f"max_batch_size: 8 {shape_out}{USUAL}", SHAPE, NARROW)
+    unbatched = tensor("input", "X", dims=[-1, 1]) + tensor("input", "S", "INT64", [2])
+    add_plan(repository, "measure", unbatched + USUAL, MEASURE, EXPANSIONS)
     add_plan(repository, "too_many_rows", "max_batch_size: 9 " + USUAL, NEGATE, NARROW)
     add_plan(repository, "no_such_profile", both + TOGETHER, NEGATE, NARROW)
     add_plan(repository, "on_cpu", "instance_group { kind: KIND_CPU }", FIXED)
@@ -106,6 +113,13 @@ def test_a_shape_tensor_gets_the_batchs_size_and_only_equal_ones_run_together(ri
 
 def test_an_output_that_is_a_shape_tensor_gives_each_row_the_shape_without_the_batch(server):
     assert server.infer("shape", {"X": np.ones((2, 3), np.float32)})["Y"].tolist() == [[3], [3]]
+
+
+def test_an_output_shape_tensor_is_not_written_where_the_last_batch_had_it(server):
+    for width in (1, 2, 3, 4):
+        answer = server.infer("measure", {"X": floats([7]), "S": np.array([1, width])})
+        assert (answer["Y"].tolist(), answer["Z"].tolist()) == ([[7] * width], [1, 1])
+    assert "illegal memory access" not in server.log  # after which a new process would have answered
 
 
 def test_a_shape_tensor_of_the_wrong_length_is_refused(server):

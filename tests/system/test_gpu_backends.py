@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import threading
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from inferbus.errors import LoadError
 from inferbus_workers.backends.base import ModelSpec
 from inferbus_workers.backends.catalog import create_backend
 from inferbus_workers.backends.cuda.graphs import MAX_GRAPHS, Graphs
+from inferbus_workers.backends.cuda.settings import read_settings
 from kit.gpu import FOURS, ON_GPU, TOGETHER, Rig, add_plan, is_installed, onnx_model, reason_of
 from kit.processes import eventually
 from kit.repository import add_model, tensor
@@ -123,6 +126,23 @@ def test_a_runtime_built_for_the_cpu_refuses_a_gpu(backend, library, words):
         pytest.skip("this one is built for CUDA")
     with pytest.raises(LoadError, match=words):
         create_backend(dataclasses.replace(spec_for(backend=backend), gpu=0))
+
+
+def test_two_users_to_whom_pytorch_gives_the_same_stream_take_turns_on_it(monkeypatch, threads):
+    from inferbus_workers.backends.cuda import torch_runner
+
+    monkeypatch.setattr(torch_runner, "torch", mock.MagicMock())  # whose every stream is the same
+    first, second = (torch_runner._Stream(None, read_settings(spec_for().config)) for _ in range(2))
+    entered = threading.Event()
+
+    def use_second():
+        with second.finishing():
+            entered.set()
+
+    with first.finishing():
+        done = threads.submit(use_second)
+        assert not entered.wait(0.2)
+    done.result()
 
 
 def captured(graphs, *shapes):

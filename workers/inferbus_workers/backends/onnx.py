@@ -81,8 +81,7 @@ class OnnxBackend:
         if self._gpu is None:
             return self._joiner.execute(batch, self._run)
         with device_errors():
-            self._gpu.device.enter()
-            return self._joiner.execute(batch, self._gpu.run if self._binds else self._run)
+            return self._gpu.perform(partial(self._joiner.execute, batch, self._gpu.run if self._binds else self._run))
 
     def stop(self) -> None:
         if self._gpu:

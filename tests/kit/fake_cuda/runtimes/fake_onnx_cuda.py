@@ -3,11 +3,14 @@
 import json
 import os
 import threading
+import types
 
 import fake_device
+import onnx
 import onnxruntime as ort
 
 _GPU_PROVIDERS = ["TensorrtExecutionProvider", "CUDAExecutionProvider"]
+_READ_ON_THE_CPU = ("Expand", "Reshape", "TopK")  # their second inputs
 
 
 class _Binding(ort.IOBinding):
@@ -32,8 +35,7 @@ class _Session(ort.InferenceSession):
         self._asked = dict(providers)
         self._graphs = {} if self._asked["CUDAExecutionProvider"].get("enable_cuda_graph") == "1" else None
         self._thread = None
-        with open(file, "rb") as model:
-            self._waits_for_device = b"NonZero" in model.read()
+        self._nodes = onnx.load(file).graph.node
         fake_device.note(f"providers {json.dumps(providers)}")
         super().__init__(file, options, ["CPUExecutionProvider"], enable_fallback=False)
 
@@ -42,6 +44,11 @@ class _Session(ort.InferenceSession):
         return [name for name in self._asked if name not in os.environ.get("FAKE_ORT_BROKEN", "")] + [
             "CPUExecutionProvider"
         ]
+
+    def get_input_memory_infos(self):
+        on_cpu = {node.input[1] for node in self._nodes if node.op_type in _READ_ON_THE_CPU}
+        places = zip(self.get_inputs(), super().get_input_memory_infos(), strict=True)
+        return [real if node.name in on_cpu else types.SimpleNamespace(name="Cuda") for node, real in places]
 
     def io_binding(self):
         return _Binding(self)
@@ -54,8 +61,9 @@ class _Session(ort.InferenceSession):
                 fake_device.note("launch graph")
                 iobinding = self._graphs[graph]  # a replay uses the addresses that were captured
             elif graph != "-1":
-                if self._waits_for_device:
+                if any(node.op_type == "NonZero" for node in self._nodes):  # which waits for the device
                     raise fake_device.CUDARuntimeError(900)
+                fake_device.capturer = self._thread
                 self._graphs[graph] = iobinding
         super().run_with_iobinding(iobinding)
 

@@ -92,11 +92,13 @@ class _PinnedMemoryPool:
 
     def malloc(self, size):
         """Gives an object with the buffer protocol. Its memory is spoiled and used again once that is dropped."""
+        _device.require_may_allocate()
         size = size and 1 << (max(size, 512) - 1).bit_length()
         free = self._free.setdefault(size, [])
         block = free.pop() if free else _device.rubbish(size)
         pointer = (_ctypes.c_byte * size).from_buffer(block)
-        _weakref.finalize(pointer, lambda: (block.fill(0xA5), free.append(block)))
+        _device.loans[address := block.ctypes.data] = object()
+        _weakref.finalize(pointer, lambda: (_device.loans.pop(address, None), block.fill(0xA5), free.append(block)))
         return pointer
 
 

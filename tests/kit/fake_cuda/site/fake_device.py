@@ -15,6 +15,8 @@ COMPUTE_CAPABILITY = "90"
 streams = weakref.WeakValueDictionary()  # by handle
 handles = itertools.count(16)
 blocks = {}  # the size of each allocation, by its address
+loans = {}  # of pinned memory from a pool: a token for each, by its address
+capturer = None  # a thread that may at any time be capturing in CUDA's global mode
 _state = threading.local()
 _lost = False
 
@@ -69,6 +71,12 @@ def require_sound():
         raise CUDARuntimeError(700)
 
 
+def require_may_allocate():
+    require_sound()
+    if capturer not in (None, threading.current_thread()):
+        raise CUDARuntimeError(900)
+
+
 def lose():
     global _lost
     _lost = True
@@ -84,7 +92,7 @@ class Block:
     """An allocation, of at most FAKE_CUDA_LARGEST bytes."""
 
     def __init__(self, size):
-        require_sound()
+        require_may_allocate()
         if size > int(os.environ.get("FAKE_CUDA_LARGEST", 2**30)):
             raise CUDARuntimeError(2)
         self._bytes = rubbish(size)

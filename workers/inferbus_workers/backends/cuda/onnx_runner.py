@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import onnxruntime as ort
@@ -22,7 +22,9 @@ from inferbus_workers.backends.cuda.onnx_providers import CUDA, TENSORRT, Option
 _ONNX_BFLOAT16 = 16
 _GRAPH_OPTION = "enable_cuda_graph"
 _NO_GRAPH = -1
+_DEVICE_MEMORY = "Cuda"
 
+T = TypeVar("T")
 Open = Callable[[str, list[Any]], Any]  # a file and providers, to a session
 
 
@@ -44,8 +46,7 @@ class OnnxRunner:
         self._open_session = open_session
         self._instances = Turns(range(spec.instances))
         self._uses_graphs = self._providers[CUDA].pop(_GRAPH_OPTION, "0") == "1" or self.device.settings.graphs
-        # A session with graphs may be run by only one thread, ever.
-        self._graph_thread = ThreadPoolExecutor(1) if self._uses_graphs else None
+        self._graph_thread = ThreadPoolExecutor(1)  # which starts when it is first used
         self._graph_ids = itertools.count(1)
         self.session = self._open_with_graphs() if self._uses_graphs else self._open({})
 
@@ -55,17 +56,23 @@ class OnnxRunner:
         self._graphs: Graphs[_Graph] = Graphs(self._spec, config)
         self._copies = self.device.new_stream()
 
-    def run(self, inputs: Arrays, wanted: list[str]) -> Arrays:
-        if self._graph_thread is not None:
-            return self._graph_thread.submit(self._run, inputs, wanted).result()
-        return self._run(inputs, wanted)
+    def perform(self, batch: Callable[[], T]) -> T:
+        """Do all of a batch's work, with the joining of its inputs, on a thread that may use the GPU.
+
+        A session with graphs may be run by only one thread, ever. And while it captures, CUDA lets no other thread
+        allocate, not even pinned memory.
+        """
+
+        def entered() -> T:
+            self.device.enter()
+            return batch()
+
+        return self._graph_thread.submit(entered).result() if self._uses_graphs else entered()
 
     def stop(self) -> None:
-        if self._graph_thread is not None:
-            self._graph_thread.shutdown()
+        self._graph_thread.shutdown()
 
-    def _run(self, inputs: Arrays, wanted: list[str]) -> Arrays:
-        self.device.enter()
+    def run(self, inputs: Arrays, wanted: list[str]) -> Arrays:
         with self.device.lanes.take() as lane:
             placed = lane.upload(inputs)
             if self._uses_graphs:
@@ -117,7 +124,7 @@ class OnnxRunner:
             run()  # the first run under an id captures
         except Exception as error:
             if not isinstance(device_error(error), DeviceLost):  # the session's stream may still be capturing
-                self._uses_graphs, self.session = False, self._open({})
+                self.session, self._uses_graphs = self._open({}), False
             raise
         return _Graph(run, fixed_inputs, fixed_outputs, buffers)
 
@@ -140,6 +147,9 @@ class OnnxRunner:
             session = self._open({_GRAPH_OPTION: "1"})  # refused if any node would run on the CPU
             if any(node.type == "tensor(string)" for node in (*session.get_inputs(), *session.get_outputs())):
                 raise LoadError("strings stay on the CPU")
+            places = zip(session.get_inputs(), session.get_input_memory_infos(), strict=True)
+            if on_host := [node.name for node, memory in places if memory.name != _DEVICE_MEMORY]:
+                raise LoadError(f"{on_host} are read on the CPU, so a graph would replay their first values")
             return session
         except LoadError as error:
             plain, self._uses_graphs = self._open({}), False

@@ -11,7 +11,7 @@ from inferbus.errors import invalid
 from inferbus_workers.backends.base import Arrays, device_error
 from inferbus_workers.backends.cuda.device import Buffers, Device, OnDevice
 from inferbus_workers.backends.cuda.graphs import Graphs
-from inferbus_workers.backends.cuda.plan import Plan, TensorRtError, checked
+from inferbus_workers.backends.cuda.plan import Plan, Port, TensorRtError, checked
 
 
 class Tensors(NamedTuple):
@@ -56,20 +56,21 @@ class _Context:
     def bind(self, inputs: Tensors, buffers: Buffers) -> Tensors:
         """Gives the outputs whose shapes are known beforehand."""
         context, outputs = self._context, Tensors({}, {})
+        # Inferring shapes writes the shape tensors, so those must first stop pointing at the last batch's memory.
+        for port in self._plan.outputs.values():
+            if port.is_shape_tensor:
+                self._set_output(port, tuple(port.shape), buffers, outputs)
         self._set_inputs(inputs)
         for name, port in self._plan.outputs.items():
-            shape, dtype = tuple(context.get_tensor_shape(name)), DTYPES[port.datatype]
-            if -1 in shape or name in self._allocators:
+            if port.is_shape_tensor:
+                continue
+            if -1 in (shape := tuple(context.get_tensor_shape(name))) or name in self._allocators:
                 if name not in self._allocators:
                     self._allocators[name] = _Allocator()
                     checked(context.set_output_allocator, name, self._allocators[name])
                 self._allocators[name].begin(buffers)
-            elif port.on_host:
-                outputs.on_host[name] = self._device.pinned(shape, dtype)
-                checked(context.set_tensor_address, name, outputs.on_host[name].ctypes.data)
             else:
-                outputs.on_device[name] = buffers.place(name, shape, dtype)
-                checked(context.set_tensor_address, name, outputs.on_device[name].address)
+                self._set_output(port, shape, buffers, outputs)
         return outputs
 
     def enqueue(self) -> None:
@@ -81,6 +82,15 @@ class _Context:
     def data_dependent_outputs(self) -> dict[str, OnDevice]:
         ports = self._plan.outputs
         return {n: OnDevice(a.address, a.shape, DTYPES[ports[n].datatype]) for n, a in self._allocators.items()}
+
+    def _set_output(self, port: Port, shape: tuple[int, ...], buffers: Buffers, outputs: Tensors) -> None:
+        name, dtype = port.name, DTYPES[port.datatype]
+        if port.on_host:
+            outputs.on_host[name] = self._device.pinned(shape, dtype)
+            checked(self._context.set_tensor_address, name, outputs.on_host[name].ctypes.data)
+        else:
+            outputs.on_device[name] = buffers.place(name, shape, dtype)
+            checked(self._context.set_tensor_address, name, outputs.on_device[name].address)
 
     def _set_inputs(self, inputs: Tensors) -> None:
         context = self._context

@@ -23,17 +23,21 @@ Run = Callable[[Values], Values]
 
 _RUNS_BEFORE_CAPTURE = 3  # TorchScript profiles its first runs, and then compiles
 _capturing = threading.Lock()  # PyTorch allows a process one capture at a time
+# PyTorch has only 32 streams of a priority, and then gives out the same again. A capture would record another user's
+# work into its graph, so the users of one stream take turns, as their kernels must anyway.
+_stream_locks: dict[object, threading.Lock] = {}
 
 
 class _Stream:
     def __init__(self, device: torch.device, settings: GpuSettings) -> None:
         self._stream = torch.cuda.Stream(device, priority=settings.stream_priority)  # type: ignore[no-untyped-call,unused-ignore]
         self._done = torch.cuda.Event(blocking=not settings.spins)  # type: ignore[no-untyped-call,unused-ignore]
+        self._lock = _stream_locks.setdefault(self._stream, threading.Lock())
 
     @contextmanager
     def finishing(self) -> Iterator[None]:
         """Tensors pass from stream to stream, which PyTorch's allocator allows only once their work is done."""
-        with torch.cuda.stream(self._stream):
+        with self._lock, torch.cuda.stream(self._stream):
             try:
                 yield
             finally:

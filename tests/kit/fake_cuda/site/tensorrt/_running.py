@@ -92,7 +92,7 @@ class IOutputAllocator:
 class IExecutionContext:
     def __init__(self, engine, strategy):
         self._engine, self._logger, self._profile = engine, engine._logger, 0
-        self._shapes, self._addresses, self._allocators = {}, {}, {}
+        self._shapes, self._addresses, self._allocators, self._loans = {}, {}, {}, {}
         self._inputs = [name for name, tensor in engine._tensors.items() if tensor["mode"] == "INPUT"]
         self._outputs = [name for name in engine._tensors if name not in self._inputs]
         self._own = fake_device.Block(engine.device_memory_size_v2) if strategy.name != "USER_MANAGED" else None
@@ -116,7 +116,7 @@ class IExecutionContext:
     def set_tensor_address(self, name, memory):
         if name not in self._engine._tensors or memory % fake_device.ALIGNMENT:
             return fail(self._logger, f"Error Code 3: API Usage Error (bad name or alignment for {name})")
-        self._addresses[name] = memory
+        self._addresses[name], self._loans[name] = memory, fake_device.loans.get(memory)
         return True
 
     def set_output_allocator(self, name, output_allocator):
@@ -128,9 +128,14 @@ class IExecutionContext:
         engine = self._engine
         lacking = [name for name in self._inputs if -1 in self._shape(name)]
         lacking += [name for name in self._inputs if engine.is_shape_inference_io(name) and name not in self._addresses]
-        if not lacking and self._rehearse() is None:
+        if lacking:
+            return lacking
+        if (results := self._rehearse()) is None:
             raise RuntimeError("infer_shapes() failed. Please refer to the logs for details.")
-        return lacking
+        for name, result in results.items():
+            if engine.is_shape_inference_io(name) and name in self._addresses:  # wherever that now points
+                self._view(name, self._addresses[name], result.shape)[...] = result
+        return []
 
     def get_tensor_shape(self, name):
         if name in self._inputs or self._engine._tensors[name]["data_dependent"]:
@@ -193,7 +198,7 @@ class IExecutionContext:
 
     def _view(self, name, address, shape):
         on_host = self._engine.get_tensor_location(name) is TensorLocation.HOST
-        if on_host and fake_device.room_at(address):
+        if on_host and (fake_device.room_at(address) or self._loans[name] is not fake_device.loans.get(address)):
             fake_device.lose()
         return fake_device.view(address, shape, self._dtype(name), on_host)
 
