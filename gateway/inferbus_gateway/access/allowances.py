@@ -11,7 +11,6 @@ LEASE_S = 0.05  # the most of a bucket's rate that is taken ahead
 LEASE_OF_BURST = 0.1
 DEMAND_S = 1.0  # and the most of this gateway's own use
 SPARE_OF_CAP = 0.05
-MAX_SPARE = 64
 PAUSE_S = 0.005  # after Redis had too little, before it is asked again
 STALE_S = 1.0  # by then, another gateway may have given tokens back
 SLOT_RETRY_S = 1.0
@@ -101,7 +100,7 @@ class Slots:
 
     def set_cap(self, cap: int) -> None:
         self.cap, self.held = cap, min(self.held, cap)
-        self._spare = min(int(cap * SPARE_OF_CAP), MAX_SPARE)
+        self._spare = int(cap * SPARE_OF_CAP)
         self.slack = 2 * self._spare  # with more than this unused, it is time to give some back
 
     def is_full(self, now: float) -> bool:
