@@ -14,7 +14,7 @@ from inferbus.registry.records import ModelRecord, State
 from inferbus.tensors import check_size
 from inferbus_gateway.access.auditor import Auditor
 from inferbus_gateway.access.identity import ANYONE
-from inferbus_gateway.access.tenancy import Handle, Tenancy
+from inferbus_gateway.access.tenancy import Handle, OnReply, Tenancy
 from inferbus_gateway.actions import Actions
 from inferbus_gateway.admission import Admission
 from inferbus_gateway.context import Context
@@ -106,9 +106,11 @@ class Service(Descriptions):
                 request, peer, on_done, partial(self.infer, request, wishes, peer, may_trace=False)
             )
         if peer.identity is ANYONE:
-            return self._start(request, wishes, peer, on_done, None)
-        start = partial(self._start, request, wishes, peer)
-        return self.tenancy.call(request, peer.identity, self._serving(request.model), start, on_done)
+            return self._start(request, wishes, peer, None, on_done, None)
+        model = self._serving(request.model)
+        return self.tenancy.call(
+            request, peer.identity, model, partial(self._start, request, wishes, peer, model), on_done
+        )
 
     def _serving(self, name: str) -> ModelRecord:
         try:
@@ -118,11 +120,17 @@ class Service(Descriptions):
             raise
 
     def _start(
-        self, request: Request, wishes: Wishes, peer: Peer, on_done: Callable[[Reply], None], on_end: OnEnd | None
+        self,
+        request: Request,
+        wishes: Wishes,
+        peer: Peer,
+        model: ModelRecord | None,
+        on_done: OnReply,
+        on_end: OnEnd | None,
     ) -> Call:
         if self._draining and not self._continues_sequence(request):
             raise InferError(Code.UNAVAILABLE, "this server is shutting down; retry on another")
-        model = self._serving(request.model)
+        model = model or self._serving(request.model)
         if request.parameters and sequence_of(request) is not None:
             on_done = self._following_sequence(request, on_done)
         if wishes.classes or wishes.sources or wishes.targets:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from inferbus import tasks
+from inferbus.caller import OnEnd
 from inferbus.errors import InferError, OverLimitError, quoted
 from inferbus_gateway.access.allowances import SLOT_RETRY_S, Purse, Slots
 from inferbus_gateway.access.ledger import Ledger
@@ -25,6 +26,7 @@ class Tenant:
     slots: Slots
     best_priority: int = 0
     waiting: int = 0
+    on_end: OnEnd | None = None  # of any of its requests; made once
 
 
 @dataclass(eq=False, slots=True)

@@ -18,7 +18,7 @@ from inferbus_gateway.access.limiter import Account, Limiter, Waiter
 from inferbus_gateway.context import as_infer_error
 
 OnReply = Callable[[Reply], None]
-Start = Callable[[OnReply, OnEnd], Call]
+Start = Callable[[OnReply, OnEnd | None], Call]
 
 
 class Handle(Protocol):
@@ -49,6 +49,7 @@ class Tenancy:
         account, limiter = self.accounts.of(identity.tenant, request.model), self.limiter
         if account.record is not model:
             _read_record(account, model)
+            account.tenant.on_end = partial(limiter.leave, account.tenant.slots)
         if request.parameters:
             on_reply = _confine(request.parameters, account, model, on_reply)
         elif account.names_tenant:  # any parameter costs a worker time
@@ -63,7 +64,7 @@ class Tenancy:
             raise
         if entered and not request.streamed:
             try:
-                return start(on_reply, partial(limiter.leave, account.tenant.slots))
+                return start(on_reply, account.tenant.on_end)
             except BaseException:
                 limiter.leave(account.tenant.slots)
                 raise
