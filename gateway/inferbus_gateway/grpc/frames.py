@@ -83,7 +83,7 @@ def encode_quickly(headers: Iterable[tuple[str, str]]) -> bytes:
 
 def _literal(text: str) -> bytes:
     data = text.encode()
-    return hpack.hpack.encode_integer(len(data), 7) + data
+    return bytes(hpack.hpack.encode_integer(len(data), 7)) + data
 
 
 class HeaderDecoder:
