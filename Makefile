@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Test files at once. Many wait more than they compute, so even two cores take three.
+JOBS ?= 3
 
 .PHONY: demo test lint
 
@@ -10,7 +12,7 @@ demo: $(VENV)/.has-onnx
 test: $(VENV)/.has-dev
 	scripts/install-servers
 	scripts/install-gpu-bindings $(BIN)/python
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses=$(JOBS) --dist=loadfile $(ARGS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
