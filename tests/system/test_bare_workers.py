@@ -37,6 +37,12 @@ def test_a_bare_worker_follows_a_polled_repository_and_outlives_its_owner(reposi
             bare.wait_for_log("unloaded model 'gone'")
             owner.stop()
             assert (fleet.y("far"), fleet.stored_bytes() // MB) == (2, 6)
+            add_python(other := tmp_path / "other", "pushed")
+            fleet.models("push", other)  # which removes from the store what nothing refers to
+            with fleet.worker("--labels=site=far") as late:
+                late.wait_for_log("the worker is ready")
+                bare.stop()
+                assert (fleet.y("far"), fleet.y("cold")) == (2, 1)
 
 
 def test_orders_and_rollouts_reach_a_bare_worker(repository, tmp_path, threads):

@@ -62,18 +62,27 @@ def test_an_ensemble_spans_the_hosts_that_fit_its_steps(fleet, repository):
     assert (len(first.descendants()), len(second.descendants())) == (1, 1)
 
 
-def test_replicas_are_kept_at_their_number_and_replaced(fleet, repository, threads):
+def test_replicas_are_kept_at_their_number_and_replaced_with_a_version_that_loads(fleet, repository, threads):
     add_python(repository, "single", config=BATCHED + parameter("inferbus.replicas", 1))
-    workers = [fleet.worker(repository), fleet.worker(repository)]
+    workers = [fleet.worker(repository, "--model-control-mode=explicit", "--load-model=single") for _ in range(2)]
     gateway = fleet.gateway("--min-workers=2")
     eventually(lambda: sorted(len(worker.descendants()) for worker in workers) == [0, 1])
     assert len({ask(gateway, "single", do="name process") for _ in range(8)}) == 1
     (holder,) = [worker for worker in workers if worker.descendants()]
+    config = gateway.get("/v2/models/single/config").json
+    config["parameters"]["factor"] = {"string_value": "five"}
+    assert (
+        gateway.post("/v2/repository/models/single/load", {"parameters": {"config": json.dumps(config)}}).status == 400
+    )
+    (spare,) = set(workers) - {holder}
+    eventually(lambda: spare.log.count("loaded model 'single'") == 3)  # at the start, with that config, and without
+    add_model(repository, "single", files={"model.py": "import absent"}, versions=[2])
+    assert gateway.post("/v2/repository/models/single/load").status == 400
     stopped = threads.submit(holder.stop)
     while not stopped.done():
         assert ask(gateway, "single") == 1
     assert ask(gateway, "single") == 1
-    assert sum(len(worker.descendants()) for worker in workers if worker is not holder) == 1
+    eventually(lambda: len(spare.descendants()) == 1)
 
 
 def test_a_new_version_answers_once_every_worker_has_it(fleet, tmp_path):

@@ -4,14 +4,15 @@ import itertools
 import json
 from collections import Counter
 
+import psutil
 import pytest
 
-from kit.processes import eventually, inferbus
+from kit.processes import eventually, inferbus, is_running
 from kit.repository import BATCHED, MODELS, add_ensemble, add_model, add_python, step
 from kit.sequences import OLDEST, advance
 from kit.server import floats, json_request, serving
 
-NAMES = ["share", "sticky", "raising", "slow", "unloadable", "shadowed", "held", "step"]
+NAMES = ["share", "sticky", "raising", "slow", "unloadable", "shadowed", "held", "step", "stuck", "late"]
 PUPPET = (MODELS / "puppet.py").read_text()
 RUN = "        self.runs += 1\n"
 
@@ -23,6 +24,7 @@ def repository(tmp_path_factory, command):
         add_python(repository, name)
     add_python(repository, "tally", "tally", OLDEST)
     add_ensemble(repository, "around", step("step", {"X": "X"}, {"Y": "Y"}), config=BATCHED)
+    add_ensemble(repository, "outer", step("step", {"X": "X"}, {"Y": "Y"}), config=BATCHED)
     return repository
 
 
@@ -115,6 +117,40 @@ def test_a_candidate_that_is_missing_or_does_not_load_changes_nothing(server, re
     assert "not in every worker's repository" in order(server, "unloadable", "start", 400, version=9)["error"]
     assert versions(server, "unloadable", 10) == {1: 10}
     assert server.get("/v2/health/ready").status == 200
+
+
+def test_a_rollback_does_not_wait_for_a_candidate_that_never_loads(server, repository, threads, tmp_path):
+    source = f"import os, time\nopen(f'{tmp_path}/{{os.getpid()}}.pid', 'w')\ntime.sleep(1000)"
+    add_model(repository, "stuck", files={"model.py": source}, versions=[2])
+    starting = threads.submit(order, server, "stuck", "start", 400, version=2)
+    loading = psutil.Process(int(eventually(lambda: next(tmp_path.glob("*.pid"), None)).stem))
+    assert order(server, "stuck", "rollback")[0]["phase"] == "rolled back"
+    assert "on request" in starting.result()["error"]
+    assert versions(server, "stuck", 4) == {1: 4}
+    eventually(lambda: not is_running(loading))
+
+
+def test_a_request_that_fails_after_a_promotion_does_not_go_to_the_unloaded_version(server, repository, threads, gate):
+    add_version(repository, "late", first="raise ValueError('the candidate failed')")
+    assert version_for(server, "late") == 1
+    order(server, "late", "start", version=2, trial={"percent": 100})
+    body = json_request(0, parameters=gate.parameters)
+    held = threads.submit(server.post, "/v2/models/late/infer", body)
+    gate.wait_until("entered")
+    order(server, "late", "promote")
+    gate.open()
+    assert "the candidate failed" in held.result().json["error"]
+
+
+def test_an_ensembles_version_can_be_the_candidate(server, repository):
+    def answering():
+        return server.post("/v2/models/outer/infer", json_request(0)).json["model_version"]
+
+    add_model(repository, "outer", versions=[2])
+    order(server, "outer", "start", version=2, trial={"percent": 50, "max_slowdown": 0})
+    assert {answering() for _ in range(10)} == {"1", "2"}
+    order(server, "outer", "promote")
+    assert {answering() for _ in range(4)} == {"2"}
 
 
 def test_a_shadow_runs_and_is_never_heard(server, repository):

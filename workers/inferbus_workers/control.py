@@ -31,8 +31,10 @@ class Control:
         self._registry = registry
         self._reporter = reporter
         self._tasks: set[asyncio.Task[None]] = set()
+        self._obeying: set[asyncio.Task[None]] = set()
         self._seen: dict[str, str] = {}  # each model's order, as text
         self._in_force: dict[str, str] = {}  # the revision of its last order that succeeded
+        self._wanted_before: dict[str, bool] = {}  # its last order to load
         self._stamps: dict[str, int | None] = {}
         self._mode = "none"
         self._asked: Collection[str] | None = None
@@ -73,7 +75,9 @@ class Control:
             self._keep(self._keep_scanning(poll_s, buckets=True))
 
     async def caught_up(self) -> None:
-        """Returns once the fleet's models have been tried too. One that fails does not stop this worker."""
+        """Returns once the fleet's models and orders have been tried too. A failure does not stop this worker."""
+        while self._obeying:
+            await asyncio.wait(list(self._obeying))
         if self._arrivals is not None:
             await self._arrivals.caught_up()
 
@@ -88,7 +92,7 @@ class Control:
         if self._read_orders in self._registry.on_change:
             self._registry.on_change.remove(self._read_orders)
         self._reporter.takes_orders, self._reporter.fleet = False, None
-        await tasks.cancel(*self._tasks)
+        await tasks.cancel(*self._tasks, *self._obeying)
         if self._fleet is not None and self._arrivals is not None:
             await self._arrivals.stop()
             await self._fleet.stop()
@@ -96,6 +100,10 @@ class Control:
     def _keep(self, work: Coroutine[Any, Any, None]) -> None:
         self._tasks.add(task := tasks.spawn(work))
         task.add_done_callback(self._tasks.discard)
+
+    def _begin_obeying(self, work: Coroutine[Any, Any, None]) -> None:
+        self._obeying.add(task := tasks.spawn(work))
+        task.add_done_callback(self._obeying.discard)
 
     def _is_from_fleet(self, name: str) -> bool:
         return name in self._sources.offers and self._sources.offers[name].from_fleet
@@ -128,9 +136,10 @@ class Control:
 
     def _read_orders(self) -> None:
         # A worker without a repository takes the mode of those that have one.
-        owners = self._fleet.shared.owners if self._fleet and self._fleet.is_bare else ()
         if not self._reporter.takes_orders:
-            if not (self._mode == "explicit" or any(owner.takes_orders for owner in owners)):
+            if not (
+                self._mode == "explicit" or (self._fleet and self._fleet.is_bare and self._fleet.shared.takes_orders)
+            ):
                 return
             self._reporter.takes_orders = True
             self._reporter.note_state_change()
@@ -143,15 +152,16 @@ class Control:
         }
         for name in self._seen.keys() - current.keys():
             self._reporter.outcomes.pop(name, None)
+            self._begin_obeying(self._undo(name, ModelOrder.model_validate_json(self._seen[name])))
         self._seen = current
         if fresh:
-            self._keep(self._obey_in_turn(fresh))
+            self._begin_obeying(self._obey_in_turn(fresh))
 
     async def _obey_in_turn(self, fresh: Mapping[str, ModelOrder]) -> None:
         if any(order.load for order in fresh.values()):
             await self._scan(buckets=True)
         for name in sorted(fresh, key=lambda name: fresh[name].placed_ns):
-            self._keep(self._obey(name, fresh[name]))
+            self._begin_obeying(self._obey(name, fresh[name]))
 
     async def _obey(self, name: str, order: ModelOrder) -> None:
         outcome = Outcome(revision=order.revision)
@@ -165,7 +175,7 @@ class Control:
         elif not (order.has_files or name in self._sources.offers):
             outcome.problem, outcome.found = "it is not in the model repository", False
         elif self._in_force.get(name) != order.revision:  # a failed order's predecessor comes back
-            self._models.setdefault(name, Model(name, None))
+            self._wanted_before[name] = self._models.setdefault(name, Model(name, None)).wanted
             try:
                 override = await override_of(self._registry, name, order)
                 outcome.problem = (await self._loader.load([name], {name: override})).get(name, "")
@@ -177,6 +187,15 @@ class Control:
         if order.revision in self._seen.get(name, ""):
             self._reporter.outcomes[name] = outcome
         self._reporter.note_state_change()
+
+    async def _undo(self, name: str, order: ModelOrder) -> None:
+        """A load that failed on another worker is withdrawn, and may have succeeded here."""
+        if not order.load or name in self._seen or self._in_force.pop(name, "") != order.revision:
+            return
+        if not (self._wanted_before.pop(name, True) or self._wants(name)) and name in self._models:
+            await self._loader.unload(name)
+        elif order.config and name in self._sources.offers:
+            await self._loader.load([name], {name: None})
 
     async def _owners_problem(self, name: str, order: ModelOrder) -> str:
         """A bare worker goes after those with repositories, which by then have shared what the order is about."""

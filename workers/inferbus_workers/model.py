@@ -32,6 +32,7 @@ class Model:
         self.expected_versions: Sequence[int] = ()  # what the last load picked
         self.versions: dict[int, ServedVersion] = {}  # those, and any that the fleet has yet to change over from
         self.default: ServedVersion | None = None
+        self.untried: Dormant | None = None  # it would be the default, but has yet to load on any worker
         self.retiring: dict[ServedVersion, asyncio.Task[None]] = {}  # replaced, and finishing what they hold
         self.statistics: dict[int, Statistics] = {}
         self.problem = ""  # with the last attempt to load it
@@ -47,6 +48,7 @@ class Model:
         self._canary: Canary | None = None
         self._settling = self._has_several = False
         self._consumer: Consumer | None = None
+        self._draining: asyncio.Task[None] | None = None
 
     @property
     def all_versions(self) -> list[ServedVersion]:
@@ -104,7 +106,7 @@ class Model:
     async def unload(self, bus: Bus, empties_queue: bool = True) -> None:
         """Answer what has been accepted, in the queue too, and then free everything."""
         give_up_at = time.monotonic() + UNLOAD_PATIENCE_S
-        while empties_queue and self._consumer and await bus.backlog(self.name) and time.monotonic() < give_up_at:
+        while empties_queue and self._takes_more and await bus.backlog(self.name) and time.monotonic() < give_up_at:
             await asyncio.sleep(0.05)
         draining = tasks.spawn(self.drain())
         await asyncio.wait([draining], timeout=max(0, give_up_at - time.monotonic()))
@@ -115,9 +117,12 @@ class Model:
         self._state, self.problem, self.versions, self.default = State.UNAVAILABLE, "", {}, None
 
     async def drain(self) -> None:
+        """A worker that stops waits here too, for an unload that is under way."""
         consumer, self._consumer = self._consumer, None
         if consumer is not None:
-            await consumer.drain()
+            self._draining = tasks.spawn(consumer.drain())
+        if self._draining is not None and not self._draining.done():
+            await self._draining
 
     async def stop(self, error: InferError | None = None) -> None:
         versions = self.all_versions
@@ -176,6 +181,11 @@ class Model:
     def _window(self) -> int:
         return sum(version.window for version in self.all_versions)
 
+    @property
+    def _takes_more(self) -> bool:
+        waking = any(isinstance(version, Dormant) and version.waking for version in self.versions.values())
+        return self.pulling and (waking or self._window > 0)
+
     def _choose(self, view: View) -> None:
         """Set the default version and the candidate, and retire what neither this worker nor the fleet needs."""
         rollout, peers = view.rollout(self.name), [peer.versions for peer in view.peers(self.name)]
@@ -184,7 +194,14 @@ class Model:
         wanted = rollout.stable if rollout else max(self.expected_versions)
         if rollout is None and self.rollout != view.rollout(self.name) and self.default:
             wanted = self.default.number  # until the load that the change calls for
-        self.default = self.versions[choose_default(wanted, self.default.number if self.default else None, peers)]
+        current, next_one = self.default, self.versions[wanted]
+        has_loaded = next_one.load_s or any(wanted in versions and versions[wanted].load_s for versions in peers)
+        if isinstance(next_one, Dormant) and current not in (None, next_one) and not has_loaded:
+            self.untried = next_one
+        else:
+            self.untried, current = None, self.versions[choose_default(wanted, current and current.number, peers)]
+        assert current is not None
+        self.default = current
         self._settling = self.default.number != wanted
         candidate = self.versions.get(rollout.on_trial) if rollout and rollout.on_trial is not None else None
         if not (rollout and candidate and candidate is not self.default and is_everywhere(candidate.number, peers)):
@@ -194,7 +211,8 @@ class Model:
             self.default,
             candidate,
         ):
-            self._set_canary(Canary(rollout, self.default, candidate, partial(self._roll_back, view, rollout)))
+            on_failure = partial(self._roll_back, view, rollout)
+            self._set_canary(Canary(rollout, self.default, candidate, on_failure, lambda: self.default))
         needed = {*self.expected_versions, self.default.number, wanted}
         self._keep({number: version for number, version in self.versions.items() if number in needed})
 

@@ -27,13 +27,13 @@ async def parking(bus: Bus, registry: Registry, enabled: bool) -> AsyncIterator[
 
 
 def to_remember(catalog: Catalog) -> dict[str, Parked]:
-    """A model is forgotten once a worker of its kind has started without it, or has unloaded it."""
+    """A model is forgotten once the workers of its kind have all started without it, or have unloaded it."""
     started = sorted((worker for worker in catalog.workers if worker.started), key=lambda worker: worker.id)
-    remembered = {
-        name: parked
-        for name, parked in catalog.parked.items()
-        if not any(each.labels == parked.labels and not _means_to_serve(each.models.get(name)) for each in started)
-    }
+    remembered = {}
+    for name, parked in catalog.parked.items():
+        alike = [worker for worker in catalog.workers if worker.labels == parked.labels]
+        if not alike or any(worker.may_yet_serve(name) for worker in alike):
+            remembered[name] = parked
     for worker in started:
         for name, record in worker.models.items():
             if record.pulling and not record.declined:
@@ -80,10 +80,6 @@ class _Lot:
             changed.clear()
             yield self._registry.catalog
             await tasks.wait_for(changed, RETRY_S)
-
-
-def _means_to_serve(record: ModelRecord | None) -> bool:
-    return record is not None and (record.wanted or bool(record.declined))
 
 
 def _asleep(record: ModelRecord) -> ModelRecord:

@@ -42,29 +42,27 @@ class Rollouts:
 
     async def obey(self, name: str, command: Command) -> None:
         """Returns once every worker has acted."""
+        if command.action == "rollback":  # at once, since `start` may be waiting for a candidate that hangs
+            await self._roll_back(name)
+            return
         # Not the turn that workers take to roll back, since a command may be waiting for just that.
         async with orders.turn(self._registry, f"command:{rollouts.PREFIX}{name}"):
-            current = self._registry.catalog.rollout(name)
+            current = await self._current(name)
             if command.action == "clear":
-                await self._place(name, None)
+                await self._place(name, current, None)
             elif command.action in ("start", "hold"):
                 await self._begin(name, command, current)
-            elif command.action == "rollback" and current and current.phase in ("trying", "promoted"):
-                await self._place(name, current.ended("rolled back", self._model(name).newest, "on request"))
-                self._require_default(name, current.stable if current.previous is None else current.previous)
             elif current is None or current.on_trial is None:
-                state = f"its last one was {current.phase}: {current.reason}" if current and current.reason else ""
-                fix = state or "begin one with start, or choose a version with hold"
-                raise invalid(f"model {quoted(name)} has no rollout under way; {fix}")
+                raise _none_under_way(name, current)
             elif command.action == "set":
                 trial = _trial(current.trial.model_dump() | command.trial)
                 self._check_trial(name, trial)
                 fields = current.model_dump(exclude={"revision"}) | {"trial": trial}
-                await self._place(name, Rollout.model_validate(fields))
+                await self._place(name, current, Rollout.model_validate(fields))
             elif not self._all_hold(name, current.on_trial):
                 raise invalid(f"not every worker has version {current.on_trial} of model {quoted(name)} yet; wait")
             else:
-                await self._place(name, current.ended("promoted", self._model(name).newest))
+                await self._place(name, current, current.ended("promoted", self._model(name).newest))
 
     async def describe(self, names: list[str]) -> list[Json]:
         catalog = self._registry.catalog
@@ -83,6 +81,18 @@ class Rollouts:
             if not (name in catalog.models and rollout.has_lapsed(catalog.models[name].newest))
         ]
 
+    async def _roll_back(self, name: str) -> None:
+        """It needs no worker, since the candidate may be why there is none."""
+        current = await self._current(name)
+        if current is None or current.phase not in ("trying", "promoted"):
+            raise _none_under_way(name, current)
+        ended = current.ended(
+            "rolled back", self._registry.catalog.models.get(name, ModelRecord()).newest, "on request"
+        )
+        await self._place(name, current, ended)
+        if self._records(name):
+            self._require_default(name, ended.stable)
+
     async def _begin(self, name: str, command: Command, current: Rollout | None) -> None:
         model = self._model(name)
         if current and current.on_trial is not None:
@@ -91,7 +101,9 @@ class Rollouts:
             rollout = Rollout(phase="held", stable=model.default if command.version is None else command.version)
         else:
             rollout = await self._new_trial(name, command, model)
-        await self._place(name, rollout)
+        if model.parked and (rollout.on_trial is not None or rollout.stable != model.default):
+            raise InferError(Code.UNAVAILABLE, f"no worker has model {quoted(name)} just now; start one, then retry")
+        await self._place(name, current, rollout)
         try:
             await self._require_in_force(name, rollout)
         except InferError:
@@ -99,7 +111,8 @@ class Rollouts:
                 # Without a rollout, the workers would now serve whatever they have just found in the repository.
                 newest = self._registry.catalog.models.get(name, model).newest
                 lasting = current if current and current.lapses_above is None else None
-                await self._place(name, lasting or Rollout(phase="held", stable=model.default, lapses_above=newest))
+                as_before = lasting or Rollout(phase="held", stable=model.default, lapses_above=newest)
+                await self._place(name, rollout, as_before)
             raise
 
     async def _new_trial(self, name: str, command: Command, model: ModelRecord) -> Rollout:
@@ -136,21 +149,26 @@ class Rollouts:
             reason = model.versions[model.default].reason or "not every worker has it"
             raise invalid(f"model {quoted(name)} cannot change to version {number}: {reason}")
 
-    async def _place(self, name: str, rollout: Rollout | None) -> None:
+    async def _current(self, name: str) -> Rollout | None:
+        await self._registry.refresh()
+        return self._registry.catalog.rollout(name)
+
+    async def _place(self, name: str, replaced: Rollout | None, rollout: Rollout | None) -> None:
         def have_acted() -> bool:
             stored = self._registry.catalog.rollout(name)  # which is another, if the workers have rolled back
             return all(record.rollout == (stored.revision if stored else "") for record in self._records(name))
 
         async with orders.turn(self._registry, key := rollouts.PREFIX + name):
+            if (stored := await self._current(name)) != replaced:  # or it would undo a worker's rollback
+                why = stored.reason if stored and stored.reason else "see `inferbus rollout list`"
+                raise invalid(f"nothing was done, as the rollout of model {quoted(name)} has just changed: {why}")
             await self._registry.put_order(key, rollout.model_dump_json() if rollout else None)
-        await tasks.poll_until(have_acted, orders.PATIENCE_S)
+        await orders.wait_for_workers(self._registry, name, have_acted)
         if self._records(name):
             await orders.settled(self._registry, name)
 
     def _model(self, name: str) -> ModelRecord:
-        if (model := self._registry.catalog.serving(name)).parked:
-            raise InferError(Code.UNAVAILABLE, f"no worker has model {quoted(name)} just now; start one, then retry")
-        return model
+        return self._registry.catalog.serving(name)
 
     def _records(self, name: str) -> list[ModelRecord]:
         records = (worker.models.get(name) for worker in self._registry.catalog.workers)
@@ -158,6 +176,12 @@ class Rollouts:
 
     def _all_hold(self, name: str, number: int) -> bool:
         return all(number in record.versions for record in self._records(name))
+
+
+def _none_under_way(name: str, last: Rollout | None) -> InferError:
+    state = f"its last one was {last.phase}: {last.reason}" if last and last.reason else ""
+    fix = state or "begin one with start, or choose a version with hold"
+    return invalid(f"model {quoted(name)} has no rollout under way; {fix}")
 
 
 def _trial(fields: Json) -> Trial:

@@ -39,7 +39,7 @@ class Catalog:
         }
         for name, parked in self.parked.items():
             model = self.models.get(name)
-            if model is None or not (model.pulling or model.reason or not (model.wanted or model.declined)):
+            if model is None or (not (model.pulling or model.reason) and any(x.may_yet_serve(name) for x in live)):
                 self.models[name] = parked.model
         # Models that only departed workers had: a request for one gets "try again" rather than "unknown".
         self.orphans = {

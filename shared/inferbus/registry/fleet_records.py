@@ -28,11 +28,21 @@ class Answer(BaseModel, frozen=True):
     problem: str = ""
 
 
+class Taken(BaseModel):
+    """A shared model as a bare worker knows it, which is enough for another to get it once its owner has gone."""
+
+    share: Share
+    owner: str
+    host: str
+    answers: list[tuple[Ask, Answer]] = []
+
+
 class FleetRecord(BaseModel):
     repositories: list[str] = []  # a worker with none is "bare", and serves what the others share
     shares: dict[str, Share] | None = None  # listed only once there is a bare worker
     asks: dict[str, Ask] = {}  # by an id that is never used again
     answers: dict[str, Answer] = {}  # by the ask's id
     published: dict[str, list[str]] = {}  # by model: the manifests whose content must stay in the store
+    taken: dict[str, Taken] = {}  # by model. The content of these manifests must stay too
     pushes: str = ""  # the state of the pushed models that it has acted on
     push_problems: dict[str, str] = {}  # by model

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from pathlib import PurePosixPath
 
 import msgspec
@@ -18,6 +18,7 @@ LOG = "log"
 MODEL_PREFIX = "model:"
 MAX_CONFIG_CHARS = 2**20
 PATIENCE_S = 3600  # a load may have to build an environment
+AWAY_PATIENCE_S = 30  # without the registry, nothing can be heard of the workers
 _TURN_LEASE_S = 10
 _POLL_S = 0.01
 _SETTLE_S = 3  # longer means that their repositories differ
@@ -84,8 +85,9 @@ async def _place(registry: Registry, name: str, order: ModelOrder, files: bytes 
             if order.load:
                 await settled(registry, name)
         except InferError:
-            await registry.put_order(key, earlier)  # or a worker that joins would load what is known to be broken
-            await registry.put_files(order.revision, b"")
+            with contextlib.suppress(InferError):
+                await registry.put_order(key, earlier)  # or a worker that joins would load what is known to be broken
+                await registry.put_files(order.revision, b"")
             raise
         if earlier:
             await registry.put_files(ModelOrder.model_validate_json(earlier).revision, b"")
@@ -128,18 +130,38 @@ async def turn(registry: Registry, key: str) -> AsyncIterator[None]:
             await registry.claim(key, holder, 0.001)
 
 
+async def wait_for_workers(registry: Registry, name: str, are_done: Callable[[], bool]) -> None:
+    """Raises `InferError` if they take too long with the model, or the registry stays away."""
+    began_at = heard_at = time.monotonic()
+    while True:
+        await tasks.poll_until(are_done, 1)
+        if are_done():
+            return
+        if time.monotonic() - began_at > PATIENCE_S:
+            message = f"model {quoted(name)} is not done after {PATIENCE_S} s; see the workers' logs"
+            raise InferError(Code.DEADLINE_EXCEEDED, message)
+        try:
+            await registry.refresh()
+            heard_at = time.monotonic()
+        except InferError as error:
+            if time.monotonic() - heard_at > AWAY_PATIENCE_S:
+                message = f"{error}; the workers may still act, so see `inferbus status` once it is back"
+                raise InferError(error.code, message) from None
+
+
 async def _outcomes(registry: Registry, name: str, revision: str) -> list[Outcome]:
-    give_up_at = time.monotonic() + PATIENCE_S
-    while time.monotonic() < give_up_at:
+    outcomes: list[Outcome] = []
+
+    def are_all_in() -> bool:
         _check_mode(registry)
         if revision not in registry.catalog.orders.get(MODEL_PREFIX + name, ""):
             raise InferError(Code.UNAVAILABLE, f"the registry lost the order for model {quoted(name)}; retry")
         reported = [worker.outcomes.get(name) for worker in registry.catalog.workers if worker.takes_orders]
-        outcomes = [outcome for outcome in reported if outcome and outcome.revision == revision]
-        if len(outcomes) == len(reported):
-            return outcomes
-        await asyncio.sleep(_POLL_S)
-    raise InferError(Code.DEADLINE_EXCEEDED, f"model {quoted(name)} is not done after {PATIENCE_S} s; see the log")
+        outcomes[:] = [outcome for outcome in reported if outcome and outcome.revision == revision]
+        return len(outcomes) == len(reported)
+
+    await wait_for_workers(registry, name, are_all_in)
+    return outcomes
 
 
 def _raise_failure(name: str, outcomes: list[Outcome]) -> None:

@@ -96,6 +96,12 @@ class WorkerRecord(BaseModel):
     outcomes: dict[str, Outcome] = {}  # of the latest order for each model
     fleet: FleetRecord | None = None  # none under `serve`, and once it is leaving
 
+    def may_yet_serve(self, name: str) -> bool:
+        """A model that comes by a push or an order is not `wanted` until it has loaded."""
+        if not self.started or (model := self.models.get(name)) is None:
+            return not self.started
+        return model.wanted or bool(model.declined) or any(x.state is State.LOADING for x in model.versions.values())
+
 
 class CustomMetric(BaseModel, ser_json_inf_nan="strings"):
     """One series that a Python model keeps."""

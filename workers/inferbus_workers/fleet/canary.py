@@ -51,10 +51,16 @@ class Split:
 
 class Canary:
     def __init__(
-        self, rollout: Rollout, stable: ServedVersion, candidate: ServedVersion, on_failure: Callable[[str], None]
+        self,
+        rollout: Rollout,
+        stable: ServedVersion,
+        candidate: ServedVersion,
+        on_failure: Callable[[str], None],
+        default: Callable[[], ServedVersion | None],
     ) -> None:
+        """A request may outlast the trial, and `stable` too, so it falls back on the model's `default` of that time."""
         self.rollout, self.stable, self.candidate = rollout, stable, candidate
-        self._on_failure = on_failure
+        self._on_failure, self._default = on_failure, default
         self._split, self._guard = Split(rollout), Guard(rollout.trial)
         self._repeatable = not any(each.decoupled or each.keeps_state or each.runs_once for each in (stable, candidate))
         self._trying: dict[Delivery, tuple[Delivery | None, float]] = {}  # each with its caller's, and since when
@@ -116,7 +122,7 @@ class Canary:
     def _tried(self, attempt: Delivery, reply: Reply) -> None:
         if attempt not in self._trying:
             return
-        if reply.error is not None and reply.error.code not in _BLAMELESS:
+        if reply.error is not None and reply.error.code not in _BLAMELESS and self._default() is not self.candidate:
             self._give_up(attempt, reply.error)
             return
         delivery, began_at = self._forget(attempt)
@@ -130,7 +136,7 @@ class Canary:
         _keep_from_reuse(attempt.request)
         attempt.mark_cancelled()
         if delivery is not None:
-            self.stable.submit(Relay(delivery, partial(self._answered_instead, error, delivery)))
+            (self._default() or self.stable).submit(Relay(delivery, partial(self._answered_instead, error, delivery)))
         elif error is not None and error.code is not Code.INVALID_ARGUMENT:
             self._blame(error)
 

@@ -32,6 +32,7 @@ class Follower:
         self._residency = residency
         self._rescan = rescan
         self._reloads: dict[Model, asyncio.Task[None]] = {}
+        self._candidates: dict[Model, int] = {}  # that those are loading
         self._ticking: asyncio.Task[None] | None = None
 
     def start(self) -> None:
@@ -49,9 +50,27 @@ class Follower:
         for model in self._models.values():
             changed |= model.follow()
             if model not in self._reloads and not model.lock.locked() and self._must_reload(model):
-                self._reloads[model] = tasks.spawn(self._reload(model))
+                self._begin_reload(model)
+        for model in [model for model, number in self._candidates.items() if self._is_called_off(model, number)]:
+            del self._candidates[model]
+            self._reloads[model].cancel()  # it may never finish, and the rollback would wait for it
         self._keeper.look()
         self._loader.follow_steps(changed)
+
+    def _begin_reload(self, model: Model) -> None:
+        def forget(_: object) -> None:
+            del self._reloads[model]
+            self._candidates.pop(model, None)
+
+        self._reloads[model] = tasks.spawn(self._reload(model))
+        self._reloads[model].add_done_callback(forget)
+        rollout = self._view.rollout(model.name)
+        if model.serving and not model.declined and rollout and rollout.on_trial is not None:
+            self._candidates[model] = rollout.on_trial
+
+    def _is_called_off(self, model: Model, candidate: int) -> bool:
+        rollout = self._view.rollout(model.name)
+        return rollout is not None and rollout.phase == "rolled back" and candidate not in model.versions
 
     def _must_reload(self, model: Model) -> bool:
         if not model.wanted:
@@ -66,15 +85,12 @@ class Follower:
         return model.serving and model.rollout != self._view.rollout(model.name)
 
     async def _reload(self, model: Model) -> None:
-        try:
-            if model.declined and model.serving:
-                await self._loader.hand_over(model)
-            else:
-                await self._rescan(model.name)
-                await self._loader.reload(model)
-            await asyncio.sleep(TICK_S if model.lacks_steps else 0)
-        finally:
-            del self._reloads[model]
+        if model.declined and model.serving:
+            await self._loader.hand_over(model)
+        else:
+            await self._rescan(model.name)
+            await self._loader.reload(model)
+        await asyncio.sleep(TICK_S if model.lacks_steps else 0)
 
     async def _keep_ticking(self) -> None:
         measured_at = time.monotonic()

@@ -44,7 +44,8 @@ class Keeper:
                     version.used_at = now
                 elif version.awake and now - version.used_at > self._patience_s(version):
                     version.sleep()
-                if version.role is Role.KEPT and (not version.problem or version is model.default):
+                is_kept = version.role is Role.KEPT and (not version.problem or version is model.default)
+                if is_kept or (version is model.untried and version.role is Role.ON_DEMAND and not version.problem):
                     version.begin_waking()
             if windows != [version.window for version in versions]:
                 model.resize()

@@ -50,6 +50,7 @@ class View:
         try:
             with contextlib.suppress(InferError):
                 async with orders.turn(self.registry, key):
+                    await self.registry.refresh()  # after an outage, the copy may lack what the operator has done
                     if (stored := self.registry.catalog.rollout(model)) and stored.revision == failed:
                         await self.registry.put_order(key, ended.model_dump_json())
                         actor = audit.Actor("automatic", f"worker {self.worker_id}")

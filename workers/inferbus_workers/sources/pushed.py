@@ -88,6 +88,7 @@ async def collect(registry: Registry, content: ContentStore) -> None:
         manifests = {entry.manifest for text in texts for entry in read_index(text).models.values()}
         for record in filter(None, (worker.fleet for worker in catalog.workers)):
             manifests.update(*record.published.values())
+            manifests.update(answer.manifest for taken in record.taken.values() for _, answer in taken.answers)
         kept = set(manifests)
         for digest in manifests:
             try:

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from inferbus.bus.nats.content import ContentStore
 from inferbus.errors import Code, InferError, LoadError, SetupError, quoted
 from inferbus.registry.base import Registry
-from inferbus.registry.fleet_records import Answer, Ask, FleetRecord, Share
+from inferbus.registry.fleet_records import Answer, Ask, FleetRecord, Share, Taken
 from inferbus.registry.records import WorkerRecord
 from inferbus_workers.sources.addresses import is_bucket, read_address
 from inferbus_workers.sources.base import Checkout
@@ -48,23 +48,46 @@ class SharedModels:
     def owners(self) -> list[WorkerRecord]:
         return [worker for worker in self._registry.catalog.workers if worker.fleet and worker.fleet.repositories]
 
+    @property
+    def takes_orders(self) -> bool:
+        """Whether the owners do, or did before they went."""
+        workers = self.owners or [each for each in self._registry.catalog.workers if each.fleet and each.fleet.taken]
+        return any(worker.takes_orders for worker in workers)
+
     def update(self) -> None:
         """A model outlasts the worker that shared it, until one with the same repository turns out to lack it."""
-        holders: dict[str, dict[str, tuple[WorkerRecord, Share]]] = {}
+        holders: dict[str, dict[str, Taken]] = {}
         listed = set()
         for worker in sorted(self.owners, key=lambda worker: worker.id):
             if worker.fleet and worker.fleet.shares is not None:
                 listed.update(worker.fleet.repositories)
                 for name, share in worker.fleet.shares.items():
-                    if is_plain_name(name) and not name.startswith("."):
-                        holders.setdefault(name, {})[worker.id] = worker, share
+                    holders.setdefault(name, {})[worker.id] = Taken(share=share, owner=worker.id, host=worker.host)
         offers = {name: offer for name, offer in self.offers.items() if offer.share.repository not in listed}
         for name, choices in holders.items():
             known = self.offers.get(name)
-            owner, share = choices.get(known.owner if known else "") or next(iter(choices.values()))
-            unchanged = known and (known.owner, known.share) == (owner.id, share)
-            offers[name] = known if known and unchanged else SharedOffer(name, owner, share, self)
-        self.offers = offers
+            taken = choices.get(known.owner if known else "") or next(iter(choices.values()))
+            unchanged = known and (known.owner, known.share) == (taken.owner, taken.share)
+            offers[name] = known if known and unchanged else SharedOffer(name, taken, self)
+        for name, taken in self._taken_by_all():
+            if name not in offers and taken.share.repository not in listed:
+                offers[name] = SharedOffer(name, taken.model_copy(deep=True), self)
+        offers = {name: offer for name, offer in offers.items() if is_plain_name(name) and not name.startswith(".")}
+        if offers != self.offers:
+            self.offers, self._record.taken = offers, {name: offer.taken for name, offer in offers.items()}
+            self._tell()
+
+    async def answer_to(self, ask: Ask, taken: Taken) -> Answer:
+        """The owner's; or, if that has gone, one that it gave to any bare worker."""
+        answer = None
+        if not any(worker.id == ask.owner for worker in self.owners):
+            alike = [x for name, x in self._taken_by_all() if name == ask.model and x.share.stamp == taken.share.stamp]
+            given = (pair for each in (taken, *alike) for pair in each.answers)
+            answer = next((answer for asked, answer in given if _covers(asked, ask.versions, ask.outline)), None)
+        answer = answer or await self.ask(ask)
+        taken.answers = [*(pair for pair in taken.answers if pair[0] != ask), (ask, answer)]
+        self._tell()
+        return answer
 
     async def ask(self, ask: Ask) -> Answer:
         self._record.asks[key := secrets.token_hex(8)] = ask
@@ -105,12 +128,17 @@ class SharedModels:
         offer = BucketOffer(name, objects, self._clients[share.repository], self.cache)
         return offer if await offer.stamp() == share.stamp else None
 
+    def _taken_by_all(self) -> list[tuple[str, Taken]]:
+        workers = sorted(self._registry.catalog.workers, key=lambda worker: worker.id)
+        return [item for worker in workers if worker.fleet for item in worker.fleet.taken.items()]
+
 
 class SharedOffer(RemoteOffer):
-    def __init__(self, name: str, owner: WorkerRecord, share: Share, source: SharedModels) -> None:
-        where = f"{share.repository}/{name} of the worker on {quoted(owner.host)}"
+    def __init__(self, name: str, taken: Taken, source: SharedModels) -> None:
+        share = taken.share
+        where = f"{share.repository}/{name} of the worker on {quoted(taken.host)}"
         super().__init__(name, where, share.size, share.stamp, source.cache)
-        self.owner, self.share = owner.id, share
+        self.taken, self.owner, self.share = taken, taken.owner, share
         self._source = source
         self._manifests: dict[Ask, Manifest] = {}
         self._stamps: dict[int, int] = {}
@@ -152,12 +180,12 @@ class SharedOffer(RemoteOffer):
 
     async def _manifest(self, versions: Collection[int] | None = None, outline: bool = False) -> Manifest:
         for ask, manifest in self._manifests.items():
-            has_versions = ask.versions is None or (versions is not None and {*versions} <= {*ask.versions})
-            if ask.outline == outline and has_versions:
+            if _covers(ask, versions, outline):
                 return manifest
         numbers = None if versions is None else tuple(versions)
         owner = self._source.offers.get(self.name, self).owner  # a cold version may outlive the first
-        answer = await self._source.ask(ask := Ask(owner=owner, model=self.name, outline=outline, versions=numbers))
+        ask = Ask(owner=owner, model=self.name, outline=outline, versions=numbers)
+        answer = await self._source.answer_to(ask, self.taken)
         self._stamps = self._stamps or answer.stamps
         manifest = self._manifests[ask] = read_manifest(await self._source.content.get(answer.manifest))
         return manifest
@@ -168,3 +196,9 @@ class SharedOffer(RemoteOffer):
     def _note_failure(self, error: InferError) -> str:
         self._manifests.clear()  # asked again, the owner replaces whatever NATS has lost
         return ""
+
+
+def _covers(ask: Ask, versions: Collection[int] | None, outline: bool) -> bool:
+    return ask.outline == outline and (
+        ask.versions is None or (versions is not None and {*versions} <= {*ask.versions})
+    )

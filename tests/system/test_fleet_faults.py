@@ -1,0 +1,109 @@
+"""Rollouts, pushes and unloads, while workers and Redis come and go."""
+
+import time
+
+import pytest
+
+from inferbus.errors import InferError
+from inferbus.registry import orders
+from inferbus.registry.redis import RedisRegistry
+from inferbus.registry.rollouts import PREFIX, Rollout
+from inferbus_gateway.fleet.rollouts import Command, Rollouts
+from inferbus_workers.fleet.view import View
+from kit.fleet import Fleet
+from kit.processes import eventually, free_port
+from kit.repository import BATCHED, MODELS, add_model, parameter
+from kit.server import json_request
+
+PUPPET = (MODELS / "puppet.py").read_text()
+TRYING = Rollout(phase="trying", stable=1, candidate=2)
+
+
+def gated(gate):
+    """A model that loads only while the gate is open."""
+    wait = f"Path('{gate}.entered').touch()\nwhile not Path('{gate}').exists():\n    time.sleep(0.01)\n"
+    return {"model.py": PUPPET + wait}
+
+
+def state_of(gateway, name):
+    return next(model["state"] for model in gateway.get("/v2/fleet").json["models"] if model["name"] == name)
+
+
+def test_a_rollout_of_a_pushed_model_outlasts_scaling_to_zero(repository, tmp_path, threads):
+    def roll_out(action, **fields):
+        answer = gateway.post("/v2/repository/models/m/rollout", {"action": action, **fields})
+        assert answer.status == 200, answer.body
+
+    (gate := tmp_path / "open").touch()
+    add_model(repository, "m", f'backend: "python"\n{BATCHED}', gated(gate))
+    with Fleet(tmp_path) as fleet, fleet.gateway("--min-workers=0") as gateway:
+        with fleet.worker() as worker:
+            worker.wait_for_log("the worker is ready")
+            fleet.models("push", repository)
+            roll_out("hold")
+            fleet.models("push", add_model(repository, "m", files=gated(gate), versions=[2]))
+            assert fleet.y("m") == 1
+            roll_out("start", version=2, trial={"percent": 100})
+            assert fleet.y("m") == 2
+        eventually(lambda: state_of(gateway, "m") == "scaled to zero")
+        roll_out("rollback")
+        gate.unlink(), (entered := gate.with_suffix(".entered")).unlink()
+        early = threads.submit(fleet.y, "m")
+        with fleet.worker():
+            eventually(lambda: entered.exists() and gateway.get("/v2/fleet").json["workers"])
+            assert state_of(gateway, "m") == "scaled to zero"
+            late = threads.submit(fleet.y, "m")
+            eventually(lambda: late.done() or gateway.metric("inferbus_queue_depth", model="m") == 2)
+            gate.touch()
+            assert (early.result(), late.result()) == (1, 1)
+
+
+def test_a_request_that_wakes_a_model_is_answered_though_it_is_unloaded_and_its_worker_stops(
+    repository, tmp_path, threads
+):
+    config = f'backend: "python"\n{BATCHED}{parameter("inferbus.load", "on_demand")}'
+    add_model(repository, "m", config, gated(gate := tmp_path / "open"))
+    flags = f"--model-repository={repository}", "--model-control-mode=explicit", "--load-model=m"
+    with Fleet(tmp_path) as fleet, fleet.worker(*flags, "--exit-timeout-secs=60") as worker, fleet.gateway() as gateway:
+        asked = threads.submit(gateway.post, "/v2/models/m/infer", json_request(1))
+        eventually(gate.with_suffix(".entered").exists)
+        assert gateway.post("/v2/repository/models/m/unload").status == 200
+        stopped = threads.submit(worker.stop)
+        time.sleep(0.5)  # in which a worker that did not wait would give the request up
+        gate.touch()
+        assert (asked.result().status, stopped.result()) == (200, 0)
+
+
+@pytest.fixture
+async def registries(redis):
+    """Neither follows Redis, so each has the stale copy of one that was cut off."""
+    first, second = RedisRegistry(redis.url), RedisRegistry(redis.url)
+    await first.put_order(PREFIX + "m", TRYING.model_dump_json())
+    await second.refresh()
+    yield first, second
+    await first.close(), await second.close()
+
+
+async def test_a_worker_that_was_cut_off_does_not_roll_back_what_the_operator_has_done_since(registries):
+    operator, worker = registries
+    await operator.put_order(PREFIX + "m", (held := Rollout(phase="held", stable=3)).model_dump_json())
+    (view := View(worker, "w")).roll_back("m", TRYING, 2, "it failed")
+    await orders.wait_for_workers(
+        operator, "m", lambda: view.rollout("m").revision == worker.catalog.rollout("m").revision
+    )
+    assert view.rollout("m") == held
+
+
+async def test_a_command_does_not_undo_a_rollback_that_its_gateway_has_yet_to_hear_of(registries):
+    worker, gateway = registries
+    await worker.put_order(PREFIX + "m", TRYING.ended("rolled back", 2, "it failed").model_dump_json())
+    with pytest.raises(InferError, match="rolled back: it failed"):
+        await Rollouts(gateway).obey("m", Command(action="set", trial={"percent": 50}))
+
+
+async def test_a_command_stops_waiting_for_the_workers_when_redis_stays_away(monkeypatch):
+    monkeypatch.setattr(orders, "AWAY_PATIENCE_S", 0)
+    registry = RedisRegistry(f"redis://127.0.0.1:{free_port()}")
+    with pytest.raises(InferError, match=r"cannot use Redis.*inferbus status"):
+        await orders.wait_for_workers(registry, "m", lambda: False)
+    await registry.close()
