@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 from inferbus import tasks
@@ -194,14 +194,7 @@ class Model:
         wanted = rollout.stable if rollout else max(self.expected_versions)
         if rollout is None and self.rollout != view.rollout(self.name) and self.default:
             wanted = self.default.number  # until the load that the change calls for
-        current, next_one = self.default, self.versions[wanted]
-        has_loaded = next_one.load_s or any(wanted in versions and versions[wanted].load_s for versions in peers)
-        if isinstance(next_one, Dormant) and current not in (None, next_one) and not has_loaded:
-            self.untried = next_one
-        else:
-            self.untried, current = None, self.versions[choose_default(wanted, current and current.number, peers)]
-        assert current is not None
-        self.default = current
+        self.default = self._next_default(self.versions[wanted], peers)
         self._settling = self.default.number != wanted
         candidate = self.versions.get(rollout.on_trial) if rollout and rollout.on_trial is not None else None
         if not (rollout and candidate and candidate is not self.default and is_everywhere(candidate.number, peers)):
@@ -215,6 +208,15 @@ class Model:
             self._set_canary(Canary(rollout, self.default, candidate, on_failure, lambda: self.default))
         needed = {*self.expected_versions, self.default.number, wanted}
         self._keep({number: version for number, version in self.versions.items() if number in needed})
+
+    def _next_default(self, wanted: ServedVersion, peers: Sequence[Mapping[int, VersionRecord]]) -> ServedVersion:
+        """A spare loads nothing, so it goes by whether the version has loaded on another worker."""
+        number, current, self.untried = wanted.number, self.default, None
+        has_loaded = wanted.load_s or any(versions[number].load_s for versions in peers if number in versions)
+        if current and current is not wanted and isinstance(wanted, Dormant) and not has_loaded:
+            self.untried = wanted
+            return current
+        return self.versions[choose_default(number, current.number if current else None, peers)]
 
     def _set_canary(self, canary: Canary | None) -> None:
         old, self._canary = self._canary, canary
