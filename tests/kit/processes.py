@@ -10,6 +10,7 @@ import psutil
 
 from inferbus.host import tethered
 from inferbus_cli.local_brokers import find_program
+from inferbus_loadtest.members import free_ports
 
 INFERBUS = [sys.executable, "-m", "inferbus_cli"]
 PATIENCE_S = 90
@@ -25,8 +26,7 @@ def eventually(condition, patience_s=PATIENCE_S):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    return free_ports(1)[0]
 
 
 def is_listening(port, host="127.0.0.1"):
