@@ -20,9 +20,9 @@ TRYING = Rollout(phase="trying", stable=1, candidate=2)
 
 
 def gated(gate):
-    """A model that loads only while the gate is open."""
+    """A model that loads only while the gate is open, and never on an unfit host."""
     wait = f"Path('{gate}.entered').touch()\nwhile not Path('{gate}').exists():\n    time.sleep(0.01)\n"
-    return {"model.py": PUPPET + wait}
+    return {"model.py": f"{PUPPET}assert 'UNFIT' not in os.environ\n{wait}"}
 
 
 def state_of(gateway, name):
@@ -44,6 +44,9 @@ def test_a_rollout_of_a_pushed_model_outlasts_scaling_to_zero(repository, tmp_pa
             fleet.models("push", add_model(repository, "m", files=gated(gate), versions=[2]))
             assert fleet.y("m") == 1
             roll_out("start", version=2, trial={"percent": 100})
+            with fleet.worker(UNFIT="1") as unfit:
+                unfit.wait_for_log("the worker is ready")
+                assert "cannot load model 'm'" in unfit.log
             assert fleet.y("m") == 2
         eventually(lambda: state_of(gateway, "m") == "scaled to zero")
         roll_out("rollback")

@@ -154,7 +154,7 @@ class Loader:
             for _ in range(1 + self._options.retries):
                 if not (problem := await self._try_loading(model, override, attempt)):
                     break
-            if problem and (rollout := model.rollout) and rollout.on_trial is not None:
+            if problem and (rollout := model.rollout) and _is_candidates_fault(model, rollout.on_trial):
                 reason = f"version {rollout.candidate} did not load: {problem}"
                 self._view.roll_back(model.name, rollout, model.newest, reason)
                 problem = await self._try_loading(model, override, attempt)
@@ -171,6 +171,7 @@ class Loader:
         if override and override.scratch:
             offer = FolderOffer(model.name, Path(override.scratch.name, model.name))
         versions: list[ServedVersion] = []
+        model.last_built = None
         try:
             if offer is None:
                 raise LoadError("it is not in the model repository")
@@ -183,6 +184,7 @@ class Loader:
             self._facilities.on_state_change()
             await self._load_steps(model, sources, attempt)
             for source in sources:
+                model.last_built = source.version
                 versions.append(await self._reuse_or_build(model, offer, source, override))
             del outline  # it has kept the folder until now
             model.rollout, model.declined = rollout, ""
@@ -284,6 +286,11 @@ class Loader:
             reached |= frontier
             frontier = {step for each in frontier for step in self._steps.get(each, ())} - reached
         return reached
+
+
+def _is_candidates_fault(model: Model, candidate: int | None) -> bool:
+    """A worker that joins, and cannot run the stable version either, says nothing of the candidate."""
+    return candidate is not None and (model.serving or model.last_built == candidate)
 
 
 def _steps_in(source: ModelSource) -> list[Step]:

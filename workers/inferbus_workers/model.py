@@ -36,6 +36,7 @@ class Model:
         self.retiring: dict[ServedVersion, asyncio.Task[None]] = {}  # replaced, and finishing what they hold
         self.statistics: dict[int, Statistics] = {}
         self.problem = ""  # with the last attempt to load it
+        self.last_built: int | None = None  # the version that that attempt got to
         self.declined = ""  # why this host leaves it to others
         self.lacks_steps: Sequence[str] = ()  # it is declined until some worker serves these
         self.retry_at = math.inf  # or until there may be room
