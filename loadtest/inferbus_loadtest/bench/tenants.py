@@ -22,6 +22,7 @@ from inferbus_loadtest.chaos.calls import Line
 SIMULATED, INSTANT = "simulated", "instant"
 FLOOD = 10  # times the limit
 CALLERS = 64
+TURNS = 6  # of each gateway in a round
 WARM_UP_S = 0.5  # in which a flood uses up its burst
 OUT_OF_REACH = ("--rate=1000000", "--model-rate=*=1000000", "--max-in-flight=10000", "--best-priority=2")
 
@@ -31,7 +32,7 @@ _Rows = list[dict[str, object]]
 class Settings(BaseModel):
     rate: int = Field(100, ge=1, description="the limit of the tenant that floods, in requests a second")
     seconds: float = Field(2, gt=0, description="how long a tenant is timed in each round")
-    rounds: int = Field(7, ge=1, description="how often each comparison alternates")
+    rounds: int = Field(6, ge=1, description="how often each comparison alternates")
 
 
 async def run(bed: Testbed, settings: Settings) -> Report:
@@ -104,11 +105,15 @@ async def _cost(protocol: str, unkeyed: Endpoint, keyed: Endpoint, key: str, set
     runs: dict[str, list[Timings]] = {name: [] for name in sides}
     cpu_s = dict.fromkeys(sides, 0.0)
     say(f"measuring the cost of keys on {protocol}")
-    for _, (name, (gateway, secret)) in itertools.product(range(settings.rounds), sides.items()):
-        async with _calling(protocol, gateway, secret) as call:
+    async with contextlib.AsyncExitStack() as stack:
+        calls = {name: await stack.enter_async_context(_calling(protocol, *side)) for name, side in sides.items()}
+        for name, call in calls.items():
             await closed_loop(call, CALLERS, WARM_UP_S, warm_up_s=0)
-            cpu_s[name] -= _cpu_s(gateway)
-            runs[name].append(await closed_loop(call, CALLERS, settings.seconds * 0.75, warm_up_s=0))
+            cpu_s[name] -= _cpu_s(sides[name][0])
+        # In short turns, and each side first as often as the other, since a machine's speed changes within seconds.
+        for name in [*sides, *reversed(sides)] * (settings.rounds * TURNS // 2):
+            runs[name].append(await closed_loop(calls[name], CALLERS, settings.seconds / TURNS, warm_up_s=0))
+        for name, (gateway, _) in sides.items():
             cpu_s[name] += _cpu_s(gateway)
     rates = {name: [each.throughput for each in timings] for name, timings in runs.items()}
     return [
