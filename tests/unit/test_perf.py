@@ -66,6 +66,7 @@ def run_with(**fields):
         ([(100, 0.1), (100, 0.1), (70, 0.1)], False, True),
         ([(100, 0.1), (100, 0.12), (100, 0.14)], False, False),
         ([(0, 0), (0, 0), (0, 0)], False, False),
+        ([(100, 0.03 * second) for second in range(1, 14)], True, False),
     ],
 )
 def test_the_last_three_windows_must_agree(shapes, closed, opened):
@@ -78,6 +79,11 @@ def test_throughput_does_not_depend_on_where_an_edge_falls_between_batches():
         answers.ended.extend([batch] * 8)
         edges.append(answers.edge(batch + (0.9 if batch == 1 else 0.1)))
     assert answers.throughput(edges[0], edges[-1]) == 8
+
+
+def test_a_server_that_falls_silent_loses_throughput():
+    answers, edges = windows_of((100, 0.01), *[(0, 0)] * 9)
+    assert answers.throughput(edges[0], edges[-1]) == pytest.approx(10, 0.01)
 
 
 def test_a_request_counts_where_it_was_due_however_late_its_answer():
@@ -100,6 +106,28 @@ async def test_an_open_loop_charges_a_stall_to_every_request_that_it_delays():
     run = await measured(stalls_once, Load(rate=200, even=True), rule)
     assert run.latency_ms["max"] >= 190
     assert run.latency_ms["mean"] * run.requests > 3000  # forty waited 100 ms on average, and not one for 200 ms
+
+
+async def test_an_open_loop_keeps_a_stall_from_before_the_windows_that_agree(monkeypatch):
+    stall, calm = None, []
+
+    async def call():
+        nonlocal stall
+        if stall == "due":
+            stall = "begun"
+            await asyncio.sleep(0.5)
+            stall = "over"
+        await asyncio.sleep(0.001)
+
+    def steady_after_the_stall(*_):
+        nonlocal stall
+        stall = stall or "due"
+        calm.append(stall == "over")
+        return sum(calm) > 3
+
+    monkeypatch.setattr("inferbus_loadtest.perf.measure.is_steady", steady_after_the_stall)
+    run = await measured(call, Load(rate=200), Rule(warm_up_s=0, window_s=0.02, least_requests=1, most_s=60))
+    assert run.stable and run.latency_ms["max"] >= 490
 
 
 async def test_a_closed_loop_keeps_exactly_its_callers_busy():

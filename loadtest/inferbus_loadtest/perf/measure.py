@@ -44,7 +44,9 @@ class _Measurement:
         for answers in self._answers:
             if unanswered := answers.outstanding:
                 answers.fail(f"no answer within {self._rule.timeout_s:g} s of the end", unanswered)
-        first, last = marks[max(0, len(marks) - 1 - self._rule.windows) if steady else 0], marks[-1]
+        # An open loop keeps every window: one that differs holds the very stall that it is there to show.
+        agreeing = marks[-1 - self._rule.windows :] if steady and not self._load.rate else marks
+        first, last = agreeing[0], agreeing[-1]
         return [
             summarise(self._target.protocol, each, self._load, answers, index, first, last, steady)
             for index, (each, answers) in enumerate(zip(self._traffic, self._answers, strict=True))

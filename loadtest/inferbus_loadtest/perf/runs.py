@@ -98,4 +98,4 @@ def warnings_of(run: Run, late_ms: float, sent: int, answered: int) -> Iterator[
     if run.rate and sent - answered > max(BEHIND_REQUESTS, BEHIND_SHARE * sent):
         yield "answers fell behind the rate, so the latency depends on how long the run lasts"
     elif not run.stable:
-        yield "the figures did not settle; raise --window or --max-time"
+        yield "the figures did not settle; raise --window or --max-time" + ", or lower the rate" * bool(run.rate)

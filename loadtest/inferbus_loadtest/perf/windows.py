@@ -1,5 +1,6 @@
 """One model's answers, cut into windows, and the rule that says when they are steady."""
 
+import itertools
 import statistics
 from array import array
 from collections import Counter
@@ -7,13 +8,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 MAX_KINDS_OF_ERROR = 20
+LONG_SILENCE = 0.1  # of the time between two edges
 
 
 @dataclass(frozen=True)
 class Rule:
     warm_up_s: float = 1
     window_s: float = 1
-    windows: int = 3  # how many must agree; the figures are theirs
+    windows: int = 3  # how many must agree; a closed loop's figures are theirs
     tolerance: float = 0.1  # around their mean
     least_requests: int = 30  # in a window, which is lengthened until it has them
     most_s: float = 15  # after the warm-up
@@ -40,7 +42,10 @@ class Answers:
 
     def throughput(self, first: "Edge", last: "Edge") -> float:
         """From an answer to an answer, so that it matters little where an edge falls between two batches."""
-        seconds = last.answered_at - first.answered_at
+        seconds, between_s = last.answered_at - first.answered_at, last.at - first.at
+        if last.at - last.answered_at > LONG_SILENCE * between_s:  # if no pause was as long, the server has stalled
+            times = [first.answered_at, *self.ended[first.answered : last.answered]]
+            seconds = max(seconds, between_s - max((b - a for a, b in itertools.pairwise(times)), default=0))
         return (last.answered - first.answered) / seconds if seconds > 0 else 0
 
     def median_s(self, first: "Edge", last: "Edge") -> float:
@@ -70,4 +75,10 @@ def is_steady(answers: Answers, edges: Sequence[Edge], rule: Rule, open_loop: bo
         mean = statistics.fmean(values := [measure(*window) for window in windows])
         if not mean or any(abs(value - mean) > rule.tolerance * mean for value in values):
             return False
-    return True
+    return not (open_loop and _is_climbing(answers, edges, rule))
+
+
+def _is_climbing(answers: Answers, edges: Sequence[Edge], rule: Rule) -> bool:
+    """A queue that grows for ever soon changes little, as a share, from one window to the next."""
+    middle = (len(edges) - 1) // 2
+    return answers.median_s(*edges[-2:]) > (1 + 2 * rule.tolerance) * answers.median_s(*edges[middle : middle + 2])
