@@ -5,10 +5,11 @@ import pytest
 import redis
 
 from kit.processes import eventually, inferbus
-from kit.repository import BATCHED, add_ensemble, add_python, parameter, step, tensor, watched
+from kit.repository import BATCHED, DECOUPLED, add_ensemble, add_python, parameter, step, tensor, watched
 from kit.server import floats, serving
 
 WINDOW = 40
+ONE_NUMBER = "max_batch_size: 8\n" + tensor("input", "X", dims=[1]) + tensor("output", "Y", dims=[1])
 TEXT = tensor("input", "T", "BYTES", [1]) + tensor("output", "T_out", "BYTES", [1])
 
 
@@ -17,6 +18,7 @@ def repository(tmp_path_factory, command):
     repository = tmp_path_factory.mktemp("drift") / "models"
     add_python(repository, "numbers", config=BATCHED + watched(WINDOW))
     add_python(repository, "text", "mirror", TEXT + watched(WINDOW))
+    add_python(repository, "stream", "streamer", ONE_NUMBER + DECOUPLED + watched(WINDOW))
     add_python(repository, "plain", config=BATCHED + parameter("inferbus.drift", "false"))
     add_ensemble(repository, "around", step("plain", {"X": "X"}, {"Y": "Y"}), config=BATCHED + watched(WINDOW))
     return repository
@@ -68,6 +70,16 @@ def test_a_shifted_stream_raises_the_metric_and_an_unshifted_one_does_not(server
             assert store.delete(*store.keys("*drift::numbers"), *store.keys("*drift:1:numbers"))
     send(server, rng, True, ["numbers"])
     eventually(lambda: drift_of(server, "numbers")["state"] == "steady")
+
+
+def test_of_a_stream_only_the_first_response_is_sampled(server):
+    with server.stream() as stream:
+        for _ in range(WINDOW + 20):
+            stream.send("stream", floats([5]), parameters={"count": 3})
+        stream.take(3 * (WINDOW + 20))
+    wait_for(server, ["stream"], baseline_samples=WINDOW, recent_samples=20)
+    medians = {each["side"]: (each["baseline"], each["recent"]) for each in drift_of(server, "stream")["tensors"]}
+    assert medians == {"input": (5, 5), "output": (5, 5)}
 
 
 def test_only_a_watched_model_has_a_baseline_to_learn(server):

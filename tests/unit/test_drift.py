@@ -78,6 +78,14 @@ def test_few_samples_still_show_a_plain_shift():
     assert scores(lambda rng, shifted: np.array(["7" if shifted else "a"], object), 20, [(20, True)])[0] > ALARM_FROM
 
 
+def test_a_median_is_told_only_once_it_is_that_of_many_requests():
+    history, feature = History(1, 0), ("input", "salary", "element 0")
+    history.add([{feature: 1}] * 20 + [{feature: 81_500}], 20)
+    assert [(each.baseline, each.recent) for each in history.findings(20).tensors] == [(None, None)]
+    history.add([{feature: 2}] * 19, 20)
+    assert [(each.baseline, each.recent) for each in history.findings(20).tensors] == [(1, 2)]
+
+
 def test_what_is_copied_and_stored_is_bounded_and_holds_no_text():
     large = [
         from_array("N", np.zeros((2, 10**6), np.float32)),

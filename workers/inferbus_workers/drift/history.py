@@ -13,6 +13,7 @@ from inferbus.registry.drift import TensorDrift, VersionDrift
 from inferbus_workers.drift import scores
 from inferbus_workers.drift.excerpts import Side
 from inferbus_workers.drift.features import CATEGORIES
+from inferbus_workers.drift.parameters import MIN_WINDOW
 
 MAX_FEATURES = 256  # in one sample
 SLICES = 10  # the window moves on by one of these at a time
@@ -86,7 +87,8 @@ class History(Struct):
             measure = scores.of_categories if name in CATEGORIES else scores.of_numbers
             score = measure(before, now, len(self.baseline.values))
             found = TensorDrift(side=side, tensor=tensor, score=round(score, 4), feature=name)
-            if name not in CATEGORIES:
+            # The median of a few samples would show one caller's value to every reader.
+            if name not in CATEGORIES and min(len(before), len(now)) >= MIN_WINDOW:
                 found.baseline, found.recent = (float(f"{np.sort(x)[len(x) // 2]:.6g}") for x in (before, now))
             yield found
 
