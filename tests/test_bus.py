@@ -13,6 +13,7 @@ from inferbus.errors import Code, InferError
 from inferbus.memory.pool import Pool
 from inferbus.messages import Reply, Request
 from inferbus.tensors import Tensor
+from inferbus.tracing.records import Purpose, Trace, Visit
 
 
 class Ends(NamedTuple):
@@ -78,6 +79,14 @@ async def test_requests_are_delivered_in_order_and_each_gets_its_own_reply(ends)
     for delivery in reversed(taken):
         echo(delivery)
     assert [(await call).outputs[0].data for call in calls] == sent
+
+
+async def test_a_trace_too_large_for_a_message_does_not_cost_the_answer(ends):
+    deliveries, _ = await ends.consume()
+    call = ends.call(b"abc")
+    delivery, visit = await deliveries.get(), Visit(Trace.begin(Purpose.FILE), "", "m", "x" * 2**21, {})
+    delivery.respond(Reply(delivery.request.inputs, 1, visits=[visit]))
+    assert (await call).outputs == [Tensor("X", "UINT8", (3,), b"abc")]
 
 
 async def test_an_error_keeps_its_code_and_words(ends):

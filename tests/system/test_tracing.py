@@ -7,7 +7,11 @@ import numpy as np
 import pytest
 
 from inferbus import Client
+from inferbus.errors import SetupError
+from inferbus.tracing.exporter import Exporter
+from inferbus.tracing.settings import TraceOptions
 from kit.collector import Collector
+from kit.fleet import Fleet
 from kit.processes import eventually
 from kit.repository import BATCHED, DECOUPLED, add_ensemble, add_python, step
 from kit.server import floats, json_request, serving
@@ -136,6 +140,28 @@ def test_a_producer_continues_its_trace_without_a_gateway(server, collector):
         client.infer("calls", {"X": floats([1])}, **headers)
     spans = collector.trace(trace_id, 6)
     assert (spans.keys(), spans["calls"].parent) == (with_stages("calls", "calls/echo"), CALLER)
+
+
+def test_a_worker_without_trace_flags_sends_its_spans_back_through_the_gateway(collector, repository, tmp_path):
+    add_python(repository, "echo")
+    add_ensemble(repository, "around", step("echo", {"X": "X"}, {"Y": "Y"}))
+    trace_id, headers = new_trace()
+    with (
+        Fleet(tmp_path) as fleet,
+        fleet.worker(f"--model-repository={repository}"),
+        fleet.gateway(*collector.flags, "--trace-level=TIMESTAMPS") as gateway,
+    ):
+        eventually(lambda: gateway.get("/v2/models/around/ready").status == 200)
+        gateway.infer("around", {"X": floats([1])}, headers=headers)
+        spans, top = collector.trace(trace_id, 6), "InferRequest/around"
+    assert spans.keys() == {"InferRequest", top, f"{top}/queue"} | with_stages(f"{top}/echo")
+    assert {span.resource["process.pid"] for span in spans.values()} == {gateway.child.pid}
+
+
+def test_exporting_without_the_sdk_says_how_to_get_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "opentelemetry.sdk", None)
+    with pytest.raises(SetupError, match=r"needs its SDK; run .*inferbus\[tracing\]"):
+        Exporter(TraceOptions(exports=True))
 
 
 def test_a_collector_that_hangs_and_then_goes_holds_up_neither_requests_nor_shutdown(repository):

@@ -33,6 +33,9 @@ class Replier:
             if not fit_inline(outputs, self._link.max_inline_bytes):
                 outputs, loan = self._lender.lend_large(outputs, timeout_s + LOAN_MARGIN_S)
             entry = wire.pack_reply(number, reply, outputs, loan.key if loan else None, inputs_free, index)
+            if len(entry) > self._link.max_message_bytes and reply.visits:  # a trace must not cost the answer
+                reply.visits = None
+                entry = wire.pack_reply(number, reply, outputs, loan.key if loan else None, inputs_free, index)
             if len(entry) > self._link.max_message_bytes:
                 raise InferError(Code.INTERNAL, "the reply has too many outputs for one message; raise max_payload")
         except InferError as error:
