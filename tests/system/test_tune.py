@@ -1,4 +1,5 @@
 import json
+import signal
 
 import pytest
 
@@ -8,6 +9,7 @@ from inferbus_loadtest.bench.kit.simulated import write_simulated
 from inferbus_loadtest.perf.traffic import Inputs
 from inferbus_loadtest.tune import search
 from inferbus_loadtest.tune.rig import Job, running
+from kit.processes import INFERBUS, Process, eventually, is_running
 from kit.repository import add_ensemble, step, tensor
 
 
@@ -39,6 +41,21 @@ def test_an_ensemble_s_step_is_tuned_and_replaced_only_when_asked(config, tmp_pa
     assert (config.with_name("config.before-1.pbtxt") if applies else config).read_text() == before
     assert "slow: batch_size 8 -> " in printed.err
     assert result["verdict"] in (tmp_path / "whole-tuning.html").read_text()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_search_leaves_no_process_and_changes_no_file(config, repository, tmp_path, number):
+    def files():
+        return {path: path.read_bytes() for path in repository.rglob("*") if path.is_file() and path.suffix != ".pyc"}
+
+    before, flags = files(), [f"--model-repository={repository}", f"--report={repository}/report.html", "--apply"]
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would pass on that it ignores it
+    with Process([*INFERBUS, "tune", "slow", *flags], tmp_path / "log", TMPDIR=str(tmp_path)) as tuner:
+        family = eventually(lambda: len(found := tuner.descendants()) > 1 and found)
+        tuner.child.send_signal(number)
+        assert tuner.child.wait(60) == (130 if number == signal.SIGINT else -number)
+    eventually(lambda: not any(map(is_running, family)))
+    assert files() == before and "Traceback" not in tuner.log
 
 
 async def test_a_config_that_does_not_load_or_is_over_the_memory_budget_is_a_problem(repository, monkeypatch):
