@@ -19,11 +19,8 @@ from inferbus_workers.backends.catalog import UnknownBackendError
 from inferbus_workers.building import Builder, LoadOptions
 from inferbus_workers.devices.memory import DoesNotFit
 from inferbus_workers.ensemble.graph import Step, steps_of
-from inferbus_workers.ensemble.part import Part
-from inferbus_workers.ensemble.scheduler import EnsembleScheduler
 from inferbus_workers.facilities import Facilities
 from inferbus_workers.fleet.placement import NoRoomError, UnfitError
-from inferbus_workers.fleet.remote import RemoteParts
 from inferbus_workers.fleet.versions import pick_for
 from inferbus_workers.fleet.view import View
 from inferbus_workers.model import Model
@@ -31,6 +28,7 @@ from inferbus_workers.repository import ModelSource, layout_of, read_model
 from inferbus_workers.scheduling.version import ServedVersion
 from inferbus_workers.sources.base import Offer
 from inferbus_workers.sources.folder import FolderOffer
+from inferbus_workers.steps import Steps
 
 log = logging.getLogger(__name__)
 
@@ -70,8 +68,7 @@ class Loader:
         self._builder = builder
         self._view = view
         self._why_unfit = why_unfit
-        self._remote = RemoteParts(view)
-        self._steps: dict[str, set[str]] = {}
+        self.steps = Steps(models, view, why_unfit is not None, facilities.on_state_change)
         self._overrides: dict[str, Override | None] = {}
         self._origins = weakref.WeakKeyDictionary[ServedVersion, tuple[object, ...]]()  # also keeps scratch files
         self._unloads: set[asyncio.Task[None]] = set()
@@ -100,35 +97,24 @@ class Loader:
         async with model.lock:
             if model.declined and model.serving:
                 model.begin_unloading()
-                self._rewire()
+                self.steps.rewire()
                 await model.unload(self._facilities.bus, empties_queue=False)
         self._facilities.on_state_change()
-
-    def follow_steps(self, changed_here: bool) -> None:
-        if self._remote.refresh() or changed_here:
-            self._rewire()
 
     async def unload(self, name: str, with_steps: bool = False) -> None:
         """Returns once the model takes no more requests. It finishes those that it has in the background."""
         model = self._models[name]
         await model.lock.acquire()
-        steps = self._steps.pop(name, set())
+        steps = self.steps.names.pop(name, set())
         self._overrides.pop(name, None)
         model.wanted, model.declined, model.lacks_steps = False, "", ()
         model.begin_unloading()
-        self._rewire()
+        self.steps.rewire()
         self._unloads.add(unloading := tasks.spawn(self._finish_unloading(model, steps if with_steps else set())))
         unloading.add_done_callback(self._unloads.discard)
 
     async def cancel(self) -> None:
         await tasks.cancel(*self._unloads)
-
-    def depth_of(self, name: str) -> int:
-        """An ensemble is one deeper than its deepest step."""
-        ensembles = self._models[name].ensembles if name in self._models else []
-        return max(
-            (1 + self.depth_of(step.model) for each in ensembles if not each.broken for step in each.steps), default=0
-        )
 
     async def _finish_unloading(self, model: Model, steps: set[str]) -> None:
         try:
@@ -137,7 +123,7 @@ class Loader:
             model.lock.release()
         log.info("unloaded model %s", quoted(model.name))
         self._facilities.on_state_change()
-        for step in (steps & self._models.keys()) - {step for others in self._steps.values() for step in others}:
+        for step in (steps & self._models.keys()) - {step for others in self.steps.names.values() for step in others}:
             await self.unload(step, with_steps=True)
 
     def _load_once(self, name: str, attempt: _Attempt) -> "asyncio.Task[str]":
@@ -150,7 +136,7 @@ class Loader:
             if only_if_wanted and not model.wanted:
                 return ""
             override = attempt.overrides.get(model.name, self._overrides.get(model.name))
-            steps_before = self._steps.get(model.name)
+            steps_before = self.steps.names.get(model.name)
             for _ in range(1 + self._options.retries):
                 if not (problem := await self._try_loading(model, override, attempt)):
                     break
@@ -159,11 +145,11 @@ class Loader:
                 self._view.roll_back(model.name, rollout, model.newest, reason)
                 problem = await self._try_loading(model, override, attempt)
             if problem:
-                self._steps[model.name] = steps_before or set()
+                self.steps.names[model.name] = steps_before or set()
                 model.give_up(problem)
             else:
                 self._overrides[model.name] = override
-            self._rewire()
+            self.steps.rewire()
             return problem
 
     async def _try_loading(self, model: Model, override: Override | None, attempt: _Attempt) -> str:
@@ -226,17 +212,17 @@ class Loader:
 
     async def _load_steps(self, model: Model, sources: list[ModelSource], attempt: _Attempt) -> None:
         steps = {step.model: (step, source) for source in sources for step in _steps_in(source)}
-        self._steps[model.name] = set(steps)
+        self.steps.names[model.name] = set(steps)
         for step, source in steps.values():
             with source.blamed():
                 if step.model not in self._models and not self._why_unfit:
                     raise LoadError(f"{step} is not in the model repository")
-                if model.name in self.reachable_from(step.model):
+                if model.name in self.steps.reachable_from(step.model):
                     raise LoadError(f"{step} leads back to this ensemble")
         if own := steps.keys() & self._models.keys():
             await asyncio.wait([self._load_once(step, attempt) for step in own])
         elsewhere = [step for name, (step, _) in steps.items() if name not in own or self._models[name].declined]
-        if lacking := [step.model for step in elsewhere if not self._remote.find(step)]:
+        if lacking := [step.model for step in elsewhere if not self.steps.remote.find(step)]:
             model.lacks_steps = lacking
             raise UnfitError(f"no worker serves its step {quoted(lacking[0])} yet")
         model.lacks_steps = ()
@@ -250,42 +236,15 @@ class Loader:
         current = model.versions.get(source.version)
         if current and self._origins[current] == origin and not (current.trouble or is_ensemble(source.config)):
             return current
-        version = await self._builder.build(model, offer, source, self._find_part, partial(self._note_waking, model))
+        version = await self._builder.build(
+            model, offer, source, self.steps.find_part, partial(self._note_waking, model)
+        )
         self._origins[version] = origin
         return version
 
     def _note_waking(self, model: Model) -> None:
         model.resize()
-        self._rewire()
-
-    def _find_part(self, step: Step) -> Part:
-        model = self._models.get(step.model)
-        if model is None or not model.serving:
-            if self._why_unfit and (model is None or model.wanted) and (remote := self._remote.find(step)):
-                return remote
-            raise LoadError(
-                f"{step} did not load: {model.problem}" if model and model.problem else f"{step} is unloaded"
-            )
-        if (part := model.find_version(step.version)) is None:
-            raise LoadError(f"{step} asks for version {step.version}; that model serves {sorted(model.versions)}")
-        if isinstance(part, EnsembleScheduler) and part.broken:
-            raise LoadError(f"{step} cannot run: {part.broken}")
-        return part
-
-    def _rewire(self) -> None:
-        """Ensembles follow their steps, the innermost first."""
-        names = [name for name, steps in self._steps.items() if steps]
-        for name in sorted(names, key=lambda name: len(self.reachable_from(name))):
-            for ensemble in self._models[name].ensembles:
-                ensemble.rewire()
-        self._facilities.on_state_change()
-
-    def reachable_from(self, name: str) -> set[str]:
-        reached, frontier = set[str](), {name}
-        while frontier:
-            reached |= frontier
-            frontier = {step for each in frontier for step in self._steps.get(each, ())} - reached
-        return reached
+        self.steps.rewire()
 
 
 def _is_candidates_fault(model: Model, candidate: int | None) -> bool:

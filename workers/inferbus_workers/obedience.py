@@ -110,7 +110,7 @@ class Obedience:
                 outcome.problem = (await self._loader.load([name], {name: override})).get(name, "")
             except (LoadError, InferError, OSError) as error:
                 outcome.problem = str(error)
-            await self._stock.share(() if outcome.problem else self._loader.reachable_from(name))
+            await self._stock.share(() if outcome.problem else self._loader.steps.reachable_from(name))
         if not outcome.problem:
             self._in_force[name] = order.revision
         if order.revision in self.seen.get(name, ""):

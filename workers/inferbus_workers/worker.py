@@ -141,8 +141,10 @@ class Worker:
         await self._tracer.close()
 
     async def _drain(self) -> None:
-        called = {name for each in self._services.called for name in self._loader.reachable_from(each)}
-        depths = {model: (name not in called, self._loader.depth_of(name)) for name, model in self._models.items()}
+        called = {name for each in self._services.called for name in self._loader.steps.reachable_from(each)}
+        depths = {
+            model: (name not in called, self._loader.steps.depth_of(name)) for name, model in self._models.items()
+        }
         for model in depths:
             model.begin_unloading()
         self._reporter.note_state_change()

@@ -55,7 +55,7 @@ class Follower:
             del self._candidates[model]
             self._reloads[model].cancel()  # it may never finish, and the rollback would wait for it
         self._keeper.look()
-        self._loader.follow_steps(changed)
+        self._loader.steps.follow(changed)
 
     def _begin_reload(self, model: Model) -> None:
         def forget(_: object) -> None:

@@ -1,0 +1,62 @@
+"""Which models a worker's ensembles call, and which version of each, here or on another host."""
+
+from collections.abc import Callable, Mapping
+
+from inferbus.errors import LoadError
+from inferbus_workers.ensemble.graph import Step
+from inferbus_workers.ensemble.part import Part
+from inferbus_workers.ensemble.scheduler import EnsembleScheduler
+from inferbus_workers.fleet.remote import RemoteParts
+from inferbus_workers.fleet.view import View
+from inferbus_workers.model import Model
+
+
+class Steps:
+    def __init__(
+        self, models: Mapping[str, Model], view: View, spans_hosts: bool, on_state_change: Callable[[], None]
+    ) -> None:
+        self.names: dict[str, set[str]] = {}  # by ensemble
+        self.remote = RemoteParts(view)
+        self._models = models
+        self._spans_hosts = spans_hosts
+        self._on_state_change = on_state_change
+
+    def follow(self, changed_here: bool) -> None:
+        if self.remote.refresh() or changed_here:
+            self.rewire()
+
+    def depth_of(self, name: str) -> int:
+        """An ensemble is one deeper than its deepest step."""
+        ensembles = self._models[name].ensembles if name in self._models else []
+        return max(
+            (1 + self.depth_of(step.model) for each in ensembles if not each.broken for step in each.steps), default=0
+        )
+
+    def find_part(self, step: Step) -> Part:
+        model = self._models.get(step.model)
+        if model is None or not model.serving:
+            if self._spans_hosts and (model is None or model.wanted) and (remote := self.remote.find(step)):
+                return remote
+            raise LoadError(
+                f"{step} did not load: {model.problem}" if model and model.problem else f"{step} is unloaded"
+            )
+        if (part := model.find_version(step.version)) is None:
+            raise LoadError(f"{step} asks for version {step.version}; that model serves {sorted(model.versions)}")
+        if isinstance(part, EnsembleScheduler) and part.broken:
+            raise LoadError(f"{step} cannot run: {part.broken}")
+        return part
+
+    def rewire(self) -> None:
+        """Ensembles follow their steps, the innermost first."""
+        names = [name for name, steps in self.names.items() if steps]
+        for name in sorted(names, key=lambda name: len(self.reachable_from(name))):
+            for ensemble in self._models[name].ensembles:
+                ensemble.rewire()
+        self._on_state_change()
+
+    def reachable_from(self, name: str) -> set[str]:
+        reached, frontier = set[str](), {name}
+        while frontier:
+            reached |= frontier
+            frontier = {step for each in frontier for step in self.names.get(each, ())} - reached
+        return reached
