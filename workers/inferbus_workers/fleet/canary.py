@@ -20,6 +20,7 @@ from inferbus.messages import Reply, Request, sequence_of
 from inferbus.registry.rollouts import Rollout
 from inferbus_workers.backends.tracebacks import WITHHELD
 from inferbus_workers.drift.disagreement import Comparer, Pair
+from inferbus_workers.fleet.dormant import Dormant
 from inferbus_workers.fleet.guard import Guard
 from inferbus_workers.scheduling.relay import Relay
 from inferbus_workers.scheduling.version import ServedVersion
@@ -119,6 +120,11 @@ class Canary:
         """Then only what the stable version can answer counts against the candidate, and its own errors do not."""
         return self._repeatable and not self.rollout.trial.shadow
 
+    @property
+    def _is_cold(self) -> bool:
+        """The time that it takes to load on demand is no fault of the candidate's."""
+        return isinstance(self.candidate, Dormant) and self.candidate.awake is None
+
     def _tried(self, attempt: Delivery, reply: Reply) -> None:
         if attempt not in self._trying:
             return
@@ -159,7 +165,8 @@ class Canary:
         patience_s, now = self._guard.stuck_after_s, time.monotonic()
         for attempt, (_, began_at) in list(self._trying.items()):
             if now - began_at > patience_s and attempt in self._trying and not attempt.request.background:
-                self._give_up(attempt, InferError(Code.DEADLINE_EXCEEDED, f"no answer within {patience_s:.0f} s"))
+                silence = InferError(Code.DEADLINE_EXCEEDED, f"no answer within {patience_s:.0f} s")
+                self._give_up(attempt, None if self._is_cold else silence)
         if reason := self._guard.verdict():
             if error := self._guard.last_error:
                 text = quoted(error.message) if logs.choices.error_text else f"{error.code.name} {WITHHELD}"
