@@ -136,7 +136,7 @@ class Client:
 
     def __init__(self, nats_url: str | None = None) -> None:
         self._client = AsyncClient(nats_url)
-        self._loop = asyncio.new_event_loop()
+        self._loop = asyncio.SelectorEventLoop()  # never a uvloop, which crashes an interpreter that ends around it
         self._closed = False
         self._lock = threading.Lock()
         self._thread = threading.Thread(target=self._loop.run_forever, name="inferbus-client", daemon=True)

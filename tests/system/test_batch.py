@@ -1,12 +1,15 @@
 """`inferbus batch`, by itself and against a cluster."""
 
+import argparse
 import json
 import subprocess
+import threading
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
+from inferbus_cli.batch.engine import calling
 from kit.processes import INFERBUS, Process, eventually, inferbus, is_running
 from kit.repository import BATCHED, add_ensemble, add_model, add_python, step, tensor
 from kit.server import serving
@@ -85,3 +88,9 @@ def test_the_input_is_never_the_output(repository, tmp_path):
     (source := tmp_path / "in.csv").write_text("X\n1\n")
     run = inferbus("batch", "picky", source, "-o", source, "--model-repository", repository, "--overwrite")
     assert run.returncode == 1 and "both the input and the output" in run.stderr and source.read_text() == "X\n1\n"
+
+
+def test_its_loop_has_stopped_before_the_interpreter_ends(nats):
+    with calling(argparse.Namespace(model_repository=None, nats=nats.url)):
+        (thread,) = (each for each in threading.enumerate() if each.name == "inferbus-batch")
+    assert not thread.is_alive()

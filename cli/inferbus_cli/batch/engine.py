@@ -29,7 +29,7 @@ CATALOG_WAIT_S = 60
 def calling(flags: argparse.Namespace) -> Iterator[tuple[Caller, Run]]:
     """The thread keeps requests flowing, and NATS's heartbeats, while the main one waits for a disk or a pipe."""
     loop, stack = uvloop.new_event_loop(), contextlib.AsyncExitStack()
-    threading.Thread(target=loop.run_forever, name="inferbus-batch", daemon=True).start()
+    (thread := threading.Thread(target=loop.run_forever, name="inferbus-batch", daemon=True)).start()
 
     def run(coroutine: Coroutine[Any, Any, Any]) -> Any:
         future = asyncio.run_coroutine_threadsafe(coroutine, loop)
@@ -44,7 +44,11 @@ def calling(flags: argparse.Namespace) -> Iterator[tuple[Caller, Run]]:
             run,
         )
     finally:
-        run(stack.aclose())
+        try:
+            run(stack.aclose())
+        finally:  # a uvloop that still runs when the interpreter ends crashes it, at its next timer
+            loop.call_soon_threadsafe(loop.stop)
+            thread.join()
 
 
 def _cluster(flags: argparse.Namespace) -> contextlib.AbstractAsyncContextManager[Bus]:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from pydantic import BaseModel, Field
 
-from inferbus import AsyncClient, Job
+from inferbus import AsyncClient, Job, tasks
 from inferbus.errors import SetupError
 from inferbus_loadtest.bench import Report, say
 from inferbus_loadtest.bench.kit.simulated import write_simulated
@@ -53,10 +53,11 @@ async def run(bed: Testbed, settings: Settings) -> Report:
 
         began_at = time.monotonic()
         job = await kill(await _producer(bed, rows, stall_at=rows * 6 // 10), lambda job: job.rows > rows // 4)
-        await _producer(bed, rows, stall_at=-1)
+        submitting = tasks.spawn(_submit_until_done(bed, rows))
         for member, share in ((bed.nats, 0.2), (workers[0], 0.5)):
             await kill(member, lambda job, share=share: job.answered >= share * rows)  # type: ignore[misc]
             member.start()
+        await submitting
         read = right = 0
         async for result in client.jobs.results(job.id):
             right += result.index == read and result.error is None and result.outputs["Y"].tolist() == [2 * read]
@@ -65,6 +66,15 @@ async def run(bed: Testbed, settings: Settings) -> Report:
     if (read, right, [(each.answered, each.failed) for each in jobs]) != (rows, rows, [(rows, 0)]):
         raise SetupError(f"of {rows} rows, {read} have a result and {right} the right one; the jobs are {jobs}")
     return {"Faults": kills, "The job": [{"rows": rows, "results": read, "right": right, "seconds": seconds}]}
+
+
+async def _submit_until_done(bed: Testbed, rows: int) -> None:
+    """A producer that starts just while NATS is down ends with an error, and is run again as its user would."""
+    while True:
+        await (producer := await _producer(bed, rows, stall_at=-1)).ended()
+        if producer.child and not producer.child.returncode:
+            return
+        say(f"the producer failed: {producer.log_file.read_text(errors='replace').strip().splitlines()[-1:]}")
 
 
 async def _producer(bed: Testbed, rows: int, stall_at: int) -> Member:
