@@ -1,10 +1,11 @@
 """One job, with its producer, NATS and a worker each killed on the way. Fails unless each row has one right answer."""
 
 import asyncio
+import contextlib
 import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 
 from pydantic import BaseModel, Field
 
@@ -38,7 +39,7 @@ async def run(bed: Testbed, settings: Settings) -> Report:
     write_simulated(bed.repository, MODEL, 1, 1000 * WORKERS * settings.work_secs / rows, max_batch_size=64)
     workers = await asyncio.gather(*(bed.worker(f"--model-repository={bed.repository}") for _ in range(WORKERS)))
     kills: list[dict[str, object]] = []
-    async with AsyncClient(bed.nats_url) as client, asyncio.timeout(STALL_S + 10 * settings.work_secs):
+    async with AsyncClient(bed.nats_url) as client, _within(STALL_S + 10 * settings.work_secs, client):
 
         async def kill(member: Member, when: Callable[[Job], bool]) -> Job:
             while not any(map(when, jobs := await client.jobs.list())):
@@ -66,6 +67,15 @@ async def run(bed: Testbed, settings: Settings) -> Report:
     if (read, right, [(each.answered, each.failed) for each in jobs]) != (rows, rows, [(rows, 0)]):
         raise SetupError(f"of {rows} rows, {read} have a result and {right} the right one; the jobs are {jobs}")
     return {"Faults": kills, "The job": [{"rows": rows, "results": read, "right": right, "seconds": seconds}]}
+
+
+@contextlib.asynccontextmanager
+async def _within(seconds: float, client: AsyncClient) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(seconds):
+            yield
+    except TimeoutError:
+        raise SetupError(f"the job has not ended after {seconds:g} s: {await client.jobs.list()}") from None
 
 
 async def _submit_until_done(bed: Testbed, rows: int) -> None:
