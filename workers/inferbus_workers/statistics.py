@@ -5,10 +5,12 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from inferbus import counters
-from inferbus.counters import TICK_NS
 from inferbus.errors import Code, InferError
 from inferbus.messages import Compute
 from inferbus.registry.records import LATEST
+from inferbus_workers.stage_times import StageTimes
+
+ALL_TIMED_RUNS, TIMED_EVERY = 52, 13  # between two takes; a prime, so as not to fall in with batches
 
 _SUCCESS_COUNTERS = (
     counters.SUCCESS,
@@ -23,36 +25,27 @@ _FROM_CACHE = Compute()
 class Statistics:
     def __init__(self, on_change: Callable[[], None], summarises: bool) -> None:
         self._summarises = summarises
-        self._bins = [defaultdict[int, int](int) for _ in counters.SUMMARIES]
+        self._times = StageTimes()
         self.on_change = on_change
         self._counts: defaultdict[str, int] = defaultdict(int)
         self._successes = [0] * len(_SUCCESS_COUNTERS)
-        self._succeeded_at_ns = 0
+        self._succeeded_at_ns = self._runs = 0
         self._batches: dict[int, list[int]] = {}  # by rows: how many, then the time in each phase
         self._steps: dict[int, list[int]] = {}  # by index: the step measures
 
     def succeeded(self, sent: Sequence[int], rows: int, started_ns: int, compute: Compute) -> None:
         """Count the requests of one batch, given when each was sent."""
-        totals, now_ns, requests = self._successes, time.monotonic_ns(), len(sent)
-        wholes, queues, inputs, infers, outputs = self._bins
-        for sent_ns in sent:
-            wholes[((now_ns - sent_ns) // TICK_NS).bit_length()] += 1
-            queues[((started_ns - sent_ns) // TICK_NS).bit_length()] += 1
-        sum_ns = sum(sent)
+        totals, now_ns, requests, sum_ns = self._successes, time.monotonic_ns(), len(sent), sum(sent)
         totals[0] += requests
+        totals[1] += rows
         totals[2] += now_ns * requests - sum_ns
         totals[3] += started_ns * requests - sum_ns
-        self._succeeded_at_ns = now_ns
-        if compute is _FROM_CACHE:
-            return
-        totals[1] += rows
         totals[4] += compute.input_ns * requests
         totals[5] += compute.infer_ns * requests
         totals[6] += compute.output_ns * requests
-        inputs[(compute.input_ns // TICK_NS).bit_length()] += requests
-        infers[(compute.infer_ns // TICK_NS).bit_length()] += requests
-        outputs[(compute.output_ns // TICK_NS).bit_length()] += requests
-        if self._summarises:
+        self._succeeded_at_ns = now_ns
+        self._times.note(sent, started_ns, now_ns, compute)
+        if self._summarises and compute is not _FROM_CACHE:
             for sent_ns in sent:
                 self._observe(sent_ns, started_ns, compute)
 
@@ -68,12 +61,17 @@ class Statistics:
         totals[3] += compute.output_ns
         self.on_change()
 
-    def stepped(self, index: int, called_ns: int, compute: Compute) -> None:
+    def step_weight(self) -> int:
+        """For how many of an ensemble's runs the next one's steps are timed. Under heavy traffic, most are not."""
+        self._runs = runs = self._runs + 1
+        return 1 if runs <= ALL_TIMED_RUNS else 0 if runs % TIMED_EVERY else TIMED_EVERY
+
+    def stepped(self, index: int, called_ns: int, compute: Compute, weight: int) -> None:
         """Count an answer from one of an ensemble's steps."""
         totals = self._steps.get(index) or self._steps.setdefault(index, [0, 0, 0])
-        totals[0] += 1
-        totals[1] += time.monotonic_ns() - called_ns
-        totals[2] += compute.input_ns + compute.infer_ns + compute.output_ns
+        totals[0] += weight
+        totals[1] += weight * (time.monotonic_ns() - called_ns)
+        totals[2] += weight * (compute.input_ns + compute.infer_ns + compute.output_ns)
 
     def failed(self, error: InferError, total_ns: int, reason: str) -> None:
         self._counts[counters.failures("CANCELED" if error.code is Code.CANCELLED else reason)] += 1
@@ -113,16 +111,14 @@ class Statistics:
         counts, self._counts = self._counts, defaultdict(int)
         if self._successes[0]:
             counts[LATEST] = (time.time_ns() - time.monotonic_ns() + self._succeeded_at_ns) // 1_000_000
-            for stage, bins in zip(counters.SUMMARIES, self._bins, strict=True):
-                counts.update({counters.in_bin(stage, index): count for index, count in bins.items()})
-                bins.clear()
+            counts.update(self._times.take())
         counts.update(zip(_SUCCESS_COUNTERS, self._successes, strict=True))
         self._successes = [0] * len(_SUCCESS_COUNTERS)
         batches, self._batches = self._batches, {}
         for rows, totals in batches.items():
             for measure, total in zip(("count", *counters.PHASES), totals, strict=True):
                 counts[counters.of_batches(rows, measure)] = total
-        steps, self._steps = self._steps, {}
+        steps, self._steps, self._runs = self._steps, {}, 0
         for index, totals in steps.items():
             for measure, total in zip(counters.STEP_MEASURES, totals, strict=True):
                 counts[counters.of_step(index, measure)] = total

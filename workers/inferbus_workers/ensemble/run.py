@@ -42,6 +42,7 @@ class Run:
         "delivery",
         "over",
         "plan",
+        "weight",
         "wiring",
     )
 
@@ -52,6 +53,7 @@ class Run:
         self.plan = wiring.plan(accepted.outputs)
         self.calls: dict[Step, Call] = {}
         self.compute = NO_COMPUTE
+        self.weight = wiring.ensemble.statistics.step_weight()
         self.over = self._responded = False
         self.blocked: _Stream | None = None  # until the caller has read more
         self._sent = self._credit = 0
@@ -163,7 +165,7 @@ class _Pass:
                 self._stream = _Stream(run, self, step)
             elif not run.over:
                 self._unanswered += 1
-                run.call(step, self._tensors, partial(self._replied, step, time.monotonic_ns()))
+                run.call(step, self._tensors, partial(self._replied, step, run.weight and time.monotonic_ns()))
         if self._unanswered or run.over:
             return
         if self._stream is not None:  # last, so that every copy finds all else done
@@ -186,7 +188,8 @@ class _Pass:
         del self._run.calls[step]
         self._unanswered -= 1
         if reply.error is None:
-            self._run.wiring.ensemble.statistics.stepped(step.index, called_ns, reply.compute)
+            if called_ns:
+                self._run.wiring.ensemble.statistics.stepped(step.index, called_ns, reply.compute, self._run.weight)
             self._take(step, reply)
         else:
             self._run.fail_in(step, reply.error)
