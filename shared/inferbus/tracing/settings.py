@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from inferbus.registry.base import Registry
+if TYPE_CHECKING:  # every command reads `TraceOptions`, and few need the registry
+    from inferbus.registry.base import Registry
 
 PREFIX = "trace:"  # of an order's key. A model's name follows, or nothing for the server
 COUNT_REVISION = "count_revision"  # stored beside trace_count, so that setting the same count again begins again
@@ -48,7 +49,7 @@ class Setting:
 
 
 class TraceSettings:
-    def __init__(self, registry: Registry, options: TraceOptions) -> None:
+    def __init__(self, registry: "Registry", options: TraceOptions) -> None:
         self.options = options
         self.any_on = self.any_tensors = False
         self.by_owner: dict[str, Setting] = {}
