@@ -1,5 +1,6 @@
 """What the server says of itself and its models, as the dicts that HTTP sends as JSON."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from inferbus import __version__
@@ -112,7 +113,7 @@ def parse_version(text: str) -> int | None:
     raise invalid(f"the model version is {quoted(text)}; expected a whole number")
 
 
-def is_decoupled(config: Json) -> bool:
+def is_decoupled(config: Mapping[str, Any]) -> bool:
     return bool(config.get("model_transaction_policy", {}).get("decoupled"))
 
 

@@ -29,6 +29,9 @@ def failures(reason: str) -> str:
     return f"fail:{reason}"
 
 
+FAULTS = tuple(failures(reason) for reason in FAILURE_REASONS if reason != "CANCELED")  # a caller may leave
+
+
 def phase_ns(phase: str) -> str:
     """Summed over requests, so a batch's time counts once for each request in it."""
     return f"{phase}_ns"

@@ -17,7 +17,7 @@ from inferbus_cli.commands.access import following_keys, tls_of, warn_of_open_po
 from inferbus_cli.compound_flags import read_metrics_config
 from inferbus_cli.lifecycle import settle_heap
 from inferbus_cli.settings import Front
-from inferbus_cli.tables import as_table
+from inferbus_cli.tables import as_table, printable
 from inferbus_gateway.access.guard import Guard, grpc_restrictions, http_restrictions
 from inferbus_gateway.access.keyring import Keyring
 from inferbus_gateway.access.tenancy import Tenancy
@@ -96,7 +96,7 @@ async def announce_when_started(gateway: Gateway) -> None:
         await asyncio.sleep(pause_s := min(pause_s * 1.05, 0.5))
     settle_heap()
     rows = [
-        (_printable(row["name"]), row.get("version", "-"), _printable(_status(row)))
+        (printable(row["name"]), row.get("version", "-"), printable(_status(row)))
         for row in service.repository_index(only_ready=False)
     ]
     lines = [
@@ -135,7 +135,3 @@ def _metrics_options(settings: Front) -> MetricsOptions:
 
 def _status(row: dict[str, str]) -> str:
     return ": ".join(filter(None, (row.get("state", "not loaded"), row.get("reason"))))
-
-
-def _printable(text: str) -> str:
-    return text if text.isprintable() else repr(text)

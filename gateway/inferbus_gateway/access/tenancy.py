@@ -16,6 +16,7 @@ from inferbus_gateway.access.identity import Identity
 from inferbus_gateway.access.keyring import Keyring, revoked
 from inferbus_gateway.access.limiter import Account, Limiter, Waiter
 from inferbus_gateway.context import as_infer_error
+from inferbus_gateway.descriptions import is_decoupled
 
 OnReply = Callable[[Reply], None]
 Start = Callable[[OnReply, OnEnd | None], Call]
@@ -205,5 +206,5 @@ def _read_record(account: Account, model: ModelRecord) -> None:
 def _tells_tenants_apart(version: VersionRecord) -> bool:
     """Its worker does so in the cache, and when a batch that cannot be rerun fails."""
     config = version.config
-    decoupled = config.get("model_transaction_policy", {}).get("decoupled")
+    decoupled = is_decoupled(config)
     return bool(decoupled or version.runs_once or "ensemble_scheduling" in config or "response_cache" in config)

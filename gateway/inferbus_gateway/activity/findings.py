@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from inferbus.errors import quoted
 from inferbus_gateway.activity.measures import Activity, StepTime
+from inferbus_gateway.descriptions import is_decoupled
 
 ENOUGH_REQUESTS = 20
 NOTICEABLE_MS = 2  # a shorter wait may be only the way through NATS
@@ -100,7 +101,7 @@ def _lone_batches(subject: Subject) -> Finding | None:
     limit, requests = config["max_batch_size"], seen.answered - seen.cache_hits
     had_room = seen.mean_rows * 2 <= limit  # callers may fill the batches themselves
     # A stream is counted when it ends, long after its batch.
-    streams = config.get("model_transaction_policy", {}).get("decoupled")
+    streams = is_decoupled(config)
     if not had_room or requests >= LONE_BATCH * seen.batches or "sequence_batching" in config or streams:
         return None
     kind, cause, why, advice = _why_alone(seen, config)

@@ -72,7 +72,7 @@ def measure(model: str, version: int, config: dict[str, Any], recent: Recent) ->
 
 
 def failures(counts: VersionCounts) -> int:
-    return sum(counts[counters.failures(reason)] for reason in counters.FAILURE_REASONS if reason != "CANCELED")
+    return sum(counts[name] for name in counters.FAULTS)
 
 
 def _step_time(index: int, step: dict[str, Any], counts: VersionCounts) -> StepTime:

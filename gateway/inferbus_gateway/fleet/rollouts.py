@@ -14,12 +14,12 @@ from inferbus.registry.base import Registry
 from inferbus.registry.records import ModelRecord, VersionRecord
 from inferbus.registry.rollouts import Rollout, Trial
 from inferbus_gateway import statistics
+from inferbus_gateway.descriptions import is_decoupled
 from inferbus_gateway.fleet.drift import disagreement
 
 SPREAD_PATIENCE_S = 60  # for workers that get a version from others
 
-_FAILURES = tuple(counters.failures(reason) for reason in counters.FAILURE_REASONS if reason != "CANCELED")
-_COUNTED = (counters.SUCCESS, counters.SUCCESS_NS, *_FAILURES, *counters.SHADOW)
+_COUNTED = (counters.SUCCESS, counters.SUCCESS_NS, *counters.FAULTS, *counters.SHADOW)
 
 Json = dict[str, Any]
 
@@ -201,7 +201,7 @@ def _checking() -> Iterator[None]:
 
 
 def _can_run_twice(version: VersionRecord) -> bool:
-    decoupled = version.config.get("model_transaction_policy", {}).get("decoupled")
+    decoupled = is_decoupled(version.config)
     return not (decoupled or version.keeps_state or version.runs_once)
 
 
@@ -210,7 +210,7 @@ def _since(before: Mapping[str, int], now: Mapping[str, int]) -> Json:
     answered = gained[counters.SUCCESS]
     return {
         "answered": answered,
-        "failed": sum(gained[key] for key in _FAILURES),
+        "failed": sum(gained[key] for key in counters.FAULTS),
         "mean_ms": round(gained[counters.SUCCESS_NS] / answered / 1e6, 1) if answered else None,
         "disagreement": disagreement(gained),
     }
