@@ -26,7 +26,7 @@ def padding(parameters, scheduler="dynamic_batching {}"):
         ({PAD: "absent"}, "names 'absent'"),
         ({PAD: "S"}, "names 'S'"),
         ({PAD: "X", TRIM: "X"}, "trim names 'X'"),
-        ({PAD: "X=zero"}, "'zero' where a number"),
+        ({PAD: "X=zero"}, "'X=zero'; expected inputs"),
         ({PAD: "X", MAX_WASTE: "nan"}, "expected 0 or more"),
     ],
 )

@@ -1,8 +1,13 @@
 import pytest
 from google.protobuf import text_format
 
+from inferbus.config.as_json import config_to_json
+from inferbus.config.parameters import whole_number
 from inferbus.errors import LoadError
 from inferbus.protos import model_config_pb2
+from inferbus.registry.drift import is_watched
+from inferbus_workers.drift.parameters import read_drift_policy
+from inferbus_workers.safety import runs_at_most_once
 from inferbus_workers.support import ignored_fields, refuse_unsupported
 from kit.repository import parameter
 
@@ -30,3 +35,21 @@ def test_a_parameter_that_only_begins_like_one_of_ours_fails_the_load(key):
 def test_a_parameter_on_the_wrong_kind_of_model_is_reported(key, belongs, stray):
     found = [list(ignored_fields(config(kind + parameter(key, 1)))) for kind in (belongs, stray)]
     assert found == [[], [f"parameters.{key}"]]
+
+
+@pytest.mark.parametrize(("text", "on"), [("true", True), (" ON ", True), ("1", True), ("False", False), ("0", False)])
+def test_every_switch_takes_the_same_words_and_the_gateway_agrees(text, on):
+    written = config(parameter("inferbus.at_most_once", text) + parameter("inferbus.drift", text))
+    assert runs_at_most_once(written) is bool(read_drift_policy(written)) is is_watched(config_to_json(written)) is on
+
+
+@pytest.mark.parametrize("text", ["", "soon", "-1", "nan", "inf", "1e999", pytest.param("9" * 5000, id="long")])
+@pytest.mark.parametrize("name", ["hang_timeout_secs", "replicas", "gpu_memory_bytes", "background.batch_ms"])
+def test_a_parameter_that_is_no_usable_number_is_named_in_the_refusal(name, text):
+    with pytest.raises(LoadError, match=f"parameter inferbus.{name} is .*; expected"):
+        refuse_unsupported(config(parameter(f"inferbus.{name}", text)))
+
+
+@pytest.mark.parametrize(("text", "value"), [("4e9", 4 * 10**9), ("18446744073709551615", 2**64 - 1)])
+def test_a_whole_number_is_read_exactly(text, value):
+    assert whole_number()(text) == value

@@ -1,8 +1,8 @@
 """The `inferbus.pad` parameters, which let requests of unlike lengths share a batch."""
 
-import contextlib
 from dataclasses import dataclass
 
+from inferbus.config.parameters import number, read_parameter
 from inferbus.errors import LoadError, quoted
 from inferbus_workers.backends.base import Config
 
@@ -26,8 +26,7 @@ def read_padding(config: Config) -> Padding | None:
         raise LoadError(f"the parameters are {sorted(written)}; expected {PAD}, and perhaps {TRIM} and {MAX_WASTE}")
     if "dynamic_batching" not in config or config["max_batch_size"] < 2:
         raise LoadError(f"{PAD} needs dynamic_batching, and a max_batch_size of 2 or more")
-    pairs = [entry.partition("=") for entry in _entries(written[PAD])]
-    fills = {name.strip(): _number(PAD, fill or "0") for name, _, fill in pairs}
+    fills = read_parameter(config, PAD, None, _fills, "inputs, each perhaps with a number, such as ids=1,mask") or {}
     inputs, outputs = _variable_axes(config["input"]), _variable_axes(config["output"])
     for tensor in config["input"]:
         if tensor["data_type"] == "TYPE_STRING" or tensor["optional"] or tensor["allow_ragged_batch"]:
@@ -36,9 +35,7 @@ def read_padding(config: Config) -> Padding | None:
     for key, names, known in ((PAD, list(fills) or [""], inputs), (TRIM, trimmed, outputs)):
         if stray := [name for name in names if name not in known]:
             raise LoadError(f"{key} names {quoted(stray[0])}; expected tensors with a dimension of -1: {list(known)}")
-    max_waste = _number(MAX_WASTE, written.get(MAX_WASTE, str(DEFAULT_MAX_WASTE)))
-    if not max_waste >= 0:
-        raise LoadError(f"{MAX_WASTE} is {max_waste}; expected 0 or more, such as {DEFAULT_MAX_WASTE}")
+    max_waste = read_parameter(config, MAX_WASTE, DEFAULT_MAX_WASTE, number(), "0 or more, such as 0.1")
     return Padding(fills, {name: inputs[name] for name in fills}, {name: outputs[name] for name in trimmed}, max_waste)
 
 
@@ -52,7 +49,6 @@ def _entries(text: str) -> list[str]:
     return [entry.strip() for entry in text.split(",") if entry.strip()]
 
 
-def _number(key: str, text: str) -> float:
-    with contextlib.suppress(ValueError):
-        return float(text)
-    raise LoadError(f"{key} has {quoted(text)} where a number was expected")
+def _fills(text: str) -> dict[str, float]:
+    pairs = [entry.partition("=") for entry in _entries(text)]
+    return {name.strip(): float(fill or 0) for name, _, fill in pairs}

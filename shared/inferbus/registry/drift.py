@@ -6,6 +6,7 @@ from typing import Literal
 import pydantic
 from pydantic import BaseModel
 
+from inferbus.config.parameters import SWITCHES, parameter_text
 from inferbus.registry import orders
 from inferbus.registry.base import Registry
 
@@ -38,7 +39,7 @@ class ModelDrift(BaseModel):
 
 
 def is_watched(config: dict[str, dict[str, dict[str, str]]]) -> bool:
-    return config.get("parameters", {}).get(SWITCH, {}).get("string_value", "").strip().lower() == "true"
+    return SWITCHES.get((parameter_text(config, SWITCH) or "").lower(), False)
 
 
 def key_of(model: str, version: int | None = None) -> str:

@@ -10,7 +10,8 @@ from typing import Any, Protocol
 from msgspec import Struct
 
 from inferbus.arrays import Array
-from inferbus.errors import InferError, LoadError, quoted
+from inferbus.config.parameters import parameter_text, read_parameter, read_switch, whole_number
+from inferbus.errors import InferError
 from inferbus.messages import Parameters
 from inferbus_workers.backends.tracebacks import log_exception
 
@@ -56,22 +57,13 @@ class ModelSpec:
         return self.lanes - self.spare_lanes
 
     def parameter(self, key: str) -> str | None:
-        entry = self.config["parameters"].get(key)
-        return None if entry is None else str(entry["string_value"]).strip()
+        return parameter_text(self.config, key)
 
     def whole_parameter(self, key: str, default: int) -> int:
-        if (text := self.parameter(key)) is None:
-            return default
-        if not (text.isascii() and text.isdigit()):
-            raise LoadError(f"parameter {key} in config.pbtxt is {quoted(text)}; expected a whole number")
-        return int(text)
+        return read_parameter(self.config, key, default, whole_number(), "a whole number")
 
     def switch_parameter(self, key: str, default: bool) -> bool:
-        if (text := self.parameter(key)) is None:
-            return default
-        if text.lower() not in ("true", "on", "1", "false", "off", "0"):
-            raise LoadError(f"parameter {key} in config.pbtxt is {quoted(text)}; expected true or false")
-        return text.lower() in ("true", "on", "1")
+        return read_switch(self.config, key, default)
 
 
 class DeviceError(Exception):

@@ -1,13 +1,11 @@
 """What a model's config says of its devices, beyond instance_group."""
 
-import contextlib
-import math
 from dataclasses import dataclass
 
+from inferbus.config.parameters import number, parameter_text, read_parameter, read_switch, whole_number
 from inferbus.config.rules import MAX_INSTANCES
-from inferbus.errors import LoadError, quoted
+from inferbus.errors import LoadError
 from inferbus.protos import Message
-from inferbus_workers.safety import read_switch, text_of
 
 LATENCY_TARGET = "inferbus.latency_target_ms"
 GPU_MEMORY = "inferbus.gpu_memory_bytes"
@@ -32,13 +30,14 @@ class DeviceParameters:
 
 
 def read_device_parameters(config: Message) -> DeviceParameters:
+    positive, instances = number(lambda value: value > 0), whole_number(1, MAX_INSTANCES)
     read = DeviceParameters(
-        _positive(config, LATENCY_TARGET, "milliseconds") / 1000,
-        int(_positive(config, GPU_MEMORY, "a whole number of bytes", whole=True)),
+        read_parameter(config, LATENCY_TARGET, 0, positive, "milliseconds, above 0") / 1000,
+        read_parameter(config, GPU_MEMORY, 0, whole_number(1, 2**60), "a whole number of bytes, above 0"),
         read_switch(config, CPU_FALLBACK),
-        text_of(config, PROCESS_GROUP, ""),
-        int(_positive(config, MOST_INSTANCES, f"a whole number up to {MAX_INSTANCES}", True, MAX_INSTANCES)),
-        _positive(config, SHRINK_AFTER, "seconds") or 30,
+        parameter_text(config, PROCESS_GROUP) or "",
+        read_parameter(config, MOST_INSTANCES, 0, instances, f"a whole number from 1 to {MAX_INSTANCES}"),
+        read_parameter(config, SHRINK_AFTER, 30, positive, "seconds, above 0"),
     )
     if read.max_instances and config.HasField("sequence_batching"):
         raise LoadError(f"{MOST_INSTANCES} cannot be used with sequence_batching, which keeps its instances; remove it")
@@ -49,13 +48,3 @@ def read_device_parameters(config: Message) -> DeviceParameters:
     if read.cpu_fallback and config.backend == "tensorrt":
         raise LoadError(f"{CPU_FALLBACK} cannot be used by a TensorRT plan, which runs only on a GPU; remove it")
     return read
-
-
-def _positive(config: Message, key: str, expected: str, whole: bool = False, most: float = 2**60) -> float:
-    if key not in config.parameters:
-        return 0
-    text = text_of(config, key, "")
-    with contextlib.suppress(ValueError):
-        if 0 < (value := float(text)) <= most and not (whole and value != math.floor(value)):
-            return value
-    raise LoadError(f"parameter {key} is {quoted(text)}; expected {expected}, above 0")

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from inferbus.errors import LoadError, quoted
+from inferbus.config.parameters import number, read_parameter, read_switch, whole_number
+from inferbus.errors import LoadError
 from inferbus.protos import Message
 from inferbus.registry.drift import SWITCH
 
@@ -19,20 +20,9 @@ class DriftPolicy(NamedTuple):
 
 
 def read_drift_policy(config: Message) -> DriftPolicy | None:
-    given = {key: config.parameters[key].string_value.strip() for key in DRIFT_PARAMETERS if key in config.parameters}
-
-    def number(key: str, default: str, lowest: float, highest: float, kind: type[float] | type[int]) -> float:
-        try:
-            if lowest <= (value := kind(given.get(key, default))) <= highest:
-                return value
-        except ValueError:
-            pass
-        expected = f"a {'whole ' * (kind is int)}number from {lowest} to {highest}"
-        raise LoadError(f"parameter {key} is {quoted(given[key])}; expected {expected}")
-
-    percent, window = number(PERCENT, "10", 0.001, 100, float), number(WINDOW, "1000", MIN_WINDOW, MAX_WINDOW, int)
-    if (switch := given.get(SWITCH, "false").lower()) not in ("true", "false"):
-        raise LoadError(f"parameter {SWITCH} is {quoted(given[SWITCH])}; expected true or false")
-    if given and SWITCH not in given:
-        raise LoadError(f'parameter {next(iter(given))} has no effect alone; set {SWITCH} to "true" too')
-    return DriftPolicy(percent / 100, int(window)) if switch == "true" else None
+    percent = read_parameter(config, PERCENT, 10, number(lambda n: 0.001 <= n <= 100), "a number from 0.001 to 100")
+    expected = f"a whole number from {MIN_WINDOW} to {MAX_WINDOW}"
+    window = read_parameter(config, WINDOW, 1000, whole_number(MIN_WINDOW, MAX_WINDOW), expected)
+    if (given := [key for key in DRIFT_PARAMETERS if key in config.parameters]) and SWITCH not in given:
+        raise LoadError(f'parameter {given[0]} has no effect alone; set {SWITCH} to "true" too')
+    return DriftPolicy(percent / 100, window) if read_switch(config, SWITCH) else None

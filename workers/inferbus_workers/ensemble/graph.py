@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from inferbus.config.parameters import parameter_text
 from inferbus.config.problems import FieldPath, Problem, choose_among, raise_any
 from inferbus.config.tensors import client_shape, datatype_of, has_type, shapes_agree
 from inferbus.errors import quoted
@@ -69,9 +70,8 @@ def written_steps(config: Message) -> list[Step]:
 
 
 def _condition(config: Message, key: str) -> Condition | None:
-    if key not in config.parameters:
+    if (text := parameter_text(config, key)) is None:
         return None
-    text = config.parameters[key].string_value.strip()
     return Condition(text.removeprefix("not ").strip(), not text.startswith("not "), key)
 
 

@@ -1,10 +1,8 @@
 """When background requests may run, and how many rows at a time. No I/O, and it is told the time."""
 
-import contextlib
-import math
 from dataclasses import dataclass
 
-from inferbus.errors import LoadError, quoted
+from inferbus.config.parameters import number, read_parameter
 from inferbus.protos import Message
 from inferbus_workers.batch_times import BatchTimes
 
@@ -20,9 +18,9 @@ class BackgroundPolicy:
 
 
 def read_background_policy(config: Message) -> BackgroundPolicy:
-    default = BackgroundPolicy()
-    batch_ms = _number(config, BATCH_MS, default.batch_s * 1000, math.inf, "milliseconds, such as 50")
-    min_share = _number(config, MIN_SHARE, default.min_share, 1, "a fraction from 0 to below 1, such as 0.05")
+    default, fraction = BackgroundPolicy(), number(lambda value: 0 <= value < 1)
+    batch_ms = read_parameter(config, BATCH_MS, default.batch_s * 1000, number(), "milliseconds, such as 50")
+    min_share = read_parameter(config, MIN_SHARE, default.min_share, fraction, "a share below 1, such as 0.05")
     return BackgroundPolicy(batch_ms / 1000, min_share)
 
 
@@ -48,13 +46,3 @@ class BackgroundShare:
 
     def started(self, rows: int) -> None:
         self._owed_s = max(0, self._owed_s - (self._times.seconds_for(rows) or self._batch_s))
-
-
-def _number(config: Message, key: str, default: float, below: float, expected: str) -> float:
-    if key not in config.parameters:
-        return default
-    text = config.parameters[key].string_value
-    with contextlib.suppress(ValueError):
-        if 0 <= float(text) < below:
-            return float(text)
-    raise LoadError(f"parameter {key} is {quoted(text)}; expected {expected}")
