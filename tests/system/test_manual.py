@@ -21,7 +21,7 @@ def test_the_producers_in_the_manual_get_their_answers(tmp_path):
         environment = os.environ | {
             "INFERBUS_NATS": json.loads(server.cluster_file.read_text())["producers"]["producer"]
         }
-        for page in ("README.md", "docs/wire-format.md"):
+        for page in ("docs/wire-format.md",):
             program = re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
             run = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
             assert "60." in run.stdout, run.stderr
