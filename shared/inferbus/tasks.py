@@ -20,6 +20,14 @@ def spawn(coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
     return task
 
 
+class Pending(set[asyncio.Task[None]]):
+    """The tasks of one owner that have yet to end."""
+
+    def spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        self.add(task := spawn(coroutine))
+        task.add_done_callback(self.discard)
+
+
 async def end_loops(*tasks: asyncio.Task[None]) -> None:
     """End tasks that never return. The NATS and Redis clients can swallow a cancellation, so this insists."""
     running = set(tasks)
@@ -59,11 +67,11 @@ async def wait_for(event: asyncio.Event, timeout_s: float) -> bool:
         return event.is_set()  # it may have been set in the same turn of the loop
 
 
-async def poll_until(condition: Callable[[], bool], timeout_s: float) -> None:
-    """For shutting down, where looking now and then is cheaper than being told on every request."""
+async def poll_until(condition: Callable[[], bool], timeout_s: float, every_s: float = 0.01) -> None:
+    """For rare waits, where looking now and then is cheaper than being told on every request."""
     give_up_at = time.monotonic() + timeout_s
     while not condition() and time.monotonic() < give_up_at:
-        await asyncio.sleep(0.01)
+        await asyncio.sleep(every_s)
 
 
 def _finished(task: asyncio.Task[None]) -> None:

@@ -1,9 +1,8 @@
 """Keeps a worker's models as they are wanted: by the fleet's orders in explicit mode, and by the repository in poll."""
 
 import asyncio
-from collections.abc import Collection, Coroutine, Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
-from typing import Any
 
 from inferbus import tasks
 from inferbus.registry.base import Registry
@@ -26,7 +25,7 @@ class Control:
         self._sources = sources
         self._loader = loader
         self._reporter = reporter
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = tasks.Pending()
         self._stamps: dict[str, int | None] = {}
         self._mode = "none"
         self._asked: Collection[str] | None = None
@@ -61,10 +60,10 @@ class Control:
     def follow(self, poll_s: float) -> None:
         """Once the first models have loaded."""
         if self._mode == "poll":
-            self._keep(self._keep_polling(poll_s))
+            self._tasks.spawn(self._keep_polling(poll_s))
         elif self._mode == "explicit":
-            self._keep(self._keep_scanning(RESCAN_S, buckets=False))
-            self._keep(self._keep_scanning(poll_s, buckets=True))
+            self._tasks.spawn(self._keep_scanning(RESCAN_S, buckets=False))
+            self._tasks.spawn(self._keep_scanning(poll_s, buckets=True))
 
     async def caught_up(self) -> None:
         """Returns once the fleet's models and orders have been tried too. A failure does not stop this worker."""
@@ -85,10 +84,6 @@ class Control:
         if self._fleet is not None and self._arrivals is not None:
             await self._arrivals.stop()
             await self._fleet.stop()
-
-    def _keep(self, work: Coroutine[Any, Any, None]) -> None:
-        self._tasks.add(task := tasks.spawn(work))
-        task.add_done_callback(self._tasks.discard)
 
     def _is_from_fleet(self, name: str) -> bool:
         return name in self._sources.offers and self._sources.offers[name].from_fleet

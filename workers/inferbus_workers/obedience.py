@@ -2,8 +2,8 @@
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable, Collection, Coroutine, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from typing import TYPE_CHECKING, NamedTuple
 
 from inferbus import tasks
 from inferbus.errors import InferError, LoadError
@@ -38,7 +38,7 @@ class Obedience:
         self._models, self._stock, self._fleet = models, stock, stock.fleet
         self._loader, self._registry, self._reporter = loader, registry, reporter
         self._is_explicit = False
-        self._obeying: set[asyncio.Task[None]] = set()
+        self._obeying = tasks.Pending()
         self._in_force: dict[str, str] = {}  # the revision of its last order that succeeded
         self._wanted_before: dict[str, bool] = {}  # its last order to load
 
@@ -81,20 +81,20 @@ class Obedience:
         }
         for name in self.seen.keys() - current.keys():
             self._reporter.outcomes.pop(name, None)
-            self._begin_obeying(self._undo(name, ModelOrder.model_validate_json(self.seen[name])))
+            self._obeying.spawn(self._undo(name, ModelOrder.model_validate_json(self.seen[name])))
         self.seen = current
         if fresh:
-            self._begin_obeying(self._obey_in_turn(fresh))
+            self._obeying.spawn(self._obey_in_turn(fresh))
 
     async def _obey_in_turn(self, fresh: Mapping[str, ModelOrder]) -> None:
         if any(order.load for order in fresh.values()):
             await self._stock.scan()
         for name in sorted(fresh, key=lambda name: fresh[name].placed_ns):
-            self._begin_obeying(self._obey(name, fresh[name]))
+            self._obeying.spawn(self._obey(name, fresh[name]))
 
     async def _obey(self, name: str, order: ModelOrder) -> None:
         outcome = Outcome(revision=order.revision)
-        if order.revision not in self.seen.get(name, ""):
+        if not self._stands(name, order):
             return
         if not order.load:
             if name in self._models:
@@ -113,7 +113,7 @@ class Obedience:
             await self._stock.share(() if outcome.problem else self._loader.steps.reachable_from(name))
         if not outcome.problem:
             self._in_force[name] = order.revision
-        if order.revision in self.seen.get(name, ""):
+        if self._stands(name, order):
             self._reporter.outcomes[name] = outcome
         self._reporter.note_state_change()
 
@@ -135,11 +135,10 @@ class Obedience:
             reported = (owner.outcomes.get(name) for owner in fleet.shared.owners if owner.takes_orders)
             return [each if each and each.revision == order.revision else None for each in reported]
 
-        await tasks.poll_until(lambda: all(outcomes()) or order.revision not in self.seen.get(name, ""), math.inf)
-        if order.revision not in self.seen.get(name, ""):
+        await tasks.poll_until(lambda: all(outcomes()) or not self._stands(name, order), math.inf)
+        if not self._stands(name, order):
             return "the order was withdrawn"
         return next((each.problem for each in outcomes() if each and each.found and each.problem), "")
 
-    def _begin_obeying(self, work: Coroutine[Any, Any, None]) -> None:
-        self._obeying.add(task := tasks.spawn(work))
-        task.add_done_callback(self._obeying.discard)
+    def _stands(self, name: str, order: ModelOrder) -> bool:
+        return order.revision in self.seen.get(name, "")
