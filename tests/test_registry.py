@@ -65,6 +65,19 @@ async def test_counts_add_up_once_and_outlive_their_worker(registry):
     assert await registry.counts() == {done: 5, latest: 70, waiting: 1}
 
 
+async def test_a_small_entry_of_files_is_never_seen_missing_while_it_is_replaced(registry):
+    await registry.put_files("k", b"old")
+    for _ in range(50):
+        _, *read = await asyncio.gather(registry.put_files("k", b"new"), *(registry.read_files("k") for _ in range(4)))
+        assert set(read) <= {b"old", b"new"}
+
+
+async def test_large_files_are_read_whole_and_leave_nothing_behind(registry):
+    for packed in (bytes(range(251)) * 40_000, b"small", b""):
+        await registry.put_files("k", packed)
+        assert await registry.read_files("k") == packed
+
+
 async def test_a_role_has_one_holder(registry):
     assert [await registry.claim("role", holder, 60) for holder in "aba"] == [True, False, True]
 

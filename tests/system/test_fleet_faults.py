@@ -1,18 +1,20 @@
 """Rollouts, pushes and unloads, while workers and Redis come and go."""
 
+import asyncio
 import time
 
 import pytest
 
 from inferbus.errors import InferError
 from inferbus.registry import orders
+from inferbus.registry.records import WorkerRecord
 from inferbus.registry.redis import RedisRegistry
 from inferbus.registry.rollouts import PREFIX, Rollout
 from inferbus_gateway.fleet.rollouts import Command, Rollouts
 from inferbus_workers.fleet.view import View
 from kit.fleet import Fleet
-from kit.processes import eventually, free_port
-from kit.repository import BATCHED, MODELS, add_model, parameter
+from kit.processes import Redis, eventually, free_port
+from kit.repository import BATCHED, MODELS, add_model, add_python, parameter
 from kit.server import json_request
 
 PUPPET = (MODELS / "puppet.py").read_text()
@@ -77,6 +79,33 @@ def test_a_request_that_wakes_a_model_is_answered_though_it_is_unloaded_and_its_
         assert (asked.result().status, stopped.result()) == (200, 0)
 
 
+def test_a_worker_that_starts_while_redis_is_away_does_not_serve_a_version_that_was_rolled_back(repository, tmp_path):
+    add_python(repository, "m", versions=[1, 2]), add_python(repository, "single")
+    flag = f"--model-repository={repository}"
+    with Fleet(tmp_path) as fleet, fleet.worker(flag) as first, fleet.gateway() as gateway:
+        assert gateway.post("/v2/repository/models/m/rollout", {"action": "hold", "version": 1}).status == 200
+        fleet.redis.stop(), first.stop()
+        with fleet.worker(flag) as second:
+            second.wait_for_log("loaded model 'single'")
+            assert fleet.y("single") == 1 and "model 'm' waits for Redis" in second.log
+            with Redis(tmp_path, fleet.redis.port):  # empty, so only the gateway has the rollout
+                second.wait_for_log("the worker is ready")
+                eventually(lambda: fleet.status("m") == 200)
+                assert fleet.y("m") == 1 and "version 2" not in second.log
+
+
+async def test_a_worker_that_is_loading_a_version_when_it_is_rolled_back_never_serves_it(repository, tmp_path):
+    add_model(repository, "m", f'backend: "python"\n{BATCHED}', gated(gate := tmp_path / "open"), versions=[1, 2])
+    with Fleet(tmp_path) as fleet, fleet.worker(f"--model-repository={repository}") as worker:
+        eventually(gate.with_suffix(".entered").exists)
+        operator = RedisRegistry(fleet.redis.url)
+        await operator.put_order(PREFIX + "m", TRYING.ended("rolled back", 2).model_dump_json())
+        await operator.close()
+        await asyncio.sleep(0.5)  # for the worker to hear of it
+        gate.touch()
+        assert worker.wait_for_log(r"loaded model 'm', version (.*)\n")[1] == "1"
+
+
 @pytest.fixture
 async def registries(redis):
     """Neither follows Redis, so each has the stale copy of one that was cut off."""
@@ -102,6 +131,17 @@ async def test_a_command_does_not_undo_a_rollback_that_its_gateway_has_yet_to_he
     await worker.put_order(PREFIX + "m", TRYING.ended("rolled back", 2, "it failed").model_dump_json())
     with pytest.raises(InferError, match="rolled back: it failed"):
         await Rollouts(gateway).obey("m", Command(action="set", trial={"percent": 50}))
+
+
+async def test_a_load_that_fails_puts_back_an_order_that_its_gateway_has_yet_to_hear_of(registries):
+    first, second = registries
+    await first.announce(WorkerRecord(id="w", host="h", takes_orders=True))
+    await second.refresh()
+    await first.put_order(key := orders.MODEL_PREFIX + "m", unload := '{"load": false}')
+    await first.leave("w")
+    with pytest.raises(InferError, match="no worker"):
+        await orders.load_model(second, "m")
+    assert second.catalog.orders[key] == unload
 
 
 async def test_a_command_stops_waiting_for_the_workers_when_redis_stays_away(monkeypatch):

@@ -15,6 +15,7 @@ from inferbus import tasks
 from inferbus.config.rules import is_ensemble
 from inferbus.errors import LoadError, quoted
 from inferbus.protos import Message
+from inferbus.registry.rollouts import Rollout
 from inferbus_workers.backends.catalog import UnknownBackendError
 from inferbus_workers.building import Builder, LoadOptions
 from inferbus_workers.devices.memory import DoesNotFit
@@ -71,7 +72,7 @@ class Loader:
         self.steps = Steps(models, view, why_unfit is not None, facilities.on_state_change)
         self._overrides: dict[str, Override | None] = {}
         self._origins = weakref.WeakKeyDictionary[ServedVersion, tuple[object, ...]]()  # also keeps scratch files
-        self._unloads: set[asyncio.Task[None]] = set()
+        self._unloads = tasks.Pending()
 
     async def load(
         self, names: Iterable[str], overrides: Mapping[str, Override | None] | None = None
@@ -110,8 +111,7 @@ class Loader:
         model.wanted, model.declined, model.lacks_steps = False, "", ()
         model.begin_unloading()
         self.steps.rewire()
-        self._unloads.add(unloading := tasks.spawn(self._finish_unloading(model, steps if with_steps else set())))
-        unloading.add_done_callback(self._unloads.discard)
+        self._unloads.spawn(self._finish_unloading(model, steps if with_steps else set()))
 
     async def cancel(self) -> None:
         await tasks.cancel(*self._unloads)
@@ -162,7 +162,10 @@ class Loader:
             if offer is None:
                 raise LoadError("it is not in the model repository")
             folder = (outline := await offer.outline()).folder
-            model.newest = max(layout_of(folder).versions, default=0)
+            on_disk = layout_of(folder).versions
+            if len(on_disk) > 1:
+                await self._view.wait_for_rollout(model.name)
+            model.newest, rollout = max(on_disk, default=0), self._view.rollout(model.name)
             pick = partial(pick_for, rollout, model.versions)
             sources = read_model(model.name, folder, override and override.config, self._options.config_name, pick)
             self._check_fit(sources)
@@ -173,6 +176,9 @@ class Loader:
                 model.last_built = source.version
                 versions.append(await self._reuse_or_build(model, offer, source, override))
             del outline  # it has kept the folder until now
+            if self._was_overtaken(model, rollout):
+                await asyncio.gather(*(version.stop() for version in versions))
+                return await self._try_loading(model, override, attempt)
             model.rollout, model.declined = rollout, ""
             await model.serve(versions, self._facilities.bus, self._view)
         except BaseException as error:
@@ -184,6 +190,11 @@ class Loader:
         if set(versions) != before:
             log.info("loaded model %s, version %s", quoted(model.name), ", ".join(str(v.number) for v in versions))
         return ""
+
+    def _was_overtaken(self, model: Model, picked_for: Rollout | None) -> bool:
+        """By a rollback during its first load. With no version to go on serving, it would serve the wrong one."""
+        now = self._view.rollout(model.name)
+        return not model.serving and now is not None and now != picked_for and now.stable not in model.expected_versions
 
     def _check_fit(self, sources: list[ModelSource]) -> None:
         for source in sources:

@@ -14,6 +14,7 @@ class Registry(Protocol):
     """A call that cannot reach the store raises `InferError`. The catalog is a local copy, and outlives that."""
 
     on_change: list[Callable[[], None]]  # called when the catalog has changed
+    is_read: bool  # until then, an empty catalog says nothing of the fleet
 
     @property
     def catalog(self) -> Catalog: ...

@@ -9,6 +9,8 @@ from inferbus.registry.records import LATEST, WAITING, Counts, WorkerRecord
 
 
 class MemoryRegistry:
+    is_read = True
+
     def __init__(self) -> None:
         self.catalog = Catalog()
         self.on_change: list[Callable[[], None]] = []

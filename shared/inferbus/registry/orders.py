@@ -76,6 +76,7 @@ async def _place(registry: Registry, name: str, order: ModelOrder, files: bytes 
     key = MODEL_PREFIX + name
     async with turn(registry, key):
         order.revision, order.placed_ns = secrets.token_hex(12), time.time_ns()
+        await registry.refresh()  # the order that has just had its turn may be another gateway's
         earlier = registry.catalog.orders.get(key)
         try:
             if files:

@@ -36,6 +36,7 @@ _REDIS_ERRORS = (RedisError, OSError)
 class RedisRegistry:
     def __init__(self, url: str, lease_s: float = LEASE_S) -> None:
         self.catalog = Catalog()
+        self.is_read = False
         self.on_change: list[Callable[[], None]] = []
         self._address = without_credentials(url)
         self._lease_s = lease_s
@@ -59,15 +60,15 @@ class RedisRegistry:
 
     async def announce(self, worker: WorkerRecord) -> None:
         record, revision = worker.model_dump_json(), secrets.token_hex(8)
-        await self._run(
+        await self.run(
             scripts.ANNOUNCE, worker.id, record, revision, _ms(self._lease_s), _ms(REMEMBER_S), scripts.CHANGES
         )
 
     async def renew(self, worker_id: str) -> bool:
-        return bool(await self._run(scripts.RENEW, worker_id, _ms(self._lease_s), scripts.CHANGES))
+        return bool(await self.run(scripts.RENEW, worker_id, _ms(self._lease_s), scripts.CHANGES))
 
     async def leave(self, worker_id: str) -> None:
-        await self._run(scripts.RENEW, worker_id, 0, scripts.CHANGES)
+        await self.run(scripts.RENEW, worker_id, 0, scripts.CHANGES)
 
     async def add_counts(self, worker_id: str, sequence: int, counts: Counts) -> None:
         waiting = [(counter, value) for counter, value in counts.items() if counter.name == WAITING]
@@ -76,10 +77,10 @@ class RedisRegistry:
             for counter, value in counts.items()
             if counter.name != WAITING
         ]
-        await self._run(scripts.ADD_COUNTS, worker_id, sequence, json.dumps(waiting), json.dumps(added))
+        await self.run(scripts.ADD_COUNTS, worker_id, sequence, json.dumps(waiting), json.dumps(added))
 
     async def counts(self) -> Counts:
-        totals, held = await self._run(scripts.COUNTS)
+        totals, held = await self.run(scripts.COUNTS)
         counts = {_counter_of(key): int(value) for key, value in zip(totals[::2], totals[1::2], strict=True)}
         for waiting in held:
             for fields, value in json.loads(waiting):
@@ -87,18 +88,18 @@ class RedisRegistry:
         return counts
 
     async def put_metrics(self, worker_id: str, text: str) -> None:
-        await self._run(scripts.PUT_METRICS, worker_id, text)
+        await self.run(scripts.PUT_METRICS, worker_id, text)
 
     async def metrics(self) -> list[str]:
-        return [text.decode() for text in await self._run(scripts.METRICS)]
+        return [text.decode() for text in await self.run(scripts.METRICS)]
 
     async def put_order(self, key: str, text: str | None) -> None:
-        await self._run(scripts.PUT_ORDER, key, text or "", secrets.token_hex(8), scripts.CHANGES)
+        await self.run(scripts.PUT_ORDER, key, text or "", secrets.token_hex(8), scripts.CHANGES)
         await self.refresh()
 
     async def put_files(self, key: str, packed: bytes) -> None:
-        await self._ask(self._redis.unlink(scripts.files_key(key)))
-        for index, start in enumerate(range(0, len(packed), PIECE_BYTES)):
+        await self.run(scripts.PUT_FIRST_PIECE, packed[:PIECE_BYTES], keys=[scripts.files_key(key)])
+        for index, start in enumerate(range(PIECE_BYTES, len(packed), PIECE_BYTES), 1):
             await self._ask(self._redis.hset(scripts.files_key(key), index, packed[start : start + PIECE_BYTES]))
 
     async def read_files(self, key: str) -> bytes:
@@ -108,25 +109,22 @@ class RedisRegistry:
         return b"".join(pieces)
 
     async def append_audit(self, shelf: str, text: str, kept: int) -> None:
-        await self._run(scripts.APPEND, text, kept, keys=[scripts.audit_key(shelf)])
+        await self.run(scripts.APPEND, text, kept, keys=[scripts.audit_key(shelf)])
 
     async def read_audit(self, shelf: str) -> list[str]:
         stored = await self._ask(self._redis.lrange(scripts.audit_key(shelf), 0, -1))
         return [text.decode(errors="replace") for text in stored]
 
     async def claim(self, role: str, holder: str, for_s: float) -> bool:
-        return bool(await self._run(scripts.CLAIM, holder, _ms(for_s), keys=[scripts.role_key(role)]))
+        return bool(await self.run(scripts.CLAIM, holder, _ms(for_s), keys=[scripts.role_key(role)]))
 
     async def close(self) -> None:
         if self._follower is not None:
             await tasks.end_loops(self._follower)
         await self._redis.aclose()
 
-    async def run(self, script: str, *arguments: str | bytes, keys: Sequence[str]) -> Any:
-        """Run Lua, for those that keep records of their own beside the registry's."""
-        return await self._ask(self._redis.eval(script, len(keys), *keys, *arguments))
-
-    async def _run(self, script: str, *arguments: str | int, keys: Sequence[str] = scripts.KEYS) -> Any:
+    async def run(self, script: str, *arguments: str | bytes | int, keys: Sequence[str] = scripts.KEYS) -> Any:
+        """Run Lua. Others keep records of their own beside the registry's, under their own `keys`."""
         return await self._ask(self._redis.eval(script, len(keys), *keys, *arguments))
 
     async def _ask(self, command: Awaitable[Any]) -> Any:
@@ -155,15 +153,16 @@ class RedisRegistry:
     async def refresh(self) -> None:
         async with self._refreshing:  # or an older reading could land last
             await self._read_catalog()
+        self.is_read = True
 
     async def _read_catalog(self) -> None:
-        epoch, orders_revision, roll = await self._run(scripts.ROLL, _ms(REMEMBER_S))
+        epoch, orders_revision, roll = await self.run(scripts.ROLL, _ms(REMEMBER_S))
         orders = self.catalog.orders
         if (self._epoch and epoch != self._epoch) or (self._orders_revision and not orders_revision):
             self._doubt_until = time.monotonic() + self._lease_s
             if orders:
                 orders_revision = (revision_text := secrets.token_hex(8)).encode()
-                await self._run(scripts.RESTORE_ORDERS, json.dumps(orders), revision_text, scripts.CHANGES)
+                await self.run(scripts.RESTORE_ORDERS, json.dumps(orders), revision_text, scripts.CHANGES)
         if orders_revision != self._orders_revision:
             stored = await self._ask(self._redis.hgetall(scripts.ORDERS_KEY))
             orders = {key.decode(): text.decode() for key, text in stored.items()}

@@ -119,6 +119,12 @@ redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])
 return 1
 """
 
+# KEYS: the files. ARGV: their first piece, if any. In one step, so that a small entry is never seen missing.
+PUT_FIRST_PIECE = """
+redis.call('UNLINK', KEYS[1])
+if ARGV[1] ~= '' then redis.call('HSET', KEYS[1], '0', ARGV[1]) end
+"""
+
 # KEYS: the list. ARGV: text, how many entries to keep
 APPEND = """
 redis.call('RPUSH', KEYS[1], ARGV[1])
