@@ -25,6 +25,7 @@ def chain(*models):
 def server(command, tmp_path_factory):
     repository = tmp_path_factory.mktemp(command) / "models"
     add_python(repository, "streamer", "streamer", BATCHED + DECOUPLED)
+    add_python(repository, "long", "streamer", BATCHED + DECOUPLED)
     add_python(repository, "double", config=BATCHED + parameter("factor", 2) + "instance_group { count: 2 }")
     add_ensemble(repository, "piped", *chain("double", "streamer", "double"))
     add_ensemble(repository, "twice", *chain("streamer", "streamer"))
@@ -72,6 +73,14 @@ def test_closing_the_sending_side_still_delivers_many_streams_each_in_order(stre
     for start in range(0, 2000, 200):
         stream.send("streamer", floats([start]), parameters={"count": 200})
     assert sorted(stream.finish(), key=lambda y: y // 200) == list(range(2000))
+
+
+def test_a_stream_that_ends_long_after_its_batch_is_counted_with_no_further_traffic(server, stream, gate):
+    stream.send("long", floats([1]), parameters=gate.parameters)
+    assert stream.take(1) == [1]
+    eventually(lambda: server.statistics("long")["execution_count"])
+    gate.open()
+    eventually(lambda: server.statistics("long")["inference_stats"]["success"]["count"] == 1, patience_s=10)
 
 
 def test_an_error_is_one_response_among_the_others(stream):

@@ -32,6 +32,7 @@ from inferbus_workers.scheduling.version import ServedVersion
 from inferbus_workers.sources.base import Checkout, Offer
 from inferbus_workers.statistics import Statistics
 from inferbus_workers.support import ignored_fields, refuse_unsupported
+from inferbus_workers.tally import Tally
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +53,7 @@ class Builder:
         facilities: Facilities,
         options: LoadOptions,
         residency: Residency,
-        new_statistics: Callable[[], Statistics],
+        tally: Tally,
         role_of: Callable[[Model, Dormant], Role],
         registry: Registry,
     ) -> None:
@@ -60,7 +61,7 @@ class Builder:
         self._facilities = facilities
         self._options = options
         self._residency = residency
-        self._new_statistics = new_statistics
+        self._tally = tally
         self._role_of = role_of
         self._registry = registry
         self._slots = asyncio.Semaphore(options.at_once)
@@ -79,7 +80,7 @@ class Builder:
             refuse_unsupported(source.config)
             check_instances(source.config)
             terms = read_terms(source.config)
-        statistics = model.statistics.setdefault(source.version, self._new_statistics())
+        statistics = self._tally.statistics_of(model, source.version)
         load = partial(self._load, model, offer, source, statistics, find_part)
         if terms.on_demand is None:
             terms = dataclasses.replace(terms, on_demand=self._options.on_demand)
@@ -102,10 +103,8 @@ class Builder:
         checkout = await offer.fetch([outlined.version])
         config_path = checkout.folder / outlined.config_path.relative_to(outlined.folder)
         source = dataclasses.replace(outlined, folder=checkout.folder, config_path=config_path)
-        files, labels = (
-            await asyncio.to_thread(files_of, source.folder, source.version),
-            labels_of(source, source.config),
-        )
+        files = await asyncio.to_thread(files_of, source.folder, source.version)
+        labels = labels_of(source, source.config)
         # Also for a model that is not cached, since an ensemble around it may be.
         digest = await asyncio.to_thread(digest_of, source.folder, files) if store else b""
         fingerprint = await asyncio.to_thread(fingerprint_of, source.folder, files, source.config)

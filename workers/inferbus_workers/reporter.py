@@ -12,10 +12,11 @@ from inferbus import tasks
 from inferbus.errors import InferError
 from inferbus.registry.base import LEASE_S, Registry
 from inferbus.registry.fleet_records import FleetRecord
-from inferbus.registry.records import WAITING, Counter, Counts, Outcome, WorkerRecord
+from inferbus.registry.records import Counts, Outcome, WorkerRecord
 from inferbus_workers.custom_metrics import CustomMetrics
 from inferbus_workers.devices.inventory import Devices
 from inferbus_workers.model import Model
+from inferbus_workers.tally import Tally
 
 log = logging.getLogger(__name__)
 
@@ -26,26 +27,34 @@ RETRY_S = 0.25
 
 class Reporter:
     def __init__(
-        self, registry: Registry, models: Mapping[str, Model], metrics: CustomMetrics, devices: Devices
+        self,
+        registry: Registry,
+        models: Mapping[str, Model],
+        metrics: CustomMetrics,
+        devices: Devices,
+        labels: Mapping[str, str],
+        memory_budget_bytes: int,
+        summarises_latency: bool,
     ) -> None:
+        self.id = secrets.token_hex(8)
         self.started = self.takes_orders = False
         self.outcomes: dict[str, Outcome] = {}
         self.fleet: FleetRecord | None = None
         self._metrics = metrics
         self._metrics_changed = False
         metrics.on_change = self._note_metrics
-        self.id = secrets.token_hex(8)
-        self.labels: dict[str, str] = {}
-        self.memory_budget_bytes = 0
+        self._labels = dict(labels)
+        self._memory_budget_bytes = memory_budget_bytes
         self._registry = registry
         self._models = models
         self._devices = devices
         self._state_changed, self._counted = asyncio.Event(), asyncio.Event()
         self._sequences = itertools.count()
         self._unsent: tuple[int, Counts] | None = None
+        self._last_sent: Counts = {}
         self._tasks: list[asyncio.Task[None]] = []
         self.note_state_change = self._state_changed.set
-        self.note_count = self._counted.set
+        self.tally = Tally(summarises_latency, self._counted.set)
 
     def start(self) -> None:
         self.note_state_change()
@@ -61,7 +70,7 @@ class Reporter:
 
     def _note_metrics(self) -> None:
         self._metrics_changed = True
-        self.note_count()
+        self._counted.set()
 
     async def _keep_announcing(self) -> None:
         reported = False
@@ -93,22 +102,14 @@ class Reporter:
                     await self._registry.put_metrics(self.id, self._metrics.as_json())
             except InferError:
                 self._metrics_changed = True
-                self.note_count()
+                self._counted.set()
             await asyncio.sleep(COUNT_EVERY_S)
 
     async def _send_counts(self) -> None:
-        self._unsent = self._unsent or (next(self._sequences), self._take_counts())
-        await self._registry.add_counts(self.id, *self._unsent)
-        self._unsent = None
-
-    def _take_counts(self) -> Counts:
-        counts: Counts = {}
-        for model in self._models.values():
-            for number, statistics in model.statistics.items():
-                waiting = sum(version.waiting for version in model.all_versions if version.number == number)
-                taken = statistics.take() | {WAITING: waiting}
-                counts.update({Counter(model.name, number, name): value for name, value in taken.items() if value})
-        return counts
+        sequence, counts = self._unsent = self._unsent or (next(self._sequences), self.tally.take())
+        if counts or self._last_sent:  # an empty report says that nothing waits any more
+            await self._registry.add_counts(self.id, sequence, counts)
+        self._unsent, self._last_sent = None, counts
 
     def _record(self) -> WorkerRecord:
         models = {name: model.record() for name, model in self._models.items()}
@@ -117,8 +118,8 @@ class Reporter:
             host=socket.gethostname(),
             started=self.started,
             models=models,
-            labels=self.labels,
-            memory_budget_bytes=self.memory_budget_bytes,
+            labels=self._labels,
+            memory_budget_bytes=self._memory_budget_bytes,
             devices=self._devices.records(),
             takes_orders=self.takes_orders,
             outcomes=dict(self.outcomes),

@@ -33,7 +33,6 @@ from inferbus_workers.reporter import Reporter
 from inferbus_workers.scheduling.version import ServedVersion
 from inferbus_workers.services import Services
 from inferbus_workers.sources.merged import SourceOptions, Sources
-from inferbus_workers.statistics import Statistics
 from inferbus_workers.tracing.tracer import Tracer
 
 log = logging.getLogger(__name__)
@@ -71,7 +70,10 @@ class Worker:
         self._sources = Sources(options.sources)
         metrics = CustomMetrics()
         devices = Devices(options.devices, options.cores)
-        self._reporter = Reporter(registry, self._models, metrics, devices)
+        fleet = options.fleet
+        self._reporter = Reporter(
+            registry, self._models, metrics, devices, fleet.labels, fleet.memory_bytes, options.summarises_latency
+        )
         self._gpu_monitor = GpuMonitor(devices, metrics, self._reporter.note_state_change)
         self._tracer = Tracer(TraceSettings(registry, options.tracing))
         self._services = Services(bus, registry, metrics, self._takes_calls, self._tracer)
@@ -88,13 +90,11 @@ class Worker:
             devices,
             tracer=self._tracer,
         )
-        new_statistics = partial(Statistics, self._reporter.note_count, options.summarises_latency)
-        fleet, view = options.fleet, View(registry, self._reporter.id)
-        self._reporter.labels, self._reporter.memory_budget_bytes = dict(fleet.labels), fleet.memory_bytes
+        view = View(registry, self._reporter.id)
         residency = Residency(self._all_versions, fleet.memory_bytes)
         devices.make_room = residency.free_gpu
         keeper = Keeper(self._models, bus, view, fleet.idle_unload_s)
-        self._builder = Builder(facilities, options.loading, residency, new_statistics, keeper.role_of, registry)
+        self._builder = Builder(facilities, options.loading, residency, self._reporter.tally, keeper.role_of, registry)
         judge = partial(why_unfit, fleet.labels, devices) if fleet.places else None
         self._loader = Loader(self._models, facilities, options.loading, self._builder, view, judge)
         self._control = Control(self._models, self._sources, self._loader, registry, self._reporter)

@@ -101,6 +101,7 @@ class Dormant(ServedVersion):
         else:
             self._held[delivery] = time.monotonic_ns()
             delivery.on_cancel = partial(self._cancel, delivery)
+            self.statistics.on_change()
             self.begin_waking()
 
     def schedule(self, delivery: Delivery, accepted: Accepted, arrived_ns: int) -> None:
@@ -113,15 +114,10 @@ class Dormant(ServedVersion):
     async def wake(self) -> None:
         """Raises `LoadError`."""
         self.awake = awake = await self._load()
-        self.config, self.signature, self.labels, self.load_s = (
-            awake.config,
-            awake.signature,
-            awake.labels,
-            awake.load_s,
-        )
+        self.config, self.signature, self.labels = awake.config, awake.signature, awake.labels
         self.decoupled, self.keeps_state, self.sweeps = awake.decoupled, awake.keeps_state, awake.sweeps
         awake.on_window_change = self._on_change
-        self.problem, self.used_at = "", time.monotonic()
+        self.problem, self.load_s, self.used_at = "", awake.load_s, time.monotonic()
 
     def sleep(self) -> "asyncio.Task[None]":
         """Only while it is not busy. The task ends when the memory is free."""

@@ -1,6 +1,7 @@
 """Decides, again and again, which of a worker's dormant versions should be awake."""
 
 import asyncio
+import itertools
 import time
 from collections.abc import Mapping
 
@@ -11,6 +12,7 @@ from inferbus_workers.fleet.view import View
 from inferbus_workers.model import Model
 
 BACKLOG_TICKS = 3  # a queue that stays for this many looks has outgrown the workers that have its model loaded
+QUIET_QUEUES_A_TICK = 10  # each costs two questions to NATS, so many idle models take turns
 
 
 class Keeper:
@@ -19,7 +21,8 @@ class Keeper:
         self._bus = bus
         self._view = view
         self._idle_unload_s = idle_unload_s
-        self._backlogs: dict[Model, int] = {}
+        self._backlogs: dict[Model, int] = {}  # for how many looks in a row
+        self._next_quiet = 0
 
     def role_of(self, model: Model, version: Dormant) -> Role:
         if replicas := version.terms.replicas:
@@ -52,18 +55,25 @@ class Keeper:
 
     async def help_out(self) -> None:
         """Load here too a model whose queue the other workers do not empty."""
-        standing_by = [
-            (model, version)
+        standing_by = {
+            model: version
             for model, _ in self._dormant()
             if isinstance(version := model.default, Dormant) and version.role is Role.ON_DEMAND
             if version.stands_by and not (version.awake or version.problem)
-        ]
-        backlogs = await asyncio.gather(*(self._bus.backlog(model.name) for model, _ in standing_by))
+        }
         before, self._backlogs = self._backlogs, {}
-        for (model, version), backlog in zip(standing_by, backlogs, strict=True):
-            self._backlogs[model] = before.get(model, 0) + 1 if backlog else 0
-            if self._backlogs[model] >= BACKLOG_TICKS and model.serving and version is model.default:
-                version.begin_waking()
+        asked = [model for model in before if model in standing_by]
+        asked += self._in_turn([model for model in standing_by if model not in before])
+        backlogs = await asyncio.gather(*(self._bus.backlog(model.name) for model in asked))
+        for model in itertools.compress(asked, backlogs):
+            self._backlogs[model] = before.get(model, 0) + 1
+            if self._backlogs[model] >= BACKLOG_TICKS and model.serving and standing_by[model] is model.default:
+                standing_by[model].begin_waking()
+
+    def _in_turn(self, quiet: list[Model]) -> list[Model]:
+        first = self._next_quiet if self._next_quiet < len(quiet) else 0
+        self._next_quiet = first + QUIET_QUEUES_A_TICK
+        return quiet[first : self._next_quiet]
 
     def _patience_s(self, version: Dormant) -> float:
         if version.role is Role.SPARE:
