@@ -123,6 +123,9 @@ class Models(Common):
     hang_timeout_secs: float = Field(
         600, ge=0, description="replace an instance that is this long in one batch; 0 never"
     )
+    load_timeout_secs: float = Field(
+        1800, ge=0, description="fail a load whose instances take this long to start and warm up; 0 never"
+    )
     model_config_name: str = Field("", description="prefer each model's configs/NAME.pbtxt to its config.pbtxt")
     model_load_thread_count: int = Field(4, ge=1, description="how many models may load at once")
     model_load_retry_count: int = Field(0, ge=0, description="how often to try again a model that cannot load")

@@ -53,6 +53,44 @@ def test_the_programs_that_a_model_starts_end_with_its_instance(repository, endi
         eventually(lambda: not is_running(program), patience_s=5)
 
 
+HANGS_WHILE_TOLD = """
+import os, time
+
+class TritonPythonModel:
+    def initialize(self, args):
+        self.flags = args["model_repository"]
+        self.hang_if("initialize")
+
+    def execute(self, requests):
+        self.hang_if("execute")
+
+    def hang_if(self, name):
+        if os.path.exists(f"{self.flags}/{name}"):
+            time.sleep(300)
+"""
+WARMS_UP = 'model_warmup { name: "w" inputs { key: "X" value { data_type: TYPE_FP32 dims: 1 zero_data: true } } }'
+
+
+def test_a_load_a_warm_up_or_a_restart_that_hangs_is_ended(repository, threads):
+    def load(name):
+        return server.post(f"/v2/repository/models/{name}/load")
+
+    for name, config in {"loading": BATCHED, "warming": BATCHED + WARMS_UP, "restarting": BATCHED}.items():
+        add_source(repository, name, HANGS_WHILE_TOLD, config)
+    (repository / "loading/initialize").touch(), (repository / "warming/execute").touch()
+    flags = "--model-control-mode=explicit", "--load-model=restarting", "--load-timeout-secs=4"
+    with serving("serve", repository, *flags) as server:
+        (repository / "restarting/initialize").touch()
+        server.descendants("restarting_0")[0].kill()
+        for answer in threads.map(load, ["loading", "warming"]):
+            assert "within 4 s; if it is slow and not hung, raise --load-timeout-secs" in answer.json["error"]
+        assert not (server.descendants("loading_0") or server.descendants("warming_0"))
+        (repository / "loading/initialize").unlink(), (repository / "restarting/initialize").unlink()
+        assert load("loading").status == 200
+        eventually(lambda: server.get("/v2/models/restarting/ready").status == 200)
+        assert "cannot restart restarting_0: version 1 did not load" in server.log
+
+
 STOPS_ITS_LOOP = """
 import sys, time
 import triton_python_backend_utils as pb_utils

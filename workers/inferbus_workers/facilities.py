@@ -27,3 +27,4 @@ class Facilities:
     devices: Devices = field(default_factory=Devices)
     hosts: Hosts = field(default_factory=dict)
     tracer: Tracer = field(default_factory=Tracer)
+    load_timeout_s: float = 0

@@ -55,6 +55,7 @@ class WorkerOptions:
     loading: LoadOptions = field(default_factory=LoadOptions)
     completes_configs: bool = True
     hang_timeout_s: float = 0
+    load_timeout_s: float = 0
     resource_limits: Mapping[str, int] | None = None  # none turns the rate limiter off
     cache: Store | None = None
     summarises_latency: bool = False
@@ -89,6 +90,7 @@ class Worker:
             self._reporter.note_state_change,
             devices,
             tracer=self._tracer,
+            load_timeout_s=options.load_timeout_s,
         )
         view = View(registry, self._reporter.id)
         residency = Residency(self._all_versions, fleet.memory_bytes)

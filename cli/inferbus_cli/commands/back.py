@@ -54,6 +54,7 @@ def new_worker(
         ),
         completes_configs=not (settings.disable_auto_complete_config or settings.strict_model_config),
         hang_timeout_s=settings.hang_timeout_secs,
+        load_timeout_s=settings.load_timeout_secs,
         resource_limits=None if settings.rate_limit == "off" else read_resources(settings.rate_limit_resource),
         cache=_store(settings.cache()),
         summarises_latency=read_metrics_config(settings.metrics_config).summary_latencies,

@@ -1,9 +1,10 @@
 """All the instances of one model version. It starts them, replaces any that die, and adds more where it may."""
 
 import asyncio
+import contextlib
 import logging
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from functools import partial
 from typing import Any
 
@@ -57,7 +58,7 @@ class InstanceGroup:
         self._lane_needs: dict[Lane, Need] = {}
         self._processes: set[InstanceProcess] = set()
         self._serving: dict[InstanceProcess, float] = {}  # since when
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = tasks.Pending()
         self._last_trouble = ""
 
     @property
@@ -76,7 +77,8 @@ class InstanceGroup:
         """Load every instance, or raise `LoadError` and leave none."""
         while True:
             try:
-                await self._start_all()
+                async with self._load_limit():
+                    await self._start_all()
                 return
             except BaseException as raised:
                 await self.stop()
@@ -124,8 +126,7 @@ class InstanceGroup:
 
     def keep_running(self, coroutine: Coroutine[Any, Any, None]) -> None:
         """Until it ends, or the group stops."""
-        self._tasks.add(task := tasks.spawn(coroutine))
-        task.add_done_callback(self._tasks.discard)
+        self._tasks.spawn(coroutine)
 
     async def add(self, plan: ProcessPlan) -> None:
         """Raises `LoadError` or `OSError`."""
@@ -172,6 +173,20 @@ class InstanceGroup:
         self.footprint.follow(self._processes)
         self.footprint.loaded()
 
+    @contextlib.asynccontextmanager
+    async def _load_limit(self) -> AsyncIterator[None]:
+        limit_s = self._facilities.load_timeout_s
+        try:
+            async with asyncio.timeout(limit_s or None) as limit:
+                yield
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            raise LoadError(
+                f"version {self._source.version} did not load and warm up within {limit_s:g} s; "
+                "if it is slow and not hung, raise --load-timeout-secs"
+            ) from None
+
     def _end_hung_processes(self) -> None:
         for process in self._serving:
             if any(lane.silent_s() > self._hang_timeout_s for lane in process.lanes):
@@ -205,8 +220,9 @@ class InstanceGroup:
     async def _start_process(self, plan: ProcessPlan) -> None:
         process = self._new_process(plan)
         try:
-            await process.open()
-            await self._start_opened(process)
+            async with self._load_limit():
+                await process.open()
+                await self._start_opened(process)
         except BaseException:
             await process.stop(0)
             raise
