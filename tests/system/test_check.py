@@ -222,7 +222,7 @@ def test_what_this_server_lacks_is_an_error_in_a_repository_and_a_warning_in_a_f
         (BATCHED.replace("[-1]", "[-1] allow_ragged_batch: true", 1) + DYNAMIC, "warning", []),
         (X_TO_Y + "optimization {\neager_batching: true }", "warning", [":4: optimization.eager_batching has no"]),
         ('input { name: "X" dims: 1 }', "warning", [":1: input 'X' has no data_type"]),
-        (BATCHED + DYNAMIC + parameter("inferbus.pad", "Z"), "error", [":5: inferbus.pad names 'Z'"]),
+        (BATCHED + DYNAMIC + parameter("inferbus.pad", "Z"), "error", [":5: parameter inferbus.pad names 'Z'"]),
         (X_TO_Y + parameter("path", "${dir}"), "error", [":3: '${dir}' is an unfilled"]),
         ('input { name: "X" data_type: ${t} dims: 1 }\n' + tensor("output", "Y", dims=[0]), "error", ["${t}", "[0]"]),
     ],

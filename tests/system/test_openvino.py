@@ -159,7 +159,7 @@ def test_by_default_the_instances_divide_the_cores_unpinned_and_at_full_precisio
         ("rankless", "rankless/1/model.xml: input 'X' has no known rank"),
         ("uncontrolled", "uncontrolled/1/model.xml: config.pbtxt adds the inputs ['N']"),
         ("corrupt", "corrupt/1/model.xml: OpenVINO cannot read it"),
-        ("gpu", "TARGET_DEVICE in config.pbtxt is 'GPU'"),
+        ("gpu", "TARGET_DEVICE is 'GPU'"),
     ],
 )
 def test_a_model_that_cannot_load_names_the_cause(server, model, words):

@@ -3,7 +3,8 @@ import torch
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 
 from inferbus.errors import invalid
-from inferbus_workers.backends.base import DeviceLost, OutOfDeviceMemory, device_error
+from inferbus_workers.backends.base import DeviceLost, OutOfDeviceMemory
+from inferbus_workers.backends.failures import device_error
 
 ILLEGAL = "an illegal memory access was encountered"
 

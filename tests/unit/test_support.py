@@ -8,7 +8,7 @@ from inferbus.protos import model_config_pb2
 from inferbus.registry.drift import is_watched
 from inferbus_workers.drift.parameters import read_drift_policy
 from inferbus_workers.safety import runs_at_most_once
-from inferbus_workers.support import ignored_fields, refuse_unsupported
+from inferbus_workers.support import ignored_fields, refuse_unsupported, unsupported
 from kit.repository import parameter
 
 PYTHON, ENSEMBLE = 'backend: "python" ', 'platform: "ensemble" ensemble_scheduling {} '
@@ -53,3 +53,10 @@ def test_a_parameter_that_is_no_usable_number_is_named_in_the_refusal(name, text
 @pytest.mark.parametrize(("text", "value"), [("4e9", 4 * 10**9), ("18446744073709551615", 2**64 - 1)])
 def test_a_whole_number_is_read_exactly(text, value):
     assert whole_number()(text) == value
+
+
+def test_each_refusal_has_its_place_and_sound_parameters_beside_it_have_none():
+    given = {"drift": "true", "drift_percent": 5, "replicas": 0, "load": "late", "process_group": "g"}
+    written = PYTHON + 'runtime: "x" ' + "".join(parameter(f"inferbus.{key}", value) for key, value in given.items())
+    places = [problem.at[-1] for problem in unsupported(config(written))]
+    assert places == ["runtime", "inferbus.replicas", "inferbus.load", "inferbus.process_group"]

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from inferbus.config.parameters import number, read_parameter
-from inferbus.errors import LoadError, quoted
-from inferbus_workers.backends.base import Config
+from inferbus.config.parameters import ParameterError, number, read_parameter
+from inferbus.errors import quoted
+from inferbus_workers.backends.base import Config, model_dims
 
 PAD, TRIM, MAX_WASTE = "inferbus.pad", "inferbus.pad.trim", "inferbus.pad.max_waste"
 DEFAULT_MAX_WASTE = 0.1
@@ -19,30 +19,31 @@ class Padding:
 
 
 def read_padding(config: Config) -> Padding | None:
-    written = {key: value["string_value"] for key, value in config["parameters"].items() if key.startswith(PAD)}
+    written = sorted(key for key in config["parameters"] if key.startswith(PAD))
     if not written:
         return None
-    if PAD not in written or written.keys() - {PAD, TRIM, MAX_WASTE}:
-        raise LoadError(f"the parameters are {sorted(written)}; expected {PAD}, and perhaps {TRIM} and {MAX_WASTE}")
+    if stray := [key for key in written if PAD not in written or key not in (PAD, TRIM, MAX_WASTE)]:
+        raise ParameterError(stray[0], f"cannot be used; expected {PAD}, and perhaps {TRIM} and {MAX_WASTE}")
     if "dynamic_batching" not in config or config["max_batch_size"] < 2:
-        raise LoadError(f"{PAD} needs dynamic_batching, and a max_batch_size of 2 or more")
+        raise ParameterError(PAD, "needs dynamic_batching, and a max_batch_size of 2 or more")
     fills = read_parameter(config, PAD, None, _fills, "inputs, each perhaps with a number, such as ids=1,mask") or {}
     inputs, outputs = _variable_axes(config["input"]), _variable_axes(config["output"])
     for tensor in config["input"]:
         if tensor["data_type"] == "TYPE_STRING" or tensor["optional"] or tensor["allow_ragged_batch"]:
             inputs.pop(tensor["name"], None)
-    trimmed = _entries(written[TRIM]) if TRIM in written else list(outputs)
+    trimmed = read_parameter(config, TRIM, list(outputs), _entries, "names with commas between")
     for key, names, known in ((PAD, list(fills) or [""], inputs), (TRIM, trimmed, outputs)):
         if stray := [name for name in names if name not in known]:
-            raise LoadError(f"{key} names {quoted(stray[0])}; expected tensors with a dimension of -1: {list(known)}")
+            raise ParameterError(
+                key, f"names {quoted(stray[0])}; expected tensors with a dimension of -1: {list(known)}"
+            )
     max_waste = read_parameter(config, MAX_WASTE, DEFAULT_MAX_WASTE, number(), "0 or more, such as 0.1")
     return Padding(fills, {name: inputs[name] for name in fills}, {name: outputs[name] for name in trimmed}, max_waste)
 
 
 def _variable_axes(tensors: list[Config]) -> dict[str, int]:
     """The first dimension of any size in each tensor, as the model sees it."""
-    shapes = {t["name"]: t["reshape"]["shape"] if "reshape" in t else t["dims"] for t in tensors}
-    return {name: 1 + shape.index(-1) for name, shape in shapes.items() if -1 in shape}
+    return {tensor["name"]: 1 + dims.index(-1) for tensor in tensors if -1 in (dims := model_dims(tensor))}
 
 
 def _entries(text: str) -> list[str]:

@@ -1,10 +1,15 @@
 """The parts of Triton's model configuration that this release does not act on. None is passed over in silence."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Callable, Iterator
+from functools import partial
 
+from inferbus.config.parameters import OWN_PREFIX, ParameterError
+from inferbus.config.problems import Problem, raise_any
 from inferbus.config.rules import is_ensemble
-from inferbus.errors import LoadError, quoted
+from inferbus.errors import quoted
 from inferbus.protos import Message
+from inferbus.registry.drift import SWITCH as DRIFT
 from inferbus_workers.backends.catalog import GPU_BACKENDS
 from inferbus_workers.devices.parameters import DEVICE_PARAMETERS, read_device_parameters
 from inferbus_workers.drift.parameters import DRIFT_PARAMETERS, read_drift_policy
@@ -40,30 +45,41 @@ _OWN_PARAMETERS = (
     *DEVICE_PARAMETERS,
     *DRIFT_PARAMETERS,
 )
+_READERS: tuple[Callable[[Message], object], ...] = (
+    runs_at_most_once,
+    terms.read_terms,
+    read_background_policy,
+    read_device_parameters,
+    read_drift_policy,
+    partial(hang_timeout_s, default_s=0),
+)
 
 
 def refuse_unsupported(config: Message) -> None:
+    raise_any(unsupported(config))
+
+
+def unsupported(config: Message) -> Iterator[Problem]:
     """Serving a model without these would give wrong answers, or skip a check that its owner relies on."""
     if agents := [agent.name for agent in config.model_repository_agents.agents]:
-        raise LoadError(f"model_repository_agents {agents} cannot be run; do their work beforehand, and remove them")
+        fix = "do their work beforehand, and remove them"
+        yield Problem(f"model_repository_agents {agents} cannot be run", fix, ("model_repository_agents",))
     if config.runtime:
-        raise LoadError(f"runtime {quoted(config.runtime)} cannot be used; remove it, and name a backend")
-    for tensor in (*config.input, *config.output):
-        if tensor.is_non_linear_format_io:
-            raise LoadError(f"tensor {quoted(tensor.name)} is_non_linear_format_io; build the plan with LINEAR tensors")
-        if tensor.is_shape_tensor and config.backend not in ("tensorrt", ""):
-            raise LoadError(
-                f"tensor {quoted(tensor.name)} is_shape_tensor, which only TensorRT plans have; remove that"
-            )
-    for key in config.parameters:
-        if key.startswith("inferbus.") and key not in _OWN_PARAMETERS and not key.startswith((PAD, RUN_IF)):
-            raise LoadError(f"parameter {quoted(key)} is not known; ours are {', '.join(_OWN_PARAMETERS)}")
-    runs_at_most_once(config)
-    terms.read_terms(config)
-    read_background_policy(config)
-    read_device_parameters(config)
-    read_drift_policy(config)
-    hang_timeout_s(config, 0)
+        yield Problem(f"runtime {quoted(config.runtime)} cannot be used", "remove it, and name a backend", ("runtime",))
+    for side in ("input", "output"):
+        for index, tensor in enumerate(getattr(config, side)):
+            what, at = f"tensor {quoted(tensor.name)}", (side, index)
+            if tensor.is_non_linear_format_io:
+                yield Problem(f"{what} is_non_linear_format_io", "build the plan with LINEAR tensors", at)
+            if tensor.is_shape_tensor and config.backend not in ("tensorrt", ""):
+                yield Problem(f"{what} is_shape_tensor, which only TensorRT plans have", "remove that", at)
+    for key in sorted(config.parameters):
+        at_key = ("parameters", key)
+        if key.startswith(OWN_PREFIX) and key not in _OWN_PARAMETERS and not key.startswith((PAD, RUN_IF)):
+            yield Problem(f"parameter {quoted(key)} is not known", f"ours are {', '.join(_OWN_PARAMETERS)}", at_key)
+        elif key in DRIFT_PARAMETERS and DRIFT not in config.parameters:
+            yield Problem(f"parameter {key} has no effect alone", f'set {DRIFT} to "true" too', at_key)
+    yield from _refused_values(config)
 
 
 def ignored_fields(config: Message) -> Iterator[str]:
@@ -82,6 +98,19 @@ def ignored_fields(config: Message) -> Iterator[str]:
         else RUN_IF
     )
     yield from (f"parameters.{key}" for key in sorted(config.parameters) if key.startswith(misplaced))
+
+
+def _refused_values(config: Message) -> Iterator[Problem]:
+    """A reader stops at its first refusal, so it is asked again without that parameter."""
+    rest = copy.deepcopy(config)
+    for read in _READERS:
+        while True:
+            try:
+                read(rest)
+                break
+            except ParameterError as error:
+                yield Problem.from_error(error, ("parameters", error.key), "remove it")
+                del rest.parameters[error.key]
 
 
 def _is_set(message: Message, path: str) -> bool:

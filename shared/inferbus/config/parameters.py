@@ -1,7 +1,7 @@
 """Reads the `parameters` of a config, which are all text. A config may be a message, or in Triton's JSON form."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from inferbus.errors import LoadError, quoted
@@ -9,7 +9,14 @@ from inferbus.errors import LoadError, quoted
 T = TypeVar("T")
 D = TypeVar("D")
 
+OWN_PREFIX = "inferbus."
 SWITCHES = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
+
+
+class ParameterError(LoadError):
+    def __init__(self, key: str, complaint: str) -> None:
+        super().__init__(f"parameter {key} {complaint}")
+        self.key = key
 
 
 def parameter_text(config: Any, key: str) -> str | None:
@@ -26,11 +33,16 @@ def read_parameter(config: Any, key: str, default: D, convert: Callable[[str], T
     try:
         return convert(text)
     except (ValueError, KeyError):
-        raise LoadError(f"parameter {key} is {quoted(text)}; expected {expected}") from None
+        raise ParameterError(key, f"is {quoted(text)}; expected {expected}") from None
 
 
 def read_switch(config: Any, key: str, default: bool = False) -> bool:
-    return read_parameter(config, key, default, lambda text: SWITCHES[text.lower()], "true or false")
+    return read_parameter(config, key, default, one_of(SWITCHES), "true or false")
+
+
+def one_of(meanings: Mapping[str, T]) -> Callable[[str], T]:
+    """Its keys are in lower case, and the text may be in any."""
+    return lambda text: meanings[text.lower()]
 
 
 def number(allowed: Callable[[float], bool] = lambda value: value >= 0) -> Callable[[str], float]:

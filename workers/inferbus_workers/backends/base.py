@@ -1,7 +1,6 @@
 """What a backend is. It sees arrays, never queues or transports."""
 
 import enum
-import re
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -22,18 +21,6 @@ BACKEND_VARIABLES = (DEFAULT_MAX_BATCH_VARIABLE, PLUGINS_VARIABLE, VERSION_COMPA
 
 Arrays = dict[str, Array]
 Config = dict[str, Any]  # in Triton's JSON form
-
-# The runtimes pass on CUDA's own words for an error, or its name in the runtime or the driver API.
-_STICKY = re.compile(
-    r"illegal memory access|illegal instruction was|device-side assert|misaligned address|unspecified launch failure"
-    r"|launch timed out|hardware stack error|invalid program counter|on global/shared address space"
-    r"|uncorrectable (ECC|NVLink) error"
-    r"|CUDA_ERROR_(ILLEGAL_|MISALIGNED_ADDRESS|LAUNCH_FAILED|LAUNCH_TIMEOUT|ASSERT|ECC_UNCORRECTABLE)"
-)
-_EXHAUSTED = re.compile(
-    r"(?i:cuda)[^\n]*out of memory|Out of memory allocating|OutOfMemory|CU(BLAS|DNN)_STATUS_\w*ALLOC\w*_FAILED"
-    r"|Failed to allocate memory for requested buffer|Available memory of \d+ is smaller than requested"
-)
 
 
 @dataclass(frozen=True)
@@ -128,6 +115,12 @@ class Backend(Protocol):
     def stop(self) -> None: ...
 
 
+def model_dims(tensor: Config) -> list[int]:
+    """As the model sees them, without the batch dimension."""
+    dims: list[int] = tensor["reshape"]["shape"] if "reshape" in tensor else tensor.get("dims", [])
+    return dims
+
+
 def added_inputs(config: Config) -> list[str]:
     """The inputs that the server gives a model beside those of its requests."""
     sequences = config.get("sequence_batching", {})
@@ -141,31 +134,6 @@ def added_inputs(config: Config) -> list[str]:
 def added_outputs(config: Config) -> list[str]:
     """The outputs that the server asks of a model for itself."""
     return [state["output_name"] for state in config.get("sequence_batching", {}).get("state", ())]
-
-
-def device_error(error: BaseException) -> DeviceError | None:
-    """Recognise the GPU's failure in an exception of torch, CuPy, ONNX Runtime or TensorRT, or in what caused it.
-
-    Ask only about an instance on a GPU: ONNX Runtime uses the same words when the host's memory runs out.
-    """
-    chain: list[BaseException] = []
-    link: BaseException | None = error
-    while link is not None and link not in chain:
-        chain.append(link)
-        link = link.__cause__ or link.__context__
-    found: list[DeviceError] = []
-    for link in chain:
-        if isinstance(link, DeviceError):
-            found.append(link)
-        # Other types are left out because they often quote a request, whose sender must not end a process by its words.
-        elif isinstance(link, RuntimeError | MemoryError) or type(link).__name__ in (
-            "Fail",
-            "RuntimeException",
-            "EPFail",
-        ):
-            for words, kind in ((_STICKY, DeviceLost), (_EXHAUSTED, OutOfDeviceMemory)):
-                found += [kind(line.strip()) for line in str(link).splitlines() if words.search(line)]
-    return max(found, key=lambda failure: isinstance(failure, DeviceLost), default=None)
 
 
 def describe_exception(error: BaseException, spec: ModelSpec) -> str:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from inferbus.datatypes import to_config_type
 from inferbus.errors import LoadError, quoted
-from inferbus_workers.backends.base import DEFAULT_MAX_BATCH_VARIABLE, Config, added_inputs, added_outputs
+from inferbus_workers.backends.base import DEFAULT_MAX_BATCH_VARIABLE, Config, added_inputs, added_outputs, model_dims
 
 
 class Declared(NamedTuple):
@@ -57,8 +57,7 @@ def check(config: Config, inputs: Sequence[Declared], outputs: Sequence[Declared
                 raise LoadError(
                     f"{what} is {to_config_type(found.datatype)}, but config.pbtxt says {tensor['data_type']}"
                 )
-            dims = tensor["reshape"]["shape"] if "reshape" in tensor else tensor["dims"]
-            shape = [-1] if tensor.get("allow_ragged_batch") else batch + dims
+            shape = [-1] if tensor.get("allow_ragged_batch") else batch + model_dims(tensor)
             if found.shape is None or tensor["name"] in scattered:
                 continue
             if not _can_take(found.shape, shape, config["max_batch_size"]):
@@ -79,10 +78,7 @@ def _leaves_batching_open(config: Config, declared: Sequence[Declared]) -> bool:
     """Whether no written dims include the batch dimension, which is how a config turns batching off."""
     ranks = {tensor.name: len(tensor.shape or ()) for tensor in declared}
     written = [tensor for tensor in (*config["input"], *config["output"]) if tensor["dims"]]
-    return all(
-        len(tensor["reshape"]["shape"] if "reshape" in tensor else tensor["dims"]) + 1 == ranks.get(tensor["name"])
-        for tensor in written
-    )
+    return all(len(model_dims(tensor)) + 1 == ranks.get(tensor["name"]) for tensor in written)
 
 
 def _fill(tensor: Config, declared: Declared, batches: bool) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from inferbus.config.parameters import OWN_PREFIX
 from inferbus.errors import quoted
 from inferbus.logs import own_logger
 from inferbus_workers.backends.base import ModelSpec
@@ -22,6 +23,6 @@ def warn_of_ignored(spec: ModelSpec, reasons: Mapping[str, str]) -> None:
 
 def warn_of_others(spec: ModelSpec, *known: str) -> None:
     """A known name that ends with a dot stands for all that begin with it."""
-    prefixes = ("inferbus.", *(name for name in known if name.endswith(".")))
+    prefixes = (OWN_PREFIX, *(name for name in known if name.endswith(".")))
     others = [key for key in spec.config["parameters"] if key not in known and not key.startswith(prefixes)]
-    warn_of_ignored(spec, dict.fromkeys(others, f"this backend reads {', '.join(known)}"))
+    warn_of_ignored(spec, dict.fromkeys(others, f"this backend reads {', '.join(known) or 'none'}"))

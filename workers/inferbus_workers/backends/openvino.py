@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from inferbus.arrays import DTYPES, Array, datatype_of
+from inferbus.config.parameters import ParameterError
 from inferbus.errors import LoadError, invalid, quoted
 from inferbus_workers.backends import completion
 from inferbus_workers.backends.base import Arrays, Config, Item, ModelSpec
@@ -27,10 +28,8 @@ class OpenVinoBackend:
             try:
                 self._core.add_extension(library)
             except RuntimeError as error:
-                raise LoadError(
-                    f"parameter CPU_EXTENSION_PATH in config.pbtxt is {quoted(library)}; "
-                    f"expected the path of an OpenVINO extension: {cause_of(error)}"
-                ) from None
+                expected = f"expected the path of an OpenVINO extension: {cause_of(error)}"
+                raise ParameterError("CPU_EXTENSION_PATH", f"is {quoted(library)}; {expected}") from None
         self._model = Model(self._core, spec)
         self._instance = threading.local()  # a request object serves one call at a time, and holds the model's state
 

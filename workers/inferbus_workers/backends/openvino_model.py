@@ -3,7 +3,7 @@
 from typing import Any
 
 from inferbus.errors import LoadError, quoted
-from inferbus_workers.backends.base import Config, ModelSpec, added_inputs, added_outputs
+from inferbus_workers.backends.base import Config, ModelSpec, added_inputs, added_outputs, model_dims
 from inferbus_workers.backends.completion import Declared
 from inferbus_workers.backends.openvino_runtime import ov
 from inferbus_workers.backends.openvino_settings import is_yes
@@ -46,8 +46,7 @@ class Model:
         for name, place in self.inputs.items():
             if name in not_in_rows or not (saved := _shape_of(self.graph.input(place))):
                 continue
-            shape, tensor = list(saved), written.get(name, {})
-            dims = tensor["reshape"]["shape"] if "reshape" in tensor else tensor.get("dims", [])
+            shape, dims = list(saved), model_dims(written.get(name, {}))
             if self._takes_dims and 0 < len(dims) <= len(shape):
                 shape[-len(dims) :] = dims
             if size and len(dims) < len(shape) and shape[0] != -1 and not shape[0] == size == 1:

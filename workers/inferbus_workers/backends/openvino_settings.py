@@ -1,6 +1,7 @@
 """Turns the parameters of Triton's OpenVINO backend into the runtime's properties."""
 
-from inferbus.errors import LoadError, quoted
+from inferbus.config.parameters import SWITCHES, ParameterError, one_of, read_parameter
+from inferbus.errors import quoted
 from inferbus_workers.backends.base import ModelSpec
 from inferbus_workers.backends.ignored import warn_of_ignored
 
@@ -11,16 +12,15 @@ _IGNORED = {
     "CPU_THROUGHPUT_STREAMS": "it is now NUM_STREAMS",
     "ENFORCE_BF16": "it is now HINT_BF16",
 }
-_HINTS = ("LATENCY", "THROUGHPUT", "CUMULATIVE_THROUGHPUT")
+# The last means the same as the one before, on one device.
+_HINTS = {"": "", "latency": "LATENCY", "throughput": "THROUGHPUT", "cumulative_throughput": "THROUGHPUT"}
+_YES_OR_NO = one_of(SWITCHES | {"yes": True, "no": False, "": False})
 
 
 def compile_properties(spec: ModelSpec) -> dict[str, object]:
     warn_of_ignored(spec, _IGNORED)
     if (device := spec.parameter("TARGET_DEVICE") or "CPU").upper() not in ("CPU", "AUTO"):
-        raise LoadError(
-            f"parameter TARGET_DEVICE in config.pbtxt is {quoted(device)}, "
-            "but this release runs models on the CPU; remove it"
-        )
+        raise ParameterError("TARGET_DEVICE", f"is {quoted(device)}, but OpenVINO runs only on the CPU here; remove it")
     threads = spec.whole_parameter("INFERENCE_NUM_THREADS", 0) or spec.cores
     properties: dict[str, object] = {
         "INFERENCE_NUM_THREADS": threads,
@@ -28,17 +28,14 @@ def compile_properties(spec: ModelSpec) -> dict[str, object]:
         # Left alone, the runtime drops to bfloat16 on some CPUs, and answers would differ between workers.
         "INFERENCE_PRECISION_HINT": "bf16" if is_yes(spec, "HINT_BF16") else "f32",
     }
-    if hint := (spec.parameter("PERFORMANCE_HINT") or "").upper():
-        if hint not in _HINTS:
-            raise LoadError(f"parameter PERFORMANCE_HINT in config.pbtxt is {quoted(hint)}; expected one of {_HINTS}")
-        properties["PERFORMANCE_HINT"] = hint.removeprefix("CUMULATIVE_")  # the same thing, on one device
-    if (spec.parameter("NUM_STREAMS") or "").upper() in ("AUTO", "NUMA"):
-        properties["NUM_STREAMS"] = str(spec.parameter("NUM_STREAMS")).upper()
+    if hint := read_parameter(spec.config, "PERFORMANCE_HINT", "", one_of(_HINTS), "LATENCY or THROUGHPUT"):
+        properties["PERFORMANCE_HINT"] = hint
+    if (named := (spec.parameter("NUM_STREAMS") or "").upper()) in ("AUTO", "NUMA"):
+        properties["NUM_STREAMS"] = named
     elif streams := spec.whole_parameter("NUM_STREAMS", 0 if hint else min(spec.lanes, threads)):
         properties["NUM_STREAMS"] = str(streams)
     return properties
 
 
 def is_yes(spec: ModelSpec, key: str) -> bool:
-    text = (spec.parameter(key) or "no").lower()
-    return text == "yes" if text in ("yes", "no") else spec.switch_parameter(key, False)
+    return read_parameter(spec.config, key, False, _YES_OR_NO, "yes or no")

@@ -17,7 +17,7 @@ from inferbus_workers.backends.cuda.torch_runner import TorchRunner
 from inferbus_workers.backends.ignored import warn_of_others
 from inferbus_workers.backends.joining import Joiner
 from inferbus_workers.backends.strings import decode_strings
-from inferbus_workers.backends.torch_programs import Compiled, load_program
+from inferbus_workers.backends.torch_programs import Compiled, Exported, load_program
 
 _PARAMETERS = ("INTRA_OP_THREAD_COUNT", "INTER_OP_THREAD_COUNT", "INFERENCE_MODE", "DISABLE_OPTIMIZED_EXECUTION")
 
@@ -53,6 +53,10 @@ class TorchBackend:
                 with_graphs = False
                 warn_of_no_graphs(self._spec, "a compiled .pt2 waits for the GPU as it runs")
             self._gpu.start(config, self._program.run, with_graphs)
+
+    def unchecked_tensors(self) -> tuple[list[completion.Declared], list[completion.Declared]] | None:
+        """For `inferbus check`: an exported .pt2 starts on names alone, and refuses a wrong type or shape later."""
+        return self._program.describe_bound() if isinstance(self._program, Exported) else None
 
     def execute(self, batch: Sequence[Item]) -> list[Arrays]:
         if self._gpu is None:

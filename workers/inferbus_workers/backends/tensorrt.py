@@ -14,17 +14,16 @@ from inferbus_workers.backends import completion
 from inferbus_workers.backends.base import PLUGINS_VARIABLE, Arrays, Config, Item, ModelSpec, added_inputs
 from inferbus_workers.backends.cuda.device import Device
 from inferbus_workers.backends.cuda.graphs import Graphs
-from inferbus_workers.backends.cuda.lanes import Turns, device_errors
+from inferbus_workers.backends.cuda.lanes import FreeList, device_errors
 from inferbus_workers.backends.cuda.plan import Plan, Port
 from inferbus_workers.backends.cuda.plan_instance import PlanInstance, Tensors
-from inferbus_workers.backends.ignored import warn_of_ignored
+from inferbus_workers.backends.ignored import warn_of_others
 from inferbus_workers.backends.joining import Joiner
 
 
 class TensorRtBackend:
     def __init__(self, spec: ModelSpec) -> None:
-        unread = [key for key in spec.config["parameters"] if not key.startswith("inferbus.")]
-        warn_of_ignored(spec, dict.fromkeys(unread, "this backend reads none"))
+        warn_of_others(spec)
         self._spec = spec
         self._device = Device(spec)  # first, since TensorRT crashes where there is no GPU
         _load_plugins()
@@ -51,7 +50,7 @@ class TensorRtBackend:
         self._check(config)
         self._joiner = Joiner(config, device.join)
         with device_errors():
-            self._instances = Turns(
+            self._instances = FreeList(
                 PlanInstance(plan, device, self._profiles, Graphs(spec, config) if device.settings.graphs else None)
                 for _ in range(spec.instances)
             )

@@ -128,6 +128,14 @@ class Exported(_Flat):
         )
         return inputs, outputs
 
+    def describe_bound(self) -> tuple[list[Declared], list[Declared]]:
+        """Under the names of the config that it was bound to."""
+        inputs, outputs = self.describe()
+        return (
+            [tensor._replace(name=name) for name, tensor in zip(self._inputs, inputs, strict=True)],
+            [outputs[place]._replace(name=name) for name, place in self._outputs.items()],
+        )
+
     def _declared(self, name: str, value: Any) -> Declared:
         if not isinstance(value, torch.Tensor) or str(value.dtype) not in _DATATYPES:
             raise LoadError(f"{self._file}: {name} is {quoted(value)}, which is not a tensor that a request can carry")

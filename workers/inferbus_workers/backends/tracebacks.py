@@ -28,19 +28,24 @@ def log_exception(error: BaseException) -> None:
     _log.log(logging.ERROR, "%s", text.rstrip(), stacklevel=2)
 
 
+def causes_of(error: BaseException, suppressed_too: bool = False) -> list[BaseException]:
+    """The exception itself comes first."""
+    chain: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and not any(link is seen for seen in chain):
+        chain.append(link)
+        link = link.__cause__ or (link.__context__ if suppressed_too or not link.__suppress_context__ else None)
+    return chain
+
+
 def _log_for_thread(ended: threading.ExceptHookArgs) -> None:
     if ended.exc_value is not None and not isinstance(ended.exc_value, SystemExit):
         log_exception(ended.exc_value)
 
 
 def _without_messages(error: BaseException) -> str:
-    chain: list[BaseException] = []
-    link: BaseException | None = error
-    while link is not None and not any(link is seen for seen in chain):
-        chain.append(link)
-        link = link.__cause__ or (None if link.__suppress_context__ else link.__context__)
     return "\nThat led to:\n".join(
         f"Traceback (most recent call last):\n{''.join(traceback.format_tb(link.__traceback__))}"
         f"{type(link).__name__} {WITHHELD}"
-        for link in reversed(chain)
+        for link in reversed(causes_of(error))
     )

@@ -5,13 +5,12 @@ import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from inferbus.config.problems import FieldPath, Problem, choose_among
 from inferbus.datatypes import from_config_type, to_config_type
 from inferbus.errors import LoadError, quoted
 from inferbus_workers.backends import completion
-from inferbus_workers.backends.base import Backend, Config, ModelSpec
+from inferbus_workers.backends.base import Backend, Config, ModelSpec, model_dims
 from inferbus_workers.backends.catalog import BACKENDS
 from inferbus_workers.backends.completion import Declared
 from inferbus_workers.repository import CONFIG_FILE
@@ -31,7 +30,7 @@ def mismatches(backend: Backend, config: Config, spec: ModelSpec) -> Iterator[Pr
         found = list(_one_by_one(judge, config, _declared(backend, config), spec)) if judges_alone else []
         at = place_in_config(refusal, config) or ("input",)
         yield from found or [Problem.from_error(refusal, at, "make the config's tensors match the model's")]
-    elif declared := _bound_by_position(backend, config):
+    elif declared := _unchecked(backend):
         inputs, outputs = (list(declared[side].values()) for side in _SIDES)
         judge = partial(completion.check, inputs=inputs, outputs=outputs, file=spec.file)
         yield from _one_by_one(judge, config, declared, spec)
@@ -105,22 +104,20 @@ def _declared(backend: Backend, config: Config) -> Tensors:
     batch = [-1] if filled["max_batch_size"] else []
     return {
         side: {
-            t["name"]: Declared(
-                t["name"],
-                from_config_type(t["data_type"]),
-                batch + (t["reshape"]["shape"] if "reshape" in t else t["dims"]) or None,
-            )
+            t["name"]: Declared(t["name"], from_config_type(t["data_type"]), batch + model_dims(t) or None)
             for t in filled[side]
         }
         for side in _SIDES
     }
 
 
-def _bound_by_position(backend: Backend, config: Config) -> Tensors:
-    """An exported .pt2 starts on its tensors' names alone, and would refuse a wrong type or shape at each request."""
-    program: Any = getattr(backend, "_program", None)
-    if not hasattr(program, "_inputs") or not (declared := _declared(backend, config)):
+def _unchecked(backend: Backend) -> Tensors:
+    """The tensors that a backend knows of, but did not hold the config to as it started."""
+    try:
+        sides = getattr(backend, "unchecked_tensors", lambda: None)() or ()
+    except LoadError:  # some are not tensors
         return {}
-    places = {"input": {name: place for place, name in enumerate(program._inputs)}, "output": program._outputs}
-    ordered = {side: list(declared[side].values()) for side in _SIDES}
-    return {side: {name: ordered[side][at]._replace(name=name) for name, at in places[side].items()} for side in _SIDES}
+    return {
+        side: {tensor.name: tensor._replace(shape=tensor.shape or None) for tensor in tensors}
+        for side, tensors in zip(_SIDES, sides, strict=False)
+    }

@@ -1,34 +1,24 @@
-"""What can be said of a config by itself, beyond Triton's rules: what we refuse or ignore, and what will not batch."""
+"""What can be said of a config by itself, beyond Triton's rules: what we ignore, and what will not batch."""
 
 from collections.abc import Iterator
 from functools import cache
 
 from inferbus.config.as_json import config_to_json
-from inferbus.config.problems import FieldPath, Problem
+from inferbus.config.parameters import ParameterError
+from inferbus.config.problems import Problem
 from inferbus.config.rules import is_ensemble
-from inferbus.errors import LoadError, quoted
+from inferbus.errors import quoted
 from inferbus.protos import Message, model_config_pb2
 from inferbus_workers.devices.inventory import ON_CPU_FLAG, Devices
 from inferbus_workers.padding import PAD, read_padding
-from inferbus_workers.support import ignored_fields, refuse_unsupported
-
-
-def unsupported(config: Message) -> Iterator[Problem]:
-    """A server stops at its first refusal. Asking about each part in turn finds the others, and their lines."""
-    if not (first := _refusal(config)):
-        return
-    places = {refusal: at for at, part in reversed(list(_parts(config))) if (refusal := _refusal(part))}
-    for refusal, at in ({first: ()} | places).items():
-        yield Problem.from_error(refusal, at, "remove it")
+from inferbus_workers.support import ignored_fields
 
 
 def padding_problems(config: Message) -> Iterator[Problem]:
     try:
         read_padding(config_to_json(config))
-    except LoadError as error:
-        keys = sorted(key for key in config.parameters if key.startswith(PAD))
-        blamed = next((key for key in reversed(keys) if str(error).startswith(f"{key} ")), keys[0])
-        yield Problem.from_error(error, ("parameters", blamed), "correct the config, or remove the parameter")
+    except ParameterError as error:
+        yield Problem.from_error(error, ("parameters", error.key), "correct the config, or remove the parameter")
 
 
 def without_effect(config: Message) -> Iterator[Problem]:
@@ -76,7 +66,7 @@ def _devices() -> Devices:
 def _unequal_shapes(config: Message) -> Iterator[Problem]:
     try:
         padding = read_padding(config_to_json(config))
-    except LoadError:  # `padding_problems` reports it
+    except ParameterError:  # `padding_problems` reports it
         return
     for index, tensor in enumerate(config.input):
         padded = bool(padding and tensor.name in padding.fills)
@@ -86,23 +76,3 @@ def _unequal_shapes(config: Message) -> Iterator[Problem]:
             if not padded and tensor.data_type != model_config_pb2.TYPE_STRING:
                 fix = f"name it in the {PAD} parameter, {fix}"
             yield Problem(message, fix, ("input", index, "dims"))
-
-
-def _refusal(config: Message) -> str:
-    try:
-        refuse_unsupported(config)
-    except LoadError as error:
-        return str(error)
-    return ""
-
-
-def _parts(config: Message) -> Iterator[tuple[FieldPath, Message]]:
-    """Configs that each keep one field, or one item of a repeated field, and the backend that gives it meaning."""
-    for field, value in config.ListFields():
-        pieces: dict[FieldPath, object] = {(field.name,): value}
-        if field.message_type and field.message_type.GetOptions().map_entry:
-            pieces = {(field.name, key): {key: value[key]} for key in sorted(value)}
-        elif field.is_repeated:
-            pieces = {(field.name, index): [item] for index, item in enumerate(value)}
-        for at, piece in pieces.items():
-            yield at, type(config)(**{"backend": config.backend, field.name: piece})

@@ -1,16 +1,14 @@
 """Checks one config: by itself, or with the files of a version that it describes."""
 
 import copy
-import importlib.util
 from pathlib import Path
 
 from inferbus.config.as_json import config_from_json, config_to_json
 from inferbus.config.problems import Problem
 from inferbus.config.rules import config_problems, fill_defaults, is_ensemble
-from inferbus.errors import LoadError, quoted
-from inferbus.extras import install_command
+from inferbus.errors import LoadError
 from inferbus.protos import Message
-from inferbus_workers.backends.catalog import BACKENDS, fill_backend, model_file
+from inferbus_workers.backends.catalog import fill_backend, missing_runtime, model_file
 from inferbus_workers.checking import settings
 from inferbus_workers.checking.data_files import data_file_problems, missing_labels
 from inferbus_workers.checking.findings import ConfigFile, Severity
@@ -18,6 +16,7 @@ from inferbus_workers.checking.probe import probe
 from inferbus_workers.checking.python_source import source_problems
 from inferbus_workers.checking.verdict import Verdict
 from inferbus_workers.repository import name_problems
+from inferbus_workers.support import unsupported
 from inferbus_workers.trial import lone_spec
 
 
@@ -30,7 +29,7 @@ def check_alone(file: ConfigFile) -> Message:
     if config.backend or config.platform or is_ensemble(config):
         _choose_backend(file, config, file.path.parent, "error" if is_ensemble(config) else "warning")
     fill_defaults(config)
-    file.report("warning", settings.unsupported(config))
+    file.report("warning", unsupported(config))
     _apply_rules(file, config, is_complete=is_ensemble(config))
     return config
 
@@ -44,7 +43,7 @@ def check_version(file: ConfigFile, name: str, folder: Path, version: int) -> tu
     has_files = (folder / str(version)).is_dir()
     has_backend = (has_files or is_ensemble(config)) and _choose_backend(file, config, folder / str(version), "error")
     fill_defaults(config)
-    file.report("error", settings.unsupported(config))
+    file.report("error", unsupported(config))
     file.report("error", data_file_problems(config, folder))
     file.report("warning", missing_labels(config, folder))
     file.report("warning", settings.missing_gpus(config))
@@ -100,14 +99,12 @@ def _read_file(file: ConfigFile, config: Message, folder: Path, version: int) ->
         message, _, fix = str(error).rpartition(". ")
         file.report("error", [Problem(message or fix, fix, ("default_model_filename",))])
         return Verdict()
-    info = BACKENDS[config.backend]
     if config.backend == "tensorrt":
         message = "was not read, since only the GPU that a plan was built for can read it"
         file.report("warning", [Problem(message, "load it there with inferbus serve")], path)
         return Verdict()
-    if info.runtime and importlib.util.find_spec(info.runtime) is None:
-        message = f"was not read, since the {config.backend} backend needs the {quoted(info.extra)} extra"
-        file.report("warning", [Problem(message, f"run: {install_command(info.extra)}")], path)
+    if missing := missing_runtime(config.backend):
+        file.report("warning", [Problem.from_error(f"was not read, since {missing}", (), "install it")], path)
         return Verdict()
     has_own_python = config.backend == "python" and "EXECUTION_ENV_PATH" in config.parameters  # with its own syntax
     if path.suffix == ".py" and not has_own_python and (problems := list(source_problems(path))):

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from inferbus.config.parameters import number, parameter_text, read_parameter, read_switch, whole_number
+from inferbus.config.parameters import ParameterError, number, parameter_text, read_parameter, read_switch, whole_number
 from inferbus.config.rules import MAX_INSTANCES
-from inferbus.errors import LoadError
 from inferbus.protos import Message
 
 LATENCY_TARGET = "inferbus.latency_target_ms"
@@ -40,11 +39,13 @@ def read_device_parameters(config: Message) -> DeviceParameters:
         read_parameter(config, SHRINK_AFTER, 30, positive, "seconds, above 0"),
     )
     if read.max_instances and config.HasField("sequence_batching"):
-        raise LoadError(f"{MOST_INSTANCES} cannot be used with sequence_batching, which keeps its instances; remove it")
+        raise ParameterError(
+            MOST_INSTANCES, "cannot be used with sequence_batching, which keeps its instances; remove it"
+        )
     if 0 < read.max_instances < sum(group.count for group in config.instance_group if not group.passive):
-        raise LoadError(f"{MOST_INSTANCES} is below the count in instance_group, which is the minimum; raise it")
+        raise ParameterError(MOST_INSTANCES, "is below the count in instance_group, which is the minimum; raise it")
     if read.process_group and config.backend == "python":
-        raise LoadError(f"{PROCESS_GROUP} cannot be used by a Python model, which needs its own process; remove it")
+        raise ParameterError(PROCESS_GROUP, "cannot be used by a Python model, which needs its own process; remove it")
     if read.cpu_fallback and config.backend == "tensorrt":
-        raise LoadError(f"{CPU_FALLBACK} cannot be used by a TensorRT plan, which runs only on a GPU; remove it")
+        raise ParameterError(CPU_FALLBACK, "cannot be used by a TensorRT plan, which runs only on a GPU; remove it")
     return read

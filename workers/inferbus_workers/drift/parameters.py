@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from inferbus.config.parameters import number, read_parameter, read_switch, whole_number
-from inferbus.errors import LoadError
 from inferbus.protos import Message
 from inferbus.registry.drift import SWITCH
 
@@ -23,6 +22,4 @@ def read_drift_policy(config: Message) -> DriftPolicy | None:
     percent = read_parameter(config, PERCENT, 10, number(lambda n: 0.001 <= n <= 100), "a number from 0.001 to 100")
     expected = f"a whole number from {MIN_WINDOW} to {MAX_WINDOW}"
     window = read_parameter(config, WINDOW, 1000, whole_number(MIN_WINDOW, MAX_WINDOW), expected)
-    if (given := [key for key in DRIFT_PARAMETERS if key in config.parameters]) and SWITCH not in given:
-        raise LoadError(f'parameter {given[0]} has no effect alone; set {SWITCH} to "true" too')
     return DriftPolicy(percent / 100, window) if read_switch(config, SWITCH) else None

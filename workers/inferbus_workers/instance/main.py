@@ -20,9 +20,9 @@ from inferbus_workers.backends.base import (
     ModelSpec,
     OutOfDeviceMemory,
     describe_exception,
-    device_error,
 )
 from inferbus_workers.backends.catalog import create_backend
+from inferbus_workers.backends.failures import device_error
 from inferbus_workers.backends.tracebacks import log_exception, withhold_messages
 from inferbus_workers.instance.executor import Executor
 from inferbus_workers.instance.frames import Execute, Fatal, Load, Loaded

@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 
 from inferbus.errors import Code, InferError, quoted
 from inferbus.logs import own_logger
-from inferbus_workers.backends.base import Arrays, DeviceLost, Item, Later, ModelSpec, OutOfDeviceMemory, device_error
+from inferbus_workers.backends.base import Arrays, DeviceLost, Item, Later, ModelSpec, OutOfDeviceMemory
+from inferbus_workers.backends.failures import device_error
 
 _log = own_logger("inferbus.backend")
 

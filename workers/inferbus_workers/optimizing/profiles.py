@@ -7,7 +7,7 @@ import numpy as np
 
 from inferbus.errors import SetupError, quoted
 from inferbus.samples.requests import Sample
-from inferbus_workers.backends.base import Config
+from inferbus_workers.backends.base import Config, model_dims
 from inferbus_workers.optimizing.job import Bounds
 
 _SHAPE = r"\d{1,9}(?:x\d{1,9})*"
@@ -30,7 +30,7 @@ def profile_for(config: Config, given: dict[str, Bounds], samples: Sequence[Samp
         raise SetupError(f"--shape names {quoted(unknown[0])}, but the model's inputs are {names}")
     profile, lacking = {}, []
     for tensor in config["input"]:
-        name, dims = tensor["name"], tensor["reshape"]["shape"] if "reshape" in tensor else tensor["dims"]
+        name, dims = tensor["name"], model_dims(tensor)
         least, most = [1] * bool(rows) + dims, [rows] * bool(rows) + dims
         if name in given:
             profile[name] = _checked(name, given[name], most, rows)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from google.protobuf import text_format
 
+from inferbus.config.parameters import OWN_PREFIX
 from inferbus.config.rules import fill_defaults
 from inferbus.config.text import parse_config, read_text
 from inferbus.errors import SetupError
@@ -65,7 +66,7 @@ class Original:
         for field in ("execution_accelerators", "graph"):
             if config.optimization.HasField(field):
                 config.optimization.ClearField(field)
-        for key in [key for key in config.parameters if not key.startswith("inferbus.")]:
+        for key in [key for key in config.parameters if not key.startswith(OWN_PREFIX)]:
             del config.parameters[key]
         on_gpus = [copy.deepcopy(group) for group in config.instance_group if group.kind != group.KIND_CPU]
         config.ClearField("instance_group")

@@ -12,7 +12,7 @@ from inferbus.arrays import Array
 from inferbus.errors import LoadError
 from inferbus.extras import install_command
 from inferbus_workers.backends.base import Arrays, ModelSpec
-from inferbus_workers.backends.cuda.lanes import Turns, gather
+from inferbus_workers.backends.cuda.lanes import FreeList, gather
 from inferbus_workers.backends.cuda.settings import file_for, no_such_gpu, read_settings
 from inferbus_workers.backends.joining import concatenate
 
@@ -127,7 +127,7 @@ class Device:
         self.file = file_for(spec, f"{digits[:-1]}.{digits[-1]}")
         self.pinned = partial(_pinned, cuda.PinnedMemoryPool())
         empty = self.pinned if self.settings.pins_outputs else np.empty
-        self.lanes = Turns(Lane(self.new_stream(), empty) for _ in range(spec.lanes))
+        self.lanes = FreeList(Lane(self.new_stream(), empty) for _ in range(spec.lanes))
 
     def enter(self) -> None:
         """The current device belongs to a thread, so it is set for each batch."""

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Generic, TypeVar
 
-from inferbus_workers.backends.base import Config, DeviceLost, ModelSpec, device_error
+from inferbus_workers.backends.base import Config, DeviceLost, ModelSpec
+from inferbus_workers.backends.failures import device_error
 from inferbus_workers.backends.ignored import warn
 
 MAX_GRAPHS = 32  # of one instance; each holds a copy of its inputs and outputs

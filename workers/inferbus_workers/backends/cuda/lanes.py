@@ -8,13 +8,13 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from inferbus.arrays import Array
-from inferbus_workers.backends.base import device_error
+from inferbus_workers.backends.failures import device_error
 from inferbus_workers.backends.joining import concatenate
 
 T = TypeVar("T")
 
 
-class Turns(Generic[T]):
+class FreeList(Generic[T]):
     """Lends each of its members to one thread at a time."""
 
     def __init__(self, members: Iterable[T]) -> None:

@@ -1,5 +1,6 @@
 """Turns Triton's settings for ONNX Runtime on a GPU into its execution providers."""
 
+from inferbus.config.parameters import SWITCHES, one_of, read_parameter
 from inferbus.errors import LoadError, quoted
 from inferbus_workers.backends.base import ModelSpec
 from inferbus_workers.backends.ignored import warn
@@ -10,8 +11,8 @@ PARAMETERS = ("gpu_mem_limit", "do_copy_in_default_stream", "arena_extend_strate
 Options = dict[str, str]
 
 _NUMBERED = {
-    "arena_extend_strategy": ("kNextPowerOfTwo", "kSameAsRequested"),
-    "cudnn_conv_algo_search": ("EXHAUSTIVE", "HEURISTIC", "DEFAULT"),
+    "arena_extend_strategy": {"0": "kNextPowerOfTwo", "1": "kSameAsRequested"},
+    "cudnn_conv_algo_search": {"0": "EXHAUSTIVE", "1": "HEURISTIC", "2": "DEFAULT"},
 }
 _PRECISIONS: dict[str, Options] = {"FP32": {}} | {
     name: {f"trt_{name.lower()}_enable": "True"} for name in ("FP16", "BF16", "INT8")
@@ -21,9 +22,8 @@ _RENAMED = {
     "int8_calibration_table_name": "trt_int8_calibration_table_name",
     "int8_use_native_calibration_table": "trt_int8_use_native_calibration_table",
 }
-_TRUE, _FALSE = ("true", "on", "1"), ("false", "off", "0")
 _SWITCH_ENDINGS = ("_enable", "_fallback", "_subgraphs", "_engine_build", "_build_log", "_context_model")
-_SWITCHES = ("trt_int8_use_native_calibration_table", "trt_force_timing_cache", "trt_engine_hw_compatible")
+_OTHER_SWITCHES = ("trt_int8_use_native_calibration_table", "trt_force_timing_cache", "trt_engine_hw_compatible")
 
 
 def read_providers(spec: ModelSpec) -> dict[str, Options]:
@@ -53,12 +53,8 @@ def _cuda_parameters(spec: ModelSpec) -> Options:
     if spec.parameter("do_copy_in_default_stream") is not None:
         options["do_copy_in_default_stream"] = str(int(spec.switch_parameter("do_copy_in_default_stream", True)))
     for key, names in _NUMBERED.items():
-        if spec.parameter(key) is not None:
-            if (number := spec.whole_parameter(key, 0)) >= len(names):
-                raise LoadError(
-                    f"parameter {key} in config.pbtxt is {number}; expected one of {dict(enumerate(names))}"
-                )
-            options[key] = names[number]
+        if name := read_parameter(spec.config, key, "", one_of(names), f"one of {names}"):
+            options[key] = name
     return options
 
 
@@ -75,14 +71,14 @@ def _tensorrt_options(spec: ModelSpec, given: Options) -> Options:
         elif not key.startswith("trt_"):
             known = ", ".join(("precision_mode", *_RENAMED, "trt_*"))
             raise LoadError(f"the tensorrt accelerator has no parameter {quoted(key)}; it takes {known}")
-        elif key.endswith(_SWITCH_ENDINGS) or key in _SWITCHES:  # the provider's Python interface takes no digits
-            if value.lower() not in _TRUE + _FALSE:
+        elif key.endswith(_SWITCH_ENDINGS) or key in _OTHER_SWITCHES:  # the provider's Python interface takes no digits
+            if value.lower() not in SWITCHES:
                 raise LoadError(f"{written} of the tensorrt accelerator is {quoted(value)}; expected true or false")
-            options[key] = str(value.lower() in _TRUE)
+            options[key] = str(SWITCHES[value.lower()])
         else:
             options[key] = value
     return options
 
 
 def _as_digit(value: str) -> str:
-    return "1" if value.lower() in _TRUE else "0" if value.lower() in _FALSE else value
+    return str(int(SWITCHES[value.lower()])) if value.lower() in SWITCHES else value

@@ -13,11 +13,12 @@ import onnxruntime as ort
 from inferbus.arrays import DTYPES
 from inferbus.errors import LoadError, invalid, quoted
 from inferbus.extras import install_command
-from inferbus_workers.backends.base import Arrays, Config, DeviceLost, ModelSpec, device_error
+from inferbus_workers.backends.base import Arrays, Config, DeviceLost, ModelSpec
 from inferbus_workers.backends.cuda.device import Buffers, Device, Lane, OnDevice
 from inferbus_workers.backends.cuda.graphs import Graphs, warn_of_no_graphs
-from inferbus_workers.backends.cuda.lanes import Turns, device_errors
+from inferbus_workers.backends.cuda.lanes import FreeList, device_errors
 from inferbus_workers.backends.cuda.onnx_providers import CUDA, TENSORRT, Options, read_providers
+from inferbus_workers.backends.failures import device_error
 
 _ONNX_BFLOAT16 = 16
 _GRAPH_OPTION = "enable_cuda_graph"
@@ -44,7 +45,7 @@ class OnnxRunner:
         _require_providers(spec, self._providers)
         self.device = Device(spec)
         self._open_session = open_session
-        self._instances = Turns(range(spec.instances))
+        self._instances = FreeList(range(spec.instances))
         self._uses_graphs = self._providers[CUDA].pop(_GRAPH_OPTION, "0") == "1" or self.device.settings.graphs
         self._graph_thread = ThreadPoolExecutor(1)  # which starts when it is first used
         self._graph_ids = itertools.count(1)

@@ -8,10 +8,11 @@ import tensorrt as trt
 
 from inferbus.arrays import DTYPES
 from inferbus.errors import invalid
-from inferbus_workers.backends.base import Arrays, device_error
+from inferbus_workers.backends.base import Arrays
 from inferbus_workers.backends.cuda.device import Buffers, Device, OnDevice
 from inferbus_workers.backends.cuda.graphs import Graphs
 from inferbus_workers.backends.cuda.plan import Plan, Port, TensorRtError, checked
+from inferbus_workers.backends.failures import device_error
 
 
 class Tensors(NamedTuple):

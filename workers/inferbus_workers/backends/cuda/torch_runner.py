@@ -14,7 +14,7 @@ from inferbus.arrays import Array
 from inferbus.extras import install_command
 from inferbus_workers.backends.base import Config, ModelSpec
 from inferbus_workers.backends.cuda.graphs import Graphs
-from inferbus_workers.backends.cuda.lanes import Turns, gather
+from inferbus_workers.backends.cuda.lanes import FreeList, gather
 from inferbus_workers.backends.cuda.settings import GpuSettings, file_for, no_such_gpu, read_settings
 from inferbus_workers.backends.joining import concatenate
 
@@ -104,8 +104,8 @@ class TorchRunner:
     def start(self, config: Config, run: Run, with_graphs: bool) -> None:
         spec, new_stream = self._spec, partial(_Stream, self.device, self.settings)
         torch.cuda.current_stream(self.device).synchronize()  # the weights came by it, and ours do not wait for it
-        self._lanes = Turns(new_stream() for _ in range(spec.lanes))
-        self._instances = Turns(
+        self._lanes = FreeList(new_stream() for _ in range(spec.lanes))
+        self._instances = FreeList(
             _Instance(run, new_stream(), Graphs(spec, config) if with_graphs else None) for _ in range(spec.instances)
         )
 
