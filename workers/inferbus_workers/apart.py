@@ -1,17 +1,22 @@
 """Calls a function in a process of its own, so that a command imports no runtime and outlives one that crashes."""
 
+import contextlib
 import os
 import pickle
 import pkgutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 from inferbus.errors import InferError, LoadError, SetupError
 from inferbus.host import describe_exit, die_with_parent
+
+
+class TooSlow(SetupError):
+    pass
 
 
 def call_apart(
@@ -22,36 +27,57 @@ def call_apart(
     patience_s: float | None = None,
 ) -> Any:
     """`function` is module:name. Raises `SetupError` for whatever goes wrong there."""
-    with tempfile.TemporaryDirectory(prefix="inferbus-") as scratch:
-        answer = Path(scratch, "answer")
-        command = [sys.executable, "-P", "-m", __name__, function, str(os.getpid()), str(answer)]
-        try:
-            child = subprocess.run(
-                command, input=pickle.dumps(argument), stdout=output, stderr=output, env=variables, timeout=patience_s
-            )
-        except subprocess.TimeoutExpired:
-            raise SetupError(f"its process did not finish within {patience_s:g} s") from None
-        if not answer.exists():
-            raise SetupError(f"its process {describe_exit(child.returncode)}")
-        result, problem = pickle.loads(answer.read_bytes())
+    command, question = [sys.executable, "-P", "-m", __name__], pickle.dumps((function, argument))
+    result, problem = pickle.loads(ask_apart(command, question, variables, output, patience_s))
     if problem:
         raise SetupError(problem)
     return result
 
 
-def _answer(function: str, parent: str, answer: str) -> None:
+def ask_apart(
+    command: Sequence[str],
+    question: bytes,
+    variables: Mapping[str, str],
+    output: IO[Any] | int,
+    patience_s: float | None,
+) -> bytes:
+    """`command` runs a program that calls `answer_apart`. Raises `SetupError` if that gives no answer."""
+    # A file, because models print, and may leave processes behind that would hold a pipe open.
+    with tempfile.TemporaryDirectory(prefix="inferbus-") as scratch:
+        answer = Path(scratch, "answer")
+        command = [*command, str(os.getpid()), str(answer)]
+        try:
+            child = subprocess.run(
+                command, input=question, stdout=output, stderr=output, env=variables, timeout=patience_s
+            )
+        except subprocess.TimeoutExpired:
+            raise TooSlow(f"its process did not finish within {patience_s:g} s") from None
+        if not answer.exists():
+            raise SetupError(f"its process {describe_exit(child.returncode)}")
+        return answer.read_bytes()
+
+
+def answer_apart(answer_to: Callable[[bytes], bytes]) -> None:
+    parent, answer = sys.argv[1:]
+    del sys.argv[1:]  # models that parse arguments must not find ours
     die_with_parent(int(parent))
+    Path(answer).write_bytes(answer_to(sys.stdin.buffer.read()))
+    with contextlib.suppress(Exception):  # a model may have closed it, or put anything there
+        sys.stdout.flush()
+    os._exit(0)  # a model's threads may never end, and a GPU's libraries may hang or crash as they unload
+
+
+def _call(question: bytes) -> bytes:
     result, problem = None, ""
     try:
-        result = pkgutil.resolve_name(function)(pickle.load(sys.stdin.buffer))
+        function, argument = pickle.loads(question)
+        result = pkgutil.resolve_name(function)(argument)
     except (InferError, LoadError, SetupError) as error:
         problem = str(error)
     except Exception as error:  # the runtimes' errors share no other base
         problem = f"{type(error).__name__}: {error}"
-    Path(answer).write_bytes(pickle.dumps((result, problem)))
-    sys.stdout.flush()
-    os._exit(0)  # a GPU's libraries may hang or crash as they unload
+    return pickle.dumps((result, problem))
 
 
 if __name__ == "__main__":
-    _answer(*sys.argv[1:])
+    answer_apart(_call)

@@ -2,19 +2,16 @@
 
 import asyncio
 import dataclasses
-import os
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
 import msgspec
 
 from inferbus.config.as_json import config_from_json, config_to_json
 from inferbus.config.problems import Problem
 from inferbus.config.rules import fill_defaults
-from inferbus.errors import LoadError
-from inferbus.host import describe_exit
+from inferbus.errors import LoadError, SetupError
+from inferbus_workers.apart import TooSlow, ask_apart
 from inferbus_workers.backends.base import ModelSpec
 from inferbus_workers.checking.verdict import Verdict
 from inferbus_workers.environments.choice import interpreter_for
@@ -39,22 +36,11 @@ def probe(spec: ModelSpec) -> Verdict:
 
 
 def _ask(module: str, interpreter: Interpreter, spec: ModelSpec) -> Verdict:
-    # A file, because models print, and may leave processes behind that would hold a pipe open.
-    with tempfile.TemporaryDirectory(prefix="inferbus-check-") as scratch:
-        answer = Path(scratch, "verdict.json")
-        command = interpreter.command("-P", "-m", f"{__package__}.{module}", str(os.getpid()), answer)
-        try:
-            child = subprocess.run(
-                command,
-                input=msgspec.json.encode(spec),
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                env=interpreter.variables,
-                timeout=PATIENCE_S,
-            )
-        except subprocess.TimeoutExpired:
-            return Verdict(failure=Problem(f"was not read within {PATIENCE_S} s", "move slow work into initialize"))
-        if answer.exists():
-            return msgspec.json.decode(answer.read_bytes(), type=Verdict)
-    message = f"the process that read it {describe_exit(child.returncode)}"
-    return Verdict(failure=Problem(message, "load it in Python by itself, to see the runtime's output"))
+    command, question = interpreter.command("-P", "-m", f"{__package__}.{module}"), msgspec.json.encode(spec)
+    try:
+        answer = ask_apart(command, question, interpreter.variables, subprocess.DEVNULL, PATIENCE_S)
+    except SetupError as error:
+        alone = "load it in Python by itself, to see the runtime's output"
+        fix = "move slow work into initialize" if isinstance(error, TooSlow) else alone
+        return Verdict(failure=Problem(f"was not read, since {error}", fix))
+    return msgspec.json.decode(answer, type=Verdict)  # not a pickle, which would run what the model put in it

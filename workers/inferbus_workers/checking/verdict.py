@@ -1,17 +1,15 @@
-"""What a child process says of a model's file. Its arguments: its parent's id, and the file to write this to."""
+"""What a child process says of a model's file."""
 
 import dataclasses
-import os
 import re
-import sys
 from collections.abc import Callable
-from pathlib import Path
+from functools import partial
 
 import msgspec
 
 from inferbus.config.problems import Problem
 from inferbus.errors import LoadError, quoted, sendable
-from inferbus.host import die_with_parent
+from inferbus_workers.apart import answer_apart
 from inferbus_workers.backends.base import Config, ModelSpec, describe_exception
 
 
@@ -24,10 +22,11 @@ class Verdict:
 
 
 def answer_with(examine: Callable[[ModelSpec], Verdict]) -> None:
-    parent, answer = sys.argv[1:]
-    del sys.argv[1:]  # models that parse arguments must not find ours
-    die_with_parent(int(parent))
-    spec = msgspec.json.decode(sys.stdin.buffer.read(), type=ModelSpec)
+    answer_apart(partial(_answer, examine))
+
+
+def _answer(examine: Callable[[ModelSpec], Verdict], question: bytes) -> bytes:
+    spec = msgspec.json.decode(question, type=ModelSpec)
     try:
         verdict = examine(spec)
     except ModuleNotFoundError as error:
@@ -36,8 +35,7 @@ def answer_with(examine: Callable[[ModelSpec], Verdict]) -> None:
         verdict = Verdict(missing_package=missing)
     except Exception as error:
         verdict = Verdict(failure=_failure(error, spec))
-    Path(answer).write_bytes(msgspec.json.encode(verdict))
-    os._exit(0)  # a model's import may have started threads that never end
+    return msgspec.json.encode(verdict)
 
 
 def _failure(error: Exception, spec: ModelSpec) -> Problem:
