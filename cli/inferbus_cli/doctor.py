@@ -15,6 +15,7 @@ from inferbus import __version__
 from inferbus.errors import SetupError
 from inferbus.host import usable_cores, usable_memory_bytes
 from inferbus.logs import as_one_record
+from inferbus.sizes import shown_size
 from inferbus_cli.local_brokers import find_program
 from inferbus_cli.tables import as_table, table_of
 from inferbus_workers.devices import nvml
@@ -94,7 +95,7 @@ def _machine() -> dict[str, str]:
         "inferbus": __version__,
         "Python": f"{platform.python_version()} at {sys.executable}",
         "system": platform.platform(),
-        "usable": f"{usable_cores()} cores, {usable_memory_bytes() / 2**30:.1f} GiB",
+        "usable": f"{usable_cores()} cores, {shown_size(usable_memory_bytes())}",
         **{name: _program(name) for name in ("nats-server", "redis-server")},
     }
 

@@ -14,4 +14,5 @@ def read_size(text: str) -> int:
 
 
 def shown_size(size: float) -> str:
-    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"
+    """Only nothing is shown as 0."""
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{max(size / 2**20, size > 0):.0f} MiB"

@@ -87,12 +87,12 @@ def test_a_models_measured_size_decides_its_next_load(server, machine):
     machine.change(0, foreign=2500 * MIB)
     refusal = control(server, "load", "large").json["error"]
     machine.change(0, foreign=0)
-    assert "needs 3000 MiB (as measured), and 5500 MiB of 8000 MiB is free; 3000 MiB is kept for a reload" in refusal
+    assert "needs 2.9 GiB (as measured), and 5.4 GiB of 7.8 GiB is free; 2.9 GiB is kept for a reload" in refusal
 
 
 def test_a_model_that_runs_out_while_loading_is_refused_or_if_it_opts_in_runs_on_the_cpu(server):
     refusal = control(server, "load", "too_large").json["error"]
-    assert "does not fit on GPU 1 (Card b): it ran out while loading, though 2000 MiB of 2000 MiB is free" in refusal
+    assert "does not fit on GPU 1 (Card b): it ran out while loading, though 2.0 GiB of 2.0 GiB is free" in refusal
     assert control(server, "load", "modest").status == 200
     assert ask(server, "modest", do="name gpu") == -1
     assert [group["kind"] for group in server.get("/v2/models/modest/config").json["instance_group"]] == ["KIND_CPU"]

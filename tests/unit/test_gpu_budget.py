@@ -142,7 +142,7 @@ def test_what_cannot_be_placed_is_refused_by_name(footprint, config, file, words
 
 async def test_a_model_that_does_not_fit_is_refused_with_the_numbers(machine, footprint):
     machine.change(0, foreign=3000 * MIB)
-    words = r"GPU 0 \(Card a\): it needs 6000 MiB .* 5000 MiB of 8000 MiB is free; that is 1000 MiB too little"
+    words = r"GPU 0 \(Card a\): it needs 5.9 GiB .* 4.9 GiB of 7.8 GiB is free; that is 1000 MiB too little"
     with pytest.raises(DoesNotFit, match=words):
         await footprint(needs(6000)).claim()
 
@@ -199,7 +199,8 @@ def test_room_is_kept_for_reloading_the_largest_model_and_a_reload_may_use_it(ma
     machine.change(0, foreign=3000 * MIB)
     assert memory.shortage(Claim("small", 2000 * MIB)) == (0, "")
     lacking, words = memory.shortage(Claim("small", 2001 * MIB))
-    assert lacking == MIB and "3000 MiB is kept for a reload" in words
+    assert lacking == MIB and "2.9 GiB is kept for a reload" in words
+    assert memory.shortage(Claim("small", 2000 * MIB + 1))[1].endswith("that is 1 MiB too little")
     assert memory.shortage(Claim("large", 5000 * MIB)) == (0, "")
 
 

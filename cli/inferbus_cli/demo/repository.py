@@ -8,6 +8,7 @@ from pathlib import Path
 
 from inferbus.errors import SetupError
 from inferbus.extras import install_command
+from inferbus_workers.environments.cache import cache_home
 
 MODEL = "embed"
 HUB_MODEL = "Xenova/all-MiniLM-L6-v2"
@@ -62,7 +63,7 @@ def _build(name: str, models: dict[str, str], downloaded: dict[str, Path]) -> Pa
 
 
 def _demo_folder() -> Path:
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "inferbus", "demo")
+    folder = cache_home() / "demo"
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError:

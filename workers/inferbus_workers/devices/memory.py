@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from inferbus.errors import LoadError
+from inferbus.sizes import shown_size
 from inferbus_workers.devices.nvml import Gpu, Memory
 from inferbus_workers.devices.parameters import GPU_MEMORY
 
@@ -61,14 +62,14 @@ class GpuMemory:
         if (lacking := size + promised + room + memory.used - usable) <= 0:
             return 0, ""
         source = f"by {GPU_MEMORY}" if claim.declared else "by its files" if size == claim.estimate else "as measured"
-        words = [f"it needs {_mib(size)} ({source}), and {_free(memory)}"]
+        words = [f"it needs {shown_size(size)} ({source}), and {_free(memory)}"]
         for amount, purpose in (
             (promised, "promised to other models"),
             (room, "kept for a reload (see --gpu-reload-room)"),
             (memory.total - usable, "beyond --model-load-gpu-limit"),
         ):
-            words += [f"{_mib(amount)} is {purpose}"] if amount else []
-        return lacking, "; ".join([*words, f"that is {_mib(lacking)} too little"])
+            words += [f"{shown_size(amount)} is {purpose}"] if amount else []
+        return lacking, "; ".join([*words, f"that is {shown_size(lacking)} too little"])
 
     def could_ever_hold(self, claim: Claim) -> bool:
         memory = self._gpu.memory()
@@ -121,8 +122,4 @@ class GpuMemory:
 
 
 def _free(memory: Memory) -> str:
-    return f"{_mib(memory.total - memory.used)} of {_mib(memory.total)} is free"
-
-
-def _mib(size: int) -> str:
-    return f"{-(-size // 2**20)} MiB"
+    return f"{shown_size(memory.total - memory.used)} of {shown_size(memory.total)} is free"

@@ -11,7 +11,7 @@ from inferbus.config.rules import fill_defaults
 from inferbus.errors import SetupError
 from inferbus.protos import model_config_pb2
 from inferbus_workers.apart import call_apart
-from inferbus_workers.backends.catalog import BACKENDS, fill_backend
+from inferbus_workers.backends.catalog import fill_backend, missing_runtime
 from inferbus_workers.devices.choice import VISIBLE
 from inferbus_workers.devices.nvml import Gpu
 from inferbus_workers.diagnosis import specimen
@@ -42,13 +42,13 @@ class Outcome(NamedTuple):
 
 def cases(backends: Sequence[str], packages: Mapping[str, Package], gpus: Sequence[Gpu]) -> Iterator[Case]:
     has_cuda = {
-        "python": _is_installed("cupy"),
+        "python": importlib.util.find_spec("cupy") is not None,
         "onnxruntime": "onnxruntime-gpu" in packages,
         "pytorch": "torch" in packages and packages["torch"].cuda is not None,
         "tensorrt": True,
     }
     for backend in backends:
-        if BACKENDS[backend].runtime and not _is_installed(BACKENDS[backend].runtime):
+        if missing_runtime(backend):
             continue
         if backend != "tensorrt":
             yield Case(backend, "CPU")
@@ -81,7 +81,3 @@ def attempt(case: Case) -> Outcome:
     if error <= TOLERANCE:
         return Outcome(case.backend, case.device, "ok", error)
     return Outcome(case.backend, case.device, "failed", error, f"its answer is {error:.1%} from that of the CPU")
-
-
-def _is_installed(module: str) -> bool:
-    return importlib.util.find_spec(module) is not None
