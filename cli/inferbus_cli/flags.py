@@ -29,6 +29,15 @@ def add_flags(parser: argparse.ArgumentParser, kind: type[BaseModel]) -> None:
     parser.epilog = "Each flag can also be set by a variable: --http-port by INFERBUS_HTTP_PORT, and so on."
 
 
+def add_actions(parser: argparse.ArgumentParser, summaries: Mapping[str, str]) -> dict[str, argparse.ArgumentParser]:
+    """For a command such as `inferbus keys create`. The one that is chosen is `flags.action`."""
+    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+    return {
+        name: actions.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        for name, summary in summaries.items()
+    }
+
+
 def read_settings(kind: type[S], flags: argparse.Namespace, environment: Mapping[str, str] = os.environ) -> S:
     values: dict[str, object] = {}
     for name, field in kind.model_fields.items():

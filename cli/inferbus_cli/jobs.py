@@ -3,16 +3,13 @@
 import argparse
 import hashlib
 import json
-import os
 import sys
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import cast
 
 import msgspec
 
-from inferbus.bus.nats import NatsBus
 from inferbus.caller import Caller
 from inferbus.config.as_json import config_to_json
 from inferbus.config.text import parse_config, read_text
@@ -22,14 +19,15 @@ from inferbus.jobs.clients import Jobs
 from inferbus.jobs.producer import Producer
 from inferbus.jobs.records import DEFAULT_KEEP_S, Job
 from inferbus.jobs.rows import result_as_json
-from inferbus.mapping.feeding import Run
+from inferbus.loop_thread import LoopThread
 from inferbus.mapping.rows import check_takes_rows
+from inferbus_cli.batch import SOME_ROWS_FAILED
 from inferbus_cli.batch.columns import Columns
-from inferbus_cli.batch.command import SOME_ROWS_FAILED
-from inferbus_cli.batch.engine import calling
+from inferbus_cli.batch.engine import on_thread
 from inferbus_cli.batch.progress import Progress
 from inferbus_cli.batch.reading import add_reading_flags, check_input, read_columns
-from inferbus_cli.commands.brokers import add_broker_flags, nats_url
+from inferbus_cli.commands.brokers import add_broker_flags, connected_bus, nats_url
+from inferbus_cli.flags import add_actions
 from inferbus_cli.tables import table_of
 
 DESCRIBE_TIMEOUT_S = 120  # the model may have to load
@@ -44,10 +42,7 @@ _ACTIONS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(model_repository=None)
-    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
-    for name, summary in _ACTIONS.items():
-        action = actions.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    for name, action in add_actions(parser, _ACTIONS).items():
         add = action.add_argument
         if name == "submit":
             add("model")
@@ -73,14 +68,14 @@ def run(flags: argparse.Namespace) -> None:
         nats_url(flags)
     except SetupError as error:
         raise SetupError(f"{error}; `inferbus serve` keeps no jobs") from None
-    with calling(flags) as (caller, on_loop):
+    with on_thread(connected_bus(flags)) as (bus, thread):
 
         async def producer() -> Producer:
-            return Producer(cast(NatsBus, caller.bus), flags.tenant)
+            return Producer(bus, flags.tenant)
 
-        jobs = Jobs(producer, on_loop)
+        jobs = Jobs(producer, thread)
         if flags.action == "submit":
-            job = _submit(jobs, flags, _description(flags, caller, on_loop))
+            job = _submit(jobs, flags, _description(flags, Caller(bus), thread))
             print(_as_json(job) if flags.json else job.id)
         elif flags.action == "results":
             _print_results(jobs, flags)
@@ -92,14 +87,14 @@ def run(flags: argparse.Namespace) -> None:
             print(_as_json(job) if flags.json else _as_table(job))
 
 
-def _description(flags: argparse.Namespace, caller: Caller, on_loop: Run) -> Description:
+def _description(flags: argparse.Namespace, caller: Caller, thread: LoopThread) -> Description:
     check_input(flags)
     try:
         if flags.config is None:
-            return cast(Description, on_loop(describe(caller, flags.model, flags.model_version, DESCRIBE_TIMEOUT_S)))
+            return thread.run(describe(caller, flags.model, flags.model_version, DESCRIBE_TIMEOUT_S))
         config = config_to_json(parse_config(read_text(flags.config), str(flags.config)))
-    except (OSError, LoadError) as error:
-        raise SetupError(f"cannot read {flags.config}: {getattr(error, 'strerror', None) or error}") from None
+    except LoadError as error:
+        raise SetupError(f"cannot read --config: {error}") from None
     except InferError as error:
         if error.code not in (Code.NOT_FOUND, Code.UNAVAILABLE):
             raise
@@ -141,13 +136,9 @@ def _print_results(jobs: Jobs, flags: argparse.Namespace) -> None:
     if flags.start < 0:
         raise SetupError(f"--start is {flags.start}; expected 0 or more")
     failed = 0
-    try:
-        for result in jobs.results(flags.id, start=flags.start, wait=not flags.no_wait):
-            print(json.dumps(result_as_json(result)), flush=True)
-            failed += result.error is not None
-    except BrokenPipeError:  # as under `head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return
+    for result in jobs.results(flags.id, start=flags.start, wait=not flags.no_wait):
+        print(json.dumps(result_as_json(result)), flush=True)
+        failed += result.error is not None
     if failed:
         print(f"{failed:,} failed, and have their errors in place of outputs", file=sys.stderr)
         sys.exit(SOME_ROWS_FAILED)

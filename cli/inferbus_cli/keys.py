@@ -18,6 +18,7 @@ from inferbus import audit
 from inferbus.errors import SetupError, quoted
 from inferbus.registry.redis import RedisRegistry
 from inferbus_cli.commands.brokers import add_broker_flags, connected_registry
+from inferbus_cli.flags import add_actions
 from inferbus_cli.tables import table_of
 from inferbus_gateway.access import key_file
 from inferbus_gateway.access.identity import Role
@@ -27,15 +28,16 @@ from inferbus_gateway.access.records import EVERYONE, Book, Key, Quota, describe
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _NONE = "none"
+_ACTIONS = {
+    "create": "Make a key, and print it. It is never shown again.",
+    "list": "Show the keys and the limits.",
+    "revoke": "Stop a key from working, for good.",
+    "limit": f"Change a tenant's limits. The value `{_NONE}` lifts one.",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
-
-    def add_action(name: str, summary: str) -> argparse.ArgumentParser:
-        return actions.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-
-    create = add_action("create", "Make a key, and print it. It is never shown again.")
+    create, listing, revoke, limit = actions = add_actions(parser, _ACTIONS).values()
     create.add_argument("name")
     create.add_argument(
         "--role", choices=list(map(str, Role)), type=str.lower, default="infer", help="(default: infer)"
@@ -43,9 +45,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     create.add_argument("--models", action="append", metavar="PATTERN,...", help="such as 'team-*' (default: all)")
     create.add_argument("--tenant", help="whose key it is; a tenant's keys share its limits (default: the key's name)")
     create.add_argument("--expires", metavar="WHEN", help="such as 90d, 12h, 30s, or an ISO 8601 time (default: never)")
-    add_action("list", "Show the keys and the limits.").add_argument("--json", action="store_true", help="as JSON")
-    add_action("revoke", "Stop a key from working, for good.").add_argument("name")
-    limit = add_action("limit", f"Change a tenant's limits. The value `{_NONE}` lifts one.")
+    listing.add_argument("--json", action="store_true", help="as JSON")
+    revoke.add_argument("name")
     limit.add_argument("tenant", help=f"or '{EVERYONE}', for rates that all tenants share")
     for action in (create, limit):
         action.add_argument("--rate", metavar="N", help="the tenant's units a second, over all gateways")
@@ -54,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action.add_argument("--model-rate", action="append", metavar="PATTERN=N", help="for each model that matches")
         action.add_argument("--max-in-flight", metavar="N", help="the most unanswered requests")
         action.add_argument("--best-priority", metavar="N", help="a claim of a better (lower) priority becomes this")
-    for action in actions.choices.values():
+    for action in actions:
         action.add_argument("--keys-file", metavar="FILE", help="use this file in place of Redis")
         add_broker_flags(action, nats=False)
 

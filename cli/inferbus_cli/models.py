@@ -19,6 +19,7 @@ from inferbus.registry.base import Registry
 from inferbus.registry.catalog import ready_versions
 from inferbus.registry.records import ModelRecord
 from inferbus_cli.commands.brokers import add_broker_flags, connected_registry, nats_url
+from inferbus_cli.flags import add_actions
 from inferbus_cli.tables import printable, table_of
 from inferbus_workers.repository import find_models, layout_of, read_model
 from inferbus_workers.sources import checksums, pushing
@@ -26,23 +27,21 @@ from inferbus_workers.sources.manifest import describe, is_plain_name
 from inferbus_workers.sources.pushed import INDEX, read_index
 
 _FIRST_CONTACT_S = 2
+_ACTIONS = {
+    "push": "Send models to the fleet, and wait until its workers have loaded them.",
+    "list": "List the pushed models.",
+    "remove": "Take pushed models out of the fleet.",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
-
-    def add_action(name: str, summary: str) -> argparse.ArgumentParser:
-        return actions.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-
-    push = add_action("push", "Send models to the fleet, and wait until its workers have loaded them.")
+    push, listing, remove = add_actions(parser, _ACTIONS).values()
     push.add_argument("folder", metavar="DIR", help="one model's folder, or a repository of them")
     push.add_argument(
         "--timeout-secs", type=float, default=3600, metavar="SECS", help="how long workers may load (default: 3600)"
     )
     push.add_argument("--allow-unserved", action="store_true", help="keep a model that no running worker is suited to")
-    listing = add_action("list", "List the pushed models.")
     listing.add_argument("--json", action="store_true", help="print them as JSON")
-    remove = add_action("remove", "Take pushed models out of the fleet.")
     remove.add_argument("names", nargs="+", metavar="NAME", help="a pushed model")
     for action in (push, listing, remove):
         add_broker_flags(action)

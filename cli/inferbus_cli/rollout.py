@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from inferbus.registry.rollouts import Trial
-from inferbus_cli.flags import add_flags, read_settings
+from inferbus_cli.flags import add_actions, add_flags, read_settings
 from inferbus_cli.http_client import add_server_flags, escaped, server_from
 from inferbus_cli.tables import printable, table_of
 
@@ -23,9 +23,7 @@ _ACTIONS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
-    for name, summary in _ACTIONS.items():
-        action = actions.add_parser(name, help=summary, description=summary)
+    for name, action in add_actions(parser, _ACTIONS).items():
         if name != "list":
             action.add_argument("model")
         if name == "start":
@@ -35,7 +33,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             action.add_argument("version", type=int, nargs="?", help="(default: the one that answers)")
         if name in ("start", "set"):
             add_flags(action, Trial)
-            action.epilog = None
         add_server_flags(action)
         action.add_argument("--json", action="store_true", help="print the result as JSON")
 
@@ -63,9 +60,7 @@ def _described(rollout: dict[str, Any]) -> list[str]:
         words.append(f"version {rollout['candidate']} gets {share}")
     elif rollout["lapses_above"] is not None:
         words[0] += f" until one above {rollout['lapses_above']} arrives"
-    summary = (
-        f"{rollout['model']}: {rollout['phase']}; {'; '.join(words + [rollout['reason']] * bool(rollout['reason']))}"
-    )
+    summary = "; ".join(filter(None, [f"{rollout['model']}: {rollout['phase']}", *words, rollout["reason"]]))
     rows = [
         {
             "version": each["version"],

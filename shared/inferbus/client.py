@@ -2,11 +2,10 @@
 
 import asyncio
 import os
-import threading
 import weakref
-from collections.abc import AsyncGenerator, AsyncIterable, Coroutine, Generator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, Self, TypeVar, cast
+from typing import Self, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,16 +19,15 @@ from inferbus.errors import Code, InferError, SetupError, invalid
 from inferbus.jobs.clients import AsyncJobs, Jobs
 from inferbus.jobs.producer import Producer
 from inferbus.jobs.records import Job as Job
+from inferbus.loop_thread import LoopThread
 from inferbus.mapping.feeding import feed, feed_async
 from inferbus.mapping.mapper import Mapper
-from inferbus.mapping.options import MapOptions
+from inferbus.mapping.options import MapOptions, checked_timeout, output_names, version_number
 from inferbus.mapping.rows import RowResult
 from inferbus.memory.pool import Pool
-from inferbus.messages import DEFAULT_TIMEOUT_S, MAX_TIMEOUT_S, Parameters, Request, checked_parameters
+from inferbus.messages import DEFAULT_TIMEOUT_S, Parameters, Request, checked_parameters
 from inferbus.tensors import Tensor
 from inferbus.tracing.records import Trace
-
-T = TypeVar("T")
 
 
 class AsyncClient:
@@ -63,16 +61,14 @@ class AsyncClient:
         Shapes include the batch dimension. Leave the input arrays unchanged until the call ends. With a W3C
         `traceparent`, workers that export to OpenTelemetry continue that trace.
         """
-        if not 0 < timeout_s <= MAX_TIMEOUT_S:
-            raise invalid(f"timeout_s is {timeout_s}; expected more than 0 and at most {MAX_TIMEOUT_S:g}")
         request = Request(
             model,
             [_to_tensor(name, value) for name, value in inputs.items()],
-            None if version is None else int(version),
-            _names(outputs),
+            version_number(version),
+            output_names(outputs),
             request_id,
             checked_parameters(parameters or {}),
-            float(timeout_s),
+            checked_timeout(timeout_s),
             trace=Trace.read(traceparent) if traceparent else None,
         )
         reply = await (self._caller or await self._connect()).wait_for(request)
@@ -94,7 +90,7 @@ class AsyncClient:
         timeout_s: float = DEFAULT_TIMEOUT_S,
     ) -> AsyncGenerator[RowResult, None]:
         """The same as `Client.map`, for `async for`."""
-        options = MapOptions(ordered, _names(outputs), version, parameters, batch_size, background, timeout_s)
+        options = MapOptions(ordered, outputs, version, parameters, batch_size, background, timeout_s)
         return feed_async(partial(self._open_mapper, model, options), rows)
 
     async def close(self) -> None:
@@ -136,12 +132,9 @@ class Client:
 
     def __init__(self, nats_url: str | None = None) -> None:
         self._client = AsyncClient(nats_url)
-        self._loop = asyncio.SelectorEventLoop()  # never a uvloop, which crashes an interpreter that ends around it
-        self._closed = False
-        self._lock = threading.Lock()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="inferbus-client", daemon=True)
-        self._thread.start()
-        self.jobs = Jobs(self._client._producer, self._run)
+        # Never a uvloop, which crashes an interpreter that ends around it.
+        self._thread = LoopThread(asyncio.SelectorEventLoop(), "inferbus-client")
+        self.jobs = Jobs(self._client._producer, self._thread)
 
     def infer(
         self,
@@ -156,7 +149,7 @@ class Client:
         traceparent: str = "",
     ) -> dict[str, Array]:
         """Run a model and give its outputs by name, or raise `InferError`."""
-        return self._run(
+        return self._thread.run(
             self._client.infer(
                 model,
                 inputs,
@@ -188,19 +181,13 @@ class Client:
         read as they are needed, and share requests. One that fails has an `error`, and the rest go on. If the model
         cannot be reached at first, or later for `timeout_s`, this raises `InferError`.
         """
-        options = MapOptions(ordered, _names(outputs), version, parameters, batch_size, background, timeout_s)
-        return feed(self._run(self._client._open_mapper(model, options)), rows, self._run)
+        options = MapOptions(ordered, outputs, version, parameters, batch_size, background, timeout_s)
+        return feed(self._thread.run(self._client._open_mapper(model, options)), rows, self._thread)
 
     def close(self) -> None:
         """Disconnect for good. Calls that are still waiting fail."""
-        with self._lock:
-            if self._closed or not self._thread.is_alive():  # after a fork, the connection is the parent's
-                return
-            self._closed = True
-        asyncio.run_coroutine_threadsafe(self._shut_down(), self._loop).result()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
+        if self._thread.stop_after(self._shut_down()):
+            self._thread.loop.close()
 
     def __enter__(self) -> Self:
         return self
@@ -217,21 +204,11 @@ class Client:
                 task.cancel()
             await asyncio.gather(*stuck, return_exceptions=True)
 
-    def _run(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        with self._lock:
-            if self._closed or not self._thread.is_alive():
-                coroutine.close()
-                raise InferError(Code.CANCELLED, "this client is closed, or was made before a fork; make a new one")
-            future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
-        try:
-            return future.result()
-        finally:
-            future.cancel()  # after Ctrl-C, nobody wants the answer
-
 
 def _url_in_variables() -> str:
     """INFERBUS_NATS_CA_FILE and its kin go only with this URL, so that no secret reaches another server."""
-    ours = {name.removeprefix("INFERBUS_").lower(): os.environ[name] for name in os.environ if "INFERBUS_NATS" in name}
+    names = (name for name in os.environ if name.startswith("INFERBUS_NATS"))
+    ours = {name.removeprefix("INFERBUS_").lower(): os.environ[name] for name in names}
     try:
         return nats_urls(ours["nats"], ours) if ours.get("nats") else ""
     except SetupError as error:
@@ -244,10 +221,6 @@ def _local_cluster_url() -> str:
     raise InferError(
         Code.UNAVAILABLE, "no cluster runs on this machine; start `inferbus up`, pass a NATS URL, or set INFERBUS_NATS"
     )
-
-
-def _names(outputs: Sequence[str]) -> tuple[str, ...]:
-    return (outputs,) if isinstance(outputs, str) else tuple(outputs)
 
 
 def _to_tensor(name: str, value: ArrayLike) -> Tensor:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from inferbus_cli.batch.engine import calling
+from inferbus_cli.batch.engine import chosen_bus, on_thread
 from kit.processes import INFERBUS, Process, eventually, inferbus, is_running
 from kit.repository import BATCHED, add_ensemble, add_model, add_python, step, tensor
 from kit.server import serving
@@ -91,6 +91,6 @@ def test_the_input_is_never_the_output(repository, tmp_path):
 
 
 def test_its_loop_has_stopped_before_the_interpreter_ends(nats):
-    with calling(argparse.Namespace(model_repository=None, nats=nats.url)):
+    with on_thread(chosen_bus(argparse.Namespace(model_repository=None, nats=nats.url))):
         (thread,) = (each for each in threading.enumerate() if each.name == "inferbus-batch")
     assert not thread.is_alive()

@@ -86,11 +86,38 @@ def test_a_model_that_reads_only_a_requests_first_row_still_answers_every_row(cl
 
 @pytest.mark.parametrize(
     ("model", "options", "problem"),
-    [("absent", {}, "unknown model"), ("streams", {}, "decoupled"), ("picky", {"outputs": ["Z"]}, "no output 'Z'")],
+    [
+        ("absent", {}, "unknown model"),
+        ("streams", {}, "decoupled"),
+        ("picky", {"outputs": ["Z"]}, "no output 'Z'"),
+        ("picky", {"version": 1.5}, "version is 1.5"),
+    ],
 )
 def test_what_no_row_could_survive_is_raised_at_once(client, model, options, problem):
     with pytest.raises(inferbus.InferError, match=problem):
         client.map(model, [1], **options)
+
+
+class Dataset:
+    """As PyTorch's, it has no __iter__."""
+
+    def __getitem__(self, index):
+        return [3, 4][index]
+
+
+@pytest.mark.parametrize("version", ["1", np.int64(1)])
+def test_a_map_and_a_job_take_the_same_rows_and_versions(client, version):
+    job = client.jobs.submit("picky", Dataset(), version=version)
+    assert (
+        doubled(client.map("picky", Dataset(), version=version)) == doubled(client.jobs.results(job.id)) == [[6], [8]]
+    )
+
+
+@pytest.mark.parametrize("rows", [7, "text", {"X": [1]}])
+def test_one_row_in_place_of_many_is_refused(client, rows):
+    for call in (client.map, client.jobs.submit):
+        with pytest.raises(inferbus.InferError, match="an item for each row"):
+            list(call("picky", rows))
 
 
 async def test_results_do_not_wait_for_an_asynchronous_sources_next_row(server):

@@ -10,14 +10,17 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
+from inferbus.caller import Caller
 from inferbus.description import fingerprints
 from inferbus.errors import InferError, SetupError
-from inferbus.mapping.feeding import Run, feed
+from inferbus.loop_thread import LoopThread
+from inferbus.mapping.feeding import feed
 from inferbus.mapping.mapper import Mapper
 from inferbus.mapping.options import MapOptions
 from inferbus.messages import DEFAULT_TIMEOUT_S
+from inferbus_cli.batch import SOME_ROWS_FAILED
 from inferbus_cli.batch.columns import Columns
-from inferbus_cli.batch.engine import calling
+from inferbus_cli.batch.engine import chosen_bus, on_thread
 from inferbus_cli.batch.layout import Layout, Line
 from inferbus_cli.batch.output import Destination, Output, add_writing_flags, written
 from inferbus_cli.batch.progress import Progress, duration
@@ -25,8 +28,6 @@ from inferbus_cli.batch.reading import add_reading_flags, check_input, read_colu
 from inferbus_cli.broker_settings import NatsSettings
 from inferbus_cli.flags import add_flags
 from inferbus_cli.lifecycle import settle_heap
-
-SOME_ROWS_FAILED = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,9 +51,7 @@ def run(flags: argparse.Namespace) -> None:
         raise SetupError("give --model-repository or --nats, not both")
     check_input(flags)
     to, began = Destination(flags), time.monotonic()
-    if any(
-        path.exists() and os.path.exists(flags.input) and path.samefile(flags.input) for path in (to.path, to.partial)
-    ):
+    if os.path.exists(flags.input) and any(own.exists() and own.samefile(flags.input) for own in (to.path, to.partial)):
         raise SetupError(f"{flags.input} is both the input and the output; choose another name with -o")
     options = MapOptions(
         outputs=tuple(dict.fromkeys(flags.only)),
@@ -62,15 +61,15 @@ def run(flags: argparse.Namespace) -> None:
         timeout_s=flags.timeout_secs,
     )
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that what is done is saved
-    with calling(flags) as (caller, on_loop):
-        mapper: Mapper = on_loop(Mapper.open(caller, flags.model, options))
-        models = on_loop(fingerprints(caller, mapper.model, options.timeout_s))
+    with on_thread(chosen_bus(flags)) as (bus, thread):
+        mapper = thread.run(Mapper.open(caller := Caller(bus), flags.model, options))
+        models = thread.run(fingerprints(caller, mapper.model, options.timeout_s))
         with (
             read_columns(flags, mapper.model, (to.path, to.partial)) as columns,
             written(to, Layout.of(mapper.model, options.outputs, columns), _identity(flags, columns), models) as output,
         ):
             if not output.was_finished:
-                _run_rows(flags, mapper, on_loop, columns, output)
+                _run_rows(flags, mapper, thread, columns, output)
     failed = f"; {output.failed:,} failed, and have their errors there" if output.failed else ""
     took = "an earlier run" if output.was_finished else duration(time.monotonic() - began)
     print(f"wrote {output.rows:,} row{'s' * (output.rows != 1)} to {to.path} in {took}{failed}", file=sys.stderr)
@@ -90,7 +89,7 @@ def _identity(flags: argparse.Namespace, columns: Columns) -> dict[str, str]:
     }
 
 
-def _run_rows(flags: argparse.Namespace, mapper: Mapper, on_loop: Run, columns: Columns, output: Output) -> None:
+def _run_rows(flags: argparse.Namespace, mapper: Mapper, thread: LoopThread, columns: Columns, output: Output) -> None:
     table = columns.table
     waiting: deque[tuple[int | str, dict[str, Any]]] = deque()  # what each unanswered row carries
 
@@ -108,7 +107,7 @@ def _run_rows(flags: argparse.Namespace, mapper: Mapper, on_loop: Run, columns: 
     try:
         with (
             Progress(table.count, output.rows, output.failed, flags.quiet) as progress,
-            contextlib.closing(feed(mapper, rows(), on_loop)) as results,
+            contextlib.closing(feed(mapper, rows(), thread)) as results,
         ):
             for result in results:
                 place, carried = waiting.popleft()

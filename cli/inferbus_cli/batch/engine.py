@@ -1,21 +1,18 @@
 """Where rows are sent: to a cluster, or to a worker in this process. Either runs on a thread of its own."""
 
 import argparse
-import asyncio
 import contextlib
-import threading
-from collections.abc import AsyncIterator, Coroutine, Iterator
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import uvloop
 
 from inferbus import tasks
 from inferbus.bus.base import Bus
 from inferbus.bus.memory import MemoryBus
-from inferbus.caller import Caller
 from inferbus.errors import SetupError, quoted
-from inferbus.mapping.feeding import Run
+from inferbus.loop_thread import LoopThread
 from inferbus.memory.pool import Pool
 from inferbus.registry.memory import MemoryRegistry
 from inferbus_cli.flags import read_settings
@@ -24,34 +21,21 @@ from inferbus_cli.settings import ABANDONED_WORK_S, Models
 
 CATALOG_WAIT_S = 60
 
+B = TypeVar("B", bound=Bus)
+
 
 @contextlib.contextmanager
-def calling(flags: argparse.Namespace) -> Iterator[tuple[Caller, Run]]:
-    """The thread keeps requests flowing, and NATS's heartbeats, while the main one waits for a disk or a pipe."""
-    loop, stack = uvloop.new_event_loop(), contextlib.AsyncExitStack()
-    (thread := threading.Thread(target=loop.run_forever, name="inferbus-batch", daemon=True)).start()
-
-    def run(coroutine: Coroutine[Any, Any, Any]) -> Any:
-        future = asyncio.run_coroutine_threadsafe(coroutine, loop)
-        try:
-            return future.result()
-        finally:
-            future.cancel()
-
+def on_thread(opening: contextlib.AbstractAsyncContextManager[B]) -> Iterator[tuple[B, LoopThread]]:
+    thread, stack = LoopThread(uvloop.new_event_loop(), "inferbus-batch"), contextlib.AsyncExitStack()
     try:
-        yield (
-            Caller(run(stack.enter_async_context(_own_worker(flags) if flags.model_repository else _cluster(flags)))),
-            run,
-        )
+        yield thread.run(stack.enter_async_context(opening)), thread
     finally:
-        try:
-            run(stack.aclose())
-        finally:  # a uvloop that still runs when the interpreter ends crashes it, at its next timer
-            loop.call_soon_threadsafe(loop.stop)
-            thread.join()
+        thread.stop_after(stack.aclose())
 
 
-def _cluster(flags: argparse.Namespace) -> contextlib.AbstractAsyncContextManager[Bus]:
+def chosen_bus(flags: argparse.Namespace) -> contextlib.AbstractAsyncContextManager[Bus]:
+    if flags.model_repository:
+        return _own_worker(flags)
     from inferbus_cli.commands.brokers import connected_bus, nats_url
 
     try:

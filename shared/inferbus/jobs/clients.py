@@ -1,17 +1,19 @@
 """`Client.jobs` and `AsyncClient.jobs`."""
 
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from typing import Concatenate, ParamSpec, TypeVar
 
-from inferbus.errors import invalid, quoted
 from inferbus.jobs.producer import Producer, blocks_of
 from inferbus.jobs.questions import Open
 from inferbus.jobs.records import DEFAULT_KEEP_S, Job
-from inferbus.mapping.rows import RowResult
+from inferbus.loop_thread import LoopThread
+from inferbus.mapping.options import output_names, version_number
+from inferbus.mapping.rows import RowResult, check_are_rows
 from inferbus.messages import Parameters, checked_parameters
 
 T = TypeVar("T")
+P = ParamSpec("P")
 
 Connect = Callable[[], Awaitable[Producer]]
 
@@ -38,9 +40,8 @@ class AsyncJobs:
         With the same `key` and rows again, it gives the same job, and sends only what that lacks.
         """
         producer = await self._connect()
-        for block in blocks_of(
-            rows, await producer.open(_opening(model, rows, key, outputs, version, parameters, keep_s))
-        ):
+        opened = await producer.open(_opening(model, rows, key, outputs, version, parameters, keep_s))
+        for block in blocks_of(rows, opened):
             job = await producer.add(block)
         return job
 
@@ -66,9 +67,9 @@ class AsyncJobs:
 class Jobs:
     """The blocking twin of `AsyncJobs`. Rows are read in the caller's thread."""
 
-    def __init__(self, connect: Connect, run: Callable[[Coroutine[Any, Any, Any]], Any]) -> None:
+    def __init__(self, connect: Connect, thread: LoopThread) -> None:
         self._connect = connect
-        self._run = run
+        self._thread = thread
 
     def submit(
         self,
@@ -100,12 +101,11 @@ class Jobs:
     def list(self) -> Sequence[Job]:
         return self._ask(Producer.jobs)
 
-    def _ask(self, method: Callable[..., Awaitable[T]], *arguments: object) -> T:
+    def _ask(self, method: Callable[Concatenate[Producer, P], Awaitable[T]], *args: P.args, **kwargs: P.kwargs) -> T:
         async def ask() -> T:
-            return await method(await self._connect(), *arguments)
+            return await method(await self._connect(), *args, **kwargs)
 
-        answer: T = self._run(ask())
-        return answer
+        return self._thread.run(ask())
 
 
 def _opening(
@@ -117,13 +117,12 @@ def _opening(
     parameters: Parameters | None,
     keep_s: float,
 ) -> Open:
-    if isinstance(rows, str | bytes | Mapping) or not isinstance(rows, Iterable):
-        raise invalid(f"the rows are {quoted(rows)}; expected a list or other iterable, with an item for each row")
+    check_are_rows(rows)
     return Open(
         model,
         secrets.token_hex(12) if key is None else key,
-        None if version is None else int(version),
-        (outputs,) if isinstance(outputs, str) else tuple(outputs),
+        version_number(version),
+        output_names(outputs),
         checked_parameters(parameters or {}),
         float(keep_s),
     )

@@ -4,34 +4,20 @@ import asyncio
 import contextlib
 import itertools
 import time
-from collections.abc import (
-    AsyncGenerator,
-    AsyncIterable,
-    AsyncIterator,
-    Awaitable,
-    Callable,
-    Coroutine,
-    Generator,
-    Iterable,
-    Mapping,
-)
-from typing import Any
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable, Generator, Iterable
 
 from inferbus.description import Description
-from inferbus.errors import InferError, invalid
+from inferbus.errors import InferError
+from inferbus.loop_thread import LoopThread
 from inferbus.mapping.mapper import Block, Mapper
-from inferbus.mapping.rows import RowResult, encode_row
+from inferbus.mapping.rows import RowResult, check_are_rows, encode_row
 
 READ_FOR_S = 0.05  # then a slow source's rows are sent, rather than kept for company
 MAX_BLOCK_BYTES = 16 * 2**20
 
-Run = Callable[[Coroutine[Any, Any, Any]], Any]  # on the mapper's loop, from another thread
-
 
 class _Blocks:
-    def __init__(self, model: Description, rows: object) -> None:
-        if isinstance(rows, Mapping | str | bytes):
-            raise invalid(f"the rows are one {type(rows).__name__}; expected an iterable with an item for each row")
+    def __init__(self, model: Description) -> None:
         self._model = model
         self._indexes = itertools.count()
         self.begin(0)
@@ -58,11 +44,13 @@ class _Blocks:
             self.block.append(RowResult(index, {}, error.with_traceback(None)))
 
 
-def feed(mapper: Mapper, rows: Iterable[object], run: Run) -> Generator[RowResult, None, None]:
-    blocks, source, ended = _Blocks(mapper.model, rows), iter(rows), False
+def feed(mapper: Mapper, rows: Iterable[object], thread: LoopThread) -> Generator[RowResult, None, None]:
+    """The mapper lives on `thread`."""
+    check_are_rows(rows)
+    blocks, source, ended = _Blocks(mapper.model), iter(rows), False
     try:
         while True:
-            results, room = run(mapper.exchange(blocks.block, ended))
+            results, room = thread.run(mapper.exchange(blocks.block, ended))
             if not (results or room):
                 return
             yield from results
@@ -75,14 +63,15 @@ def feed(mapper: Mapper, rows: Iterable[object], run: Run) -> Generator[RowResul
     finally:
         # Not waited for: a generator may be collected on the loop's own thread, or after that has ended.
         with contextlib.suppress(RuntimeError):
-            mapper.loop.call_soon_threadsafe(mapper.stop)
+            thread.loop.call_soon_threadsafe(mapper.stop)
 
 
 async def feed_async(
     open_mapper: Callable[[], Awaitable[Mapper]], rows: Iterable[object] | AsyncIterable[object]
 ) -> AsyncGenerator[RowResult, None]:
+    check_are_rows(rows, may_be_async=True)
     mapper = await open_mapper()
-    blocks, ended = _Blocks(mapper.model, rows), False
+    blocks, ended = _Blocks(mapper.model), False
     source = aiter(rows) if isinstance(rows, AsyncIterable) else _as_async(rows)
     # A source that waits must hold up neither the rows that it has given nor their results.
     reading: asyncio.Future[object] | None = None

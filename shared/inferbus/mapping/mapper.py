@@ -51,7 +51,6 @@ class Mapper:
     def __init__(self, caller: Caller, model: Description, options: MapOptions) -> None:
         check_takes_rows(model, options.outputs)
         self.model = model
-        self.loop = asyncio.get_running_loop()
         self._caller = caller
         self._options = options
         most = 1 if model.at_most_once else min(model.max_batch_size, options.batch_size or MAX_BLOCK_ROWS)
@@ -137,7 +136,7 @@ class Mapper:
                 self.model.name,
                 as_tensors(self.model, chunk.rows),
                 options.version,
-                options.outputs,
+                tuple(options.outputs),
                 parameters=options.parameters,
                 timeout_s=options.timeout_s,
                 background=options.background,

@@ -1,7 +1,7 @@
 """Between one row's values and the tensors of a request that holds several. No I/O."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterable, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -38,6 +38,13 @@ def check_takes_rows(model: Description, outputs: Sequence[str]) -> None:
     known = [port.name for port in model.outputs]
     if unknown := [output for output in outputs if output not in known]:
         raise invalid(f"model {name} has no output {quoted(unknown[0])}; it has {quoted(known)}")
+
+
+def check_are_rows(rows: object, may_be_async: bool = False) -> None:
+    is_iterable = isinstance(rows, Iterable) or hasattr(rows, "__getitem__")  # as PyTorch's data sets are
+    is_iterable |= may_be_async and isinstance(rows, AsyncIterable)
+    if not is_iterable or isinstance(rows, Mapping | str | bytes):
+        raise invalid(f"the rows are one {type(rows).__name__}; expected an iterable with an item for each row")
 
 
 def encode_row(model: Description, index: int, values: object) -> Row:
