@@ -17,6 +17,7 @@ from inferbus.jobs.shelf import request
 from inferbus.jobs.sweeper import sweep
 from inferbus.memory.pool import Pool
 from inferbus_workers.jobs.hand import Hand
+from inferbus_workers.jobs.shift import Shift
 from kit.jobs import ROWS, answer, code_of, hands_of, submit, values_of
 
 
@@ -104,6 +105,29 @@ async def test_a_sweep_queues_again_the_parts_that_the_queue_has_lost(store):
     store.now = 60
     await sweep(store)
     assert [hand.claim.first for hand in await hands_of(store)] == [0, 8, 16]
+
+
+async def test_a_worker_ends_a_second_message_for_its_part_but_never_the_only_one(store):
+    job = await submit(store, rows=ROWS[:3])
+    shift = Shift(None, store, "m", "a", None)
+    await shift._taker.open()
+    assert await shift._take()
+    await queue.enqueue(store.shelf, "a", (await store.read("a", job.id))[0], 0, 3)
+    assert await shift._take() is None
+    await store.shelf.api(f"CONSUMER.DELETE.{subjects.WORK}.{shift._taker._name}")
+    await queue.Taker(store.shelf, "m", "a").open()  # a new consumer counts deliveries from 1 again
+    assert await shift._take() is None
+    await shift._taker.close()
+    assert await queue.waiting_rows(store.shelf) == {"m": 3}
+
+
+async def test_answers_that_were_counted_and_then_lost_are_an_error_and_not_an_endless_search(store):
+    job = await submit(store, rows=ROWS[:3])
+    unanswered, _ = await store.parts.get(job.id, 0)
+    await answer(*await hands_of(store))
+    assert (await store.status("a", job.id)).answered == 3
+    await store.shelf.put(subjects.data(job.id, 0), unanswered, None)  # as after a loss of power
+    assert await code_of(asyncio.wait_for(store.results("a", job.id, 0), 10)) is Code.INTERNAL
 
 
 async def test_streams_are_not_made_with_one_copy_because_nats_was_slow_to_make_three(store, monkeypatch):

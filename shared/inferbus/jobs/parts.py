@@ -32,15 +32,17 @@ class Parts:
         await self._shelf.drop(old if revision else part.content)
         return revision
 
-    async def with_row(self, job_id: str, row: int) -> tuple[int, Part]:
-        if found := await self.get(job_id, row):
-            return row, found[0]
-        first = row - row % records.PART_ROWS
-        while found := await self.get(job_id, first):
-            if row < first + found[0].count:
-                return first, found[0]
-            first += found[0].count
-        raise InferError(Code.INTERNAL, f"row {row} of job {job_id} is no longer in JetStream's files")
+    async def answers_from(self, job_id: str, row: int) -> list[bytes | list[int]]:
+        """Those of an answered row and of the rest of its part, as they were stowed."""
+        first = row
+        if (found := await self.get(job_id, first)) is None:
+            first -= row % records.PART_ROWS
+            while (found := await self.get(job_id, first)) and first + found[0].count <= row:
+                first += found[0].count
+        if found and (answers := (await self.content_of(found[0])).answers[row - first :]):
+            return answers
+        problem = f"the answer to row {row} of job {job_id} is no longer in JetStream's files"
+        raise InferError(Code.INTERNAL, f"{problem}; submit the rows again with another key")
 
     async def drop_from(self, job_id: str, row: int) -> None:
         for subject in await self._shelf.counts(subjects.DATA, subjects.data(job_id, "*")):

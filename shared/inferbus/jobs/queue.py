@@ -36,8 +36,13 @@ class Claim(NamedTuple):
     job_id: str
     first: int
     deliveries: int
+    stored_ns: int  # tells its message from any other for the same part
     ack_subject: str
     generation: int
+
+    def duplicates(self, held: "Claim") -> bool:
+        """Whether this is a second message for the part, rather than the held one offered again."""
+        return self.generation == held.generation and self.stored_ns != held.stored_ns
 
     def tell(self, link: Link, verdict: bytes) -> None:
         if self.generation == link.generation:  # otherwise it is offered again anyway
@@ -82,7 +87,8 @@ class Taker:
         found = await self._shelf.api(f"CONSUMER.INFO.{consumer}")
         if found and not (found["num_pending"] or found["num_ack_pending"]):
             # Parts wait, yet it knows of none. A new one starts from the stream's first message.
-            found, _ = None, await self._shelf.api(f"CONSUMER.DELETE.{consumer}")
+            await self._shelf.api(f"CONSUMER.DELETE.{consumer}")
+            found = None
         if found is None:
             config = {
                 "durable_name": self._name,
@@ -116,4 +122,4 @@ class Taker:
             log.warning("dropped a message from the queue of jobs: %s", error)
             link.post(message.reply, jetstream.ACK)
             return None
-        return Claim(job_id, first, jetstream.read_ack_subject(message.reply)[0], message.reply, generation)
+        return Claim(job_id, first, *jetstream.read_ack_subject(message.reply), message.reply, generation)

@@ -53,9 +53,8 @@ class JobStore:
         await self.quota.spend(owner, sum(map(len, rows[stored - first :])))
         sizes: dict[int, int] = {}  # of the parts, by their first rows
         while stored < end:
-            part = await self._add_part(
-                owner, record, stored, records.next_part(stored, rows, stored - first), checksum
-            )
+            next_rows = records.next_part(stored, rows, stored - first)
+            part = await self._add_part(owner, record, stored, next_rows, checksum)
             sizes[stored] = part.row_bytes
             stored, checksum = stored + part.count, part.checksum
         self.shelf.link.post(subjects.NOTICES, b"")
@@ -89,8 +88,7 @@ class JobStore:
         page: list[bytes] = []
         room = min(PAGE_BYTES, self.shelf.link.max_message_bytes // 2)
         while (row := start + len(page)) < record.answered and len(page) < PAGE_ROWS:
-            first, part = await self.parts.with_row(job_id, row)
-            for stowed in (await self.parts.content_of(part)).answers[row - first :]:
+            for stowed in await self.parts.answers_from(job_id, row):
                 answer = await self.shelf.unstow(stowed) if isinstance(stowed, bytes) or not page else None
                 if answer is None or ((room := room - len(answer)) < 0 and page):
                     return record.as_job(), page
@@ -176,9 +174,8 @@ class JobStore:
     async def _bytes_of(self, owner: str) -> int:
         slots, size = await self._slots_of(owner), 0
         for at in range(0, len(slots), PAGE_JOBS):
-            size += sum(
-                each.row_bytes + each.answer_bytes for each in await self._unexpired(owner, slots[at : at + PAGE_JOBS])
-            )
+            page = await self._unexpired(owner, slots[at : at + PAGE_JOBS])
+            size += sum(record.row_bytes + record.answer_bytes for record in page)
         return size
 
     async def _make_room(self, owner: str) -> None:
@@ -193,11 +190,9 @@ class JobStore:
         if not await self.parts.put(record.id, first, part, Content([], list(rows)), NEW):
             if (found := await self.parts.get(record.id, first)) is None:
                 raise InferError(Code.ABORTED, "the job was being changed by another process; retry")
-            if found[0].count <= part.count and found[0].checksum != records.checksum_of(
-                rows[: found[0].count], checksum
-            ):
+            part, _ = found
+            if part.count <= len(rows) and part.checksum != records.checksum_of(rows[: part.count], checksum):
                 raise records.key_taken(record.key, "other rows")
-            part = found[0]
         await queue.enqueue(self.shelf, owner, record, first, part.count)
         return part
 

@@ -73,7 +73,7 @@ class Shift:
     async def _take(self) -> Hand | None:
         while not self.winding_down and (claim := await self._taker.take()):
             if held := self._hands.get(claim[:2]):  # queued twice, or offered again by a NATS that has restarted
-                if held.claim.generation == claim.generation and held.claim.deliveries >= claim.deliveries:
+                if claim.duplicates(held.claim):
                     claim.tell(self._link, jetstream.ACK)
                 else:
                     held.claim = claim
