@@ -28,7 +28,6 @@ _SERVING = [
     f"{_OURS}.jobstore.>",
     f"{_API}.STREAM.MSG.GET.*",
     f"{_API}.STREAM.MSG.DELETE.*",
-    *(f"{_API}.STREAM.PURGE.{stream}" for stream in _JOB_STREAMS),
     # While there is no worker, a gateway keeps the queues in being and answers their roll calls.
     f"{_API}.STREAM.CREATE.*",
     f"{_API}.CONSUMER.DURABLE.CREATE.*.workers",
