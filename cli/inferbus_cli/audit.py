@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import contextlib
 import json
 from fnmatch import fnmatchcase
 
@@ -45,6 +44,8 @@ def run(flags: argparse.Namespace) -> None:
 
 
 async def _read(url: str) -> list[audit.Record]:
-    async with contextlib.AsyncExitStack() as stack:
-        stack.push_async_callback((registry := RedisRegistry(url)).close)
+    registry = RedisRegistry(url)
+    try:
         return await audit.read(registry)
+    finally:
+        await registry.close()

@@ -15,17 +15,14 @@ def _quantiles(text: str) -> list[str]:
     return [pair.partition(":")[0] for pair in text.split(",")]  # Triton's error for each; ours is always 5%
 
 
+Quantiles = Annotated[tuple[Annotated[float, Field(ge=0, le=1)], ...], BeforeValidator(_quantiles)]
+
+
 class MetricsConfig(BaseModel, extra="forbid"):
     counter_latencies: bool = True
     histogram_latencies: bool = False
     summary_latencies: bool = False
-    summary_quantiles: Annotated[tuple[Annotated[float, Field(ge=0, le=1)], ...], BeforeValidator(_quantiles)] = (
-        0.5,
-        0.9,
-        0.95,
-        0.99,
-        0.999,
-    )
+    summary_quantiles: Quantiles = (0.5, 0.9, 0.95, 0.99, 0.999)
 
 
 class LocalCache(BaseModel, extra="forbid"):
@@ -67,15 +64,11 @@ class BackendConfig(BaseModel, extra="ignore"):
 
 
 def read_metrics_config(entries: Iterable[str]) -> MetricsConfig:
-    return _validated(
-        "--metrics-config", MetricsConfig, {key: value for _, key, value in _split("--metrics-config", entries)}
-    )
+    return _read("--metrics-config", MetricsConfig, entries)
 
 
 def read_backend_config(entries: Iterable[str]) -> BackendConfig:
-    return _validated(
-        "--backend-config", BackendConfig, {key: value for _, key, value in _split("--backend-config", entries)}
-    )
+    return _read("--backend-config", BackendConfig, entries)
 
 
 def read_trace_config(entries: Iterable[str]) -> TraceConfig:
@@ -103,7 +96,8 @@ def read_cache_config(entries: Iterable[str]) -> LocalCache | RedisCache | None:
 def read_resources(entries: Iterable[str]) -> dict[str, int]:
     limits: dict[str, int] = {}
     for entry in entries:
-        name, count, *device = [*entry.split(":"), ""] if ":" not in entry else entry.split(":")
+        name, _, rest = entry.partition(":")
+        count, *device = rest.split(":")
         if not (name and count.isascii() and count.isdigit() and len(device) <= 1):
             raise ValueError(f"--rate-limit-resource is {quoted(entry)}; expected NAME:COUNT or NAME:COUNT:DEVICE")
         limits[name] = max(limits.get(name, 0), int(count))
@@ -120,6 +114,10 @@ def read_gpu_limits(entries: Iterable[str]) -> dict[int, float]:
             raise ValueError(f"--model-load-gpu-limit is {quoted(entry)}; expected GPU:FRACTION, such as 0:0.8")
         limits[int(match[1])] = float(match[2])
     return limits
+
+
+def _read(flag: str, kind: type[M], entries: Iterable[str]) -> M:
+    return _validated(flag, kind, {key: value for _, key, value in _split(flag, entries)})
 
 
 def _split(flag: str, entries: Iterable[str]) -> list[tuple[str, str, str]]:

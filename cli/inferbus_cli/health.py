@@ -43,5 +43,6 @@ def _response(head: bytes, problem: str) -> bytes:
             status, text = "200 OK", ""
         case _:
             status, text = "404 Not Found", "expected /v2/health/live or /v2/health/ready\n"
-    body = "" if method == b"HEAD" else text
-    return f"HTTP/1.1 {status}\r\nContent-Length: {len(text)}\r\nConnection: close\r\n\r\n{body}".encode()
+    body = text.encode(errors="backslashreplace")
+    answer = f"HTTP/1.1 {status}\r\nContent-Length: {len(body)}\r\nConnection: close\r\n\r\n".encode()
+    return answer if method == b"HEAD" else answer + body

@@ -12,8 +12,9 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
+from inferbus.broker_urls import tls_context
 from inferbus.cluster_file import read_cluster_file
-from inferbus.errors import SetupError
+from inferbus.errors import SetupError, quoted
 from inferbus_cli.flags import add_flags, read_settings
 
 DEFAULT_URL = "127.0.0.1:8000"
@@ -29,10 +30,13 @@ class _Credentials(BaseModel):
 
 class Server:
     def __init__(self, url: str, key: str = "", tls: ssl.SSLContext | None = None) -> None:
-        self._url = url.rstrip("/") if "://" in url else f"{'https' if tls else 'http'}://{url}"
+        self._url = (url if "://" in url else f"{'https' if tls else 'http'}://{url}").rstrip("/")
         self._key = key
-        on_this_machine = urllib.parse.urlsplit(self._url).hostname in ("127.0.0.1", "localhost", "::1")
-        direct = [urllib.request.ProxyHandler({})] if on_this_machine else []
+        try:
+            host = urllib.parse.urlsplit(self._url).hostname
+        except ValueError:
+            raise SetupError(f"--url is {quoted(url)}; expected HOST:PORT or http://HOST:PORT") from None
+        direct = [urllib.request.ProxyHandler({})] if host in ("127.0.0.1", "localhost", "::1") else []
         self._opener = urllib.request.build_opener(urllib.request.HTTPSHandler(context=tls), *direct)
 
     def send(
@@ -97,15 +101,8 @@ def credentials_from(flags: argparse.Namespace) -> _Credentials:
 
 
 def tls_from(given: _Credentials) -> ssl.SSLContext | None:
-    if not (given.ca_file or given.cert_file):
-        return None
-    try:
-        context = ssl.create_default_context(cafile=given.ca_file or None)
-        if given.cert_file:
-            context.load_cert_chain(given.cert_file, given.key_file or None)
-    except OSError as error:
-        raise SetupError(f"cannot read --ca-file, --cert-file or --key-file as PEM: {error.strerror}") from None
-    return context
+    files = given.ca_file, given.cert_file, given.key_file
+    return tls_context(*files) if any(files) else None
 
 
 def _message_of(error: urllib.error.HTTPError) -> str:

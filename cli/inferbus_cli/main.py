@@ -3,6 +3,9 @@
 import argparse
 import importlib
 import logging
+import os
+import select
+import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -68,9 +71,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(CANNOT_START)
     except KeyboardInterrupt:
         sys.exit(130)
-    except Exception:
+    except Exception as error:
+        if isinstance(error, BrokenPipeError) and _has_no_reader(1):  # as under `head`
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or the interpreter's last flush would complain
+            sys.exit(128 + signal.SIGPIPE)
         logging.getLogger(__name__).exception("inferbus %s failed", flags.command)
         sys.exit(CRASHED)
+
+
+def _has_no_reader(descriptor: int) -> bool:
+    (pipe := select.poll()).register(descriptor, select.POLLERR)
+    return bool(pipe.poll(0))
 
 
 def _parser(chosen: str = "") -> argparse.ArgumentParser:
@@ -93,7 +104,10 @@ def _parser(chosen: str = "") -> argparse.ArgumentParser:
 
 def _run(flags: argparse.Namespace) -> None:
     if flags.command in _TOOLS:
-        importlib.import_module(_TOOLS[flags.command][0]).run(flags)
+        try:
+            importlib.import_module(_TOOLS[flags.command][0]).run(flags)
+        finally:
+            print(end="", flush=True)  # so that a closed pipe is met here, and not as the interpreter ends
         return
     kind, module = _SERVERS[flags.command]
     settings = read_settings(kind, flags)

@@ -5,34 +5,28 @@ from collections.abc import Iterator
 
 from inferbus.errors import SetupError, quoted
 
-_ONE_LOOP = "a gateway serves every connection from one event loop"
-_NO_PINGS = "the gateway answers every ping, sends none, and keeps a connection until it is idle for an hour"
-_OWN_POOLS = "each model's process has its own pools, which grow as they are needed"
-_NO_LIBRARIES = "Triton's shared libraries are not loaded"
-_SWITCHED_OFF = "it belongs to a feature that is switched off"
-
 _BACKEND_CONFIG = ("default-max-batch-size", "tensorrt,plugins", "tensorrt,version-compatible")
-_NO_EFFECT = {
-    "id": "the server's name is always inferbus",
-    "grpc-infer-response-compression-level": "gRPC responses are not compressed",
-    "host-policy": "pin a worker with taskset or numactl instead",
-    **dict.fromkeys(("http-thread-count", "grpc-infer-thread-count", "buffer-manager-thread-count"), _ONE_LOOP),
-    **dict.fromkeys(("grpc-infer-allocation-pool-size", "grpc-max-response-pool-size"), _ONE_LOOP),
-    **dict.fromkeys(
-        ("grpc-keepalive-time", "grpc-keepalive-timeout", "grpc-keepalive-permit-without-calls"), _NO_PINGS
-    ),
-    **dict.fromkeys(("grpc-http2-max-pings-without-data", "grpc-http2-max-ping-strikes"), _NO_PINGS),
-    **dict.fromkeys(("grpc-http2-min-recv-ping-interval-without-data",), _NO_PINGS),
-    **dict.fromkeys(("grpc-max-connection-age", "grpc-max-connection-age-grace"), _NO_PINGS),
-    "enable-peer-access": "tensors pass between models through the host's memory",
-    "min-supported-compute-capability": "choose the GPUs with --gpus instead",
-    **dict.fromkeys(("pinned-memory-pool-byte-size", "cuda-memory-pool-byte-size"), _OWN_POOLS),
-    **dict.fromkeys(("cuda-virtual-address-size",), _OWN_POOLS),
-    **dict.fromkeys(("backend-directory", "repoagent-directory", "cache-directory"), _NO_LIBRARIES),
-    **dict.fromkeys(("sagemaker-address", "sagemaker-port", "sagemaker-safe-port-range"), _SWITCHED_OFF),
-    **dict.fromkeys(("sagemaker-thread-count", "vertex-ai-port", "vertex-ai-thread-count"), _SWITCHED_OFF),
-    **dict.fromkeys(("vertex-ai-default-model",), _SWITCHED_OFF),
+_FLAGS_BY_REASON = {
+    "the server's name is always inferbus": "id",
+    "gRPC responses are not compressed": "grpc-infer-response-compression-level",
+    "pin a worker with taskset or numactl instead": "host-policy",
+    "a gateway serves every connection from one event loop": """
+        http-thread-count grpc-infer-thread-count buffer-manager-thread-count grpc-infer-allocation-pool-size
+        grpc-max-response-pool-size""",
+    "the gateway answers every ping, sends none, and keeps a connection until it is idle for an hour": """
+        grpc-keepalive-time grpc-keepalive-timeout grpc-keepalive-permit-without-calls grpc-http2-max-pings-without-data
+        grpc-http2-max-ping-strikes grpc-http2-min-recv-ping-interval-without-data grpc-max-connection-age
+        grpc-max-connection-age-grace""",
+    "tensors pass between models through the host's memory": "enable-peer-access",
+    "choose the GPUs with --gpus instead": "min-supported-compute-capability",
+    "each model's process has its own pools, which grow as they are needed": """
+        pinned-memory-pool-byte-size cuda-memory-pool-byte-size cuda-virtual-address-size""",
+    "Triton's shared libraries are not loaded": "backend-directory repoagent-directory cache-directory",
+    "it belongs to a feature that is switched off": """
+        sagemaker-address sagemaker-port sagemaker-safe-port-range sagemaker-thread-count vertex-ai-port
+        vertex-ai-thread-count vertex-ai-default-model""",
 }
+_NO_EFFECT = {name: reason for reason, names in _FLAGS_BY_REASON.items() for name in names.split()}
 
 # Going on without these would change who gets in, or what is answered.
 _REFUSED = {
@@ -53,6 +47,6 @@ def warnings_for(flags: argparse.Namespace) -> Iterator[str]:
             raise SetupError(f"--{name} is not supported, and ignoring it would not be safe; {way_forward}")
     yield from (f"--{name} has no effect: {why}" for name, why in _NO_EFFECT.items() if getattr(flags, name))
     for entry in getattr(flags, "backend_config", None) or ():
-        if not any(f"{key}=" in entry for key in _BACKEND_CONFIG):
+        if not any(f"{key}=" in entry.lower().replace("_", "-") for key in _BACKEND_CONFIG):
             read = " and ".join(_BACKEND_CONFIG)
             yield f"--backend-config {quoted(entry.partition('=')[0])} has no effect: only {read} have"

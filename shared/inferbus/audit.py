@@ -31,7 +31,7 @@ _SEARCHED_CHARS = 1024  # for credentials; anyone can have a long name refused
 
 # Anyone can be refused, and some clients register memory for every request. Neither may push the rest out.
 _CHANGES, _REFUSALS, _MEMORY = _SHELVES = ("changes", "refusals", "memory")
-_REFUSED = ("PERMISSION_DENIED", "UNAUTHENTICATED")
+_REFUSED = (Code.PERMISSION_DENIED, Code.UNAUTHENTICATED)
 
 _log = logging.getLogger(logs.AUDIT_LOGGER)
 _log.setLevel(logging.INFO)
@@ -71,8 +71,7 @@ async def recording(
     try:
         yield
     except Exception as error:
-        code = error.code if isinstance(error, InferError) else Code.INTERNAL
-        outcome: Outcome = "refused" if code.name in _REFUSED else "failed"
+        outcome: Outcome = "refused" if isinstance(error, InferError) and error.code in _REFUSED else "failed"
         await record(registry, actor, action, target, outcome, "; ".join(filter(None, [detail, str(error)])))
         raise
     except asyncio.CancelledError:  # the caller left, and the action may go on without it

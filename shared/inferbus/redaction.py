@@ -18,7 +18,6 @@ _PATTERNS = [
         r"(\bauthorization['\"]?[:=,] ?(?:b?['\"])?+(?:(?:basic|bearer) )?+)[^\s'\"]+",
         r"(ibk\d_)[0-9a-f]{8,}",  # an API key, or most of one
         r"()(?<![\w-])eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*",  # a JWT
-        r"(ibk1_)[0-9a-f]{8,}",  # an API key
         r"(restricted[_-](?:api|protocol)[= ][^\s=]{1,256}=)\S+",
         rf"((?:{_NAMES})['\"]?(?:=|: ?(?=b?['\"]))(?:b?['\"])?+)[^\s'\"&;]+",
         rf"([?&](?:{_QUERY_NAMES})=)[^\s'\"&]+",

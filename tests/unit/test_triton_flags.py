@@ -79,7 +79,7 @@ def test_compound_flags_reach_a_child_unchanged():
 
 
 def test_a_flag_without_meaning_here_is_warned_of_by_name():
-    backends = "--backend-config=python,shm-default-byte-size=1", "--backend-config=default-max-batch-size=8"
+    backends = "--backend-config=python,shm-default-byte-size=1", "--backend-config=default_max_batch_size=8"
     warnings = warnings_for(parsed("--http-thread-count", "8", "--allow-sagemaker=false", *backends))
     assert [warning.partition(" has no effect")[0] for warning in warnings] == [
         "--http-thread-count",

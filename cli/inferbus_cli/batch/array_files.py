@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from inferbus.errors import SetupError, quoted
+from inferbus.samples.files import is_litter
 from inferbus_cli.batch.arrow import import_arrow, plain_type
 from inferbus_cli.batch.tables import Hints, Record, Table
 from inferbus_cli.batch.text_files import marked_encoding
@@ -17,8 +18,6 @@ from inferbus_cli.batch.text_files import marked_encoding
 BLOCK_BYTES = 2**20
 MAX_BLOCK_ROWS = 1024
 MAX_FILE_BYTES = 2**30
-
-_CLUTTER = ("thumbs.db", "desktop.ini", "__macosx", "_success")
 
 
 class ParquetTable(Table):
@@ -144,13 +143,13 @@ def is_parquet(name: str) -> bool:
 
 
 def files_under(folder: Path, own_files: Sequence[Path]) -> Iterator[str]:
-    """Relative names in a fixed order, without hidden files and those that desktops leave behind."""
+    """Relative names in a fixed order."""
 
     def refuse(error: OSError) -> None:
         raise error
 
     def wanted(names: list[str]) -> list[str]:
-        return sorted(name for name in names if not name.startswith(".") and name.lower() not in _CLUTTER)
+        return sorted(name for name in names if not is_litter(name))
 
     root, own = os.path.realpath(folder), {os.path.realpath(path) for path in own_files}
     for parent, folders, names in os.walk(root, onerror=refuse):

@@ -1,6 +1,5 @@
 """The columns of an output file, and its values as text."""
 
-import base64
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ import orjson
 
 from inferbus.arrays import DTYPES, Array
 from inferbus.description import Description, Port
+from inferbus.jobs.rows import bytes_as_json
 from inferbus_cli.batch.columns import Columns
 from inferbus_cli.batch.numbers import is_scalar
 from inferbus_cli.batch.tables import Table, unused_name
@@ -60,16 +60,9 @@ def output_value(port: Port, array: Array | None) -> Any:
     return array.flat[0] if array.size == 1 and is_scalar(port) else array
 
 
-def as_text(value: bytes) -> str | dict[str, str]:
-    try:
-        return value.decode()
-    except UnicodeDecodeError:
-        return {"base64": base64.b64encode(value).decode()}
-
-
 def jsonable(value: Any) -> Any:
     if isinstance(value, bytes):
-        return as_text(value)
+        return bytes_as_json(value)
     if isinstance(value, np.ndarray) and value.dtype.kind in "OS":
         return [jsonable(each) for each in value] if value.ndim else jsonable(value.item())
     return value

@@ -64,7 +64,7 @@ def result_as_json(result: RowResult) -> dict[str, object]:
     if result.error is not None:
         return {"row": result.index, "error": result.error.message, "code": result.error.code.name}
     outputs = {
-        name: _as_text(array.tolist()) if array.dtype == object else array.tolist()
+        name: bytes_as_json(array.tolist()) if array.dtype == object else array.tolist()
         for name, array in result.outputs.items()
     }
     return {"row": result.index, "outputs": outputs}
@@ -81,21 +81,19 @@ def row_from_json(row: object) -> object:
         return invalid(f"the row has a base64 value that cannot be decoded: {quoted(row)}")
 
 
-def _as_bytes(value: Any) -> object:
-    return (
-        base64.b64decode(value["base64"], validate=True)
-        if type(value) is dict and value.keys() == {"base64"}
-        else value
-    )
-
-
-def _as_text(value: Any) -> object:
+def bytes_as_json(value: Any) -> Any:
+    """For bytes, or nested lists of them. What is not UTF-8 becomes {"base64": TEXT}."""
     if isinstance(value, list):
-        return list(map(_as_text, value))
+        return list(map(bytes_as_json, value))
     try:
         return value.decode()
     except UnicodeDecodeError:
         return {"base64": base64.b64encode(value).decode()}
+
+
+def _as_bytes(value: Any) -> object:
+    is_encoded = type(value) is dict and value.keys() == {"base64"}
+    return base64.b64decode(value["base64"], validate=True) if is_encoded else value
 
 
 def _as_plain(value: Any) -> object:

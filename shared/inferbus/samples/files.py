@@ -19,7 +19,7 @@ FORMATS = ".npy, .npz, .json or .jsonl"
 
 _JSON = (".json", ".jsonl", ".ndjson")
 _ARRAYS = (".npy", ".npz")
-_LITTER = ("thumbs.db", "desktop.ini", "__macosx")
+_LITTER = ("thumbs.db", "desktop.ini", "__macosx", "_success")
 
 T = TypeVar("T")
 
@@ -35,6 +35,11 @@ def spread(items: Sequence[T], most: int) -> list[T]:
     """Taken evenly from the whole, since data sets are often sorted by class or by length."""
     count = min(len(items), most)
     return [items[index * len(items) // count] for index in range(count)]
+
+
+def is_litter(name: str) -> bool:
+    """Hidden files, and those that desktops and Spark leave behind."""
+    return name.startswith(".") or name.lower() in _LITTER
 
 
 def read_records(paths: Sequence[Path], datatypes: Mapping[str, str], most: int) -> Iterator[Record]:
@@ -64,7 +69,7 @@ def _files_in(path: Path, takes_files: bool) -> list[Path]:
         file
         for file in sorted(path.rglob("*"))
         if file.is_file()
-        and not any(part.startswith(".") or part.lower() in _LITTER for part in file.relative_to(path).parts)
+        and not any(map(is_litter, file.relative_to(path).parts))
         and (takes_files or file.suffix.lower() in (*_ARRAYS, *_JSON))
     ]
 
