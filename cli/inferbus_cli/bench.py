@@ -13,6 +13,7 @@ from pydantic import BaseModel
 
 from inferbus_cli import OWN_COMMAND
 from inferbus_cli.flags import add_flags, read_settings
+from inferbus_cli.load_flags import allow_many_connections
 from inferbus_cli.local_brokers import require_programs
 from inferbus_cli.tables import table_of
 from inferbus_loadtest import bench
@@ -33,6 +34,7 @@ def run(flags: argparse.Namespace) -> None:
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
     parser.epilog = None
     own = parser.parse_args(flags.flags)
+    allow_many_connections()
     report = uvloop.run(_measure(benchmark, read_settings(benchmark.Settings, own, {})))
     if own.json:
         print(json.dumps(report))

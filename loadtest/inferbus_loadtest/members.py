@@ -4,18 +4,22 @@ import asyncio
 import contextlib
 import os
 import secrets
+import shlex
 import signal
 import socket
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from subprocess import DEVNULL, PIPE
 
 import psutil
 
 from inferbus.errors import SetupError
 from inferbus.host import tethered
-from inferbus_loadtest.chaos.cable import LOOPBACK, Cable
+from inferbus_loadtest.chaos.cable import LOOPBACK as LOOPBACK
+from inferbus_loadtest.chaos.cable import Cable
+from inferbus_loadtest.usage import family_of
 
 START_PATIENCE_S = 90
 
@@ -36,6 +40,7 @@ class Member:
     port: int = 0
     variables: dict[str, str] = field(default_factory=dict)
     cables: list[Cable] = field(default_factory=list)  # those that a partition of it cuts
+    stop_patience_s: float = 0  # for it to clean up after itself, before it is killed
     child: "subprocess.Popen[bytes] | None" = None
     _log_start: int = 0
 
@@ -45,7 +50,7 @@ class Member:
             self._log_start = log.tell()
             self.child = subprocess.Popen(
                 tethered(self.command),
-                stdin=subprocess.DEVNULL,
+                stdin=DEVNULL,
                 stdout=log,
                 stderr=log,
                 env=inherited | self.variables,
@@ -58,10 +63,7 @@ class Member:
 
     def family(self) -> list[psutil.Process]:
         """Itself, then its models' processes."""
-        if self.child is None or not self.running:
-            return []
-        own = psutil.Process(self.child.pid)
-        return [own, *own.children(recursive=True)]
+        return family_of(self.child.pid) if self.child and self.running else []
 
     def signal(self, number: signal.Signals) -> None:
         if self.child is not None:
@@ -70,6 +72,17 @@ class Member:
     async def ended(self) -> None:
         while self.running:
             await asyncio.sleep(0.02)
+
+    async def stop(self) -> None:
+        family = self.family()
+        if self.stop_patience_s:
+            self.signal(signal.SIGTERM)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.ended(), self.stop_patience_s)
+        for process in family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        await self.ended()
 
     async def ready(self) -> None:
         for _ in range(START_PATIENCE_S * 20):
@@ -80,6 +93,19 @@ class Member:
                 break
             await asyncio.sleep(0.05)
         raise SetupError(f"{self.name} did not start:\n{log[-2000:]}")
+
+
+async def output_of(command: Sequence[str]) -> str:
+    """Runs a command to its end, which must be a good one."""
+    child = await asyncio.create_subprocess_exec(*tethered(command), stdin=DEVNULL, stdout=PIPE, stderr=PIPE)
+    try:
+        output, errors = (each.decode(errors="replace") for each in await child.communicate())
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            child.kill()
+    if child.returncode:
+        raise SetupError(f"{shlex.join(command)} failed:\n{(output + errors)[-2000:]}")
+    return output
 
 
 def free_ports(count: int) -> list[int]:

@@ -2,7 +2,8 @@
 
 import sys
 
-Report = dict[str, list[dict[str, object]]]  # tables, by title
+Rows = list[dict[str, object]]
+Report = dict[str, Rows]  # tables, by title
 
 
 def say(progress: str) -> None:

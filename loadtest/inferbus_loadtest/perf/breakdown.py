@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from inferbus.errors import InferError, quoted
@@ -29,7 +29,7 @@ class Stage:
     requests_in_batch: float | None
 
 
-async def read_counters(target: Target, configs: Mapping[Model, Config]) -> Readings:
+async def read_counters(target: Target, models: Iterable[Model]) -> Readings:
     """A model is left out if the server has no statistics, or is slow to give them."""
     readings: Readings = {}
 
@@ -42,7 +42,7 @@ async def read_counters(target: Target, configs: Mapping[Model, Config]) -> Read
                     totals.update({f"{name} {unit}": int(amount) for unit, amount in duration.items()})
             readings[model] = totals
 
-    await asyncio.gather(*map(read, configs))
+    await asyncio.gather(*map(read, models))
     return readings
 
 

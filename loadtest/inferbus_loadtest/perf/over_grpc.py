@@ -1,19 +1,22 @@
-"""KServe v2 over gRPC. Requests are encoded once, and responses are not decoded."""
+"""KServe v2 over gRPC. Under load, requests are encoded once, and responses are not decoded."""
 
+import itertools
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import grpc
+import numpy as np
 
+from inferbus.arrays import DTYPES, to_array
 from inferbus.config.as_json import config_to_json
 from inferbus.errors import Code, InferError
 from inferbus.protos import Message, service_pb2
 from inferbus.samples.requests import Config
 from inferbus.tensors import Tensor
 from inferbus_loadtest.perf.loops import Call
-from inferbus_loadtest.perf.target import Access, Model, config_from_metadata
+from inferbus_loadtest.perf.target import Access, Model, Outputs, config_from_metadata
 
 _SERVICE = "/inference.GRPCInferenceService/"
 _OPTIONS = [
@@ -30,7 +33,9 @@ class GrpcTarget:
 
     def __init__(self, url: str, access: Access) -> None:
         scheme, _, address = url.rstrip("/").rpartition("://")
-        if access.tls or scheme in ("https", "grpcs"):
+        secure = access.tls or scheme in ("https", "grpcs")
+        self.infer_url = f"{'https' if secure else 'http'}://{address}{_SERVICE}ModelInfer"
+        if secure:
             files = (access.ca_file, access.cert_file and (access.key_file or access.cert_file), access.cert_file)
             secrets = grpc.ssl_channel_credentials(*(Path(file).read_bytes() if file else None for file in files))
             self._channel = grpc.aio.secure_channel(address, secrets, _OPTIONS)
@@ -50,11 +55,27 @@ class GrpcTarget:
         return list(map(config_to_json, (await self._ask("ModelStatistics", model)).model_stats))
 
     def prepare(self, model: Model, inputs: Sequence[Tensor]) -> Call:
+        return partial(self._send, self._infer, self.encode(model, inputs))
+
+    def encode(self, model: Model, inputs: Sequence[Tensor]) -> bytes:
         request = service_pb2.ModelInferRequest(model_name=model.name, model_version=model.version)
         for tensor in inputs:
             request.inputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)
             request.raw_input_contents.append(bytes(tensor.view()))
-        return partial(self._send, self._infer, request.SerializeToString())
+        return bytes(request.SerializeToString())
+
+    async def outputs(self, message: bytes) -> Outputs:
+        """Sends what `encode` gave."""
+        response = service_pb2.ModelInferResponse.FromString(await self._send(self._infer, message))
+        outputs = {}
+        for tensor, raw in itertools.zip_longest(response.outputs, response.raw_output_contents):
+            name, datatype, shape = tensor.name, tensor.datatype, tuple(tensor.shape)
+            if raw is None:
+                values = [value for _, field in tensor.contents.ListFields() for value in field]
+                outputs[name] = np.array(values, DTYPES[datatype]).reshape(shape)
+            else:
+                outputs[name] = to_array(Tensor(name, datatype, shape, raw))
+        return outputs
 
     async def close(self) -> None:
         await self._channel.close()

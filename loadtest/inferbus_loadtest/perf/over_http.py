@@ -9,17 +9,18 @@ from typing import Any, cast
 from urllib.parse import quote, urlsplit
 
 import httptools
+import numpy as np
 
-from inferbus.arrays import to_array
+from inferbus.arrays import DTYPES, from_array, to_array
 from inferbus.errors import Code, InferError, SetupError, quoted
 from inferbus.samples.requests import Config
 from inferbus.tensors import Tensor
 from inferbus.urls import host_and_port, without_credentials
 from inferbus_loadtest.perf.loops import Call
-from inferbus_loadtest.perf.target import Access, Model, config_from_metadata
+from inferbus_loadtest.perf.target import Access, Model, Outputs, config_from_metadata
 
 CONNECT_TIMEOUT_S = 20
-MAX_KEPT_BYTES = 64 * 2**20  # of an error or a config; an inference's outputs are dropped as they come
+MAX_KEPT_BYTES = 64 * 2**20  # of an answer that is read; under load, outputs are dropped as they come
 
 _CODES = {401: Code.UNAUTHENTICATED, 403: Code.PERMISSION_DENIED}
 
@@ -39,12 +40,16 @@ class HttpTarget:
         self._tls = (access.tls or ssl.create_default_context()) if parts.scheme == "https" else None
         self._prefix = quote(parts.path.rstrip("/"), safe="/%")
         self._address = host_and_port(self._host, self._port)
+        self.origin = f"{parts.scheme}://{self._address}"
         self._headers = f"Host: {self._address}\r\n" + f"Authorization: Bearer {access.key}\r\n" * bool(access.key)
         self._binary = False
         self._idle: list[_Connection] = []
 
+    async def metadata(self, model: Model) -> dict[str, Any]:
+        return await self.ask(_path(model))
+
     async def config(self, model: Model) -> Config:
-        metadata = await self.ask(_path(model))
+        metadata = await self.metadata(model)
         try:
             self._binary = "binary_tensor_data" in ((await self.ask("/v2")).get("extensions") or ())
             return await self.ask(f"{_path(model)}/config")
@@ -66,18 +71,32 @@ class HttpTarget:
             raise InferError(Code.UNKNOWN, f"{self._address} answers {path} with no JSON object") from None
 
     def prepare(self, model: Model, inputs: Sequence[Tensor]) -> Call:
+        return partial(self._send, self.encode(model, inputs))
+
+    def encode(self, model: Model, inputs: Sequence[Tensor], as_json: bool = False) -> bytes:
+        """The whole HTTP message. Its tensors are binary once `config` has found that the server takes such."""
+        binary = self._binary and not as_json
         entries: list[dict[str, object]] = [{"name": t.name, "datatype": t.datatype, "shape": t.shape} for t in inputs]
         for entry, tensor in zip(entries, inputs, strict=True):
-            if self._binary:
+            if binary:
                 entry["parameters"] = {"binary_data_size": len(tensor.view())}
             else:
                 entry["data"] = _as_json(tensor)
-        request = {"inputs": entries} | ({"parameters": {"binary_data_output": True}} if self._binary else {})
+        request = {"inputs": entries} | ({"parameters": {"binary_data_output": True}} if binary else {})
         body, headers = json.dumps(request).encode(), "Content-Type: application/json\r\n"
-        if self._binary:
+        if binary:
             headers = f"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: {len(body)}\r\n"
             body = b"".join([body, *(tensor.view() for tensor in inputs)])
-        return partial(self._send, self._message(f"{_path(model)}/infer", body, headers))
+        return self._message(f"{_path(model)}/infer", body, headers)
+
+    async def outputs(self, message: bytes) -> Outputs:
+        """Sends what `encode` gave."""
+        body = await self._send(message, keeps_body=True)
+        try:
+            return _outputs_in(body)
+        except (ValueError, KeyError, TypeError):
+            problem = f"{self._address} answers with no KServe v2 response of at most {MAX_KEPT_BYTES} bytes"
+            raise InferError(Code.UNKNOWN, problem) from None
 
     async def close(self) -> None:
         while self._idle:
@@ -171,6 +190,21 @@ def _as_json(tensor: Tensor) -> list[Any]:
     except UnicodeDecodeError:
         problem = f"input {quoted(tensor.name)} is not text, and this server takes only JSON; use --protocol grpc"
         raise SetupError(problem) from None
+
+
+def _outputs_in(body: bytes) -> Outputs:
+    """Binary tensors follow the JSON and end with the body, so they are taken from the back."""
+    _, json_bytes = json.JSONDecoder().raw_decode(body.decode("latin-1"))
+    outputs, end = {}, len(body)
+    for entry in reversed(json.loads(body[:json_bytes])["outputs"]):
+        name, datatype, shape = entry["name"], entry["datatype"], tuple(entry["shape"])
+        if "data" in entry:
+            array = np.array(entry["data"], DTYPES[datatype]).reshape(shape)
+            outputs[name] = to_array(from_array(name, array))  # which makes bytes of texts
+        else:
+            start = end - entry["parameters"]["binary_data_size"]
+            outputs[name], end = to_array(Tensor(name, datatype, shape, body[start:end])), start
+    return outputs
 
 
 def _complaint(status: int, body: bytes) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from inferbus.arrays import Array
 from inferbus.datatypes import to_config_type
 from inferbus.errors import quoted
 from inferbus.samples.requests import Config
@@ -12,6 +13,8 @@ from inferbus.tensors import Tensor
 from inferbus_loadtest.perf.loops import Call
 
 ANY_BATCH_SIZE = 2**31 - 1
+
+Outputs = dict[str, Array]
 
 
 class Model(NamedTuple):

@@ -41,31 +41,36 @@ async def prepare_traffic(target: Target, model: Model, inputs: Inputs, timeout_
     try:
         async with asyncio.timeout(timeout_s):
             configs = await configs_within(target, model)
-        config = _shaped(model, configs[model], inputs)
-        calls = [target.prepare(model, tensors) for tensors in _requests(_samples(config, inputs), inputs.batch_size)]
+        calls = [target.prepare(model, tensors) for tensors in requests_for(model, configs[model], inputs)]
         async with asyncio.timeout(timeout_s):
             await _try(calls[0], model, inputs)
     except TimeoutError:
         raise SetupError(f"model {model} gave no answer in {timeout_s:g} s; raise --timeout") from None
     except InferError as error:
         raise SetupError(f"{error}" + " (see --api-key)" * (error.code is Code.UNAUTHENTICATED)) from None
-    return Traffic(model, calls, inputs.batch_size, configs, list(_notes(config, inputs)))
+    return Traffic(
+        model, calls, inputs.batch_size, configs, list(_notes(_shaped(model, configs[model], inputs), inputs))
+    )
+
+
+def requests_for(model: Model, config: Config, inputs: Inputs) -> Iterator[list[Tensor]]:
+    return _requests(_samples(_shaped(model, config, inputs), inputs), inputs.batch_size)
 
 
 async def configs_within(target: Target, model: Model) -> dict[Model, Config]:
     configs = {model: await target.config(model)}
-    waiting = _steps(configs[model])
+    waiting = steps_of(configs[model])
     for step in waiting:
         if step not in configs:
             try:
                 configs[step] = await target.config(step)
             except InferError:  # a key may open an ensemble and not its steps
                 continue
-            waiting += _steps(configs[step])
+            waiting += steps_of(configs[step])
     return configs
 
 
-def _steps(config: Config) -> list[Model]:
+def steps_of(config: Config) -> list[Model]:
     steps = config.get("ensemble_scheduling", {}).get("step", ())
     return [Model(s["model_name"], str(s["model_version"]) if int(s["model_version"]) > 0 else "") for s in steps]
 

@@ -5,7 +5,6 @@ import contextlib
 import json
 import os
 import secrets
-import signal
 import subprocess
 import urllib.request
 from collections.abc import Mapping, Sequence
@@ -16,6 +15,8 @@ from typing import Self
 from inferbus.errors import SetupError
 from inferbus_loadtest.chaos.cable import LOOPBACK
 from inferbus_loadtest.members import START_PATIENCE_S, Member, Programs, free_ports
+
+STOP_PATIENCE_S = 10  # a Triton that is killed leaves its files in /dev/shm
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -53,7 +54,7 @@ class Testbed:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self.stop(*self._members)
+        await self.stop(*reversed(self._members))
 
     def member(self, name: str, command: Sequence[str], ready_words: str = "") -> Member:
         """A process that is yet to be started, and that ends with the testbed."""
@@ -85,7 +86,11 @@ class Testbed:
     async def server(self, command: Sequence[str], *flags: str, variables: Mapping[str, str] | None = None) -> Endpoint:
         """Any server that takes tritonserver's flags. Returns once it is ready."""
         ports = {name: next(self._ports) for name in ("http", "grpc", "metrics")}
-        member = self.member("server", [*command, *(f"--{name}-port={port}" for name, port in ports.items()), *flags])
+        listening = [
+            f for name, port in ports.items() for f in (f"--{name}-address={LOOPBACK}", f"--{name}-port={port}")
+        ]
+        member = self.member("server", [*command, *listening, *flags])
+        member.stop_patience_s = STOP_PATIENCE_S
         member.variables |= variables or {}
         member.start()
         for _ in range(START_PATIENCE_S * 10):
@@ -116,11 +121,7 @@ class Testbed:
 
     async def stop(self, *members: Member) -> None:
         for member in members:
-            for process in member.family():
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(process.pid, signal.SIGKILL)
-        for member in members:
-            await member.ended()
+            await member.stop()
 
 
 def read_url(port: int, path: str) -> str:

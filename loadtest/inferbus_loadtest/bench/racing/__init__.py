@@ -1,0 +1,1 @@
+"""The parts of `inferbus bench race` and `growth`."""
