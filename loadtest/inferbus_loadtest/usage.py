@@ -10,7 +10,8 @@ import psutil
 def family_of(pid: int) -> list[psutil.Process]:
     """The process, then its descendants. Empty once it has ended."""
     try:
-        return [own := psutil.Process(pid), *own.children(recursive=True)]
+        own = psutil.Process(pid)
+        return [own, *own.children(recursive=True)]
     except psutil.NoSuchProcess:
         return []
 

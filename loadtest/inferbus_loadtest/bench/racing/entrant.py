@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import psutil
+
 from inferbus.errors import InferError, SetupError
 from inferbus_loadtest import usage
 from inferbus_loadtest.bench.kit.answers import agree
@@ -50,20 +52,24 @@ class Entrant:
 
     async def _lap(self, case: Case, messages: Sequence[bytes], seconds: int) -> Lap:
         before = await self._successes_once_quiet(case.model)
-        cpu_before_s = usage.cpu_s(usage.family_of(self.pid)) if self.pid else 0
+        cpu_before_s = usage.cpu_s(self._family())
         with self._blamed():
             if case.grpc and self.grpc:
                 replies = await generators.h2load(self.grpc.infer_url, messages[0], case.clients, seconds, self.scratch)
             else:
                 replies = await generators.wrk(self.http.origin, messages, case.clients, seconds, self.scratch)
-            family = usage.family_of(self.pid) if self.pid else []
-            used = (usage.cpu_s(family) - cpu_before_s, usage.memory_bytes(family)) if family else (None, None)
+            lap = Lap(replies)
+            if family := self._family():
+                lap.cpu_s, lap.memory_bytes = usage.cpu_s(family) - cpu_before_s, usage.memory_bytes(family)
             after = await self._successes_once_quiet(case.model)
-            if before is None:
-                return Lap(replies, *used)
-            if (successes := (after or before) - before) < replies.count:
-                raise SetupError(f"it sent {replies.count} replies, but its statistics count {successes} successes")
-        return Lap(replies, *used, successes)
+            if before is not None and after is not None:
+                lap.successes = after - before
+                if lap.successes < replies.count:
+                    raise SetupError(f"of {replies.count} replies, its statistics count {lap.successes} successes")
+        return lap
+
+    def _family(self) -> list[psutil.Process]:
+        return usage.family_of(self.pid) if self.pid else []
 
     async def _successes(self, model: Model) -> int | None:
         counters = (await read_counters(self.http, [model])).get(model)
@@ -113,5 +119,6 @@ async def reached(name: str, url: str, grpc_url: str, pid: int, scratch: Path) -
     try:
         yield Entrant(name, http, grpc, pid, scratch)
     finally:
-        for target in filter(None, (http, grpc)):
-            await target.close()
+        await http.close()
+        if grpc:
+            await grpc.close()

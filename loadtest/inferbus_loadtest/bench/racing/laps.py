@@ -17,7 +17,7 @@ class Rounds(BaseModel):
     warm_up_secs: int = Field(2, ge=0, description="how long each is loaded before the first round")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Lap:
     replies: Replies
     cpu_s: float | None = None
