@@ -47,6 +47,15 @@ async def test_the_models_of_a_worker_that_left_are_remembered_as_unavailable(re
     assert (list(catalog.models), list(catalog.orphans)) == ([], ["odd {name} \n"])
 
 
+async def test_a_listener_that_fails_stops_neither_the_others_nor_later_changes(registry, caplog):
+    heard = []
+    registry.on_change += [lambda: 1 / 0, lambda: heard.append(len(registry.catalog.workers))]
+    for count, name in enumerate("ab", 1):
+        await registry.announce(worker(name))
+        await asyncio.wait_for(catalog_with(registry, count), 30)
+    assert heard == [1, 2] and "ZeroDivisionError" in caplog.text
+
+
 async def test_renewing_tells_a_worker_whether_it_is_known(registry):
     assert not await registry.renew("a")
     await registry.announce(worker("a"))

@@ -1,5 +1,6 @@
 import random
 from collections import Counter
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given
@@ -15,6 +16,7 @@ from inferbus_workers.fleet.guard import Guard
 from inferbus_workers.fleet.placement import holds_replica
 from inferbus_workers.fleet.terms import read_terms
 from inferbus_workers.fleet.versions import choose_default, pick_for
+from inferbus_workers.steps import Steps
 from kit.repository import parameter
 
 WORKERS = st.lists(st.text("abcdef", min_size=1, max_size=6), min_size=1, max_size=8, unique=True)
@@ -111,3 +113,10 @@ def test_any_term_is_read_or_refused_by_name(key, text):
         assert f"inferbus.{key}" in str(error)
     else:
         assert (terms.replicas or 1) >= 1 and (terms.idle_unload_s or 0) >= 0 and all(terms.labels.values())
+
+
+def test_an_unplaced_ensemble_that_has_left_the_repository_is_forgotten():
+    steps = Steps({"kept": (kept := Mock(ensembles=[Mock()]))}, Mock(), True, Mock())
+    steps.names |= {"gone": {"elsewhere"}, "kept": {"elsewhere"}}
+    steps.rewire()
+    assert list(steps.names) == ["kept"] and kept.ensembles[0].rewire.called

@@ -15,7 +15,7 @@ class Steps:
     def __init__(
         self, models: Mapping[str, Model], view: View, spans_hosts: bool, on_state_change: Callable[[], None]
     ) -> None:
-        self.names: dict[str, set[str]] = {}  # by ensemble
+        self.names: dict[str, set[str]] = {}  # by ensemble, also one that waits for its steps
         self.remote = RemoteParts(view)
         self._models = models
         self._spans_hosts = spans_hosts
@@ -48,8 +48,8 @@ class Steps:
 
     def rewire(self) -> None:
         """Ensembles follow their steps, the innermost first."""
-        names = [name for name, steps in self.names.items() if steps]
-        for name in sorted(names, key=lambda name: len(self.reachable_from(name))):
+        self.names = {name: steps for name, steps in self.names.items() if steps and name in self._models}
+        for name in sorted(self.names, key=lambda name: len(self.reachable_from(name))):
             for ensemble in self._models[name].ensembles:
                 ensemble.rewire()
         self._on_state_change()

@@ -1,10 +1,13 @@
 """What a registry promises. tests/test_registry.py holds both implementations to it."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from inferbus.registry.catalog import Catalog
 from inferbus.registry.records import Counts, WorkerRecord
+
+log = logging.getLogger(__name__)
 
 LEASE_S = 6.0
 REMEMBER_S = 600.0  # how long a departed worker's models are "unavailable" rather than "unknown"
@@ -60,3 +63,11 @@ class Registry(Protocol):
         """Take or keep a role that only one process may have."""
 
     async def close(self) -> None: ...
+
+
+def tell_all(listeners: Iterable[Callable[[], None]]) -> None:
+    for listener in listeners:
+        try:
+            listener()
+        except Exception:  # or the catalog would never be brought up to date again
+            log.exception("cannot act on a change in the registry")

@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from inferbus.registry.base import tell_all
 from inferbus.registry.catalog import Catalog
 from inferbus.registry.records import LATEST, WAITING, Counts, WorkerRecord
 
@@ -97,5 +98,4 @@ class MemoryRegistry:
 
     def _update_catalog(self) -> None:
         self.catalog = Catalog(list(self._live.values()), self._departed, dict(self._orders))
-        for callback in self.on_change:
-            callback()
+        tell_all(self.on_change)

@@ -18,7 +18,7 @@ from redis.backoff import NoBackoff
 from inferbus import tasks
 from inferbus.errors import Code, InferError, SetupError
 from inferbus.registry import scripts
-from inferbus.registry.base import LEASE_S, REMEMBER_S
+from inferbus.registry.base import LEASE_S, REMEMBER_S, tell_all
 from inferbus.registry.catalog import Catalog
 from inferbus.registry.records import LATEST, WAITING, Counter, Counts, WorkerRecord
 from inferbus.urls import without_credentials
@@ -183,8 +183,7 @@ class RedisRegistry:
                 [record for worker, (_, record) in records.items() if worker not in live],
                 orders,
             )
-            for callback in self.on_change:
-                callback()
+            tell_all(self.on_change)
 
     async def _read_record(self, worker: bytes) -> WorkerRecord | None:
         try:
