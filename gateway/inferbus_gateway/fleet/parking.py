@@ -47,13 +47,17 @@ class _Lot:
         self._registry = registry
 
     async def keep_records(self) -> None:
+        stored: Catalog | None = None
         async for catalog in self._catalogs():
+            if catalog is stored:  # it is offered every second, and comparing every model's config is costly
+                continue
             remembered = to_remember(catalog)
             with contextlib.suppress(InferError):
                 for name in remembered.keys() | catalog.parked.keys():
                     if (parked := remembered.get(name)) != catalog.parked.get(name):
                         text = parked.model_dump_json() if parked else None
                         await self._registry.put_order(PARKED_PREFIX + name, text)
+                stored = catalog
 
     async def keep_queues(self) -> None:
         """A consumer that takes nothing tells every caller that its request is not forsaken."""
