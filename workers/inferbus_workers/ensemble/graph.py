@@ -87,22 +87,30 @@ class Graph:
         needed = set(outputs)
         # A request for everything also runs the steps that are there for their side effects.
         everything = needed == set(self._outputs)
-        chosen = set(self.steps) if everything else {self.producers[name] for name in needed}
-        unexplored = list(chosen)
-        while unexplored:
-            step = unexplored.pop()
-            needed.update(step.reads)
-            unexplored += self._sources(step) - chosen
-            chosen |= self._sources(step)
+        last = set(self.steps) if everything else {self.producers[name] for name in needed}
+        chosen = last | _upstream(last, self.producers)
         steps = [step for step in self.steps if step in chosen]
+        needed.update(*(step.reads for step in steps))
+        sources = {step: _sources(step, self.producers) for step in steps}
         return Plan(
-            {step: len(self._sources(step)) for step in steps},
-            {step: [later for later in steps if step in self._sources(later)] for step in steps},
+            {step: len(sources[step]) for step in steps},
+            {step: [later for later in steps if step in sources[later]] for step in steps},
             {step: tuple(own for own, name in step.outputs.items() if name in needed) for step in steps},
         )
 
-    def _sources(self, step: Step) -> set[Step]:
-        return {self.producers[name] for name in step.reads if name in self.producers}
+
+def _sources(step: Step, producers: Mapping[str, Step]) -> set[Step]:
+    return {producers[name] for name in step.reads if name in producers}
+
+
+def _upstream(steps: Collection[Step], producers: Mapping[str, Step]) -> set[Step]:
+    """All that must run before some of these."""
+    found, unexplored = set[Step](), list(steps)
+    while unexplored:
+        fresh = _sources(unexplored.pop(), producers) - found
+        unexplored += fresh
+        found |= fresh
+    return found
 
 
 def wiring_problems(config: Message, steps: Sequence[Step], step_configs: Mapping[Step, Message]) -> Iterator[Problem]:
@@ -183,16 +191,8 @@ def _flow_problems(config: Message, steps: Sequence[Step]) -> Iterator[Problem]:
 def _stream_problems(steps: Sequence[Step], step_configs: Mapping[Step, Message]) -> Iterator[Problem]:
     """Nothing says which response of one stream goes with which of another, so each must follow the last."""
     producers = {name: step for step in steps for name in step.outputs.values()}
-
-    def before(step: Step) -> set[Step]:
-        found, unexplored = set[Step](), [step]
-        while unexplored:
-            sources = {producers[name] for name in unexplored.pop().reads if name in producers}
-            unexplored += sources - found
-            found |= sources
-        return found
-
-    streaming = {step: before(step) for step, model in step_configs.items() if model.model_transaction_policy.decoupled}
+    decoupled = [step for step, model in step_configs.items() if model.model_transaction_policy.decoupled]
+    streaming = {step: _upstream([step], producers) for step in decoupled}
     for one, other in itertools.combinations(streaming, 2):
         if one not in streaming[other] and other not in streaming[one]:
             message = f"{one} and {other} are decoupled and side by side"

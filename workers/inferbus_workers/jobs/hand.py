@@ -40,9 +40,8 @@ class Hand:
             record, _ = await store.read(owner, claim.job_id)
             found = None if record.cancelled else await store.parts.get(claim.job_id, claim.first)
             if found and not found[0].done:
-                return cls(
-                    store, owner, claim, record.order, found[0], await store.parts.content_of(found[0]), found[1]
-                )
+                part, revision = found
+                return cls(store, owner, claim, record.order, part, await store.parts.content_of(part), revision)
             await store.settle(owner, claim.job_id)
         except InferError as error:
             if error.code is not Code.NOT_FOUND:

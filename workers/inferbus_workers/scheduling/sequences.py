@@ -198,14 +198,10 @@ class SequenceScheduler(InstanceScheduler):
         self._run(lane, [job for _, job in running.values()], tasks, partial(self._finished, lane, running, now_ns))
 
     def _task(self, sequence: _Open, job: Job) -> Task:
-        task, controls = (
-            job.task,
-            self._inputs.controls(sequence.fitted_id, _flag(job, "sequence_start"), _flag(job, "sequence_end")),
-        )
-        inputs, outputs = [*task.inputs, *controls, *sequence.state.values()], {*task.outputs, *sequence.state}
-        return Task(
-            task.number, inputs, (*task.outputs, *sorted(outputs - {*task.outputs})), 1, task.id, task.parameters
-        )
+        task, state = job.task, sequence.state
+        controls = self._inputs.controls(sequence.fitted_id, _flag(job, "sequence_start"), _flag(job, "sequence_end"))
+        outputs = (*task.outputs, *sorted(state.keys() - task.outputs))
+        return Task(task.number, [*task.inputs, *controls, *state.values()], outputs, 1, task.id, task.parameters)
 
     def _filler(self, template: list[Tensor]) -> Task:
         blanks = [samples.zeros(tensor.name, tensor.datatype, tensor.shape) for tensor in template]

@@ -75,9 +75,6 @@ class BucketOffer(RemoteOffer):
         except pydantic.ValidationError as error:
             raise LoadError(f"{self.where}: {first_problem(error)}") from None
 
-    def _note_failure(self, error: InferError) -> str:
-        return ""
-
 
 class BucketSource:
     remote = True

@@ -79,8 +79,8 @@ class Sources:
     async def _scan(self, source: Source) -> None:
         offers = await source.scan()
         for other, found in self._found.items():
-            for name in sorted(found.keys() & offers.keys()) if other is not source else ():
-                raise SetupError(f"model {quoted(name)} is in both {other.where} and {source.where}; keep one")
+            if other is not source and (twice := found.keys() & offers.keys()):
+                raise SetupError(f"model {quoted(min(twice))} is in both {other.where} and {source.where}; keep one")
         self._found[source] = offers
         self.own = {name: offer for found in self._found.values() for name, offer in found.items()}
 

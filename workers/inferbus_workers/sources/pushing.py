@@ -67,7 +67,7 @@ async def push(
 async def remove(registry: Registry, content: ContentStore, names: Collection[str]) -> None:
     async with orders.turn(registry, PUSH_TURN):
         pushed = (await restore(registry, content)).models
-        for name in set(names) - pushed.keys():
+        if (name := min(set(names) - pushed.keys(), default=None)) is not None:
             raise SetupError(f"model {quoted(name)} was not pushed; those that were are {quoted(sorted(pushed))}")
         await _store(registry, content, {name: entry for name, entry in pushed.items() if name not in names})
         await _followed(registry)
@@ -115,9 +115,7 @@ async def _require_served(registry: Registry, names: Collection[str], patience_s
 
 
 async def _followed(registry: Registry) -> None:
-    give_up_at = time.monotonic() + TIDY_PATIENCE_S
-    while _progress(registry)[1] and time.monotonic() < give_up_at:
-        await asyncio.sleep(_POLL_S)
+    await tasks.poll_until(lambda: not _progress(registry)[1], TIDY_PATIENCE_S, _POLL_S)
 
 
 def _progress(registry: Registry) -> tuple[list[WorkerRecord], list[WorkerRecord]]:

@@ -51,9 +51,9 @@ class RemoteOffer(ABC):
     @abstractmethod
     def _read(self, file: File) -> AsyncIterator[bytes]: ...
 
-    @abstractmethod
     def _note_failure(self, error: InferError) -> str:
         """Gives advice to add to the message."""
+        return ""
 
     async def _confirm(self, checkout: Checkout, versions: Collection[int] | None) -> None:  # noqa: B027
         """Raise if what has arrived must not be served."""

@@ -1,5 +1,6 @@
 """Tensors as the text of Triton's trace files, within what a reply can carry."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -19,7 +20,7 @@ _OVERHEAD_BYTES = 400
 
 
 def traced(activity: str, tensors: Iterable[Tensor]) -> Iterator[TracedTensor]:
-    for tensor, _ in zip(tensors, range(MAX_TENSORS), strict=False):
+    for tensor in itertools.islice(tensors, MAX_TENSORS):
         try:
             text, is_whole = _as_text(tensor)
         except (InferError, KeyError, ValueError):  # it has yet to be checked, and will be refused
