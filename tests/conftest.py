@@ -62,6 +62,12 @@ def other_host():
 
 
 @pytest.fixture
+def stream(server):
+    with server.stream() as opened:
+        yield opened
+
+
+@pytest.fixture
 def threads():
     with ThreadPoolExecutor(32) as executor:
         yield executor

@@ -35,12 +35,6 @@ def server(command, repository):
         yield running
 
 
-@pytest.fixture
-def stream(server):
-    with server.stream() as opened:
-        yield opened
-
-
 @pytest.mark.parametrize("model", ["direct", "oldest"])
 def test_more_sequences_than_slots_each_keep_their_own_sum(server, threads, protocol, model):
     def run(key):

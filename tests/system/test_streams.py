@@ -34,12 +34,6 @@ def server(command, tmp_path_factory):
         yield running
 
 
-@pytest.fixture
-def stream(server):
-    with server.stream() as opened:
-        yield opened
-
-
 def events(body):
     return [json.loads(event.removeprefix(b"data: ")) for event in body.split(b"\n\n")[:-1]]
 

@@ -33,9 +33,9 @@ class Layout:
     decimal: str | None = None
 
     @classmethod
-    def of(cls, model: Description, only: Sequence[str] = (), columns: Columns | None = None) -> "Layout":
+    def of(cls, model: Description, only: Sequence[str], columns: Columns) -> "Layout":
         """A carried column keeps its name, so an output of the same name gets `output_` before it."""
-        carried, ports = columns.carried_names if columns else [], {port.name: port for port in model.outputs}
+        carried, ports = columns.carried_names, {port.name: port for port in model.outputs}
         taken = list(carried)
 
         def column_for(name: str) -> str:
@@ -43,8 +43,7 @@ class Layout:
             return taken[-1]
 
         outputs = {column_for(name): ports[name] for name in dict.fromkeys(only or ports)}
-        style = (columns.table, columns.decimal) if columns else (None, None)
-        return cls(carried, outputs, column_for("error"), *style)
+        return cls(carried, outputs, column_for("error"), columns.table, columns.decimal)
 
     @property
     def names(self) -> list[str]:

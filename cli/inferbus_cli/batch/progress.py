@@ -43,11 +43,9 @@ class Progress:
         while len(samples) > 2 and now - samples[1][0] > RATE_OVER_S:
             samples.popleft()
         rate = (self.done - samples[0][1]) / (now - samples[0][0])
-        left = (
-            f"{rate:,.{0 if rate >= 10 else 1}f} rows/s, {duration((self._total - self.done) / rate)} left"
-            if rate
-            else "waiting"
-        )
+        left = "waiting"
+        if rate:
+            left = f"{rate:,.{0 if rate >= 10 else 1}f} rows/s, {duration((self._total - self.done) / rate)} left"
         failed = f", {self.failed:,} failed" if self.failed else ""
         return f"{self.done:,} of {self._total:,} rows ({self.done * 100 // max(1, self._total)}%){failed}, {left}"
 

@@ -10,7 +10,7 @@ import numpy as np
 from inferbus.arrays import DTYPES, Array
 from inferbus.datatypes import from_config_type
 from inferbus.errors import SetupError, quoted
-from inferbus.samples.files import FORMATS, Record, read_records, spread
+from inferbus.samples.files import FORMATS, read_records, spread
 
 MAX_SAMPLE_BYTES = 2**32
 MADE_UP_SAMPLES = 8
@@ -30,7 +30,8 @@ def read_samples(paths: Sequence[Path], config: Config, most: int) -> list[Sampl
     datatypes = {tensor["name"]: from_config_type(tensor["data_type"]) for tensor in config["input"]}
     samples: list[Sample] = []
     size = 0
-    for sample in spread([s for r in read_records(paths, datatypes, most) for s in _fit(r, config, most)], most):
+    records = read_records(paths, datatypes, most)
+    for sample in spread([each for record in records for each in fit_request(*record, config, most)], most):
         if (size := size + sum(array.nbytes for array in sample.inputs.values())) > MAX_SAMPLE_BYTES:
             raise SetupError(f"the samples have more than {MAX_SAMPLE_BYTES} bytes; lower --max-samples")
         inputs = {name: _typed(array, datatypes[name], name, sample.origin) for name, array in sample.inputs.items()}
@@ -40,19 +41,13 @@ def read_samples(paths: Sequence[Path], config: Config, most: int) -> list[Sampl
     return samples
 
 
-def fit_request(origin: str, arrays: dict[str, Array], config: Config, most: int) -> list[Sample]:
-    """For arrays that have the right types already."""
-    return _fit(Record(origin, arrays), config, most)
-
-
 def made_up_samples(config: Config, shapes: dict[str, list[int]]) -> list[Sample]:
     """`shapes` may give an input's, with its batch dimension."""
     generator, batches = np.random.default_rng(0), config["max_batch_size"] > 0
 
     def made_up(tensor: Config) -> Array:
-        dims = (
-            shapes[tensor["name"]][batches:] if tensor["name"] in shapes and "reshape" not in tensor else tensor["dims"]
-        )
+        is_chosen = tensor["name"] in shapes and "reshape" not in tensor
+        dims = shapes[tensor["name"]][batches:] if is_chosen else tensor["dims"]
         shape = [1] * batches + [MADE_UP_SIZE if size < 0 else size for size in dims]
         if (dtype := DTYPES[from_config_type(tensor["data_type"])]).kind == "O":
             return np.full(shape, b"sample", object)
@@ -69,28 +64,28 @@ def reshaped(sample: Sample, config: Config) -> Sample:
     for tensor in config["input"]:
         if "reshape" in tensor and (array := inputs.get(tensor["name"])) is not None:
             variable = (size for size, dim in zip(array.shape[len(rows) :], tensor["dims"], strict=True) if dim < 0)
-            inputs[tensor["name"]] = array.reshape(
-                rows + [next(variable) if d < 0 else d for d in tensor["reshape"]["shape"]]
-            )
+            shape = [next(variable) if dim < 0 else dim for dim in tensor["reshape"]["shape"]]
+            inputs[tensor["name"]] = array.reshape(rows + shape)
     return Sample(sample.origin, inputs)
 
 
-def _fit(record: Record, config: Config, most: int) -> list[Sample]:
-    arrays = {name.lower(): array for name, array in record.arrays.items()} | record.arrays
-    if len(config["input"]) == len(record.arrays) == 1 and "arr_0" in arrays:  # np.savez(file, x)
+def fit_request(origin: str, given: dict[str, Array], config: Config, most: int) -> list[Sample]:
+    """Gives arrays the model's names and shapes, and leaves their types as they are."""
+    arrays = {name.lower(): array for name, array in given.items()} | given
+    if len(config["input"]) == len(given) == 1 and "arr_0" in arrays:  # np.savez(file, x)
         arrays = {config["input"][0]["name"]: arrays["arr_0"]}
     stacks = {}
     for tensor in config["input"]:
         if (array := arrays.get(name := tensor["name"], arrays.get(name.lower()))) is not None:
-            stacks[name] = _stack(array, tensor, config["max_batch_size"] > 0, record.origin)
+            stacks[name] = _stack(array, tensor, config["max_batch_size"] > 0, origin)
         elif not tensor["optional"]:
-            raise SetupError(f"{record.origin} lacks the input {quoted(name)}; it has {quoted(list(record.arrays))}")
+            raise SetupError(f"{origin} lacks the input {quoted(name)}; it has {quoted(list(given))}")
     if len(counts := {len(stack) for stack in stacks.values()}) != 1:
         lengths = {name: len(stack) for name, stack in stacks.items()}
-        raise SetupError(f"{record.origin} has different numbers of samples for its inputs: {lengths}")
+        raise SetupError(f"{origin} has different numbers of samples for its inputs: {lengths}")
     count = counts.pop()
     return [
-        Sample(record.origin + f", row {row}" * (count > 1), {name: stack[row, ...] for name, stack in stacks.items()})
+        Sample(origin + f", row {row}" * (count > 1), {name: stack[row, ...] for name, stack in stacks.items()})
         for row in spread(range(count), most)
     ]
 

@@ -4,7 +4,7 @@ import asyncio
 from pathlib import Path
 from typing import NamedTuple
 
-from inferbus.config.rules import datatype_of
+from inferbus.config.tensors import datatype_of
 from inferbus.errors import Code, LoadError, quoted
 from inferbus.protos import Message
 from inferbus.tensors import Tensor

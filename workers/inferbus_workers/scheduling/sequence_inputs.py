@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from inferbus.arrays import DTYPES, from_array
-from inferbus.config.rules import datatype_of
+from inferbus.config.tensors import datatype_of
 from inferbus.errors import invalid, quoted
 from inferbus.messages import TENANTS_SEQUENCE_IDS, SequenceId
 from inferbus.protos import Message, model_config_pb2
