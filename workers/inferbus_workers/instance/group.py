@@ -13,7 +13,6 @@ from inferbus.config.as_json import config_from_json, config_to_json
 from inferbus.config.rules import check_config, fill_defaults
 from inferbus.errors import LoadError
 from inferbus.protos import Message
-from inferbus_workers.batch_times import BatchTimes
 from inferbus_workers.facilities import Facilities
 from inferbus_workers.instance.footprint import Footprint
 from inferbus_workers.instance.frames import Frame
@@ -21,43 +20,34 @@ from inferbus_workers.instance.guest import Guest
 from inferbus_workers.instance.lane import Lane, RanOutOfMemory
 from inferbus_workers.instance.plan import ProcessPlan
 from inferbus_workers.instance.process import FINALIZE_S, InstanceProcess
-from inferbus_workers.instance.seating import Seating
+from inferbus_workers.instance.roster import Roster
 from inferbus_workers.instance.warmup import Sample, read_samples
 from inferbus_workers.padding import read_padding
-from inferbus_workers.rate_limiter import Need
 from inferbus_workers.repository import ModelSource
-from inferbus_workers.safety import HANG_TIMEOUT, hang_timeout_s
+from inferbus_workers.safety import hang_timeout_s
 
 log = logging.getLogger(__name__)
 
 FIRST_BACK_OFF_S = 0.1
 MAX_BACK_OFF_S = 30.0
-HANG_CHECK_S = 0.5
 
 
-class InstanceGroup:
+class InstanceGroup(Roster):
     def __init__(self, source: ModelSource, facilities: Facilities) -> None:
-        self.idle: list[Lane] = []
-        self.batch_times = BatchTimes()
-        self.on_idle: Callable[[], None] = lambda: None  # when an instance may run; a batch has its own callback
         self.on_restart: Callable[[], None] = lambda: None
         self.on_lost: Callable[[Lane, str], None] = lambda _lane, _reason: None
         with source.blamed():
             self.footprint = Footprint(source, facilities.devices, facilities.cores)
-            self._hang_timeout_s = hang_timeout_s(source.config, facilities.hang_timeout_s)
+            hung_after_s = hang_timeout_s(source.config, facilities.hang_timeout_s)
         self.config = self.footprint.config
-        self.seating = Seating(self.config, facilities.devices, self.batch_times, lambda: self.on_idle())
+        super().__init__(self.config, facilities, hung_after_s)
         self.plans: list[ProcessPlan] = []  # of the processes that it should have
         self.count = 0
         self.shares_process = False
-        self._hang_check: asyncio.TimerHandle | None = None
         self._back_off_s = 0.0
         self._source = source
-        self._facilities = facilities
         self._samples: list[Sample] = []
-        self._lane_needs: dict[Lane, Need] = {}
         self._processes: set[InstanceProcess] = set()
-        self._serving: dict[InstanceProcess, float] = {}  # since when
         self._tasks = tasks.Pending()
         self._last_trouble = ""
 
@@ -68,10 +58,6 @@ class InstanceGroup:
     @property
     def pids(self) -> list[int]:
         return [pid for process in self._processes for pid in process.own_pids]
-
-    @property
-    def lanes(self) -> list[Lane]:
-        return [lane for process in self._serving for lane in process.lanes]
 
     async def start(self) -> None:
         """Load every instance, or raise `LoadError` and leave none."""
@@ -98,26 +84,6 @@ class InstanceGroup:
             await asyncio.gather(*(process.stop(patience_s) for process, patience_s in patience.items()))
         finally:
             self.footprint.release()
-
-    def reserve(self, lane: Lane, rows: int = 1, background: bool = False) -> bool:
-        """Take an idle instance for a batch. If it is not its turn, `on_idle` tells when to ask again."""
-        if (background or lane.turns.ranked) and not self.seating.may_start(lane, background, rows):
-            return False
-        need, limiter = self._lane_needs.get(lane), self._facilities.rate_limiter
-        if need and limiter and not limiter.acquire(need, self.on_idle):
-            return False
-        self.idle.remove(lane)
-        if self._hang_check is None and self._hang_timeout_s:
-            self._hang_check = asyncio.get_running_loop().call_later(HANG_CHECK_S, self._end_hung_processes)
-        return True
-
-    def give_back(self, lane: Lane, alive: bool) -> None:
-        if (need := self._lane_needs.get(lane)) and self._facilities.rate_limiter:
-            self._facilities.rate_limiter.release(need)
-        if alive:
-            self.idle.append(lane)
-        else:
-            self._lane_needs.pop(lane, None)
 
     def tell(self, frame: Frame) -> None:
         for process in self._processes:
@@ -187,26 +153,11 @@ class InstanceGroup:
                 "if it is slow and not hung, raise --load-timeout-secs"
             ) from None
 
-    def _end_hung_processes(self) -> None:
-        for process in self._serving:
-            if any(lane.silent_s() > self._hang_timeout_s for lane in process.lanes):
-                limits = f"--hang-timeout-secs, or the parameter {HANG_TIMEOUT}"
-                process.kill(
-                    f"was ended as hung, after {self._hang_timeout_s:g} s in one batch (the limit is {limits})"
-                )
-        later = asyncio.get_running_loop().call_later
-        self._hang_check = later(HANG_CHECK_S, self._end_hung_processes) if len(self.idle) < len(self.lanes) else None
-
     def _adopt(self, config: Message) -> None:
         fill_defaults(config)
         check_config(config)
         read_padding(config_to_json(config))
         self.config, self._samples = config, read_samples(config, self._source.folder)
-
-    def _needs_of(self, plan: ProcessPlan) -> list[Need | None]:
-        limiter, gpu = self._facilities.rate_limiter, plan.device.index if plan.device else None
-        instances = plan.instances + plan.instances[: plan.spec.spare_lanes]
-        return [limiter.need_of(instance.group, gpu) if limiter else None for instance in instances]
 
     def _new_process(self, plan: ProcessPlan) -> InstanceProcess:
         new_lane = partial(Lane, self._facilities.pool, self._facilities.services.handle)
@@ -231,17 +182,7 @@ class InstanceGroup:
         await process.start(self.config, self._samples)
         if process not in self._processes:
             raise LoadError(self._last_trouble)
-        self._serving[process] = time.monotonic()
-        needs = self._needs_of(process.plan)
-        self._lane_needs |= {lane: need for lane, need in zip(process.lanes, needs, strict=True) if need}
-        self.seating.add(process)
-        self.idle.extend(process.lanes)
-
-    def _withdraw(self, process: InstanceProcess) -> None:
-        for lane in set(process.lanes).intersection(self.idle):
-            self.idle.remove(lane)
-            self._lane_needs.pop(lane, None)
-        self.seating.remove(process)
+        self._enlist(process)
 
     def _exited(self, process: InstanceProcess, reason: str) -> None:
         self._processes.discard(process)
