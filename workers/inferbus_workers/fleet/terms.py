@@ -31,7 +31,7 @@ class Terms:
 
 def read_terms(config: Message) -> Terms:
     return Terms(
-        read_parameter(config, LABELS, None, read_labels, "labels such as gpu=a100,zone=west") or {},
+        read_parameter(config, LABELS, {}, read_labels, "labels such as gpu=a100,zone=west"),
         read_parameter(config, REPLICAS, None, whole_number(1), "a number of workers, 1 or more"),
         read_parameter(config, MEMORY, None, read_size, "a size such as 512MiB or 8GB"),
         read_parameter(config, LOAD, None, lambda text: _ON_DEMAND[text.lower()], "on_demand or pinned"),
