@@ -40,6 +40,8 @@ Repository = Annotated[str, BeforeValidator(str), Field(min_length=1)]
 _REPOSITORY = "a folder of models, or one at s3://, gs:// or as://; may be repeated"
 LOOPBACK = "127.0.0.1"
 ABANDONED_WORK_S = 1.0  # how long a worker drains once its own gateway has
+STOP_MARGIN_S = 20  # beyond draining, for models to finalize
+SEAT_VARIABLE = "INFERBUS_GATEWAY_SEAT"  # for a member of a group: its number, and the descriptor of the tallies
 
 _PLACEMENT = "leave the models that this host cannot run to other workers, instead of failing"
 
@@ -71,6 +73,7 @@ class Common(Tracing, protected_namespaces=()):
 
 
 class Front(Access, Common):
+    gateways: int = Field(1, ge=1, le=256, description="how many processes share the ports; not for `serve`")
     http_address: str = Field(LOOPBACK, description="address for HTTP")
     http_port: Port = Field(8000, description="port for HTTP")
     grpc_address: str = Field(LOOPBACK, description="address for gRPC")
@@ -190,6 +193,12 @@ class ServeSettings(Front, Models):
     """Serve a model repository from one process, with no broker."""
 
     model_repository: list[Repository] = Field(min_length=1, description=_REPOSITORY)
+
+    @model_validator(mode="after")
+    def _check_gateways(self) -> Self:
+        if self.gateways > 1:
+            raise ValueError("--gateways needs a queue between processes; run `inferbus up` with the same flags")
+        return self
 
 
 class Probes(BaseModel):

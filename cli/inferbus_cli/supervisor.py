@@ -2,17 +2,18 @@
 
 import asyncio
 import logging
-import os
+import socket
 import subprocess
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
+from typing import Self
 
 from inferbus import tasks
-from inferbus.host import describe_exit, die_with_parent
+from inferbus.errors import SetupError
+from inferbus.host import describe_exit, tethered
 from inferbus.processes import wait_for_exit
 from inferbus_cli.lifecycle import CANNOT_START
 
@@ -28,12 +29,23 @@ class Program:
     command: Sequence[str]
     environment: Mapping[str, str] | None = None
     log_file: Path | None = None  # for a program whose output matters only if it fails
+    new_input: Callable[[], socket.socket] | None = None  # called for each start
+    descriptors: Sequence[int] = ()  # that it inherits
 
 
 class Supervisor:
+    """A program that cannot start sets `stopping`, and leaving the supervisor then raises `SetupError`."""
+
     def __init__(self, stopping: asyncio.Event) -> None:
-        self.failure = ""
+        self._failure = ""
         self._stopping = stopping
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        if self._failure and kind is None:
+            raise SetupError(self._failure)
 
     @asynccontextmanager
     async def running(self, programs: Sequence[Program], stop_patience_s: float) -> AsyncIterator[None]:
@@ -55,7 +67,7 @@ class Supervisor:
             if self._stopping.is_set():
                 return
             if returncode == CANNOT_START and not back_off_s:  # only on its first run
-                self.failure = ending
+                self._failure = ending
                 self._stopping.set()
                 return
             settled = time.monotonic() - started_at > MAX_BACK_OFF_S
@@ -80,20 +92,17 @@ async def _run(program: Program, stop_patience_s: float) -> int:
 
 
 def _start(program: Program) -> "subprocess.Popen[bytes]":
-    output = program.log_file.open("wb") if program.log_file else None
-    try:
+    with ExitStack() as stack:
+        output = stack.enter_context(program.log_file.open("wb")) if program.log_file else None
         return subprocess.Popen(
-            program.command,
-            stdin=subprocess.DEVNULL,
+            tethered(program.command),
+            stdin=stack.enter_context(program.new_input()).fileno() if program.new_input else subprocess.DEVNULL,
             stdout=output,
             stderr=output,
+            pass_fds=program.descriptors,
             env=program.environment,
             start_new_session=True,  # or Ctrl-C would stop the brokers under a gateway that is still draining
-            preexec_fn=partial(die_with_parent, os.getpid()),
         )
-    finally:
-        if output is not None:
-            output.close()
 
 
 def _last_words(program: Program) -> str:

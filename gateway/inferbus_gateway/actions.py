@@ -1,6 +1,5 @@
 """The operations that change the server. Each leaves an audit record."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import nullcontext
 
@@ -11,7 +10,8 @@ from inferbus_gateway.access import identity as may
 from inferbus_gateway.access.auditor import Auditor
 from inferbus_gateway.access.identity import ANYONE, Role
 from inferbus_gateway.live_settings import Json, LiveSettings
-from inferbus_gateway.regions import Regions
+from inferbus_gateway.regions import RegionBook, Regions
+from inferbus_gateway.registrations import CUDA, SYSTEM, Registration
 from inferbus_gateway.trust import Peer
 
 
@@ -20,7 +20,7 @@ class Actions:
         self._registry = registry
         self._auditor = auditor
         self._settings = settings
-        self._regions = defaultdict[str, Regions](Regions)  # by tenant
+        self.regions = RegionBook()
 
     async def load(self, name: str, config: str, files: Mapping[str, bytes], peer: Peer) -> None:
         overridden = ", ".join(["config"] * bool(config) + list(files))
@@ -50,21 +50,25 @@ class Actions:
 
     async def register_region(self, name: str, key: str, offset: int, size: int, peer: Peer) -> None:
         async with self._auditor.recording(peer, may.REGISTER, name, key):
-            self.regions_for(peer).register(name, key, offset, size)
+            await self.regions.register(_owner(peer), Registration(SYSTEM, name, size, key, offset))
 
     async def register_cuda_region(self, name: str, handle: bytes, device: int, size: int, peer: Peer) -> None:
         async with self._auditor.recording(peer, may.REGISTER, name, f"GPU {device}"):
-            await self.regions_for(peer).register_cuda(name, handle, device, size)
+            await self.regions.register(_owner(peer), Registration(CUDA, name, size, handle=handle, device=device))
 
     async def unregister_region(self, name: str, kind: str, peer: Peer) -> None:
         async with self._auditor.recording(peer, may.UNREGISTER, name or "all"):
-            self.regions_for(peer).unregister(name, kind)
+            await self.regions.unregister(_owner(peer), name, kind)
 
     def regions_for(self, peer: Peer) -> Regions:
-        """Those of the peer's tenant."""
-        if peer.identity is ANYONE:
-            peer.require_trust("shared memory")
-        return self._regions[peer.identity.tenant]
+        return self.regions.of(_owner(peer))
+
+
+def _owner(peer: Peer) -> str:
+    """Of the regions that the peer may use."""
+    if peer.identity is ANYONE:
+        peer.require_trust("shared memory")
+    return peer.identity.tenant
 
 
 def _require_admin(peer: Peer, action: str) -> None:

@@ -1,22 +1,23 @@
 """A gateway's life: listen, serve, then drain and close."""
 
 import asyncio
+import contextlib
 import os
 import socket
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from inferbus import tasks
-from inferbus.errors import SetupError
-from inferbus.urls import host_and_port
-from inferbus_gateway.context import IDLE_S, Context
+from inferbus_gateway.context import IDLE_S, Connection, Context
 from inferbus_gateway.grpc.methods import GrpcMethods
 from inferbus_gateway.grpc.transport import Http2Connection
 from inferbus_gateway.http.connection import HttpConnection
 from inferbus_gateway.http.routes import HttpRoutes, MetricsRoute
+from inferbus_gateway.metrics.figures import LIMITS, Figures
 from inferbus_gateway.metrics.page import Metrics, MetricsOptions
+from inferbus_gateway.ports import Address, listen
 from inferbus_gateway.service import Service
 from inferbus_gateway.tls import Tls
 
@@ -24,52 +25,51 @@ CLOSE_PATIENCE_S = 5
 CHECK_EVERY_S = 5
 
 
-class Address(NamedTuple):
-    host: str
-    port: int
-
-    def __str__(self) -> str:
-        return host_and_port(*self)
-
-
 class Gateway:
     def __init__(
-        self,
-        service: Service,
-        context: Context,
-        metrics_options: MetricsOptions,
-        shares_ports: Collection[str],
-        tls: Mapping[str, Tls],
+        self, service: Service, context: Context, addresses: Mapping[str, Address], tls: Mapping[str, Tls]
     ) -> None:
-        """`shares_ports` names the protocols whose port other processes may listen on too."""
-        self._metrics_options = metrics_options
-        self._shares_ports = shares_ports
-        self.tls = tls  # by protocol
+        """`addresses` and `tls` are by protocol: http, grpc or metrics."""
         self.service = service
-        self.addresses: dict[str, Address] = {}
+        self.addresses = dict(addresses)
+        self.tls = tls
         self._context = context
+        self._connect: dict[str, Callable[[], asyncio.BaseProtocol]] = {}
         self._servers: list[asyncio.Server] = []
         self._metrics: Metrics | None = None
         self._loops: list[asyncio.Task[None]] = []
 
-    async def start(self, http: Address | None, grpc: Address | None, metrics: Address | None) -> None:
-        context = self._context
-        if http:
-            routes = HttpRoutes(self.service, context)
-            await self._listen("http", http, partial(HttpConnection, context, routes))
+    def start(self, metrics: MetricsOptions, read_figures: Callable[[], Awaitable[Figures]] | None = None) -> None:
+        """Then either `listen`, or `adopt` connections. `read_figures` gives a group's, in place of its own."""
+        service, context = self.service, self._context
+        if "http" in self.addresses:
+            routes = HttpRoutes(service, context)
+            self._connect["http"] = partial(HttpConnection, context, routes)
             self._loops.append(tasks.spawn(routes.watcher.keep_reading()))
-        if grpc:
-            await self._listen(
-                "grpc", grpc, partial(Http2Connection, context, GrpcMethods(self.service, context).accept)
-            )
-        if metrics:
-            self._metrics = Metrics(
-                self.service, f"{socket.gethostname()}:{metrics.port or os.getpid()}", self._metrics_options
-            )
-            await self._listen(
-                "metrics", metrics, partial(HttpConnection, context, MetricsRoute(self._metrics, context))
-            )
+        if "grpc" in self.addresses:
+            self._connect["grpc"] = partial(Http2Connection, context, GrpcMethods(service, context).accept)
+        if address := self.addresses.get("metrics"):
+            holder = f"{socket.gethostname()}:{address.port or os.getpid()}"
+            self._metrics = Metrics(service, holder, metrics, read_figures or self._read_own_figures)
+            self._connect["metrics"] = partial(HttpConnection, context, MetricsRoute(self._metrics, context))
         self._loops.append(tasks.spawn(self._keep_house()))
+
+    async def listen(self) -> None:
+        for protocol, connect in self._connect.items():
+            wanted, options = self.addresses[protocol], self._tls_options(protocol)
+            server, self.addresses[protocol] = await listen(protocol, wanted, connect, **options)
+            self._servers.append(server)
+            for listener in server.sockets if options else ():
+                listener.setsockopt(*self._stall_option())
+
+    async def adopt(self, protocol: str, connection: socket.socket) -> None:
+        """Serve a connection that another process has accepted."""
+        options = self._tls_options(protocol)
+        with contextlib.suppress(OSError):  # the client has left, or its handshake has failed
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+            if options:
+                connection.setsockopt(*self._stall_option())
+            await asyncio.get_running_loop().connect_accepted_socket(self._connect[protocol], connection, **options)
 
     async def stop(self, drain_s: float) -> None:
         give_up_at = time.monotonic() + drain_s
@@ -77,34 +77,43 @@ class Gateway:
         self._context.to_write.run()
         for server in self._servers:
             server.close()
-        for connection in list(self._context.connections):
-            connection.close()
+        told: set[Connection] = set()
+
+        def close_the_rest() -> bool:  # again and again, since one may have been in its TLS handshake
+            for connection in self._context.connections - told:
+                told.add(connection)
+                connection.close()
+            return not self._context.connections
+
+        await tasks.poll_until(close_the_rest, max(give_up_at - time.monotonic(), CLOSE_PATIENCE_S))
         if self._metrics is not None:
             await self._metrics.resign()
-        patience_s = max(give_up_at - time.monotonic(), CLOSE_PATIENCE_S)
-        await tasks.poll_until(lambda: not self._context.connections, patience_s)
         await tasks.end_loops(*self._loops)
 
-    async def _listen(self, name: str, address: Address, connect: Callable[[], asyncio.BaseProtocol]) -> None:
-        limits, tls = self._context.limits, self.tls.get(name)
-        options: dict[str, Any] = {"backlog": socket.SOMAXCONN, "reuse_port": name in self._shares_ports}
-        if tls is not None:
-            options |= {
-                "ssl": tls.context,
-                "ssl_handshake_timeout": limits.stall_s,
-                "ssl_shutdown_timeout": max(limits.timeout_s, limits.stall_s),
-            }
-        try:
-            server = await asyncio.get_running_loop().create_server(connect, *address, **options)
-        except OSError as error:
-            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
-            raise SetupError(
-                f"cannot listen on {address}: {cause}; choose another --{name}-port or --{name}-address"
-            ) from None
-        for listener in server.sockets if tls else ():  # TLS hides what is unsent, so the kernel must see the stall
-            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(min(limits.stall_s, IDLE_S) * 1000))
-        self._servers.append(server)
-        self.addresses[name] = Address(address.host, server.sockets[0].getsockname()[1])
+    def own_figures(self) -> Figures:
+        accounts, usage = self.service.tenancy.accounts, {}
+        for use, account in accounts.by_use.items():
+            counts = {"requests": account.requests, "rows": account.rows} | {x: account.refusals[x] for x in LIMITS}
+            usage |= {(*use, what): count for what, count in counts.items()}
+        in_flight = {name: tenant.slots.used for name, tenant in accounts.tenants.items()}
+        return Figures(usage, in_flight, self.service.wants_a_worker)
+
+    async def _read_own_figures(self) -> Figures:
+        return self.own_figures()
+
+    def _tls_options(self, protocol: str) -> dict[str, Any]:
+        if protocol not in self.tls:
+            return {}
+        limits = self._context.limits
+        return {
+            "ssl": self.tls[protocol].context,
+            "ssl_handshake_timeout": limits.stall_s,
+            "ssl_shutdown_timeout": max(limits.timeout_s, limits.stall_s),
+        }
+
+    def _stall_option(self) -> tuple[int, int, int]:
+        """TLS hides what is unsent, so the kernel must see the stall."""
+        return socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(min(self._context.limits.stall_s, IDLE_S) * 1000)
 
     async def _keep_house(self) -> None:
         while True:

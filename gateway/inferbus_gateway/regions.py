@@ -3,6 +3,7 @@
 import asyncio
 import os
 import stat
+from collections import defaultdict
 from collections.abc import Mapping
 from io import FileIO
 from typing import Any, NamedTuple
@@ -12,10 +13,12 @@ from inferbus.memory.pool import SHARE_FROM_BYTES, Pool
 from inferbus.memory.segments import Shared
 from inferbus.tensors import Tensor
 from inferbus_gateway.cuda_regions import CudaMemory
+from inferbus_gateway.registrations import CUDA as CUDA
+from inferbus_gateway.registrations import SYSTEM as SYSTEM
+from inferbus_gateway.registrations import Registration
 
 REGION = "shared_memory_region"
 MAX_REGIONS = 16384
-SYSTEM, CUDA = "system", "cuda"
 
 _FOLDER = "/dev/shm"
 
@@ -86,18 +89,29 @@ class Regions:
     def __init__(self) -> None:
         self._regions: dict[str, _Region] = {}
 
-    def register(self, name: str, key: str, offset: int, size: int) -> None:
-        self._require_room(name)
-        file = _open(name, key)
-        if offset + size > (found := os.fstat(file.fileno()).st_size):
-            raise invalid(f"region {quoted(name)} would end at byte {offset + size}; {quoted(key)} has only {found}")
-        self._regions[name] = _Region(SYSTEM, offset, size, _SystemMemory(name, file), {"key": key, "offset": offset})
+    def open(self, asked: Registration) -> FileIO | None:
+        """Check a registration, and give its file if it is of system memory."""
+        self._require_room(asked.name)
+        if asked.kind == CUDA:
+            return None
+        file, end = _open(asked.name, asked.key), asked.offset + asked.size
+        if end > (found := os.fstat(file.fileno()).st_size):
+            raise invalid(f"region {quoted(asked.name)} would end at byte {end}; {quoted(asked.key)} has only {found}")
+        return file
 
-    async def register_cuda(self, name: str, handle: bytes, device: int, size: int) -> None:
-        self._require_room(name)
-        memory = await asyncio.to_thread(CudaMemory, name, handle, device, size)
-        self._require_room(name)  # again, after the wait
-        self._regions[name] = _Region(CUDA, 0, size, memory, {"device_id": device})
+    async def register(self, asked: Registration, file: FileIO | None) -> None:
+        name = asked.name
+        memory: _SystemMemory | CudaMemory
+        described: dict[str, Any]
+        if asked.kind == CUDA:
+            memory = await asyncio.to_thread(CudaMemory, name, asked.handle, asked.device, asked.size)
+            described = {"device_id": asked.device}
+        elif file is None:  # the kernel could not pass it on
+            raise InferError(Code.UNAVAILABLE, f"too many files are open for region {quoted(name)}; raise `ulimit -n`")
+        else:
+            memory, described = _SystemMemory(name, file), {"key": asked.key, "offset": asked.offset}
+        self._require_room(name)  # again, since `open` may be a while ago
+        self._regions[name] = _Region(asked.kind, asked.offset, asked.size, memory, described)
 
     def unregister(self, name: str, kind: str) -> None:
         """No name means all."""
@@ -130,6 +144,20 @@ class Regions:
         if name not in self._regions:
             raise InferError(Code.NOT_FOUND, f"no region {quoted(name)} is registered with this gateway; register it")
         return self._regions[name]
+
+
+class RegionBook:
+    def __init__(self) -> None:
+        self._by_tenant = defaultdict[str, Regions](Regions)
+
+    def of(self, tenant: str) -> Regions:
+        return self._by_tenant[tenant]
+
+    async def register(self, tenant: str, asked: Registration) -> None:
+        await self.of(tenant).register(asked, self.of(tenant).open(asked))
+
+    async def unregister(self, tenant: str, name: str, kind: str) -> None:
+        self.of(tenant).unregister(name, kind)
 
 
 def read_part(tensor: str, parameters: Mapping[str, Any]) -> Part:

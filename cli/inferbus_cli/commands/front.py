@@ -5,25 +5,25 @@ import logging
 import re
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import TYPE_CHECKING
 
-from inferbus import logs
+from inferbus import logs, tasks
 from inferbus.bus.base import Bus
 from inferbus.memory.pool import Pool
 from inferbus.redaction import redacted
 from inferbus.registry.base import Registry
 from inferbus_cli.commands.access import following_keys, tls_of, warn_of_open_ports
+from inferbus_cli.commands.addresses import addresses_of
 from inferbus_cli.compound_flags import read_metrics_config
 from inferbus_cli.lifecycle import settle_heap
 from inferbus_cli.settings import Front
 from inferbus_cli.tables import as_table, printable
 from inferbus_gateway.access.guard import Guard, grpc_restrictions, http_restrictions
 from inferbus_gateway.access.keyring import Keyring
-from inferbus_gateway.access.tenancy import Tenancy
 from inferbus_gateway.admission import Admission
 from inferbus_gateway.context import Context, Limits
-from inferbus_gateway.gateway import Address, Gateway
+from inferbus_gateway.gateway import Gateway
 from inferbus_gateway.live_settings import LiveSettings
 from inferbus_gateway.metrics.page import MetricsOptions
 from inferbus_gateway.service import Service
@@ -31,6 +31,7 @@ from inferbus_gateway.tracing.tracer import Tracer
 
 if TYPE_CHECKING:
     from inferbus.jobs.store import JobStore
+    from inferbus_gateway.group.member import Member
 
 log = logging.getLogger(__name__)
 
@@ -42,25 +43,35 @@ _SHOWN_WITH_TLS = {"http": "HTTP     https://{}", "grpc": "gRPC     {} (TLS)"}
 
 @asynccontextmanager
 async def listening(
-    settings: Front, bus: Bus, registry: Registry, pool: Pool, min_workers: int, jobs: "JobStore | None" = None
+    settings: Front,
+    bus: Bus,
+    registry: Registry,
+    pool: Pool,
+    min_workers: int,
+    jobs: "JobStore | None" = None,
+    member: "Member | None" = None,
 ) -> AsyncIterator[Gateway]:
-    async with following_keys(settings, registry) as tenancy:
+    new_tracer, new_service = (member.new_tracer, member.new_service) if member else (Tracer, Service)
+    async with following_keys(settings, registry) as tenancy, AsyncExitStack() as stack:
         context = _context(settings, pool, tenancy.keyring)
         context.jobs = jobs
-        tracer = Tracer(registry, settings.trace_options())
-        gateway = _new_gateway(settings, bus, registry, context, tenancy, min_workers, tracer)
-        metrics_host = settings.metrics_address or settings.http_address
+        queued_bytes = settings.max_queued_bytes or pool.limit_bytes // 4
+        admission = Admission(settings.max_queued_requests, queued_bytes, time.monotonic)
+        live = LiveSettings(registry, new_tracer(registry, settings.trace_options()))
+        stack.push_async_callback(live.tracer.close)
+        service = new_service(bus, registry, context, admission, live, min_workers, settings.strict_readiness, tenancy)
+        gateway = Gateway(service, context, addresses_of(settings), tls_of(settings))
+        gateway.start(_metrics_options(settings), member.read_figures if member else None)
         try:
-            await gateway.start(
-                Address(settings.http_address, settings.http_port) if settings.allow_http else None,
-                Address(settings.grpc_address, settings.grpc_port) if settings.allow_grpc else None,
-                Address(metrics_host, settings.metrics_port) if settings.allow_metrics else None,
-            )
-            warn_of_open_ports(settings, tenancy.keyring)
+            if member:
+                stack.push_async_callback(tasks.end_loops, tasks.spawn(member.take_part(gateway)))
+            else:
+                await gateway.listen()
+            if not member or member.number == 1:
+                warn_of_open_ports(settings, tenancy.keyring)
             yield gateway
         finally:
             await gateway.stop(settings.exit_timeout_secs)
-            await tracer.close()
 
 
 def _context(settings: Front, pool: Pool, keyring: Keyring) -> Context:
@@ -78,23 +89,13 @@ def _context(settings: Front, pool: Pool, keyring: Keyring) -> Context:
     )
 
 
-def _new_gateway(
-    settings: Front, bus: Bus, registry: Registry, context: Context, tenancy: Tenancy, min_workers: int, tracer: Tracer
-) -> Gateway:
-    admission = Admission(
-        settings.max_queued_requests, settings.max_queued_bytes or context.pool.limit_bytes // 4, time.monotonic
-    )
-    live_settings = LiveSettings(registry, tracer)
-    service = Service(bus, registry, context, admission, live_settings, min_workers, settings.strict_readiness, tenancy)
-    shares_ports = ["http"] * settings.reuse_http_port + ["grpc"] * settings.reuse_grpc_port
-    return Gateway(service, context, _metrics_options(settings), shares_ports, tls_of(settings))
-
-
-async def announce_when_started(gateway: Gateway) -> None:
+async def announce_when_started(gateway: Gateway, quietly: bool = False) -> None:
     service, pause_s = gateway.service, 0.01
     while not service.started:
         await asyncio.sleep(pause_s := min(pause_s * 1.05, 0.5))
     settle_heap()
+    if quietly:
+        return
     rows = [
         (printable(row["name"]), row.get("version", "-"), printable(_status(row)))
         for row in service.repository_index(only_ready=False)

@@ -4,13 +4,11 @@ import asyncio
 import logging
 import os
 import tempfile
-from collections.abc import Mapping
-from contextlib import AsyncExitStack
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from pathlib import Path
 
 from inferbus.bus.nats_users import GATEWAY, WORKER, is_producer
 from inferbus.cluster_file import Cluster, announced, cluster_file_path
-from inferbus.errors import SetupError
 from inferbus.host import usable_cores
 from inferbus.urls import host_and_port
 from inferbus_cli import OWN_COMMAND
@@ -18,17 +16,16 @@ from inferbus_cli.data_dir import claimed, forget_last_run
 from inferbus_cli.flags import as_variables
 from inferbus_cli.lifecycle import unless_stopped
 from inferbus_cli.local_brokers import LocalBroker, prepare_brokers, with_ports_chosen
-from inferbus_cli.settings import ABANDONED_WORK_S, LOOPBACK, GatewaySettings, UpSettings, WorkerSettings
+from inferbus_cli.settings import ABANDONED_WORK_S, LOOPBACK, STOP_MARGIN_S, GatewaySettings, UpSettings, WorkerSettings
 from inferbus_cli.supervisor import Program, Supervisor
 
 log = logging.getLogger(__name__)
 
-STOP_MARGIN_S = 20  # beyond draining, for models to finalize
-
 
 async def run(settings: UpSettings, stopping: asyncio.Event) -> None:
-    settings, supervisor = with_ports_chosen(settings), Supervisor(stopping)
+    settings = with_ports_chosen(settings)
     async with AsyncExitStack() as stack:
+        supervisor = stack.enter_context(Supervisor(stopping))
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="inferbus-")))
         data = stack.enter_context(claimed(Path(settings.data_dir))) if settings.data_dir else None
         nats, redis = prepare_brokers(settings, folder, data)
@@ -36,12 +33,12 @@ async def run(settings: UpSettings, stopping: asyncio.Event) -> None:
         await stack.enter_async_context(supervisor.running([nats.program, redis.program], STOP_MARGIN_S))
         if await unless_stopped(_listening(nats, redis, reused=bool(data)), stopping):
             _announce(stack, settings, nats, redis)
-            gateway, workers = _own_programs(settings, nats.urls, redis.url)
+            workers = _workers(settings, nats.urls[WORKER], redis.url)
             await stack.enter_async_context(supervisor.running(workers, STOP_MARGIN_S))
-            await stack.enter_async_context(supervisor.running([gateway], settings.exit_timeout_secs + STOP_MARGIN_S))
+            own = {"nats": nats.urls[GATEWAY], "redis": redis.url, "min_workers": settings.workers}
+            gateway = GatewaySettings.model_validate(settings.model_dump() | own)
+            await stack.enter_async_context(_running_gateway(gateway, supervisor, stopping))
             await stopping.wait()
-    if supervisor.failure:
-        raise SetupError(supervisor.failure)
 
 
 async def _listening(nats: LocalBroker, redis: LocalBroker, reused: bool) -> None:
@@ -64,14 +61,20 @@ def _announce(stack: AsyncExitStack, settings: UpSettings, nats: LocalBroker, re
         log.info("NATS is on port %d and Redis on port %d; their URLs are in %s", nats.port, redis.port, path)
 
 
-def _own_programs(settings: UpSettings, nats_urls: Mapping[str, str], redis_url: str) -> tuple[Program, list[Program]]:
-    shared = settings.model_dump() | {"redis": redis_url}
-    gateway = GatewaySettings.model_validate(shared | {"nats": nats_urls[GATEWAY], "min_workers": settings.workers})
+def _workers(settings: UpSettings, nats_url: str, redis_url: str) -> list[Program]:
     cores = settings.cores or max(1, usable_cores() // settings.workers)
-    own = {"nats": nats_urls[WORKER], "cores": cores, "exit_timeout_secs": ABANDONED_WORK_S}
-    worker = WorkerSettings.model_validate(shared | own)
+    own = {"nats": nats_url, "redis": redis_url, "cores": cores, "exit_timeout_secs": ABANDONED_WORK_S}
     # Settings travel as variables, because other users can read a command line.
-    return Program("the gateway", [*OWN_COMMAND, "gateway"], os.environ | as_variables(gateway)), [
-        Program(f"worker {number}", [*OWN_COMMAND, "worker"], os.environ | as_variables(worker))
-        for number in range(1, settings.workers + 1)
-    ]
+    variables = os.environ | as_variables(WorkerSettings.model_validate(settings.model_dump() | own))
+    return [Program(f"worker {n}", [*OWN_COMMAND, "worker"], variables) for n in range(1, settings.workers + 1)]
+
+
+def _running_gateway(
+    settings: GatewaySettings, supervisor: Supervisor, stopping: asyncio.Event
+) -> AbstractAsyncContextManager[None]:
+    if settings.gateways > 1:
+        from inferbus_cli.commands.gateway_group import running_group
+
+        return running_group(settings, supervisor, stopping)
+    gateway = Program("the gateway", [*OWN_COMMAND, "gateway"], os.environ | as_variables(settings))
+    return supervisor.running([gateway], settings.exit_timeout_secs + STOP_MARGIN_S)

@@ -1,6 +1,7 @@
 """Leaves the audit records of the control actions that come through a gateway."""
 
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 
 from inferbus import audit, tasks
 from inferbus.errors import InferError
@@ -13,13 +14,16 @@ MAX_STORING = 16  # refusals on their way to the registry; in a flood, the rest 
 
 class Auditor:
     def __init__(self, registry: Registry) -> None:
+        self.after_action: Callable[[], Awaitable[None]] | None = None  # that succeeded, before it is answered
         self._registry = registry
         self._storing = 0
 
-    def recording(
-        self, peer: Peer, permission: Permission, target: str, detail: str = ""
-    ) -> AbstractAsyncContextManager[None]:
-        return audit.recording(self._registry, _actor(peer), permission.action, target, detail)
+    @asynccontextmanager
+    async def recording(self, peer: Peer, permission: Permission, target: str, detail: str = "") -> AsyncIterator[None]:
+        async with audit.recording(self._registry, _actor(peer), permission.action, target, detail):
+            yield
+        if self.after_action:
+            await self.after_action()
 
     def note_refusal(self, peer: Peer, permission: Permission, target: str, error: InferError) -> None:
         if permission.action:

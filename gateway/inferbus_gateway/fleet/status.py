@@ -18,18 +18,19 @@ Json = dict[str, Any]
 
 async def status(service: Service, identity: Identity) -> Json:
     """Hosts and devices are shown only to a caller that may see every model."""
-    catalog, sees_all = service.registry.catalog, "*" in identity.models
+    sees_all, away = "*" in identity.models, []
+    try:
+        await service.registry.refresh()
+    except InferError as error:
+        away.append(f"{error if sees_all else 'the registry is away'}; this is the last known state")
+    catalog = service.registry.catalog
     names = sorted(filter(identity.sees, [*catalog.models, *catalog.orphans]))
     depths = await asyncio.gather(*map(service.bus.depth, names))
     problems = [*service.why_not_ready(), *(problem for name in names for problem in _problems(catalog, name))]
-    try:
-        await service.registry.metrics()
-    except InferError as error:
-        problems.append(f"{error if sees_all else 'the registry is away'}; this is the last known state")
     return {
         "format": FORMAT,
         "ready": service.is_ready(),
-        "problems": problems,
+        "problems": problems + away,
         "workers": [_worker(worker) for worker in sorted(catalog.workers, key=lambda w: (w.host, w.id)) if sees_all],
         "models": [_model(catalog, name, depth) for name, depth in zip(names, depths, strict=True)],
     }

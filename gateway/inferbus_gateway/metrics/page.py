@@ -1,16 +1,16 @@
 """The page that Prometheus reads."""
 
-import asyncio
 import contextlib
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import psutil
 from prometheus_client import Metric, generate_latest
 
 from inferbus import counters
+from inferbus.bus.base import Depth
 from inferbus.errors import InferError
 from inferbus.registry.records import WAITING
 from inferbus_gateway import statistics
@@ -18,9 +18,10 @@ from inferbus_gateway.descriptions import is_decoupled
 from inferbus_gateway.fleet.drift import Json, drift_of_versions
 from inferbus_gateway.metrics.custom import custom_families
 from inferbus_gateway.metrics.drift import drift_families
+from inferbus_gateway.metrics.figures import Figures
 from inferbus_gateway.metrics.latencies import Summaries, first_response_family
 from inferbus_gateway.metrics.own import own_families
-from inferbus_gateway.metrics.queues import queue_families
+from inferbus_gateway.metrics.queues import queue_families, read_depths
 from inferbus_gateway.metrics.series import Series, family_of
 from inferbus_gateway.metrics.usage import usage_families
 from inferbus_gateway.service import Service
@@ -83,11 +84,14 @@ class _Families:
 
 
 class Metrics:
-    def __init__(self, service: Service, holder: str, options: MetricsOptions) -> None:
+    def __init__(
+        self, service: Service, holder: str, options: MetricsOptions, read_figures: Callable[[], Awaitable[Figures]]
+    ) -> None:
         """`holder` tells this gateway from the others, and should survive its restart."""
         self._service = service
         self._holder = holder
         self._options = options
+        self._read_figures = read_figures
         self._exports_fleet = True
         self._counts: Mapping[tuple[str, int], VersionCounts] = statistics.by_version({})
         self._custom: list[str] = []
@@ -104,13 +108,13 @@ class Metrics:
             self._custom = await registry.metrics()
             self._drifts = await drift_of_versions(registry)
         families = list(_host_families()) if self._options.host else []
-        families += usage_families(self._service.tenancy.accounts)
+        families += usage_families(figures := await self._read_figures())
         if self._exports_fleet:
-            series = self._series()
-            families += [*self._model_families(series), await self._pending_family(series)]
+            depths, series = await read_depths(self._service), self._series()
+            families += [*self._model_families(series), self._pending_family(series, depths)]
             families += own_families(series, registry.catalog)
             families += drift_families(series, self._drifts)
-            families += await queue_families(self._service)
+            families += await queue_families(self._service, depths, figures.wants_a_worker)
             families += custom_families(self._custom, taken={family.name for family in families})
         return _exposition(families)
 
@@ -144,10 +148,10 @@ class Metrics:
         if self._options.histogram_latencies:
             yield first_response_family([each for each in series if is_decoupled(each.record.config)])
 
-    async def _pending_family(self, series: list[Series]) -> Metric:
+    def _pending_family(self, series: list[Series], depths: Mapping[str, Depth]) -> Metric:
         # A queued request has no version yet, and most go to the default.
-        latest = {each.model: self._service.registry.catalog.models[each.model].default for each in series}
-        backlogs = dict(zip(latest.items(), await asyncio.gather(*map(self._service.bus.backlog, latest)), strict=True))
+        models = self._service.registry.catalog.models
+        backlogs = {(name, models[name].default): depth.waiting for name, depth in depths.items() if name in models}
         pending = [(each.labels, each.counts[WAITING] + backlogs.get((each.model, each.version), 0)) for each in series]
         return family_of("nv_inference_pending_request_count", "Requests that wait to run", "gauge", pending)
 

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,6 +12,7 @@ from pathlib import Path
 import msgspec
 
 from inferbus.tracing.records import Visit
+from inferbus.tracing.settings import Setting
 
 log = logging.getLogger(__name__)
 
@@ -28,15 +30,18 @@ class TraceFiles:
         self._traces: list[bytes] = []
         self._bytes = 0
         self._numbered = False
+        self._added = Counter[str]()  # by the count's revision
         self._writer = ThreadPoolExecutor(1, "trace-files")
         self._writes: dict[asyncio.Future[None], int] = {}
 
-    def add(self, visits: Sequence[Visit], log_frequency: int, is_last: bool) -> None:
-        """The first visit is the gateway's. `is_last` says that the trace count is used up."""
+    def add(self, visits: Sequence[Visit], setting: Setting) -> None:
+        """The first visit is the gateway's."""
         self._traces.append(msgspec.json.encode(list(self._entries(visits)))[1:-1])
         self._bytes += len(self._traces[-1])
-        self._numbered = bool(log_frequency)
-        if is_last or 0 < log_frequency <= len(self._traces) or self._bytes >= MAX_FILE_BYTES:
+        self._numbered = bool(setting.log_frequency)
+        self._added[setting.count_revision] += 1
+        is_last = self._added[setting.count_revision] == setting.count
+        if is_last or 0 < setting.log_frequency <= len(self._traces) or self._bytes >= MAX_FILE_BYTES:
             self._save(numbered=True)
 
     async def close(self) -> None:

@@ -2,9 +2,8 @@
 
 import logging
 import time
-from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import cast
+from typing import Protocol, cast
 
 from inferbus.errors import Code, InferError
 from inferbus.messages import Reply, Request
@@ -16,7 +15,7 @@ from inferbus_gateway.access.tenancy import Handle
 from inferbus_gateway.grpc.protocol import BaseCall
 from inferbus_gateway.http.exchange import Exchange
 from inferbus_gateway.tracing.files import TraceFiles
-from inferbus_gateway.tracing.sampler import Sampler
+from inferbus_gateway.tracing.sampler import OwnTallies, Sampler, Tallies
 from inferbus_gateway.trust import Peer
 
 log = logging.getLogger(__name__)
@@ -26,13 +25,21 @@ OnReply = Callable[[Reply], None]
 _RECEIVING = {"HTTP": "HTTP_RECV", "GRPC": "GRPC_WAITREAD"}
 
 
+class Files(Protocol):
+    def add(self, visits: list[Visit], setting: Setting) -> None: ...
+
+    async def close(self) -> None: ...
+
+
 class Tracer:
-    def __init__(self, registry: Registry, options: TraceOptions) -> None:
+    def __init__(
+        self, registry: Registry, options: TraceOptions, tallies: Tallies | None = None, files: Files | None = None
+    ) -> None:
+        """The processes of a group have their `tallies` and `files` in common."""
         self.settings = TraceSettings(registry, options)
-        self.sampler = Sampler(self.settings)
+        self.sampler = Sampler(self.settings, tallies or OwnTallies())
         self._exporter = Exporter(options) if options.exports else None
-        self._files = TraceFiles(options.file) if options.file and not options.exports else None
-        self._unfinished = Counter[str]()  # by the count's revision
+        self._files = (files or TraceFiles(options.file)) if options.writes_files else None
         self.warn_if_futile()
 
     def warn_if_futile(self) -> None:
@@ -50,7 +57,6 @@ class Tracer:
         times = {f"{_RECEIVING[protocol]}_{edge}": now_ns for edge in ("START", "END")}
         visit = Visit(context, parent_id, request.model[:MAX_ID_CHARS], request.id[:MAX_ID_CHARS], times, protocol)
         request.trace, visit.version = context, request.version or -1
-        self._unfinished[setting.count_revision] += 1
         traced = _TracedCall(visit, on_reply, lambda visits: self._record(setting, visits))
         try:
             traced.handle = start(traced.receive)
@@ -75,12 +81,10 @@ class Tracer:
         return Trace.begin(purpose) if self.sampler.takes(model) else None, ""
 
     def _record(self, setting: Setting, visits: list[Visit]) -> None:
-        self._unfinished[setting.count_revision] -= 1
         if self._exporter:
             self._exporter.add(visits)
         elif self._files:
-            is_last = not (self.sampler.remaining(setting) or self._unfinished[setting.count_revision])
-            self._files.add(visits, setting.log_frequency, is_last)
+            self._files.add(visits, setting)
 
 
 class _TracedCall:

@@ -25,6 +25,10 @@ class TraceOptions:
     resource: Mapping[str, str] = field(default_factory=dict)
     batching: Mapping[str, int] = field(default_factory=dict)  # arguments of the SDK's BatchSpanProcessor
 
+    @property
+    def writes_files(self) -> bool:
+        return bool(self.file) and not self.exports
+
 
 @dataclass(frozen=True)
 class Setting:
