@@ -1,11 +1,13 @@
 """How every server command starts and stops."""
 
 import asyncio
+import ctypes
 import gc
 import logging
 import os
 import resource
 import signal
+import sys
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
@@ -48,7 +50,16 @@ def run_until_signalled(command: Callable[[asyncio.Event], Awaitable[None]], set
     # Every connection and every large tensor is a descriptor.
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    _hide_unused_packages(settings)
     uvloop.run(run())
+
+
+def _hide_unused_packages(settings: Common) -> None:
+    """The clients of NATS and Redis import these wherever they are installed, for WebSockets and their own metrics."""
+    if not any(url.strip().startswith(("ws://", "wss://")) for url in getattr(settings, "nats", "").split(",")):
+        sys.modules.setdefault("aiohttp", None)  # type: ignore[arg-type]
+    if not settings.trace_options().exports:
+        sys.modules.setdefault("opentelemetry", None)  # type: ignore[arg-type]
 
 
 async def unless_stopped(work: Coroutine[Any, Any, None], stopping: asyncio.Event) -> bool:
@@ -68,3 +79,5 @@ def settle_heap() -> None:
     gc.collect()
     gc.freeze()
     gc.set_threshold(20_000)
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc keeps what start-up has freed
+        trim(0)

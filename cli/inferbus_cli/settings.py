@@ -46,7 +46,7 @@ SEAT_VARIABLE = "INFERBUS_GATEWAY_SEAT"  # for a member of a group: its number, 
 _PLACEMENT = "leave the models that this host cannot run to other workers, instead of failing"
 
 
-class Common(Tracing, protected_namespaces=()):
+class Common(Tracing, protected_namespaces=(), defer_build=True):  # a process uses only one kind
     exit_timeout_secs: float = Field(30, ge=0, description="how long to let accepted requests finish at shutdown")
     tensor_memory_bytes: int = Field(
         0, ge=0, description="shared memory that one process may fill with large tensors; 0 is half the machine's"

@@ -16,7 +16,8 @@ from inferbus_gateway.grpc.transport import Http2Connection
 from inferbus_gateway.http.connection import HttpConnection
 from inferbus_gateway.http.routes import HttpRoutes, MetricsRoute
 from inferbus_gateway.metrics.figures import LIMITS, Figures
-from inferbus_gateway.metrics.page import Metrics, MetricsOptions
+from inferbus_gateway.metrics.page import Metrics
+from inferbus_gateway.metrics.reading import MetricsOptions
 from inferbus_gateway.ports import Address, listen
 from inferbus_gateway.service import Service
 from inferbus_gateway.tls import Tls

@@ -37,7 +37,7 @@ def die_with_parent(parent_pid: int) -> None:
 
 
 def tethered(command: Sequence[str]) -> list[str]:
-    """The command, made to die with this process. For where threads, such as gRPC's, make `preexec_fn` unsafe."""
+    """For a command that cannot call `die_with_parent` itself. Threads would make `preexec_fn` unsafe."""
     return [sys.executable, "-I", "-S", __file__, str(os.getpid()), *command]
 
 

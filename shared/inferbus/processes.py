@@ -1,7 +1,10 @@
-"""Waiting for child processes."""
+"""Waiting for child processes, and ending what they start."""
 
 import asyncio
 import contextlib
+import fcntl
+import os
+import signal
 import subprocess
 import threading
 
@@ -18,3 +21,18 @@ async def wait_for_exit(child: "subprocess.Popen[bytes]") -> int:
     threading.Thread(target=wait, name=f"wait-{child.pid}", daemon=True).start()
     await exited.wait()
     return child.returncode
+
+
+class Fuse:
+    """A pipe whose closing kills a process group. The kernel sends the signal, so it works after a SIGKILL too."""
+
+    def __init__(self, group: int) -> None:
+        self._ends = os.pipe()
+        for end in self._ends:  # whichever closes first sets off the other
+            fcntl.fcntl(end, fcntl.F_SETOWN, -group)
+            fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+
+    def close(self) -> None:
+        for end in self._ends:
+            os.close(end)

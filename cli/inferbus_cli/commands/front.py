@@ -25,7 +25,7 @@ from inferbus_gateway.admission import Admission
 from inferbus_gateway.context import Context, Limits
 from inferbus_gateway.gateway import Gateway
 from inferbus_gateway.live_settings import LiveSettings
-from inferbus_gateway.metrics.page import MetricsOptions
+from inferbus_gateway.metrics.reading import MetricsOptions
 from inferbus_gateway.service import Service
 from inferbus_gateway.tracing.tracer import Tracer
 

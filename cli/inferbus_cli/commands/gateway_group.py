@@ -11,6 +11,7 @@ from inferbus_cli import OWN_COMMAND
 from inferbus_cli.commands.addresses import addresses_of
 from inferbus_cli.flags import as_variables
 from inferbus_cli.health import answering_probes
+from inferbus_cli.lifecycle import settle_heap
 from inferbus_cli.settings import SEAT_VARIABLE, STOP_MARGIN_S, GatewaySettings
 from inferbus_cli.supervisor import Program, Supervisor
 from inferbus_gateway.group.dealer import dealing
@@ -22,6 +23,7 @@ from inferbus_gateway.tracing.files import TraceFiles
 async def run(settings: GatewaySettings, stopping: asyncio.Event) -> None:
     with Supervisor(stopping) as supervisor:
         async with running_group(settings, supervisor, stopping):
+            settle_heap()
             await stopping.wait()
 
 

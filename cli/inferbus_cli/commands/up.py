@@ -14,7 +14,7 @@ from inferbus.urls import host_and_port
 from inferbus_cli import OWN_COMMAND
 from inferbus_cli.data_dir import claimed, forget_last_run
 from inferbus_cli.flags import as_variables
-from inferbus_cli.lifecycle import unless_stopped
+from inferbus_cli.lifecycle import settle_heap, unless_stopped
 from inferbus_cli.local_brokers import LocalBroker, prepare_brokers, with_ports_chosen
 from inferbus_cli.settings import ABANDONED_WORK_S, LOOPBACK, STOP_MARGIN_S, GatewaySettings, UpSettings, WorkerSettings
 from inferbus_cli.supervisor import Program, Supervisor
@@ -38,6 +38,7 @@ async def run(settings: UpSettings, stopping: asyncio.Event) -> None:
             own = {"nats": nats.urls[GATEWAY], "redis": redis.url, "min_workers": settings.workers}
             gateway = GatewaySettings.model_validate(settings.model_dump() | own)
             await stack.enter_async_context(_running_gateway(gateway, supervisor, stopping))
+            settle_heap()
             await stopping.wait()
 
 

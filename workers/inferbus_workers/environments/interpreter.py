@@ -4,29 +4,20 @@ import asyncio
 import contextlib
 import dataclasses
 import os
-import signal
 import subprocess
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Self
+from typing import IO, Any, Self
 
 from inferbus.errors import LoadError
 from inferbus.host import describe_exit
-from inferbus.processes import wait_for_exit
+from inferbus.processes import Fuse, wait_for_exit
 
 Variables = dict[str, str]
 
 _LAST_LINES = 15
 _LAST_BYTES = 4000
-
-# Only the worker holds the other end of stdin. However it dies, `read` returns, and the whole group is killed.
-_TETHER = """
-exec 3<&0 </dev/null
-{ read -r _ <&3; kill -s KILL 0; } & guard=$!
-"$@" 3<&-; status=$?
-kill $guard; wait; exit $status
-"""
 
 
 class CommandFailed(LoadError):
@@ -51,24 +42,17 @@ class Interpreter:
     async def run(self, *arguments: str | Path, cwd: Path = Path("/")) -> str:
         """Give what the command prints, or raise `CommandFailed`."""
         with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
-            command = ["/bin/sh", "-c", _TETHER, "sh", *self.command(*arguments)]
-            with subprocess.Popen(
-                command,
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=errors,
-                cwd=cwd,
-                env=self.variables,
-                process_group=0,
-            ) as child:
-                exited = asyncio.ensure_future(wait_for_exit(child))
-                try:
+            options: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": errors, "cwd": cwd}
+            try:
+                child = subprocess.Popen(self.command(*arguments), env=self.variables, process_group=0, **options)
+            except OSError as error:
+                raise CommandFailed(f"could not be started: {error}") from None
+            exited = asyncio.ensure_future(wait_for_exit(child))
+            try:
+                with contextlib.closing(Fuse(child.pid)):
                     await asyncio.shield(exited)
-                except asyncio.CancelledError:
-                    with contextlib.suppress(ProcessLookupError):
-                        os.killpg(child.pid, signal.SIGKILL)
-                    await exited
-                    raise
+            finally:
+                await exited
             if child.returncode:
                 raise CommandFailed(f"{describe_exit(child.returncode)}:\n{_last_lines(errors) or _last_lines(output)}")
             output.seek(0)

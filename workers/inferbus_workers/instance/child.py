@@ -1,15 +1,13 @@
 """A process that runs models' code. It and whatever it starts end with the worker, however that ends."""
 
 import contextlib
-import fcntl
 import os
-import signal
 import subprocess
 from collections.abc import Callable
 
 from inferbus.errors import LoadError
 from inferbus.host import describe_exit
-from inferbus.processes import wait_for_exit
+from inferbus.processes import Fuse, wait_for_exit
 from inferbus.tasks import spawn
 from inferbus_workers.environments.interpreter import Interpreter
 from inferbus_workers.instance.output import Output
@@ -28,7 +26,7 @@ class Child:
             self._popen = self._output.launch(
                 command, interpreter.variables, fds, stdin=subprocess.DEVNULL, process_group=0
             )
-            fuse = _fuse_for(self._popen.pid)
+            fuse = Fuse(self._popen.pid)
         except (OSError, ValueError) as error:
             raise LoadError(f"cannot start a process: {error}") from None
         self.pid = self._popen.pid
@@ -39,19 +37,8 @@ class Child:
         with contextlib.suppress(ProcessLookupError):
             self._popen.kill()
 
-    async def _watch(self, fuse: tuple[int, int], on_exit: Callable[[str], None]) -> None:
+    async def _watch(self, fuse: Fuse, on_exit: Callable[[str], None]) -> None:
         ending = describe_exit(await wait_for_exit(self._popen))
-        for end in fuse:
-            os.close(end)
+        fuse.close()
         on_exit(self._killed_for or ending)
         await self._output.finish()
-
-
-def _fuse_for(group: int) -> tuple[int, int]:
-    """A pipe whose closing kills a process group. The kernel sends the signal, so it works after a SIGKILL too."""
-    ends = os.pipe()
-    for end in ends:  # whichever closes first sets off the other
-        fcntl.fcntl(end, fcntl.F_SETOWN, -group)
-        fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
-    return ends

@@ -1,0 +1,71 @@
+"""Writes a page of metrics in Prometheus's text format."""
+
+import re
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from prometheus_client import Metric, generate_latest
+
+from inferbus_gateway import statistics
+from inferbus_gateway.descriptions import Descriptions, is_decoupled
+from inferbus_gateway.metrics.custom import custom_families
+from inferbus_gateway.metrics.drift import drift_families
+from inferbus_gateway.metrics.figures import Figures
+from inferbus_gateway.metrics.latencies import Summaries, first_response_family
+from inferbus_gateway.metrics.own import own_families
+from inferbus_gateway.metrics.queues import queue_families
+from inferbus_gateway.metrics.reading import FleetReading, MetricsOptions
+from inferbus_gateway.metrics.series import Series
+from inferbus_gateway.metrics.tritons import host_families, model_families, pending_family
+from inferbus_gateway.metrics.usage import usage_families
+
+
+class Writer:
+    def __init__(self, server: Descriptions, options: MetricsOptions) -> None:
+        self._server = server
+        self._options = options
+        self._summaries = Summaries(options.quantiles, time.monotonic)
+
+    def write(self, figures: Figures, fleet: FleetReading | None) -> bytes:
+        """`fleet` is none where another gateway exports it."""
+        families = [*(host_families() if self._options.host else ()), *usage_families(figures)]
+        if fleet is not None:
+            families += [*self._version_families(fleet), *queue_families(fleet, figures.wants_a_worker)]
+            families += custom_families(fleet.custom, taken={family.name for family in families})
+        return _exposition(families)
+
+    def _version_families(self, fleet: FleetReading) -> Iterator[Metric]:
+        catalog, counts = self._server.registry.catalog, statistics.by_version(fleet.counts)
+        series = [
+            Series(name, number, catalog.models[name].versions[number], counts[name, number])
+            for name, number in self._server.served_versions()
+        ]
+        yield from model_families(series, self._options.counter_latencies)
+        if self._options.quantiles:
+            yield from self._summaries.families(series)
+        if self._options.histogram_latencies:
+            yield first_response_family([each for each in series if is_decoupled(each.record.config)])
+        yield pending_family(series, catalog.models, fleet.depths)
+        yield from own_families(series, catalog)
+        yield from drift_families(series, fleet.drifts)
+
+
+@dataclass
+class _Families:
+    families: list[Metric]
+
+    def collect(self) -> list[Metric]:
+        return self.families
+
+
+def _exposition(families: list[Metric]) -> bytes:
+    """The library would add _total to the name of a counter, and dashboards know these without it."""
+    counter_names = {family.name.encode() for family in families if family.type == "counter"}
+    for family in families:
+        family.type = family.type.replace("counter", "gauge")
+    return re.sub(
+        rb"(?m)^(# TYPE (\S+)) gauge$",
+        lambda line: line[1] + b" counter" if line[2] in counter_names else line[0],
+        generate_latest(_Families([family for family in families if family.samples])),
+    )
