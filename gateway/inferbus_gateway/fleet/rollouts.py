@@ -172,7 +172,7 @@ class Rollouts:
 
     def _records(self, name: str) -> list[ModelRecord]:
         records = (worker.models.get(name) for worker in self._registry.catalog.workers)
-        return [record for record in records if record and record.pulling and not record.declined]
+        return [record for record in records if record and record.staying]
 
     def _all_hold(self, name: str, number: int) -> bool:
         return all(number in record.versions for record in self._records(name))

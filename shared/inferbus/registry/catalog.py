@@ -90,7 +90,7 @@ def _merged(records: Sequence[ModelRecord]) -> ModelRecord:
     versions = {n: _best(record.versions[n] for record in records if n in record.versions) for n in numbers}
     pulling = [record for record in records if record.pulling]
     default = min((record.default for record in pulling), default=0)
-    staying = [record for record in pulling if not record.declined]
+    staying = [record for record in records if record.staying]
     if staying and (everywhere := [n for n in numbers if all(n in record.versions for record in staying)]):
         for number in versions.keys() - everywhere:  # a request for it might meet a worker that lacks it
             if versions[number].state is State.READY:

@@ -46,6 +46,11 @@ class ModelRecord(BaseModel):
     parked: bool = False  # no worker has it, and its requests wait for one
 
     @property
+    def staying(self) -> bool:
+        """Its worker is on the model's queue, and does not mean to leave it to others."""
+        return self.pulling and not self.declined
+
+    @property
     def awake(self) -> bool:
         return self.pulling and self.default in self.versions and not self.versions[self.default].asleep
 

@@ -30,7 +30,7 @@ class View:
 
     def peers(self, model: str) -> list[ModelRecord]:
         """Of the other workers on the model's queue, those that mean to stay."""
-        return [record for record in self.others(model).values() if record.pulling and not record.declined]
+        return [record for record in self.others(model).values() if record.staying]
 
     def rollout(self, model: str) -> Rollout | None:
         stored = self.registry.catalog.rollout(model)
