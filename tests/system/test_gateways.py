@@ -177,6 +177,9 @@ def test_a_gateway_of_two_has_one_limit_and_one_page_of_metrics_and_dies_as_one(
 
     with Fleet(tmp_path) as fleet, fleet.worker(f"--model-repository={repository}"), fleet.gateway(*flags) as server:
         eventually(lambda: server.send("GET", "/v2/health/ready", address=f"127.0.0.1:{probes}").status == 200)
+        for _ in BOTH:
+            with pytest.raises(OSError):  # a client without TLS
+                server.get("/v2")
         assert [infer() for _ in range(6)] == [200] * 4 + [429] * 2
         eventually(lambda: server.metric("nv_inference_request_success") == 4)
         (victim := server.descendants("gateway")[0]).kill()
@@ -187,7 +190,7 @@ def test_a_gateway_of_two_has_one_limit_and_one_page_of_metrics_and_dies_as_one(
         assert len(series) == len(set(series)) and server.metric("nv_inference_request_success") == 4
         children = server.descendants()
         server.child.kill()
-        assert children
+        assert children and "Traceback" not in server.log
         eventually(lambda: not any(map(is_running, children)))
 
 
