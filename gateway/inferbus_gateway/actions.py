@@ -9,7 +9,8 @@ from inferbus.registry.base import Registry
 from inferbus_gateway.access import identity as may
 from inferbus_gateway.access.auditor import Auditor
 from inferbus_gateway.access.identity import ANYONE, Role
-from inferbus_gateway.live_settings import Json, LiveSettings
+from inferbus_gateway.descriptions import Json
+from inferbus_gateway.live_settings import LiveSettings
 from inferbus_gateway.regions import RegionBook, Regions
 from inferbus_gateway.registrations import CUDA, SYSTEM, Registration
 from inferbus_gateway.trust import Peer

@@ -92,7 +92,8 @@ class Gateway:
         await tasks.end_loops(*self._loops)
 
     def own_figures(self) -> Figures:
-        accounts, usage = self.service.tenancy.accounts, {}
+        accounts = self.service.tenancy.accounts
+        usage: dict[tuple[str, str, str], int] = {}
         for use, account in accounts.by_use.items():
             counts = {"requests": account.requests, "rows": account.rows} | {x: account.refusals[x] for x in LIMITS}
             usage |= {(*use, what): count for what, count in counts.items()}

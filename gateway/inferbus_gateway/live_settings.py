@@ -1,7 +1,6 @@
 """The log and trace settings that clients may read and change. Changes go through the registry, to the whole fleet."""
 
 import secrets
-from typing import Any
 
 import msgspec
 
@@ -10,12 +9,11 @@ from inferbus.errors import invalid, quoted
 from inferbus.registry.base import Registry
 from inferbus.registry.orders import LOG
 from inferbus.tracing.settings import COUNT_REVISION, PREFIX
+from inferbus_gateway.descriptions import Json
 from inferbus_gateway.tracing.tracer import Tracer
 
 _TRACE_LEVELS = ("OFF", "TIMESTAMPS", "TENSORS")
 _LEAST = {"trace_rate": 0, "trace_count": -1, "log_frequency": 0}
-
-Json = dict[str, Any]
 
 
 class LiveSettings:

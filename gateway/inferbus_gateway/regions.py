@@ -13,9 +13,7 @@ from inferbus.memory.pool import SHARE_FROM_BYTES, Pool
 from inferbus.memory.segments import Shared
 from inferbus.tensors import Tensor
 from inferbus_gateway.cuda_regions import CudaMemory
-from inferbus_gateway.registrations import CUDA as CUDA
-from inferbus_gateway.registrations import SYSTEM as SYSTEM
-from inferbus_gateway.registrations import Registration
+from inferbus_gateway.registrations import CUDA, Registration
 
 REGION = "shared_memory_region"
 MAX_REGIONS = 16384

@@ -12,6 +12,7 @@ from inferbus import tasks
 from inferbus.registry.base import Registry
 from inferbus.registry.memory import MemoryRegistry
 from inferbus_cli.access_settings import Access
+from inferbus_cli.commands.addresses import addresses_of
 from inferbus_cli.settings import Front
 from inferbus_gateway.access.accounts import Accounts
 from inferbus_gateway.access.key_sources import KeySources
@@ -60,13 +61,12 @@ async def following_keys(settings: Access, registry: Registry) -> AsyncIterator[
 
 
 def warn_of_open_ports(settings: Front, keyring: Keyring) -> None:
-    ports = [(settings.allow_http, settings.http_address), (settings.allow_grpc, settings.grpc_address)]
-    if keyring.is_known and not keyring.is_closed and any(allowed and _is_public(host) for allowed, host in ports):
+    public = {protocol for protocol, address in addresses_of(settings).items() if _is_public(address.host)}
+    if keyring.is_known and not keyring.is_closed and public & {"http", "grpc"}:
         log.warning(
             "there are no keys, so anyone who reaches this server may call it; --require-keys would refuse them"
         )
-    shows_metrics = settings.allow_metrics and _is_public(settings.metrics_address or settings.http_address)
-    if keyring.is_closed and shows_metrics and not settings.metrics_require_key:
+    if keyring.is_closed and "metrics" in public and not settings.metrics_require_key:
         log.warning(
             "the metrics port needs no key, and names every tenant and model; "
             "keep tenants from reaching it, or give --metrics-require-key"

@@ -5,8 +5,9 @@ import os
 
 from inferbus.jobs.office import keeping_jobs
 from inferbus.memory.pool import Pool
+from inferbus_cli.commands.announcement import announce_when_started
 from inferbus_cli.commands.brokers import joined
-from inferbus_cli.commands.front import announce_when_started, listening
+from inferbus_cli.commands.front import listening
 from inferbus_cli.health import answering_probes
 from inferbus_cli.lifecycle import unless_stopped
 from inferbus_cli.settings import SEAT_VARIABLE, GatewaySettings

@@ -6,8 +6,9 @@ from inferbus.bus.memory import MemoryBus
 from inferbus.memory.pool import Pool
 from inferbus.registry.memory import MemoryRegistry
 from inferbus.registry.orders import follow_log_settings
+from inferbus_cli.commands.announcement import announce_when_started
 from inferbus_cli.commands.back import new_worker
-from inferbus_cli.commands.front import announce_when_started, listening
+from inferbus_cli.commands.front import listening
 from inferbus_cli.lifecycle import unless_stopped
 from inferbus_cli.settings import ABANDONED_WORK_S, ServeSettings
 

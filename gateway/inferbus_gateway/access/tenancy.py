@@ -206,5 +206,4 @@ def _read_record(account: Account, model: ModelRecord) -> None:
 def _tells_tenants_apart(version: VersionRecord) -> bool:
     """Its worker does so in the cache, and when a batch that cannot be rerun fails."""
     config = version.config
-    decoupled = is_decoupled(config)
-    return bool(decoupled or version.runs_once or "ensemble_scheduling" in config or "response_cache" in config)
+    return is_decoupled(config) or version.runs_once or "ensemble_scheduling" in config or "response_cache" in config

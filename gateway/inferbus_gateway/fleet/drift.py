@@ -2,14 +2,12 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from inferbus import counters
 from inferbus.errors import invalid, quoted
 from inferbus.registry.base import Registry
 from inferbus.registry.drift import ALARM_FROM, SWITCH, VersionDrift, is_watched, learn_again, read_drift
-
-Json = dict[str, Any]
+from inferbus_gateway.descriptions import Json
 
 
 async def drift_of_versions(registry: Registry, sees: Callable[[str], bool] = lambda _: True) -> list[Json]:

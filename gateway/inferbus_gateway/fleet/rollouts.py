@@ -14,14 +14,12 @@ from inferbus.registry.base import Registry
 from inferbus.registry.records import ModelRecord, VersionRecord
 from inferbus.registry.rollouts import Rollout, Trial
 from inferbus_gateway import statistics
-from inferbus_gateway.descriptions import is_decoupled
+from inferbus_gateway.descriptions import Json, is_decoupled
 from inferbus_gateway.fleet.drift import disagreement
 
 SPREAD_PATIENCE_S = 60  # for workers that get a version from others
 
 _COUNTED = (counters.SUCCESS, counters.SUCCESS_NS, *counters.FAULTS, *counters.SHADOW)
-
-Json = dict[str, Any]
 
 
 class Command(BaseModel, extra="forbid"):
@@ -201,8 +199,7 @@ def _checking() -> Iterator[None]:
 
 
 def _can_run_twice(version: VersionRecord) -> bool:
-    decoupled = is_decoupled(version.config)
-    return not (decoupled or version.keeps_state or version.runs_once)
+    return not (is_decoupled(version.config) or version.keeps_state or version.runs_once)
 
 
 def _since(before: Mapping[str, int], now: Mapping[str, int]) -> Json:

@@ -2,18 +2,16 @@
 
 import asyncio
 from collections.abc import Iterator
-from typing import Any
 
 from inferbus.bus.base import Depth
 from inferbus.errors import InferError, quoted
 from inferbus.registry.catalog import Catalog
 from inferbus.registry.records import ModelRecord, State, WorkerRecord
 from inferbus_gateway.access.identity import Identity
+from inferbus_gateway.descriptions import Json
 from inferbus_gateway.service import Service
 
 FORMAT = 1
-
-Json = dict[str, Any]
 
 
 async def status(service: Service, identity: Identity) -> Json:

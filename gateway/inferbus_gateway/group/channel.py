@@ -66,7 +66,7 @@ class Channel:
         answered = self._asked[number := next(self._numbers)] = self._loop.create_future()
         try:
             self._send(number, message, descriptor)
-            answer = await answered
+            answer: Answer | None = await answered
         finally:
             del self._asked[number]
         if answer is None:

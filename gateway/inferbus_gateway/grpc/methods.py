@@ -21,7 +21,7 @@ from inferbus_gateway.grpc.frames import Headers
 from inferbus_gateway.grpc.protocol import GrpcCall, Method
 from inferbus_gateway.grpc.streams import InferStream
 from inferbus_gateway.grpc.transport import Receiver, Stream
-from inferbus_gateway.regions import CUDA, SYSTEM
+from inferbus_gateway.registrations import CUDA, SYSTEM
 from inferbus_gateway.service import Service
 from inferbus_gateway.trust import Peer
 

@@ -15,7 +15,7 @@ from inferbus.memory.segments import view_of
 from inferbus_gateway.descriptions import Json
 from inferbus_gateway.http.exchange import Exchange
 from inferbus_gateway.http.json_tensors import parse_object
-from inferbus_gateway.regions import CUDA
+from inferbus_gateway.registrations import CUDA
 from inferbus_gateway.service import Service
 
 T = TypeVar("T")

@@ -2,16 +2,14 @@
 
 import re
 from functools import cache
-from typing import Any
 
 import msgspec
 from pydantic import BaseModel
 
+from inferbus_gateway.descriptions import Json
 from inferbus_gateway.http.codec import InferRequest
 from inferbus_gateway.openapi.answers import Error
 from inferbus_gateway.openapi.operations import EVENTS, OPERATIONS, YES_OR_NO, Operation
-
-Json = dict[str, Any]
 
 _INFO = {
     "title": "inferbus",

@@ -11,7 +11,7 @@ from inferbus.registry.base import Registry
 from inferbus.tracing.exporter import Exporter
 from inferbus.tracing.records import MAX_ID_CHARS, Purpose, Trace, Visit
 from inferbus.tracing.settings import Setting, TraceOptions, TraceSettings
-from inferbus_gateway.access.tenancy import Handle
+from inferbus_gateway.access.tenancy import Handle, OnReply
 from inferbus_gateway.grpc.protocol import BaseCall
 from inferbus_gateway.http.exchange import Exchange
 from inferbus_gateway.tracing.files import TraceFiles
@@ -19,8 +19,6 @@ from inferbus_gateway.tracing.sampler import OwnTallies, Sampler, Tallies
 from inferbus_gateway.trust import Peer
 
 log = logging.getLogger(__name__)
-
-OnReply = Callable[[Reply], None]
 
 _RECEIVING = {"HTTP": "HTTP_RECV", "GRPC": "GRPC_WAITREAD"}
 
