@@ -36,7 +36,7 @@ def to_remember(catalog: Catalog) -> dict[str, Parked]:
             remembered[name] = parked
     for worker in started:
         for name, record in worker.models.items():
-            if record.pulling and not record.declined:
+            if record.staying:
                 remembered[name] = Parked(labels=worker.labels, model=_asleep(record))
     return remembered
 

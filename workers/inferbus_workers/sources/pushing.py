@@ -76,7 +76,7 @@ async def remove(registry: Registry, content: ContentStore, names: Collection[st
 
 def count_serving(registry: Registry, name: str) -> int:
     records = (worker.models.get(name) for worker in registry.catalog.workers)
-    return sum(bool(record and record.pulling and not record.declined) for record in records)
+    return sum(bool(record and record.staying) for record in records)
 
 
 async def _store(registry: Registry, content: ContentStore, models: dict[str, Entry]) -> None:
