@@ -5,11 +5,11 @@ import importlib.util
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NamedTuple
 
 from inferbus.errors import LoadError, quoted
 from inferbus.extras import install_command
+from inferbus_workers.backends import plugins
 from inferbus_workers.backends.base import Backend, ModelSpec
 from inferbus_workers.backends.lacking import ANY_OTHER, LACKING
 from inferbus_workers.files import find_file
@@ -58,25 +58,20 @@ _NICKNAMES = {
 }
 
 
-def _plugins() -> ModuleType:
-    """Reading entry points takes megabytes, which the process of a built-in backend does without."""
-    return importlib.import_module("inferbus_workers.backends.plugins")
-
-
 class _Backends(Mapping[str, BackendInfo]):
     """Those built in, then the plug-ins. A plug-in is read only when asked for, so a broken one fails alone."""
 
     def __getitem__(self, name: str) -> BackendInfo:
         if name in _BUILT_IN:
             return _BUILT_IN[name]
-        manifest = _plugins().read_manifest(name)
+        manifest = plugins.read_manifest(name)
         return BackendInfo("", {manifest.file: ""}, manifest.threaded)
 
     def __contains__(self, name: object) -> bool:
-        return name in _BUILT_IN or name in _plugins().names()
+        return name in _BUILT_IN or name in plugins.names()
 
     def __iter__(self) -> Iterator[str]:
-        return iter(dict.fromkeys([*_BUILT_IN, *_plugins().names()]))
+        return iter(dict.fromkeys([*_BUILT_IN, *plugins.names()]))
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -130,8 +125,7 @@ def missing_runtime(name: str) -> str:
 def create_backend(spec: ModelSpec) -> Backend:
     name = _backend_named(spec.config["backend"], "backend")
     if (info := _BUILT_IN.get(name)) is None:
-        plugged: Backend = _plugins().create(name, spec)
-        return plugged
+        return plugins.create(name, spec)
     if name == "tensorrt" and spec.gpu is None:
         raise LoadError(
             "a TensorRT plan runs only on a GPU; ask for KIND_GPU, or serve the ONNX file that it came from"

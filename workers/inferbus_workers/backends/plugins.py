@@ -1,15 +1,17 @@
 """Backends from other distributions. Only `create` runs their code, so the worker loads no runtime of theirs."""
 
 import importlib.util
-import tomllib
-from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from inferbus.errors import LoadError, quoted
 from inferbus_workers.backends.base import Backend, ModelSpec
 from inferbus_workers.backends.tracebacks import log_exception
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint, EntryPoints
 
 GROUP = "inferbus.backends"
 MANIFEST_FILE = "inferbus-backends.toml"
@@ -25,11 +27,13 @@ class Manifest(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def names() -> list[str]:
-    return sorted(entry_points(group=GROUP).names)
+    return sorted(_entry_points().names)
 
 
 def read_manifest(name: str) -> Manifest:
     """Raises `KeyError` if no plug-in has this name."""
+    import tomllib
+
     entry = _entry_point(name)
     # Finding a top-level package does not import it; finding a module inside it would.
     top_level = entry.value.partition(":")[0].partition(".")[0].strip()
@@ -61,8 +65,14 @@ def create(name: str, spec: ModelSpec) -> Backend:
     return backend
 
 
-def _entry_point(name: str) -> EntryPoint:
-    found = list(entry_points(group=GROUP, name=name))
+def _entry_points() -> "EntryPoints":
+    from importlib.metadata import entry_points  # it takes 2 MB, which a built-in backend's process does without
+
+    return entry_points(group=GROUP)
+
+
+def _entry_point(name: str) -> "EntryPoint":
+    found = list(_entry_points().select(name=name))
     if not found:
         raise KeyError(name)
     if len(found) > 1:
@@ -71,12 +81,12 @@ def _entry_point(name: str) -> EntryPoint:
     return found[0]
 
 
-def _broken(entry: EntryPoint, cause: str) -> LoadError:
+def _broken(entry: "EntryPoint", cause: str) -> LoadError:
     return LoadError(
         f"the plug-in for backend {quoted(entry.name)} ({entry.value}) is broken: {cause}. "
         f"Repair or reinstall {_owner(entry)}"
     )
 
 
-def _owner(entry: EntryPoint) -> str:
+def _owner(entry: "EntryPoint") -> str:
     return f"{entry.dist.name} {entry.dist.version}" if entry.dist else entry.value
