@@ -48,6 +48,9 @@ _PLACEMENT = "leave the models that this host cannot run to other workers, inste
 
 class Common(Tracing, protected_namespaces=(), defer_build=True):  # a process uses only one kind
     exit_timeout_secs: float = Field(30, ge=0, description="how long to let accepted requests finish at shutdown")
+    request_timeout_secs: float = Field(
+        300, gt=0, le=7 * 24 * 3600, description="how long a request with no gRPC deadline, or a BLS call, may take"
+    )
     tensor_memory_bytes: int = Field(
         0, ge=0, description="shared memory that one process may fill with large tensors; 0 is half the machine's"
     )
@@ -93,9 +96,6 @@ class Front(Access, Common):
         0, ge=0, description="the most bytes of unanswered inputs for one model; 0 is a quarter of the tensor memory"
     )
     client_timeout_secs: float = Field(60, gt=0, description="how long a client may stall while it sends or reads")
-    request_timeout_secs: float = Field(
-        300, gt=0, le=7 * 24 * 3600, description="how long a request may take, unless it has a gRPC deadline"
-    )
     trust_peers: list[IPvAnyNetwork] = Field(
         [], description="a network, beyond loopback, that may load overrides and use shared memory; may be repeated"
     )

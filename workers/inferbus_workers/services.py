@@ -8,7 +8,7 @@ from inferbus import audit, tasks
 from inferbus.bus.base import Bus
 from inferbus.caller import Caller
 from inferbus.errors import InferError
-from inferbus.messages import Reply
+from inferbus.messages import DEFAULT_TIMEOUT_S, Reply
 from inferbus.registry import orders
 from inferbus.registry.base import Registry
 from inferbus.registry.catalog import ready_versions
@@ -21,7 +21,13 @@ from inferbus_workers.tracing.tracer import Tracer
 
 class Services:
     def __init__(
-        self, bus: Bus, registry: Registry, metrics: CustomMetrics, is_local: Callable[[str], bool], tracer: Tracer
+        self,
+        bus: Bus,
+        registry: Registry,
+        metrics: CustomMetrics,
+        is_local: Callable[[str], bool],
+        tracer: Tracer,
+        timeout_s: float,
     ) -> None:
         self.called: set[str] = set()  # the models of this worker that others have called
         self._caller = Caller(bus)
@@ -29,6 +35,7 @@ class Services:
         self._metrics = metrics
         self._is_local = is_local
         self._tracer = tracer
+        self._timeout_s = timeout_s
 
     def handle(self, lane: Lane, frame: frames.Question) -> None:
         if isinstance(frame, frames.UpdateMetric):
@@ -53,11 +60,14 @@ class Services:
             lane.send(Answer(frame.call, failure=Failure.of(error)))
 
     def _infer(self, lane: Lane, frame: frames.Infer) -> None:
+        """As in Triton, the call goes on if the request that led to it is cancelled, since it may have side effects."""
         if self._is_local(frame.request.model):  # the catalog may trail a model that has only just loaded
             self.called.add(frame.request.model)
         else:
             self._registry.catalog.serving(frame.request.model)
         frame.request.background = lane.background
+        # A short timeout is meant for live requests, which background ones must wait behind.
+        frame.request.timeout_s = max(self._timeout_s, DEFAULT_TIMEOUT_S) if lane.background else self._timeout_s
         on_reply: Callable[[Reply], None] = partial(_pass_reply, lane, frame.call, frame.request.streamed)
         if self._tracer.open or frame.request.trace:
             on_reply = self._tracer.continue_in(frame.request, on_reply, lane)

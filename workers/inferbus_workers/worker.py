@@ -11,6 +11,7 @@ from inferbus import logs
 from inferbus.bus.base import Bus
 from inferbus.errors import SetupError, quoted
 from inferbus.memory.pool import Pool
+from inferbus.messages import DEFAULT_TIMEOUT_S
 from inferbus.registry.base import Registry
 from inferbus.tracing.settings import TraceOptions, TraceSettings
 from inferbus_workers.building import Builder, LoadOptions
@@ -54,6 +55,7 @@ class WorkerOptions:
     poll_s: float = 15
     loading: LoadOptions = field(default_factory=LoadOptions)
     completes_configs: bool = True
+    call_timeout_s: float = DEFAULT_TIMEOUT_S  # of the calls that models make
     hang_timeout_s: float = 0
     load_timeout_s: float = 0
     resource_limits: Mapping[str, int] | None = None  # none turns the rate limiter off
@@ -77,7 +79,7 @@ class Worker:
         )
         self._gpu_monitor = GpuMonitor(devices, metrics, self._reporter.note_state_change)
         self._tracer = Tracer(TraceSettings(registry, options.tracing))
-        self._services = Services(bus, registry, metrics, self._takes_calls, self._tracer)
+        self._services = Services(bus, registry, metrics, self._takes_calls, self._tracer, options.call_timeout_s)
         facilities = Facilities(
             bus,
             pool,

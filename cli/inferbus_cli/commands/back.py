@@ -53,6 +53,7 @@ def new_worker(
             settings.load_on_demand,
         ),
         completes_configs=not (settings.disable_auto_complete_config or settings.strict_model_config),
+        call_timeout_s=settings.request_timeout_secs,
         hang_timeout_s=settings.hang_timeout_secs,
         load_timeout_s=settings.load_timeout_secs,
         resource_limits=None if settings.rate_limit == "off" else read_resources(settings.rate_limit_resource),
