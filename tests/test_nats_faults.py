@@ -7,7 +7,8 @@ import pytest
 
 from inferbus import wire
 from inferbus.bus.nats import NatsBus, subjects
-from inferbus.bus.nats.connecting import TolerantClient, close_client, connect_to_any
+from inferbus.bus.nats.connecting import close_client, connect_to_any
+from inferbus.bus.nats.direct import DirectClient
 from inferbus.caller import Caller
 from inferbus.errors import Code
 from inferbus.memory.pool import Pool
@@ -132,7 +133,7 @@ async def test_memory_that_two_workers_have_read_is_not_filled_again(nats, conne
 
 async def test_a_subscription_that_is_given_up_loses_nothing_that_nats_sent_to_it(nats, raw):
     """As an ensemble's claim on a sequence is, between two requests. The worker is slow to write its UNSUB."""
-    client, received = await connect_to_any([nats.url], "tests", TolerantClient), []
+    client, received = await connect_to_any([nats.url], "tests", DirectClient), []
 
     async def receive(message):
         received.append(message.data)

@@ -120,6 +120,9 @@ def pack_envelope(sender: str, entries: Sequence[bytes], resent: bool = False) -
 
 def in_groups(entries: Sequence[bytes], max_entries: int, max_bytes: int) -> Iterator[slice]:
     """Cut entries into runs that fit a message. One that is too large by itself travels alone."""
+    if 0 < len(entries) <= max_entries and sum(map(len, entries)) <= max_bytes:
+        yield slice(0, len(entries))
+        return
     start = size = 0
     for index, length in enumerate(map(len, entries)):
         if index > start and (index - start == max_entries or size + length > max_bytes):

@@ -2,11 +2,10 @@
 
 import asyncio
 import contextlib
-from typing import Any
+from typing import Any, TypeVar
 
 import nats.errors
 from nats.aio.client import Client
-from nats.aio.msg import Msg
 
 from inferbus.bus.nats import subjects
 from inferbus.bus.nats.credentials import connection_options
@@ -16,28 +15,10 @@ from inferbus.urls import without_credentials
 CONNECT_TIMEOUT_S = 5
 LINK_ERRORS = (nats.errors.Error, OSError)
 
-
-class TolerantClient(Client):
-    """nats-py stops reading at headers or subjects that it cannot parse, and a queue would deliver those for ever."""
-
-    async def _process_headers(self, headers: bytes | None) -> dict[str, str] | None:
-        if headers and headers.startswith(b"NATS/1.0 "):
-            return {"Status": headers[9:12].decode("latin-1")}  # the only one that the bus reads
-        return None
-
-    def _build_message(
-        self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: dict[str, str] | None
-    ) -> Msg:
-        return Msg(self, subject.decode("latin-1"), reply.decode("latin-1"), data, headers, _sid=sid)
-
-    async def _send_ping(self, future: "asyncio.Future[Any] | None" = None) -> None:
-        """nats-py's overtakes what is buffered, so a drain would end before its UNSUB, and drop what came between."""
-        self._pongs.append(future or asyncio.Future())
-        await self._send_command(b"PING\r\n")
-        await self._flush_pending()
+C = TypeVar("C", bound=Client)
 
 
-async def connect_to_any(urls: list[str], process: str, kind: type[Client], **listeners: Any) -> Client:
+async def connect_to_any(urls: list[str], process: str, kind: type[C], **listeners: Any) -> C:
     """Raises `InferError`. `urls` is rotated, so that the others are tried first if this server fails."""
     problems = []
     for url in list(urls):

@@ -14,9 +14,11 @@ from nats.aio.subscription import Subscription
 
 from inferbus import tasks
 from inferbus.bus.nats import subjects
-from inferbus.bus.nats.connecting import CONNECT_TIMEOUT_S, TolerantClient, close_client, connect_to_any
+from inferbus.bus.nats.connecting import CONNECT_TIMEOUT_S, close_client, connect_to_any
 from inferbus.bus.nats.connecting import LINK_ERRORS as LINK_ERRORS
 from inferbus.bus.nats.credentials import user_of
+from inferbus.bus.nats.direct import DirectClient
+from inferbus.bus.nats.direct import Handler as Handler
 from inferbus.errors import InferError
 from inferbus.memory.pool import SHARE_FROM_BYTES
 
@@ -26,8 +28,6 @@ RETRY_S = 0.2
 ECHO_EVERY_S = 1
 OUT_OF_TOUCH_S = 5  # also how long NATS waits before it gives a silent worker's requests to another
 HEADROOM_BYTES = 1024  # the server counts an envelope and headers against its limit too
-
-Handler = Callable[[Msg], None]
 
 
 class Link:
@@ -50,15 +50,15 @@ class Link:
         self._echoed_at = 0.0  # when the last echo to return was sent
         self._unechoed = 0
         self._last_error = ""
-        self._nats: Client | None = None
-        self._opened: Client | None = None
+        self._nats: DirectClient | None = None
+        self._opened: DirectClient | None = None
         self._handlers: dict[str, Handler] = {self._echo: self._receive_echo}
         self._subscriptions: dict[str, Subscription] = {}
         self._groups: dict[str, str] = {}
         self._changed: set[str] = set()
         self._outbox: list[tuple[str, bytes, str]] = []
         self._gatherers: dict[Callable[[], None], None] = {}
-        self._work = asyncio.Event()
+        self._will_write = self._write_failed = False
         self._trouble = asyncio.Event()
         self._subscribing = asyncio.Lock()
         self._keeper: asyncio.Task[None] | None = None
@@ -82,6 +82,7 @@ class Link:
         return await connect_to_any(self._urls, self.id, Client, error_cb=_ignore)
 
     def start(self) -> None:
+        self._loop = asyncio.get_running_loop()
         self._keeper = tasks.spawn(self._keep_connected())
 
     async def wait_until_connected(self) -> None:
@@ -96,12 +97,14 @@ class Link:
     def post(self, subject: str, payload: bytes, reply: str = "") -> None:
         if self._nats is not None:
             self._outbox.append((subject, payload, reply))
-            self._work.set()
+            if not self._will_write:
+                self._write_soon()
 
     def before_writing(self, gather: Callable[[], None]) -> None:
         """Call `gather` once this loop turn is over, so that it can post the turn's work together."""
         self._gatherers[gather] = None
-        self._work.set()
+        if not self._will_write:
+            self._write_soon()
 
     async def flush(self) -> None:
         """Wait until the server has everything posted so far, or the link is lost."""
@@ -141,7 +144,7 @@ class Link:
         else:
             self._handlers[subject] = handler
         self._changed.add(subject)
-        self._work.set()
+        self._write_soon()
 
     async def unsubscribe(self, subject: str) -> None:
         """Messages that are already on their way are still handled."""
@@ -151,22 +154,20 @@ class Link:
         if subscription is not None:
             await _drain(subscription)
 
-    async def _update_subscriptions(self, client: Client) -> None:
+    async def _subscribe_and_write(self, client: DirectClient) -> None:
         changed, self._changed = self._changed, set()
-        for subject in changed:
-            if subject in self._handlers and subject not in self._subscriptions:
-                await self._subscribe(client, subject, self._handlers[subject])
-            elif subject not in self._handlers and subject in self._subscriptions:
-                tasks.spawn(_drain(self._subscriptions.pop(subject)))
+        try:
+            with contextlib.suppress(*LINK_ERRORS):  # the next connection subscribes again
+                for subject in changed:
+                    if subject in self._handlers and subject not in self._subscriptions:
+                        await self._subscribe(client, subject, self._handlers[subject])
+                    elif subject not in self._handlers and subject in self._subscriptions:
+                        tasks.spawn(_drain(self._subscriptions.pop(subject)))
+        finally:
+            self._write()
 
-    async def _subscribe(self, client: Client, subject: str, handler: Handler) -> None:
-        async def receive(message: Msg) -> None:
-            try:
-                handler(message)
-            except Exception:
-                log.exception("handling a message on %s failed", subject)
-
-        self._subscriptions[subject] = await client.subscribe(subject, self._groups.get(subject, ""), receive)
+    async def _subscribe(self, client: DirectClient, subject: str, handler: Handler) -> None:
+        self._subscriptions[subject] = await client.listen(subject, self._groups.get(subject, ""), handler)
 
     async def _keep_connected(self) -> None:
         reported = ""
@@ -184,12 +185,11 @@ class Link:
                 await self._use(client)
             log.warning(reported := "lost the connection to NATS")
 
-    async def _open(self) -> Client:
+    async def _open(self) -> DirectClient:
         listeners = {"error_cb": self._note_error, "closed_cb": self._note_closed}
-        return await connect_to_any(self._urls, self.id, TolerantClient, **listeners)
+        return await connect_to_any(self._urls, self.id, DirectClient, **listeners)
 
-    async def _use(self, client: Client) -> None:
-        writer = None
+    async def _use(self, client: DirectClient) -> None:
         try:
             async with self._subscribing:
                 for subject, handler in list(self._handlers.items()):
@@ -199,10 +199,11 @@ class Link:
             self._echoed_at, self._unechoed = time.monotonic(), 0
             self.max_message_bytes = client.max_payload - HEADROOM_BYTES
             self.max_inline_bytes = min(SHARE_FROM_BYTES, self.max_message_bytes // 2)
-            writer = tasks.spawn(self._write(client))
+            self._write_failed = False
+            self._write_soon()
             for callback in list(self.on_connect):
                 callback()
-            while client.is_connected and not writer.done() and self.is_in_touch():
+            while client.is_connected and not self._write_failed and self.is_in_touch():
                 if not await tasks.wait_for(self._trouble, ECHO_EVERY_S) and self.is_in_touch():
                     self._unechoed += 1
                     self.post(self._echo, repr(time.monotonic()).encode())
@@ -214,26 +215,34 @@ class Link:
             self._subscriptions.clear()
             for callback in list(self.on_disconnect):
                 callback()
-            if writer is not None:
-                writer.cancel()
             await close_client(client)
 
-    async def _write(self, client: Client) -> None:
-        with contextlib.suppress(*LINK_ERRORS):
-            while self._nats is client:
-                await self._work.wait()
-                while self._gatherers:
-                    gatherers, self._gatherers = self._gatherers, {}
-                    for gather in gatherers:
-                        gather()
-                self._work.clear()
-                outbox, self._outbox = self._outbox, []
-                if self._changed:
-                    await self._update_subscriptions(client)
-                for subject, payload, reply in outbox:
-                    await client.publish(subject, payload, reply)
-                del outbox
-        self._trouble.set()
+    def _write_soon(self) -> None:
+        if not self._will_write and self._nats is not None:
+            self._will_write = True
+            self._loop.call_soon(self._write)
+
+    def _write(self) -> None:
+        if (client := self._nats) is None:
+            self._will_write = False
+            return
+        try:
+            while self._gatherers:
+                gatherers, self._gatherers = self._gatherers, {}
+                for gather in gatherers:
+                    gather()
+            if self._changed:
+                tasks.spawn(self._subscribe_and_write(client))
+                return
+            outbox, self._outbox = self._outbox, []
+            if outbox:
+                client.publish_now(outbox)
+        except Exception as error:  # something is lost, and a new connection has everyone repair that
+            if not isinstance(error, LINK_ERRORS):
+                log.exception("writing to NATS failed")
+            self._write_failed = True
+            self._trouble.set()
+        self._will_write = False
 
     def _receive_echo(self, message: Msg) -> None:
         if self.is_in_touch():

@@ -6,6 +6,7 @@ import itertools
 import logging
 import time
 from functools import partial
+from operator import attrgetter
 
 from nats.aio.msg import Msg
 
@@ -29,6 +30,8 @@ log = logging.getLogger(__name__)
 
 RESEND_S = 0.25
 PUB_ACK_WAIT_S = 4
+
+_RESENT = attrgetter("resent")
 
 
 class Submitter:
@@ -140,8 +143,10 @@ class Submitter:
 
     def _publish(self, queue: Queue) -> None:
         tickets, queue.unsent = list(queue.unsent.values()), {}
-        self._publish_alike(queue, [ticket for ticket in tickets if ticket.resent], resent=True)
-        self._publish_alike(queue, [ticket for ticket in tickets if not ticket.resent], resent=False)
+        if any(map(_RESENT, tickets)):
+            self._publish_alike(queue, list(filter(_RESENT, tickets)), resent=True)
+            tickets = list(itertools.filterfalse(_RESENT, tickets))
+        self._publish_alike(queue, tickets, resent=False)
 
     def _publish_alike(self, queue: Queue, tickets: list[Ticket], resent: bool) -> None:
         entries = [ticket.entry for ticket in tickets]
@@ -228,7 +233,7 @@ class Submitter:
         return [ticket for ticket in tickets if ticket is not None and ticket.message is message]
 
     def _delete_if_unwanted(self, message: Message) -> None:
-        if message.pub_ack and not (message.vanished or any(number in self._tickets for number in message.numbers)):
+        if message.pub_ack and not message.vanished and self._tickets.keys().isdisjoint(message.numbers):
             jetstream.delete_message(self._link, message.queue.stream, jetstream.read_pub_ack(message.pub_ack).sequence)
 
     def _resend(self, message: Message) -> None:
