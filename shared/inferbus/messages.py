@@ -36,6 +36,7 @@ class Request(Struct):
     repeated: bool = False  # a worker may have begun it before
     background: bool = False  # it waits in a queue of its own, and runs on what live requests leave
     trace: Trace | None = None
+    members: list[str] | None = None  # the ids of a bundle's requests; see inferbus_workers.bundles
 
 
 class Compute(Struct, array_like=True, frozen=True):
@@ -58,6 +59,7 @@ class Reply(Struct):
     bare: bool = False  # no response of the model's: it only ends a stream, or says that a worker holds the request
     parameters: Parameters | None = None
     visits: list[Visit] | None = None  # of a traced request, on their way back to its gateway
+    members: "list[Reply] | None" = None  # to a bundle whose answers are not alike
 
     @classmethod
     def failure(cls, error: InferError) -> "Reply":

@@ -59,10 +59,10 @@ async def raw(url):
 
 
 async def test_a_producer_does_all_its_work_with_no_refusal(server, monkeypatch, gate):
-    async def out_of_reach(_):
+    async def out_of_reach(*_):
         return None
 
-    monkeypatch.setattr(handover, "receive", out_of_reach)  # so outputs come over NATS, as from another host
+    monkeypatch.setattr(handover.HandoverClient, "receive", out_of_reach)  # as from another host
     monkeypatch.setattr(handover.HandoverServer, "start", lambda _: None)
     before = violations(server)
     async with AsyncClient(server.producers["producer-alice"]) as alice:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from inferbus.memory.segments import Handle, Segment, Shared
 
 PATIENCE_S = 1.5  # then the bytes are asked for over NATS
+MAX_IDLE = 16  # connections to one owner
 
 _PLACE = struct.Struct("<QQ")  # offset and length
 _CREDENTIALS = struct.Struct("iII")  # pid, uid and gid
@@ -21,68 +22,119 @@ class HandoverServer:
         self._owner = owner
         self._find = find
         self._loop = asyncio.get_running_loop()
-        self._listener: socket.socket | None = None
+        self._sockets: set[socket.socket] = set()
 
     def start(self) -> None:
-        self._listener = socket.socket(socket.AF_UNIX, _KIND)
-        self._listener.bind(_address(self._owner))
-        self._listener.listen(socket.SOMAXCONN)
-        self._loop.add_reader(self._listener.fileno(), self._accept, self._listener)
+        listener = socket.socket(socket.AF_UNIX, _KIND)
+        listener.bind(_address(self._owner))
+        listener.listen(socket.SOMAXCONN)
+        self._watch(listener, self._accept)
 
     def close(self) -> None:
-        if self._listener is not None:
-            self._loop.remove_reader(self._listener.fileno())
-            self._listener.close()
-            self._listener = None
+        for each in list(self._sockets):
+            self._drop(each)
+
+    def _watch(self, sock: socket.socket, on_readable: Callable[[socket.socket], None]) -> None:
+        self._sockets.add(sock)
+        self._loop.add_reader(sock.fileno(), on_readable, sock)
+
+    def _drop(self, sock: socket.socket) -> None:
+        self._sockets.remove(sock)
+        self._loop.remove_reader(sock.fileno())
+        sock.close()
 
     def _accept(self, listener: socket.socket) -> None:
         try:
             peer, _ = listener.accept()
         except OSError:
             return
-        if not _is_own_user(peer):
+        if _is_own_user(peer):
+            peer.setblocking(False)
+            self._watch(peer, self._answer)
+        else:
             peer.close()
-            return
-        peer.setblocking(False)
-        self._answer(peer)
 
     def _answer(self, peer: socket.socket) -> None:
-        try:
+        with contextlib.suppress(OSError):  # the peer asks over NATS instead
             if data := self._find(peer.recv(64)):
                 socket.send_fds(peer, [_PLACE.pack(data.offset, data.length)], [data.lease.fd])
-        except BlockingIOError:
-            self._loop.add_reader(peer.fileno(), self._answer, peer)
-            return
-        except OSError:
-            pass  # the peer asks over NATS instead
-        self._loop.remove_reader(peer.fileno())
-        peer.close()
+                return
+        self._drop(peer)
 
 
-async def receive(handle: Handle) -> Shared | None:
-    """Map a handle's memory, if its owner is within reach."""
-    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, _KIND) as owner:
-        owner.connect(_address(handle.owner))
-        if not _is_own_user(owner):
+class HandoverClient:
+    """Keeps its connections for the next tensor, since opening one costs more than the handover."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._idle: dict[str, list[socket.socket]] = {}  # by owner
+        self._asking: dict[socket.socket, asyncio.Future[bool]] = {}
+
+    async def receive(self, handle: Handle) -> Shared | None:
+        """Map a handle's memory, if its owner is within reach."""
+        if (line := self._take_idle(handle.owner) or self._connect(handle.owner)) is None:
             return None
-        owner.send(handle.key)
-        await _readable(owner)
-        place, fds, _, _ = socket.recv_fds(owner, _PLACE.size, 1, socket.MSG_CMSG_CLOEXEC)
-        if fds:
-            segment = Segment.received(fds[0], handle.lease)
-            if len(place) == _PLACE.size and sum(_PLACE.unpack(place)) <= os.fstat(segment.fd).st_size:
-                return Shared(segment, *_PLACE.unpack(place))
+        answered = self._asking[line] = self._loop.create_future()
+        timer, shared = self._loop.call_later(PATIENCE_S, _settle, answered, False), None
+        try:
+            with contextlib.suppress(OSError):
+                line.send(handle.key)
+                shared = _read_answer(line, handle) if await answered else None
+        finally:
+            timer.cancel()
+            del self._asking[line]
+            if shared is not None and len(self._idle.get(handle.owner, ())) < MAX_IDLE:
+                self._idle.setdefault(handle.owner, []).append(line)
+            else:
+                self._hang_up(line)
+        return shared
+
+    def close(self) -> None:
+        while self._idle:
+            for line in self._idle.popitem()[1]:
+                self._hang_up(line)
+
+    def _take_idle(self, owner: str) -> socket.socket | None:
+        if (lines := self._idle.get(owner)) is None:
+            return None
+        if len(lines) == 1:
+            del self._idle[owner]
+        return lines.pop()
+
+    def _connect(self, owner: str) -> socket.socket | None:
+        with contextlib.suppress(OSError), contextlib.ExitStack() as unless_kept:
+            line = unless_kept.enter_context(socket.socket(socket.AF_UNIX, _KIND))
+            line.connect(_address(owner))
+            if _is_own_user(line):
+                self._loop.add_reader(line.fileno(), self._readable, owner, line)
+                unless_kept.pop_all()
+                return line
+        return None
+
+    def _readable(self, owner: str, line: socket.socket) -> None:
+        if answered := self._asking.get(line):
+            _settle(answered, True)
+        else:  # the owner has gone
+            for each in self._idle.pop(owner, ()):
+                self._hang_up(each)
+
+    def _hang_up(self, line: socket.socket) -> None:
+        self._loop.remove_reader(line.fileno())
+        line.close()
+
+
+def _settle(future: "asyncio.Future[bool]", result: bool) -> None:
+    if not future.done():
+        future.set_result(result)
+
+
+def _read_answer(line: socket.socket, handle: Handle) -> Shared | None:
+    place, fds, _, _ = socket.recv_fds(line, _PLACE.size, 1, socket.MSG_CMSG_CLOEXEC)
+    if fds:
+        segment = Segment.received(fds[0], handle.lease)
+        if len(place) == _PLACE.size and sum(_PLACE.unpack(place)) <= os.fstat(segment.fd).st_size:
+            return Shared(segment, *_PLACE.unpack(place))
     return None
-
-
-async def _readable(sock: socket.socket) -> None:
-    loop, ready = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(sock.fileno(), ready.set)
-    try:
-        async with asyncio.timeout(PATIENCE_S):
-            await ready.wait()
-    finally:
-        loop.remove_reader(sock.fileno())
 
 
 def _is_own_user(peer: socket.socket) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from inferbus.bus.base import Consumer, Delivery, Depth, OnReply, Ticket
+from inferbus.bus.base import Consumer, Delivery, Depth, OnReply, Ticket, queue_full
 from inferbus.bus.nats import jetstream
 from inferbus.bus.nats.borrower import Borrower
 from inferbus.bus.nats.consumer import PullConsumer
@@ -45,6 +45,8 @@ class NatsBus:
     def submit(self, request: Request, on_reply: OnReply) -> Ticket:
         if (consumer := self._consumers.get(request.model)) and (ticket := consumer.take_own(request, on_reply)):
             return ticket
+        if request.members:  # a bundle stays in its process; its requests are then sent one by one
+            raise queue_full(request.model)
         return self._submitter.submit(request, on_reply)
 
     async def consume(self, model: str, window: int, on_delivery: Callable[[Delivery], None]) -> Consumer:
@@ -70,4 +72,5 @@ class NatsBus:
             await consumer.close()
         await self._submitter.close()
         await self.lender.close()
+        self._borrower.close()
         await self.link.close()

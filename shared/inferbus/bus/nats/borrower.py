@@ -9,7 +9,7 @@ from inferbus.bus.nats import subjects
 from inferbus.bus.nats.lender import Lender
 from inferbus.bus.nats.link import LINK_ERRORS, RETRY_S, Link
 from inferbus.errors import Code, InferError, quoted
-from inferbus.memory import handover
+from inferbus.memory.handover import HandoverClient
 from inferbus.memory.pool import Pool
 from inferbus.memory.segments import Handle, Shared
 from inferbus.tensors import Tensor
@@ -35,6 +35,10 @@ class Borrower:
         self._lender = lender
         self._pool = pool
         self._owners = weakref.WeakValueDictionary[str, _Owner]()
+        self._handover = HandoverClient()
+
+    def close(self) -> None:
+        self._handover.close()
 
     async def fetch(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         fetched = []
@@ -47,7 +51,7 @@ class Borrower:
         if handle.owner == self._link.id:
             data = self._lender.find(handle.key)
         else:
-            data = await handover.receive(handle) or await self._copy(handle)
+            data = await self._handover.receive(handle) or await self._copy(handle)
         if data is None or data.length != handle.length:
             raise InferError(
                 Code.ABORTED, f"tensor {quoted(name)} was lost with the process that held it; retry the request"
