@@ -5,7 +5,7 @@ import contextlib
 import logging
 import re
 import socket
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
@@ -14,6 +14,7 @@ from inferbus.memory.pool import Pool
 from inferbus.messages import PROTOCOL_PARAMETERS, Request, checked_parameters
 from inferbus_gateway.access.guard import AUTHORIZATION, Guard
 from inferbus_gateway.access.identity import ANYONE
+from inferbus_gateway.backlog import Backlog
 from inferbus_gateway.trust import Network, Peer
 
 if TYPE_CHECKING:
@@ -40,8 +41,9 @@ class Limits:
 
     def checked_size(self, request: Request) -> int:
         """Text counts too, since it waits in memory beside the tensors."""
-        size = len(request.id) + sum(map(len, request.outputs))
-        if (count := max(len(request.inputs), len(request.outputs))) > self.tensors:
+        size = len(request.id) + sum(map(len, request.outputs)) if request.outputs else len(request.id)
+        if len(request.inputs) > self.tensors or len(request.outputs) > self.tensors:
+            count = max(len(request.inputs), len(request.outputs))
             raise invalid(f"the request names {count} inputs or outputs; the limit, --max-tensors, is {self.tensors}")
         for tensor in request.inputs:
             if len(tensor.shape) > self.nesting:
@@ -65,29 +67,6 @@ class Connection(Protocol):
 
     def check_progress(self) -> None:
         """Called every few seconds, to drop a peer that has stalled."""
-
-
-class Backlog:
-    """Runs like jobs back to back at the end of a loop turn.
-
-    Python between system calls runs on cold caches, and each lone write has to wake its reader again.
-    """
-
-    def __init__(self) -> None:
-        self._jobs: list[Callable[[], None]] = []
-
-    def add(self, job: Callable[[], None]) -> None:
-        if not self._jobs:
-            asyncio.get_running_loop().call_soon(self.run)
-        self._jobs.append(job)
-
-    def run(self) -> None:
-        jobs, self._jobs = self._jobs, []
-        for job in jobs:
-            try:
-                job()
-            except Exception:  # the other jobs belong to other clients
-                log.exception("serving a connection failed")
 
 
 @dataclass

@@ -1,14 +1,15 @@
 """Between tensor bytes and lists of numbers. A number that the datatype cannot hold is refused."""
 
 import struct
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, cast
 
 import numpy as np
 
 from inferbus.arrays import DTYPES
-from inferbus.errors import invalid, quoted
-from inferbus.tensors import Tensor
+from inferbus.errors import InferError, invalid, quoted
+from inferbus.tensors import Shape, Tensor, check_declaration
 
 _FORMATS = {
     "BOOL": "?",
@@ -25,6 +26,8 @@ _FORMATS = {
     "FP32": "f",
     "FP64": "d",
 }
+_BEYOND_MEMORYVIEW = frozenset(("BOOL", "FP16", "BF16"))
+UNPACKABLE = (struct.error, OverflowError, TypeError, KeyError, InferError)
 
 
 def pack_numbers(name: str, datatype: str, values: Sequence[Any]) -> bytes:
@@ -37,7 +40,17 @@ def pack_numbers(name: str, datatype: str, values: Sequence[Any]) -> bytes:
     return packed
 
 
+@lru_cache(1024)
+def packer_of(datatype: str, shape: Shape) -> Callable[..., bytes]:
+    """A shortcut for a tensor's flat values. Where it raises one of `UNPACKABLE`, the long way finds out why."""
+    if datatype in ("BOOL", "BF16"):
+        raise KeyError(datatype)
+    return struct.Struct(f"<{check_declaration('', datatype, shape)}{_FORMATS[datatype]}").pack
+
+
 def unpack_numbers(tensor: Tensor) -> list[Any]:
+    if type(tensor.data) is bytes and tensor.datatype not in _BEYOND_MEMORYVIEW:
+        return memoryview(tensor.data).cast(cast(Any, _FORMATS[tensor.datatype])).tolist()
     values: list[Any] = np.frombuffer(tensor.view(), DTYPES[tensor.datatype]).tolist()
     return values
 

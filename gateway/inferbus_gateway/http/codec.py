@@ -15,6 +15,7 @@ from inferbus.messages import MAX_TENSORS, Parameters, Reply, Request, checked_p
 from inferbus.tensors import Buffer, Tensor, check_declaration, join_strings
 from inferbus_gateway.http.exchange import JSON_TYPE
 from inferbus_gateway.http.json_tensors import MAX_JSON_BYTES, encode_json, parse_leniently, read_data, written_data
+from inferbus_gateway.numbers import UNPACKABLE, packer_of
 from inferbus_gateway.regions import REGION, read_part
 from inferbus_gateway.wishes import Wishes
 
@@ -81,6 +82,12 @@ def decode_request(
     wishes = Wishes()
     for entry in fields.inputs:
         name, datatype, shape = entry.name, entry.datatype, entry.shape
+        if entry.parameters is None and type(entry.data) is list:
+            try:
+                request.inputs.append(Tensor(name, datatype, shape, packer_of(datatype, shape)(*entry.data)))
+                continue
+            except UNPACKABLE:
+                pass
         count = check_declaration(name, datatype, shape)
         if entry.parameters and REGION in entry.parameters:
             wishes.sources[len(request.inputs)] = read_part(name, entry.parameters)

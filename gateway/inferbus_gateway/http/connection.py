@@ -33,6 +33,7 @@ class HttpConnection(asyncio.BufferedProtocol):
         self._handle, self._screen = router.handle, router.screen
         self._unread = bytearray()
         self._head: Head | None = None  # of the request whose body is being read
+        self._usual_head: Head | None = None  # of the last request, if it came whole; most clients repeat it
         self._large: Shared | None = None
         self._unfilled: memoryview | None = None  # the rest of `_large`
         self._charge: Callable[[int], None] = lambda _: None
@@ -108,7 +109,7 @@ class HttpConnection(asyncio.BufferedProtocol):
             self._unread += _scratch[:nbytes]
         if self._exchange is None and not self._write_paused:
             if self._head is None and nbytes < _SMALL_READ_BYTES:
-                self.context.to_parse.add(self._catch_up)
+                self.context.to_parse.hurry(self._catch_up)
             else:  # at once, or the next read of a large body could not go to shared memory
                 self._read_request()
         elif len(self._unread) > MAX_READ_AHEAD_BYTES and not self._read_paused:
@@ -120,11 +121,10 @@ class HttpConnection(asyncio.BufferedProtocol):
             return
         head, length = exchange.head, len(body[0]) if len(body) == 1 else sum(map(len, body))
         start = _RESPONSE_HEAD % (STATUS_LINES[status], headers, head.connection_header, length)
-        if head.method == b"HEAD":
-            self._response = (start,)
-        else:
-            self._response = (b"".join((start, *body)),) if length < _JOIN_BELOW_BYTES else (start, *body)
-        self.context.to_write.add(self._write_response)
+        self._response = (start,) if head.method == b"HEAD" else (start, *body)
+        if length < _JOIN_BELOW_BYTES:
+            self._response = (b"".join(self._response),)
+        self.context.to_write.hurry(self._write_response)
 
     def push(self, exchange: Exchange, data: bytes) -> None:
         if exchange is self._exchange and not self._transport.is_closing():
@@ -163,17 +163,18 @@ class HttpConnection(asyncio.BufferedProtocol):
                 self._transport.resume_reading()
 
     def _read_request(self) -> None:
-        unread, head = self._unread, self._head
-        try:
-            if head is None:
-                if not unread or (head := take_head(unread)) is None:
+        unread, head = self._unread, self._usual_head
+        if head is not None and len(unread) == head.whole_bytes and unread.startswith(head.raw):
+            body: Buffer | Shared | None = bytes(unread[len(head.raw) :])
+            unread.clear()
+        else:
+            try:
+                if (head := self._head or self._take_head()) is None:
                     return
-                if head.chunked or len(unread) < head.length or head.length > self.context.limits.request_bytes:
-                    self._prepare_for_body(head)
-            body = self._take_body(head)
-        except InferError as error:
-            self._refuse(error)
-            return
+                body = self._take_body(head)
+            except InferError as error:
+                self._refuse(error)
+                return
         if body is None:
             return
         self._head = None
@@ -185,8 +186,17 @@ class HttpConnection(asyncio.BufferedProtocol):
             exchange.fail(error)
         exchange.body = b""
 
+    def _take_head(self) -> Head | None:
+        if not self._unread or (head := take_head(self._unread)) is None:
+            return None
+        if head.chunked or len(self._unread) < head.length or head.length > self.context.limits.request_bytes:
+            self._prepare_for_body(head)
+        else:
+            self._usual_head = head
+        return head
+
     def _prepare_for_body(self, head: Head) -> None:
-        self._head = head
+        self._head, self._usual_head = head, None
         if head.length > self.context.limits.request_bytes:
             raise too_large(f"{head.length} bytes", self.context.limits.request_bytes)
         if head.chunked or head.length >= SHARE_FROM_BYTES:
@@ -238,4 +248,4 @@ class HttpConnection(asyncio.BufferedProtocol):
 
     def _forget_input(self) -> None:
         self._unread.clear()
-        self._head = self._large = self._unfilled = self._chunked = None
+        self._head = self._usual_head = self._large = self._unfilled = self._chunked = None

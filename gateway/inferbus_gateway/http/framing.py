@@ -18,7 +18,7 @@ class Head:
     """A request line and its headers. Equal heads share one object, so it must not be changed."""
 
     def __init__(self, raw: bytes) -> None:
-        self.target = b""
+        self.raw, self.target = raw, b""
         self.headers: dict[bytes, bytes] = {}
         parser = httptools.HttpRequestParser(self)
         try:
@@ -29,6 +29,7 @@ class Head:
         self.method = parser.get_method()
         self.keep_alive = parser.should_keep_alive()
         self.length = int(self.headers.get(b"content-length", b"0")[-20:])  # the parser allows only zeros before those
+        self.whole_bytes = len(raw) + self.length
         self.chunked = b"transfer-encoding" in self.headers
         if self.chunked and (coding := self.headers[b"transfer-encoding"]).lower() != b"chunked":
             raise invalid(f"Transfer-Encoding is {quoted(coding.decode('latin-1'))}; expected chunked, or none")
