@@ -135,6 +135,8 @@ def _session_options(spec: ModelSpec) -> Any:
     options.graph_optimization_level = _GRAPH_LEVELS.get(level, ort.GraphOptimizationLevel.ORT_ENABLE_ALL)
     # Spinning between operators is faster; spinning between requests would burn an idle server's cores.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    if spec.spare_lanes and spec.gpu is None:  # a second batch can use those moments
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     for key in spec.config["parameters"]:
         if key.startswith("session."):
             options.add_session_config_entry(key, spec.parameter(key))

@@ -17,6 +17,9 @@ from inferbus_workers.devices.inventory import Devices, GpuDevice
 from inferbus_workers.devices.parameters import read_device_parameters
 from inferbus_workers.repository import ModelSource
 
+MAX_CORES_TO_OVERLAP = 4
+_ONNX_THREAD_PARAMETERS = ("intra_op_thread_count", "session.intra_op.allow_spinning")
+
 
 class Instance(NamedTuple):
     name: str
@@ -53,6 +56,7 @@ class Planner:
         # A sequence belongs to its lane, and the count of a model that follows its queue is that of its busy lanes.
         steady = not config.HasField("sequence_batching") and self.most_instances == len(self.instances)
         self._spare_lanes = 1 if config.backend in GPU_BACKENDS and steady else 0
+        self._spare_cpu_lanes = int(steady and len(self.instances) == 1 and _overlaps_on_cpu(config, cores))
         self._template = ModelSpec(
             name=config.name,
             version=source.version,
@@ -79,7 +83,7 @@ class Planner:
         # But CUDA may show a process only the first of several MIG slices.
         sees_all = (group.kind == KIND.KIND_MODEL or not self._threaded) and not (device and device.gpu.is_slice)
         visible = self._devices.gpus if sees_all else [device] if device else []
-        spare_lanes = self._spare_lanes if device else 0
+        spare_lanes = self._spare_lanes if device else self._spare_cpu_lanes
         spec = dataclasses.replace(
             self._template,
             instance_name=name,
@@ -100,6 +104,18 @@ class Planner:
         if path.is_file() and path.suffix == ".onnx":  # its external data
             files += path.parent.glob("*.onnx?data*")
         return sum(file.stat().st_size for file in files if file.is_file())
+
+
+def _overlaps_on_cpu(config: Message, cores: int) -> bool:
+    """Requests of unlike shapes make small batches, whose threads often wait for each other. Another fills the gaps.
+
+    The threads must then sleep instead of spinning, which costs more the more of them there are.
+    """
+    if config.backend != "onnxruntime" or not config.HasField("dynamic_batching"):
+        return False
+    is_tuned = any(key in config.parameters for key in _ONNX_THREAD_PARAMETERS)
+    shapes_vary = any(-1 in tensor.dims for tensor in config.input)
+    return shapes_vary and not is_tuned and 2 <= cores <= MAX_CORES_TO_OVERLAP
 
 
 def _instances(config: Message, devices: Devices) -> Iterator[Instance]:
