@@ -11,6 +11,7 @@ demo: $(VENV)/.has-onnx
 
 test: $(VENV)/.has-dev
 	scripts/install-servers
+	$(BIN)/python -m compileall -q shared gateway workers loadtest cli  # hundreds of processes import them
 	scripts/install-gpu-bindings $(BIN)/python
 	$(BIN)/pytest --numprocesses=$(JOBS) --dist=loadfile $(ARGS)
 
