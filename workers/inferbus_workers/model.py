@@ -248,6 +248,9 @@ class Model:
     def _deliver(self, delivery: Delivery) -> None:
         number = delivery.request.version
         version: ServedVersion | Canary | None = self.default if number is None else self.versions.get(number)
+        if delivery.request.members and not (isinstance(version, ServedVersion) and version.bundle_rows):
+            delivery.respond(Reply.failure(InferError(Code.UNAVAILABLE, "it has stopped taking bundles")))
+            return
         if self._has_several:
             version = self._owner_of(delivery) or (self._canary if number is None and self._canary else version)
         if version is not None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from inferbus.config.rules import datatype_of, shapes_agree
+from inferbus.config.tensors import datatype_of, shapes_agree
 from inferbus.errors import Code, InferError, invalid, quoted
 from inferbus.messages import Request
 from inferbus.protos import Message
@@ -52,9 +52,9 @@ class Signature:
 
     def accept(self, request: Request) -> Accepted:
         """Check a request, and shape its inputs for the model."""
-        described = []
+        described, members = [], len(request.members) if request.members else 1
         for tensor in request.inputs:
-            described.append((tensor.name, tensor.datatype, tensor.shape, len(tensor.data)))
+            described.append((tensor.name, tensor.datatype, tensor.shape, len(tensor.data) // members))
         accepted = self._judge(request.outputs, *described)
         if self._reshapes_inputs:
             request.inputs = [self.for_model(tensor) for tensor in request.inputs]

@@ -53,12 +53,12 @@ class Statistics:
         self._counts[name] += amount
         self.on_change()
 
-    def executed(self, rows: int, compute: Compute) -> None:
+    def executed(self, rows: int, compute: Compute, times: int = 1) -> None:
         totals = self._batches.get(rows) or self._batches.setdefault(rows, [0, 0, 0, 0])
-        totals[0] += 1
-        totals[1] += compute.input_ns
-        totals[2] += compute.infer_ns
-        totals[3] += compute.output_ns
+        totals[0] += times
+        totals[1] += compute.input_ns * times
+        totals[2] += compute.infer_ns * times
+        totals[3] += compute.output_ns * times
         self.on_change()
 
     def step_weight(self) -> int:

@@ -16,15 +16,17 @@ class LocalDelivery(Delivery):
         self.request, self.cancelled, self.on_cancel, self.on_credit, self.queued_ns = request, False, None, None, 0
         self._on_reply: OnReply | None = on_reply
         self._holdings: Holdings | None = None
-        self._submitting = self._in_window = False
+        self._submitting = False
+        self._in_window = 0
 
     def grant(self, taken: int) -> None:
         asyncio.get_running_loop().call_soon(self.pass_credit, taken)  # not from within its own reply
 
     def hand_to(self, on_delivery: Callable[[Delivery], None], holdings: Holdings) -> None:
+        members = self.request.members
+        self._holdings, self._in_window, self._submitting = holdings, len(members) if members else 1, True
         holdings.unanswered += 1
-        holdings.in_window += 1
-        self._holdings, self._in_window, self._submitting = holdings, True, True
+        holdings.in_window += self._in_window
         on_delivery(self)
         self._submitting = False
 
@@ -35,8 +37,8 @@ class LocalDelivery(Delivery):
 
     def leave_window(self) -> None:
         if self._in_window and self._holdings is not None:
-            self._in_window = False
-            self._holdings.release(answered=0, from_window=1)
+            places, self._in_window = self._in_window, 0
+            self._holdings.release(answered=0, from_window=places)
 
     def respond(self, reply: Reply) -> None:
         if self._submitting:  # refused on sight, before its caller has the ticket

@@ -4,9 +4,7 @@ from collections.abc import Iterator
 
 from inferbus.config.problems import Problem, raise_any
 from inferbus.config.scheduling import dynamic_batching_problems, sequence_batching_problems
-from inferbus.config.tensors import datatype_of as datatype_of
 from inferbus.config.tensors import ragged_batch_problems, tensor_problems
-from inferbus.config.tensors import shapes_agree as shapes_agree
 from inferbus.config.warmup import warmup_problems
 from inferbus.errors import quoted
 from inferbus.protos import Message, model_config_pb2

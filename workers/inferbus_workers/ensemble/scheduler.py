@@ -8,8 +8,11 @@ from inferbus.bus.base import MAX_QUEUED, Bus, Delivery
 from inferbus.caller import Caller
 from inferbus.errors import Code, InferError, LoadError, quoted
 from inferbus.protos import Message
+from inferbus_workers.ensemble import convoy
+from inferbus_workers.ensemble.depot import Depot
 from inferbus_workers.ensemble.graph import Graph, Step, steps_of
 from inferbus_workers.ensemble.part import Part
+from inferbus_workers.ensemble.passes import Pass
 from inferbus_workers.ensemble.run import Run, Wiring
 from inferbus_workers.scheduling.version import ServedVersion
 from inferbus_workers.signature import Accepted
@@ -36,6 +39,7 @@ class EnsembleScheduler(ServedVersion):
         self._caller = Caller(bus, fetch_outputs=False)
         self._find = find
         self._wiring = self._wire()
+        self._depot = Depot(self._rows_that_steps_take, lambda *departure: convoy.depart(self._wiring, *departure))
 
     @property
     def window(self) -> int:
@@ -59,11 +63,16 @@ class EnsembleScheduler(ServedVersion):
         if self.broken:
             problem = f"ensemble {quoted(self.config.name)} cannot run: {self.broken}"
             self.fail(delivery, InferError(Code.NOT_FOUND, problem), arrived_ns)
-        else:
-            Run(self._wiring, delivery, accepted, arrived_ns).start()
+        elif not self._depot.takes(delivery, accepted, arrived_ns):
+            Pass(Run(self._wiring, delivery, accepted, arrived_ns)).begin()
 
     async def stop(self, error: InferError | None = None) -> None:
         """An ensemble holds nothing of its own."""
+
+    def _rows_that_steps_take(self) -> int:
+        if self.sees_each_request or any(step.condition for step in self.steps):
+            return 0
+        return min(part.bundle_rows for part in self._wiring.parts.values())
 
     def _wire(self) -> Wiring:
         parts = {step: self._find(step) for step in self.steps}

@@ -2,15 +2,17 @@
 
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from typing import Any
 
-from inferbus.arrays import to_array
+from inferbus.arrays import Array, from_array, to_array
 from inferbus.errors import Code, InferError, quoted, sendable
 from inferbus.memory.pool import Pool
 from inferbus.memory.segments import Segment
 from inferbus.messages import TENANT, Compute
 from inferbus.tensors import Tensor
+from inferbus_workers import bundles
 from inferbus_workers.backends.base import (
     Arrays,
     Backend,
@@ -30,6 +32,8 @@ from inferbus_workers.instance.stream import ResponseStream
 from inferbus_workers.padding import read_padding
 
 _AT_MOST_ONCE = "inferbus.at_most_once"
+
+Answer = Arrays | InferError | Later
 
 
 class Executor:
@@ -68,47 +72,71 @@ class Executor:
             code = error.code if error.code is Code.UNAVAILABLE else Code.INTERNAL  # never the caller's mistake
             return Failure(code, error.message)
 
-    def _run(self, tasks: list[Task], outputs: list[Segment]) -> Results:
+    def _run(self, tasks: list[Task], lent: list[Segment]) -> Results:
         began_ns, done = time.monotonic_ns(), Results([[]] * len(tasks))
-        items = self._decode(tasks, done)
+        items, places = self._decode(tasks, done)
         decoded_ns = time.monotonic_ns()
         try:
-            answers = self._execute(list(items.values())) if items else ()
+            answers = self._execute(items) if items else ()
             executed_ns = time.monotonic_ns()
-            for (index, item), answer in zip(items.items(), answers, strict=True):
-                if not isinstance(answer, Later):
-                    done.results[index] = self.encode(item.outputs, answer, outputs)
-                if type(answer) is WithParameters:
-                    done.parameters = (done.parameters or {}) | {tasks[index].number: answer.parameters}
-                if isinstance(item.stream, ResponseStream):
-                    item.stream.after_execute(answer)
-                if answer is Later.RESCHEDULED:
-                    done.rescheduled += (index,)
+            if len(answers) != len(items):
+                raise ValueError(f"the backend gave {len(answers)} answers to {len(items)} requests")
+            for index, first in places.items():
+                task, answer = tasks[index], answers[first]
+                if task.members:
+                    self._note_bundle(done, index, task, answers[first : first + len(task.members)], lent)
+                elif type(answer) is dict and not self._decoupled:
+                    done.results[index] = self.encode(task.outputs, answer, lent)
+                else:
+                    self._note_unusual(done, index, task, items[first], answer, lent)
         except DeviceLost:
             raise
         except Exception as error:
-            return self._failed(list(items.values()), error)
+            return self._failed(items, error)
         done.compute = Compute(decoded_ns - began_ns, executed_ns - decoded_ns, time.monotonic_ns() - executed_ns)
         return done
 
-    def _decode(self, tasks: list[Task], done: Results) -> dict[int, Item]:
-        items, is_cancelled = {}, self.line.is_cancelled
+    def _decode(self, tasks: list[Task], done: Results) -> tuple[list[Item], dict[int, int]]:
+        """Also give where each sound task's items begin, by its index."""
+        items: list[Item] = []
+        places, stream, is_cancelled = {}, None, self.line.is_cancelled
         for index, task in enumerate(tasks):
-            arrays, stream = (
-                {},
-                ResponseStream(self.spec.name, self.line, self.encode, task, self._paced) if self._decoupled else None,
-            )
+            first, cancelled = len(items), partial(is_cancelled, task.number)
+            if self._decoupled:
+                stream = ResponseStream(self.spec.name, self.line, self.encode, task, self._paced)
             try:
-                for tensor in task.inputs:
-                    arrays[tensor.name] = to_array(tensor)
+                if task.members:
+                    items += _items_of_bundle(task, task.members, cancelled)
+                else:
+                    arrays = {}
+                    for tensor in task.inputs:
+                        arrays[tensor.name] = to_array(tensor)
+                    items.append(Item(arrays, task.outputs, task.rows, task.id, task.parameters, cancelled, stream))
+                places[index] = first
             except InferError as error:
                 done.results[index] = Failure.of(error)
                 if stream is not None:
                     stream.send(error, final=True)
-            else:
-                cancelled = partial(is_cancelled, task.number)
-                items[index] = Item(arrays, task.outputs, task.rows, task.id, task.parameters, cancelled, stream)
-        return items
+        return items, places
+
+    def _note_unusual(
+        self, done: Results, index: int, task: Task, item: Item, answer: Answer, lent: list[Segment]
+    ) -> None:
+        if not isinstance(answer, Later):
+            done.results[index] = self.encode(task.outputs, answer, lent)
+        if type(answer) is WithParameters:
+            done.parameters = (done.parameters or {}) | {task.number: answer.parameters}
+        if isinstance(item.stream, ResponseStream):
+            item.stream.after_execute(answer)
+        if answer is Later.RESCHEDULED:
+            done.rescheduled += (index,)
+
+    def _note_bundle(self, done: Results, index: int, task: Task, answers: Sequence[Any], lent: list[Segment]) -> None:
+        if (tensors := _joined_answers(task.outputs, answers)) is not None:
+            done.results[index] = tensors
+        else:
+            each = [self.encode(task.outputs, answer, lent) for answer in answers]
+            done.apart = (done.apart or {}) | {task.number: each}
 
     def _failed(self, items: list[Item], error: Exception) -> Results:
         if not isinstance(error, InferError):
@@ -121,6 +149,35 @@ class Executor:
             if item.stream is not None and not item.stream.closed:
                 item.stream.send(error, final=True)
         return Results([], failure=Failure.of(error))
+
+
+def _items_of_bundle(task: Task, members: list[str], cancelled: Callable[[], bool]) -> list[Item]:
+    rows = task.rows // len(members)
+    items = [Item({}, task.outputs, rows, request_id, task.parameters, cancelled) for request_id in members]
+    for tensor in task.inputs:
+        name = tensor.name
+        arrays: Iterable[Array]
+        if tensor.datatype == "BYTES":  # each by itself, so that one's lengths cannot reach into another's data
+            arrays = map(to_array, bundles.parted(tensor, len(members)))
+        else:
+            arrays = to_array(Tensor(name, tensor.datatype, (len(members), *tensor.shape), tensor.data))
+        for item, array in zip(items, arrays, strict=True):
+            item.inputs[name] = array
+    return items
+
+
+def _joined_answers(wanted: Sequence[str], answers: Sequence[Any]) -> list[Tensor] | None:
+    """None unless each has every output, and they are alike."""
+    tensors = []
+    for name in wanted:
+        try:
+            tensor = bundles.joined([from_array(name, answer[name]) for answer in answers])
+        except (KeyError, TypeError, InferError):  # an output is missing, an answer is an error, or it cannot be sent
+            return None
+        if tensor is None:
+            return None
+        tensors.append(tensor)
+    return tensors if wanted or all(isinstance(answer, dict) for answer in answers) else None
 
 
 def _map_inputs(tasks: list[Task], fds: list[int]) -> Sequence[weakref.ref[Segment]]:

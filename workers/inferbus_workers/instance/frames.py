@@ -35,6 +35,7 @@ class Task(Struct, array_like=True, eq=False):
     rows: int
     id: str
     parameters: Parameters | None
+    members: list[str] | None = None  # of a bundle, whose `rows` are those of them all
 
 
 class Failure(Struct):
@@ -127,6 +128,7 @@ class Results(_Frame):
     retained: tuple[int, ...] = ()  # the inputs' descriptors that the model still uses
     rescheduled: tuple[int, ...] = ()  # the tasks that are to run again, by their index
     parameters: dict[int, Parameters] | None = None  # of the responses that have any, by their task's number
+    apart: dict[int, list[list[Tensor] | Failure]] | None = None  # of the bundles whose answers are not alike
 
 
 class Respond(_Frame):
@@ -197,7 +199,7 @@ _decode = msgspec.msgpack.Decoder(Frame).decode
 def pack_frame(frame: Frame, segments: Sequence[Segment], fd_socket: socket.socket) -> bytes:
     """Send the frame's descriptors now, and give the bytes that must follow them."""
     body = wire.pack(frame)
-    for start in range(0, len(segments), _FDS_PER_MESSAGE):
+    for start in range(0, len(segments), _FDS_PER_MESSAGE) if segments else ():
         socket.send_fds(fd_socket, [b"."], [segment.fd for segment in segments[start : start + _FDS_PER_MESSAGE]])
     return _HEADER.pack(len(body), len(segments)) + body
 
@@ -211,7 +213,7 @@ def split_frames(buffer: bytearray, fd_socket: socket.socket) -> Iterator[tuple[
         frame = _decode(memoryview(buffer)[_HEADER.size : _HEADER.size + length])
         del buffer[: _HEADER.size + length]
         fds: list[int] = []
-        for _ in range(0, fd_count, _FDS_PER_MESSAGE):
+        for _ in range(0, fd_count, _FDS_PER_MESSAGE) if fd_count else ():
             fds += socket.recv_fds(fd_socket, 1, _FDS_PER_MESSAGE, socket.MSG_CMSG_CLOEXEC)[1]
         if len(fds) != fd_count:
             raise OSError("too many open files to receive shared tensors; raise the limit with ulimit -n")

@@ -18,7 +18,7 @@ import msgspec
 from inferbus.errors import Code, InferError, LoadError
 from inferbus.memory.pool import SHARE_FROM_BYTES, Pool
 from inferbus.memory.segments import Segment
-from inferbus.tensors import Tensor, fit_inline
+from inferbus.tensors import Tensor
 from inferbus_workers.devices.turns import Turns
 from inferbus_workers.instance import frames
 from inferbus_workers.instance.frames import Failure, Respond, Results, Task
@@ -73,7 +73,7 @@ class Lane(asyncio.Protocol):
 
     @property
     def would_wait(self) -> bool:
-        """A batch sent now would be copied to the GPU, and then wait there for an instance."""
+        """A batch sent now would be one more than there are instances. On a GPU it is copied, and then waits."""
         return bool(self.partners) and all(other.occupies for other in self.partners)
 
     async def load(self, argument: object) -> Any:
@@ -89,7 +89,12 @@ class Lane(asyncio.Protocol):
         if not self.background:
             self.live_at = self._active_at
         try:
-            sent = [task if fit_inline(task.inputs, SHARE_FROM_BYTES) else self._shared(task) for task in tasks]
+            sent = tasks.copy()
+            for index, task in enumerate(tasks):
+                for tensor in task.inputs:
+                    if len(tensor.data) >= SHARE_FROM_BYTES:
+                        sent[index] = self._shared(task)
+                        break
             self.send(frames.Execute(sent), self._inputs)
         except Exception as error:  # whatever it is, the batch must not wait for an answer that cannot come
             known = error if isinstance(error, InferError) else InferError(Code.INTERNAL, f"cannot send: {error!r}")
@@ -160,8 +165,9 @@ class Lane(asyncio.Protocol):
         if isinstance(frame, Results):
             for index in frame.retained:
                 self._inputs[index].spoil()
-            for result in frame.results if segments else ():
-                _resolve(result, segments)
+            if segments:
+                for result in itertools.chain(frame.results, *(frame.apart or {}).values()):
+                    _resolve(result, segments)
             if frame.failure is None and not self._waited:
                 spent = frame.compute
                 for observe in self.observers:

@@ -40,7 +40,9 @@ class Line:
         self.cancelled: set[int] = set()
         self._lent: dict[int, Segment] = {}  # outputs that the worker has yet to release
         self._next_lease = 0
-        self._turn = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()
+        self._turn = threading.Condition(self._lock)
+        self._others_wait = 0
         self._reading = self._closed = False
         self._sending = threading.RLock()  # the garbage collector may end a stream while it is held
 
@@ -74,7 +76,7 @@ class Line:
             self.send(frames.Abandon(call))
 
     def is_cancelled(self, number: int) -> bool:
-        with self._turn:
+        with self._lock:
             try:
                 while not (self._reading or self._closed):
                     self._digest(self._frames.recv_into(self._scratch, 0, socket.MSG_DONTWAIT))
@@ -92,22 +94,25 @@ class Line:
     def wait_until(self, arrived: Callable[[], object], timeout_s: float | None = None) -> bool:
         """Say whether it came in time."""
         give_up_at = None if timeout_s is None else time.monotonic() + timeout_s
-        with self._turn:
+        with self._lock:
             while not (arrived() or self._closed):
                 if give_up_at is not None and (timeout_s := give_up_at - time.monotonic()) <= 0:
                     return False
                 if self._reading:
+                    self._others_wait += 1
                     self._turn.wait(timeout_s)
+                    self._others_wait -= 1
                     continue
                 self._reading = True
-                self._turn.release()
+                self._lock.release()
                 try:
                     readable = timeout_s is None or self._readable.poll(math.ceil(timeout_s * 1000))
                     count = self._frames.recv_into(self._scratch) if readable else 0
                 finally:
-                    self._turn.acquire()
+                    self._lock.acquire()
                     self._reading = False
-                    self._turn.notify_all()
+                    if self._others_wait:
+                        self._turn.notify_all()
                 if readable:
                     self._digest(count)
         return True
@@ -116,7 +121,12 @@ class Line:
         self._closed = not count
         self._buffer += self._scratch[:count]
         for frame, fds in frames.split_frames(self._buffer, self._fds):
-            if isinstance(frame, frames.Cancel):
+            if type(frame) is frames.Execute:
+                if self.cancelled:
+                    self.cancelled &= set(self.credits)
+                self.crowded = len(frame.tasks) > 1
+                self._orders.append((frame, fds))
+            elif isinstance(frame, frames.Cancel):
                 self.cancelled.add(frame.number)
             elif isinstance(frame, frames.Credit):
                 if frame.number in self.credits:
@@ -131,7 +141,4 @@ class Line:
             elif isinstance(frame, frames.Configure):
                 logs.apply(frame.settings)
             else:
-                if self.cancelled:
-                    self.cancelled &= set(self.credits)
-                self.crowded = isinstance(frame, frames.Execute) and len(frame.tasks) > 1
                 self._orders.append((frame, fds))

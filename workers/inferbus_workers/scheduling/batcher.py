@@ -3,7 +3,7 @@
 import bisect
 import itertools
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
@@ -44,6 +44,9 @@ class Batcher(Generic[T]):
 
     def __len__(self) -> int:
         return self._count
+
+    def __iter__(self) -> Iterator[T]:
+        return itertools.chain(self._alone, *self._groups.values())
 
     def limit_rows(self, rows: int) -> None:
         if self._policy.max_rows not in (0, rows):
@@ -112,6 +115,8 @@ class Batcher(Generic[T]):
         return min(map(_ARRIVAL, itertools.islice(group, self._policy.max_rows))) + self._policy.max_delay_ns
 
     def _first_group(self) -> deque[T]:
+        if len(self._groups) == 1:
+            return next(iter(self._groups.values()))
         return min(self._groups.values(), key=lambda group: (group[0].rank, group[0].arrived_ns))
 
     def _how_many(self, group: Sequence[T], now_ns: int) -> int:

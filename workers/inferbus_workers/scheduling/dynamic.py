@@ -13,6 +13,7 @@ from inferbus.config.as_json import config_to_json
 from inferbus.errors import Code, InferError
 from inferbus.protos import Message
 from inferbus.tensors import has_handles
+from inferbus_workers import bundles
 from inferbus_workers.instance.frames import Results
 from inferbus_workers.instance.group import InstanceGroup
 from inferbus_workers.instance.lane import Lane
@@ -44,6 +45,7 @@ class DynamicScheduler(InstanceScheduler):
         self._rules = QueueRules(self.config.name, batching) if QueueRules.apply_to(batching) else None
         self._gathering_until_ns: int | None = None
         self._suspect_runs = False
+        self._come_singly = False  # the last batch was of one, and left nobody waiting, so gathering only delays
         self.sweeps = self._rules is not None
         if instances.footprint.planner.most_instances > instances.count:
             instances.keep_running(follow_queue(instances, lambda: self.waiting, lambda: self.on_window_change()))
@@ -54,7 +56,17 @@ class DynamicScheduler(InstanceScheduler):
 
     @property
     def waiting(self) -> int:
-        return len(self._batcher) + len(self._background)
+        return len(self._background) + sum(len(job.task.members) if job.task.members else 1 for job in self._batcher)
+
+    @property
+    def bundle_rows(self) -> int:
+        rows = self._policy.max_rows
+        if not rows or self.sees_each_request or self._rules or self._padding or self._policy.preferred_rows - {rows}:
+            return 0
+        batch_s, lanes = self._instances.batch_times.seconds_for(rows), self._instances.lanes
+        if batch_s is None or batch_s > rows * bundles.MAX_ROW_S or any(lane.turns.ranked for lane in lanes):
+            return 0
+        return rows
 
     def _admit(self, job: Job) -> None:
         if self._padding is not None:
@@ -79,7 +91,10 @@ class DynamicScheduler(InstanceScheduler):
             return
         job.delivery.on_cancel = partial(self._cancel, job)
         batcher.add(job)
-        if self._gathering_until_ns is None:
+        if self._come_singly and self._instances.idle:
+            self._come_singly = False
+            self._dispatch()
+        elif self._gathering_until_ns is None:
             # Not at once: the requests that arrive in this loop turn belong in one batch.
             self._gathering_until_ns = job.arrived_ns + MAX_GATHER_NS
             self._loop.call_soon(self._dispatch)
@@ -177,7 +192,7 @@ class DynamicScheduler(InstanceScheduler):
                 lane.say_crowded()
 
     def _may_go_early(self, lane: Lane, batch: Sequence[Job]) -> bool:
-        """So that its copy overlaps the running batch. Not one that could still grow, or be overtaken."""
+        """To overlap the running batch. Not one that would gain by growing, or could be overtaken."""
         if lane.turns.ranked or self._background or self._rules is not None:
             return False
         is_full = len(self._batcher) > len(batch) or sum(job.rows for job in batch) >= self._policy.max_rows
@@ -195,7 +210,10 @@ class DynamicScheduler(InstanceScheduler):
             self._rerun_or_fail(batch, outcome.failure.as_error(), crashed)
             self._dispatch()
         else:
-            self._dispatch()  # first, so that the instance works while the replies are encoded
+            if self._batcher or self._background:
+                self._dispatch()  # first, so that the instance works while the replies are encoded
+            else:
+                self._come_singly = len(batch) == 1
             self._answer(batch, outcome.results, started_ns, outcome)
 
     def _rerun_or_fail(self, batch: Sequence[Job], error: InferError, crashed: bool) -> None:
@@ -204,6 +222,8 @@ class DynamicScheduler(InstanceScheduler):
             job.crashes += crashed
             if job.delivery.cancelled:
                 self._fail(job, CANCELLED)
+            elif job.task.members:
+                self._fail(job, error)
             elif not self.runs_once and (job.crashes < MAX_CRASHES if crashed else len(batch) > 1):
                 self._batcher_of(job).add_alone_and_first(job)
             else:

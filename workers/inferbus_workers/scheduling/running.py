@@ -82,8 +82,11 @@ class InstanceScheduler(ServedVersion):
         if self._streaming >= MAX_QUEUED:
             self.fail(delivery, queue_full(request.model), arrived_ns, "REJECTED")
             return
-        task = Task(next(task_numbers), request.inputs, accepted.outputs, accepted.rows, request.id, request.parameters)
-        self._admit(Job(delivery, task, accepted.rows, accepted.shapes, arrived_ns, arrived_ns - delivery.queued_ns))
+        outputs, rows, shapes = accepted
+        if members := request.members:
+            rows *= len(members)
+        task = Task(next(task_numbers), request.inputs, outputs, rows, request.id, request.parameters, members)
+        self._admit(Job(delivery, task, rows, shapes, arrived_ns, arrived_ns - delivery.queued_ns))
 
     async def stop(self, error: InferError | None = None) -> None:
         self._stopped_with = error
@@ -161,8 +164,10 @@ class InstanceScheduler(ServedVersion):
         self, batch: Sequence[Job], results: Sequence[list[Tensor] | Failure], started_ns: int, outcome: Results
     ) -> None:
         compute, parameters = outcome.compute, outcome.parameters
-        rows, sent = 0, list[int]()
+        rows = all_rows = 0
+        sent: list[int] = []
         for job, result in zip(batch, results, strict=True):
+            all_rows += job.rows
             try:
                 if job.delivery.cancelled:
                     raise InferError(CANCELLED.code, CANCELLED.message)
@@ -171,18 +176,35 @@ class InstanceScheduler(ServedVersion):
                 self.signature.finish(result)
             except InferError as error:
                 self._fail(job, error, "BACKEND")
+                continue
+            reply = Reply(result, self.number, compute)
+            if members := job.task.members:
+                if outcome.apart and (responses := outcome.apart.get(job.task.number)):
+                    reply.members = [self._reply_to_member(job, each, compute) for each in responses]
+                answered = sum(not each.error for each in reply.members) if reply.members else len(members)
+                rows += job.rows // len(members) * answered
+                sent += [job.sent_ns] * answered
             else:
                 rows += job.rows
                 sent.append(job.sent_ns)
-                reply = Reply(result, self.number, compute)
                 if parameters:
                     reply.parameters = parameters.get(job.task.number)
                 if self.drift is not None:
                     self.drift.offer(job.delivery.request, job.task.inputs, result)
-                job.delivery.respond(reply)
+            job.delivery.respond(reply)
         if sent:
             self.statistics.succeeded(sent, rows, started_ns, compute)
-            self.statistics.executed(sum(job.rows for job in batch), compute)
+            self.statistics.executed(all_rows, compute)
+
+    def _reply_to_member(self, job: Job, result: list[Tensor] | Failure, compute: Compute) -> Reply:
+        try:
+            if isinstance(result, Failure):
+                raise result.as_error()
+            self.signature.finish(result)
+        except InferError as error:
+            self.statistics.failed(error, time.monotonic_ns() - job.sent_ns, "BACKEND")
+            return Reply.failure(error)
+        return Reply(result, self.number, compute)
 
     def _fail_in_model(self, job: Job, error: InferError) -> None:
         if error.code is Code.INTERNAL:

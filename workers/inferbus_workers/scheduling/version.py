@@ -68,6 +68,17 @@ class ServedVersion(abc.ABC):
         return 0
 
     @property
+    def bundle_rows(self) -> int:
+        """The most rows that it takes as a bundle just now."""
+        return 0
+
+    @property
+    def sees_each_request(self) -> bool:
+        """Whether anything here must look at requests one by one, which rules out bundles."""
+        watched = self.cache is not None or self.drift is not None or self._order is not None or bool(self.trial)
+        return watched or self.decoupled or self.keeps_state or self.runs_once
+
+    @property
     def busy(self) -> bool:
         """Whether stopping now would cost anyone an answer."""
         return bool(self._preparing or self.waiting)
@@ -138,7 +149,8 @@ class ServedVersion(abc.ABC):
         """Free what the version holds. Waiting requests get `error`; without one, they are left for another worker."""
 
     def fail(self, delivery: Delivery, error: InferError, arrived_ns: int, reason: str = "OTHER") -> None:
-        self.statistics.failed(error, time.monotonic_ns() - arrived_ns + delivery.queued_ns, reason)
+        if not delivery.request.members:  # which come again, one by one
+            self.statistics.failed(error, time.monotonic_ns() - arrived_ns + delivery.queued_ns, reason)
         delivery.respond(Reply.failure(error))
 
     def _describe(self) -> Reply:
