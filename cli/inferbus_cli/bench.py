@@ -2,12 +2,12 @@
 
 import argparse
 import importlib
-import json
 import pkgutil
 import tempfile
 from pathlib import Path
 from types import ModuleType
 
+import orjson
 import uvloop
 from pydantic import BaseModel
 
@@ -37,7 +37,7 @@ def run(flags: argparse.Namespace) -> None:
     allow_many_connections()
     report = uvloop.run(_measure(benchmark, read_settings(benchmark.Settings, own, {})))
     if own.json:
-        print(json.dumps(report))
+        print(orjson.dumps(report).decode())  # a figure that is NaN becomes null
     else:
         print("\n\n".join("\n".join([title, *table_of(rows)]) for title, rows in report.items()))
 

@@ -13,6 +13,7 @@ from pydantic import BaseModel, Field
 
 from inferbus_cli import OWN_COMMAND
 from inferbus_cli.flags import add_flags, read_settings
+from inferbus_cli.load_flags import say
 from inferbus_cli.local_brokers import require_programs
 from inferbus_cli.tables import table_of
 from inferbus_loadtest.chaos import scenarios
@@ -57,17 +58,13 @@ async def _run(settings: ChaosSettings) -> Report:
         try:
             async with cluster.running():
                 if settings.scenario == "overload":
-                    return await scenarios.overloaded(cluster, _say, settings.seconds or 30, settings.patience_secs)
+                    return await scenarios.overloaded(cluster, say, settings.seconds or 30, settings.patience_secs)
                 if settings.scenario == "soak":
-                    return await scenarios.soaked(cluster, _say, settings.seconds or 600, settings.rate)
+                    return await scenarios.soaked(cluster, say, settings.seconds or 600, settings.rate)
                 return await scenarios.with_faults(
-                    cluster, _say, settings.seed, settings.faults, settings.requests, settings.rate
+                    cluster, say, settings.seed, settings.faults, settings.requests, settings.rate
                 )
         finally:
             for log in Path(folder).glob("*.log") if settings.logs else ():
                 Path(settings.logs).mkdir(parents=True, exist_ok=True)
                 shutil.copy(log, settings.logs)
-
-
-def _say(progress: str) -> None:
-    print(progress, file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""The flags that `inferbus perf` and `inferbus tune` share, and the values in them."""
+"""What the commands that make load share: their flags, and the values in them."""
 
 import argparse
 import re

@@ -36,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", help="a model, or an ensemble whose steps are tuned")
     add("--model-repository", type=Path, action="append", required=True, metavar="DIR", help="may be repeated")
+    add("--model-config-name", default="", metavar="NAME", help="tune configs/NAME.pbtxt, where a model has one")
     add("--p99", type=duration(), metavar="TIME", help="the latency limit, as 50ms (default: none)")
     load_flags.add_input_flags(parser)
     add("--time-budget", type=duration(), default=DEFAULT_BUDGET_S, metavar="TIME", help="for it all (default: 5m)")
@@ -80,10 +81,11 @@ def _job(flags: argparse.Namespace) -> Job:
     if stray := [name for name in (flags.model, *flags.step) if name not in models]:
         raise SetupError(f"there is no model {quoted(stray[0])}; the repository has {quoted(list(models))}")
     serve = [*OWN_COMMAND, "serve", *(f"--model-repository={path}" for path in flags.model_repository)]
+    serve += [f"--model-config-name={flags.model_config_name}", *flags.server_flag]
     return Job(
         flags.model,
-        [*serve, *flags.server_flag],
-        lambda name: read_model(name, models[name])[-1].config_path,
+        serve,
+        lambda name: read_model(name, models[name], config_name=_config_name_in(serve))[-1].config_path,
         load_flags.inputs_for(flags.model, [flags.model], flags),
         limit_ms=round(flags.p99 * 1000, 6) if flags.p99 else math.inf,
         run_s=run_s_for(flags.time_budget),
@@ -92,6 +94,13 @@ def _job(flags: argparse.Namespace) -> Job:
         steps=flags.step,
         values={name: getattr(flags, f"try_{name}") or () for name in (BATCH, DELAY, INSTANCES, THREADS)},
     )
+
+
+def _config_name_in(serve: list[str]) -> str:
+    """As the server reads it, since a --server-flag may give it too."""
+    parser = argparse.ArgumentParser("inferbus tune", add_help=False, allow_abbrev=False)
+    parser.add_argument("--model-config-name")
+    return str(parser.parse_known_args(serve)[0].model_config_name)
 
 
 async def _tune(job: Job, flags: argparse.Namespace, began_at: float) -> Result:

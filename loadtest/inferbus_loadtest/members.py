@@ -5,6 +5,7 @@ import contextlib
 import os
 import secrets
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
@@ -15,10 +16,9 @@ from subprocess import DEVNULL, PIPE
 
 import psutil
 
-from inferbus.errors import SetupError
+from inferbus.errors import SetupError, quoted
 from inferbus.host import tethered
-from inferbus_loadtest.chaos.cable import LOOPBACK as LOOPBACK
-from inferbus_loadtest.chaos.cable import Cable
+from inferbus_loadtest import LOOPBACK
 from inferbus_loadtest.usage import family_of
 
 START_PATIENCE_S = 90
@@ -39,7 +39,6 @@ class Member:
     log_file: Path
     port: int = 0
     variables: dict[str, str] = field(default_factory=dict)
-    cables: list[Cable] = field(default_factory=list)  # those that a partition of it cuts
     stop_patience_s: float = 0  # for it to clean up after itself, before it is killed
     child: "subprocess.Popen[bytes] | None" = None
     _log_start: int = 0
@@ -49,7 +48,7 @@ class Member:
         with self.log_file.open("ab") as log:
             self._log_start = log.tell()
             self.child = subprocess.Popen(
-                tethered(self.command),
+                _tethered(self.command),
                 stdin=DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -97,7 +96,7 @@ class Member:
 
 async def output_of(command: Sequence[str]) -> str:
     """Runs a command to its end, which must be a good one."""
-    child = await asyncio.create_subprocess_exec(*tethered(command), stdin=DEVNULL, stdout=PIPE, stderr=PIPE)
+    child = await asyncio.create_subprocess_exec(*_tethered(command), stdin=DEVNULL, stdout=PIPE, stderr=PIPE)
     try:
         output, errors = (each.decode(errors="replace") for each in await child.communicate())
     finally:
@@ -106,6 +105,12 @@ async def output_of(command: Sequence[str]) -> str:
     if child.returncode:
         raise SetupError(f"{shlex.join(command)} failed:\n{(output + errors)[-2000:]}")
     return output
+
+
+def _tethered(command: Sequence[str]) -> list[str]:
+    if not shutil.which(command[0]):
+        raise SetupError(f"cannot run {quoted(command[0])}; give the path of a program, or put it on PATH")
+    return tethered(command)
 
 
 def free_ports(count: int) -> list[int]:

@@ -100,6 +100,12 @@ async def test_errors_under_load_do_not_pass_for_answers(entrant, name, complain
         await runner(1)
 
 
+def test_a_program_that_is_not_there_is_named(capsys):
+    with pytest.raises(SystemExit):
+        main(["bench", "agreement", "--repository=.", "--model=m", "--server=./no-server"])
+    assert "cannot run './no-server'" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("flag", "complaint"),
     [

@@ -1,9 +1,10 @@
+import argparse
 import json
 import signal
 
 import pytest
 
-from inferbus_cli import OWN_COMMAND
+from inferbus_cli import OWN_COMMAND, tune
 from inferbus_cli.main import main
 from inferbus_loadtest.bench.kit.simulated import write_simulated
 from inferbus_loadtest.perf.traffic import Inputs
@@ -41,6 +42,16 @@ def test_an_ensemble_s_step_is_tuned_and_replaced_only_when_asked(config, tmp_pa
     assert (config.with_name("config.before-1.pbtxt") if applies else config).read_text() == before
     assert "slow: batch_size 8 -> " in printed.err
     assert result["verdict"] in (tmp_path / "whole-tuning.html").read_text()
+
+
+@pytest.mark.parametrize("flag", ["--model-config-name=fast", "--server-flag=--model-config-name=fast"])
+def test_the_config_that_is_served_is_the_one_that_is_tuned(config, repository, flag):
+    (named := config.parent / "configs/fast.pbtxt").parent.mkdir()
+    named.write_text(config.read_text())
+    tune.add_arguments(parser := argparse.ArgumentParser())
+    job = tune._job(parser.parse_args(["whole", f"--model-repository={repository}", flag]))
+    assert (job.config_file("slow"), job.config_file("whole")) == (named, repository / "whole/config.pbtxt")
+    assert job.serve[-1] == "--model-config-name=fast"
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])

@@ -1,21 +1,17 @@
 """`inferbus perf` beside NVIDIA's perf_analyzer, in alternation, on one server and one model."""
 
-import asyncio
 import csv
 import json
 import shlex
 import statistics
-import subprocess
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from inferbus.errors import SetupError
-from inferbus_loadtest.bench import Report, say
+from inferbus_loadtest.bench import Report, Rows, say
 from inferbus_loadtest.bench.kit.testbed import Testbed
-from inferbus_loadtest.chaos.cable import LOOPBACK
+from inferbus_loadtest.members import output_of
 
 Figures = tuple[float, float]  # throughput, and the median latency in ms
 
@@ -35,9 +31,9 @@ class Settings(BaseModel):
 async def run(bed: Testbed, settings: Settings) -> Report:
     command = shlex.split(settings.server) or [*bed.programs.inferbus, "serve"]
     server = await bed.server(command, f"--model-repository={settings.repository}")
-    url = f"{LOOPBACK}:{server.http_port if settings.protocol == 'http' else server.grpc_port}"
+    url = server.http_url if settings.protocol == "http" else server.grpc_url
     await _ours(bed, settings.model_copy(update={"window": 0.5}), url, 2)  # or the first tool would meet a cold model
-    rows: list[dict[str, object]] = []
+    rows: Rows = []
     for callers in settings.concurrency or (1, 8):
         ours: list[Figures] = []
         theirs: list[Figures] = []
@@ -56,7 +52,7 @@ async def _ours(bed: Testbed, settings: Settings, url: str, callers: int) -> Fig
     """Neither tool is held to its stability rule, so that each measures for the same time."""
     flags = [f"--url={url}", f"--protocol={settings.protocol}", f"--concurrency={callers}", "--json"]
     flags += [f"--input-data={settings.input_data}", f"--window={settings.window}s", "--stability=999"]
-    [measured] = json.loads(await _output_of([*bed.programs.inferbus, "perf", settings.model, *flags]))
+    [measured] = json.loads(await output_of([*bed.programs.inferbus, "perf", settings.model, *flags]))
     return measured["throughput"], measured["latency_ms"]["p50"]
 
 
@@ -65,16 +61,6 @@ async def _theirs(bed: Testbed, settings: Settings, url: str, callers: int) -> F
     flags = ["-m", settings.model, "-u", url, "-i", settings.protocol, "--concurrency-range", str(callers)]
     flags += ["--input-data", settings.input_data, "--stability-percentage", "999", "-f", str(sheet)]
     flags += ["--measurement-interval", str(round(1000 * settings.window))]
-    await _output_of([*shlex.split(settings.perf_analyzer), *flags])
+    await output_of([*shlex.split(settings.perf_analyzer), *flags])
     [row] = csv.DictReader(sheet.read_text().splitlines())
     return float(row["Inferences/Second"]), float(row["p50 latency"]) / 1000
-
-
-async def _output_of(command: Sequence[str]) -> str:
-    try:
-        done = await asyncio.to_thread(subprocess.run, command, text=True, capture_output=True)
-    except OSError as error:
-        raise SetupError(f"cannot run {command[0]}: {error.strerror}") from None
-    if done.returncode:
-        raise SetupError(f"{shlex.join(command)} failed:\n{(done.stdout + done.stderr)[-2000:]}")
-    return done.stdout

@@ -15,14 +15,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import psutil
 from pydantic import BaseModel, Field
 
 from inferbus.errors import SetupError
 from inferbus.host import tethered
-from inferbus_loadtest.bench import Report, say
+from inferbus_loadtest.bench import Report, Rows, say
 from inferbus_loadtest.bench.kit.simulated import write_simulated
 from inferbus_loadtest.bench.kit.testbed import Testbed
+from inferbus_loadtest.usage import family_of
 
 LOOPS = {"32 at a time": ("32", "given"), "one at a time": ("1", "given"), "32 at a time, by length": ("32", "sorted")}
 WORDS = "the parcel came late but support sent another one within two days and it works as well as I had hoped"
@@ -54,7 +54,7 @@ async def run(bed: Testbed, settings: Settings) -> Report:
     return report
 
 
-async def _compare_speed(bed: Testbed, settings: Settings) -> list[dict[str, object]]:
+async def _compare_speed(bed: Testbed, settings: Settings) -> Rows:
     repository = Path(settings.repository or _demo_repository(bed))
     files = [next(repository.rglob(name), None) for name in ("model.onnx", "tokenizer.json")]
     if None in files:
@@ -83,7 +83,7 @@ async def _compare_speed(bed: Testbed, settings: Settings) -> list[dict[str, obj
     ]
 
 
-async def _compare_memory(bed: Testbed, rows: int) -> list[dict[str, object]]:
+async def _compare_memory(bed: Testbed, rows: int) -> Rows:
     """With a model that takes no time, since a million texts would take an hour."""
     write_simulated(bed.repository, "instant", batch_ms=0, row_ms=0, max_batch_size=256)
     costs = {}
@@ -133,8 +133,8 @@ def _children_cpu_s() -> float:
 
 def _peak_bytes_under(pid: int) -> dict[int, int]:
     peaks = {}
-    with contextlib.suppress(psutil.Error, OSError):
-        for process in [root := psutil.Process(pid), *root.children(recursive=True)]:
+    for process in family_of(pid):
+        with contextlib.suppress(OSError):
             if found := re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{process.pid}/status").read_text()):
                 peaks[process.pid] = int(found[1]) * 1024
     return peaks

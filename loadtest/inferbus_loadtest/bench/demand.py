@@ -17,17 +17,13 @@ from inferbus.protos import service_pb2
 from inferbus.sizes import shown_size
 from inferbus_loadtest.bench import Report, say
 from inferbus_loadtest.bench.kit.load import Timings, closed_loop
-from inferbus_loadtest.bench.kit.testbed import Testbed, read_url
+from inferbus_loadtest.bench.kit.testbed import Testbed
 from inferbus_loadtest.chaos.calls import PATIENCE_S, Line
 from inferbus_loadtest.members import Member
+from inferbus_loadtest.repositories import write_model, x_to_y
 
 WIDTH = 256
 IDLE_S = 10
-
-_CONFIG = f"""max_batch_size: 8
-input {{ name: "X" data_type: TYPE_FP32 dims: [{WIDTH}] }}
-output {{ name: "Y" data_type: TYPE_FP32 dims: [{WIDTH}] }}
-"""
 
 
 class Settings(BaseModel):
@@ -46,7 +42,7 @@ async def run(bed: Testbed, settings: Settings) -> Report:
     line = Line(gateway.grpc_port)
     await _call(line, 0)
     await asyncio.sleep(1)
-    one_bytes = json.loads(read_url(gateway.http_port, "/v2/fleet"))["workers"][0]["memory_bytes"]
+    one_bytes = json.loads(await gateway.get("/v2/fleet"))["workers"][0]["memory_bytes"]
     worker.signal(signal.SIGTERM)
     await worker.ended()
     budget = int(one_bytes * (settings.room + 0.5))
@@ -87,9 +83,8 @@ def _write_model(folder: Path, factor: int) -> None:
     weights = numpy_helper.from_array(factor * np.eye(WIDTH, dtype=np.float32), "W")
     graph = helper.make_graph([helper.make_node("MatMul", ["X", "W"], ["Y"])], "scale", [x], [y], [weights])
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
-    (folder / "1").mkdir(parents=True)
+    write_model(folder, {"max_batch_size": 8, **x_to_y("TYPE_FP32", WIDTH)})
     (folder / "1" / "model.onnx").write_bytes(model.SerializeToString())
-    (folder / "config.pbtxt").write_text(_CONFIG)
 
 
 async def _call(line: Line, number: int) -> None:

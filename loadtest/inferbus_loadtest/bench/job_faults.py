@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 
 from inferbus import AsyncClient, Job, tasks
 from inferbus.errors import SetupError
-from inferbus_loadtest.bench import Report, say
+from inferbus_loadtest.bench import Report, Rows, say
 from inferbus_loadtest.bench.kit.simulated import write_simulated
 from inferbus_loadtest.bench.kit.testbed import Testbed
 from inferbus_loadtest.members import Member
@@ -38,7 +38,7 @@ async def run(bed: Testbed, settings: Settings) -> Report:
     rows = settings.rows
     write_simulated(bed.repository, MODEL, 1, 1000 * WORKERS * settings.work_secs / rows, max_batch_size=64)
     workers = await asyncio.gather(*(bed.worker(f"--model-repository={bed.repository}") for _ in range(WORKERS)))
-    kills: list[dict[str, object]] = []
+    kills: Rows = []
     async with AsyncClient(bed.nats_url) as client, _within(STALL_S + 10 * settings.work_secs, client):
 
         async def kill(member: Member, when: Callable[[Job], bool]) -> Job:

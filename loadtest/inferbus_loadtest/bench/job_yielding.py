@@ -12,7 +12,7 @@ from inferbus.errors import SetupError
 from inferbus_loadtest.bench import Report, say
 from inferbus_loadtest.bench.kit.load import Timings, open_loop
 from inferbus_loadtest.bench.kit.simulated import call_doubler, write_simulated
-from inferbus_loadtest.bench.kit.testbed import Endpoint, Testbed, read_url
+from inferbus_loadtest.bench.kit.testbed import Endpoint, Testbed
 from inferbus_loadtest.chaos.calls import Line
 
 MODEL = "simulated"
@@ -84,8 +84,7 @@ async def run(bed: Testbed, settings: Settings) -> Report:
 
 
 async def _measure(gateway: Endpoint, rate: float, seconds: float) -> tuple[Timings, _Usage]:
-    line = Line(gateway.grpc_port)
-    try:
+    async with Line(gateway.grpc_port) as line:
         await call_doubler(line, MODEL)
         before = await _usage(gateway)
         if rate:
@@ -93,12 +92,10 @@ async def _measure(gateway: Endpoint, rate: float, seconds: float) -> tuple[Timi
         else:
             timings = await asyncio.sleep(seconds, Timings(seconds))
         return timings, (await _usage(gateway)).since(before)
-    finally:
-        await line.close()
 
 
 async def _usage(gateway: Endpoint) -> _Usage:
-    page = await asyncio.to_thread(read_url, gateway.http_port, f"/v2/models/{MODEL}/stats")
+    page = await gateway.get(f"/v2/models/{MODEL}/stats")
     stats = json.loads(page)["model_stats"][0]
     batches = {
         each["batch_size"]: (each["compute_infer"]["count"], each["compute_infer"]["ns"] / 1e9)

@@ -10,8 +10,9 @@ from pydantic import BaseModel, Field
 
 from inferbus_loadtest.bench import Report, say
 from inferbus_loadtest.bench.kit.simulated import call_doubler, write_simulated
-from inferbus_loadtest.bench.kit.testbed import Testbed, read_url
+from inferbus_loadtest.bench.kit.testbed import Endpoint, Testbed
 from inferbus_loadtest.chaos.calls import Line
+from inferbus_loadtest.perf.loops import keep_busy
 
 MODEL = "simulated"
 CALLERS = 32
@@ -43,13 +44,12 @@ class _Traffic:
         self.stopping = False
         self._line = line
 
-    async def keep_calling(self) -> None:
-        while not self.stopping:
-            try:
-                self.versions.append(int((await call_doubler(self._line, MODEL)).model_version))
-            except Exception as error:
-                self.errors[str(error)[:300]] += 1
-                await asyncio.sleep(0.01)
+    async def call(self, _: float) -> None:
+        try:
+            self.versions.append(int((await call_doubler(self._line, MODEL)).model_version))
+        except Exception as error:
+            self.errors[str(error)[:300]] += 1
+            await asyncio.sleep(0.01)
 
     async def next_answers(self, count: int) -> list[int]:
         first = len(self.versions) + CALLERS  # those before may have been on their way
@@ -65,15 +65,13 @@ async def run(bed: Testbed, settings: Settings) -> Report:
     await asyncio.gather(*(bed.worker(f"--model-repository={bed.repository}") for _ in range(2)))
     gateway = await bed.gateway()
     traffic = _Traffic(line := Line(gateway.grpc_port))
-    callers = asyncio.gather(*(traffic.keep_calling() for _ in range(CALLERS)))
+    callers = asyncio.create_task(keep_busy(traffic.call, CALLERS, lambda _: not traffic.stopping))
     rows = []
     try:
         for version, kind in enumerate(kinds, 2):
             say(f"version {version} {kind.replace('good', 'is good')}")
             _write_version(folder, version, kind)
-            rows.append(
-                {"version": version, "kind": kind, **await _roll_out(bed, gateway.http_port, traffic, version, kind)}
-            )
+            rows.append({"version": version, "kind": kind, **await _roll_out(bed, gateway, traffic, version, kind)})
     finally:
         traffic.stopping = True
         await callers
@@ -94,15 +92,15 @@ def _write_version(folder: Path, version: int, kind: str) -> None:
     )
 
 
-async def _roll_out(bed: Testbed, port: int, traffic: _Traffic, version: int, kind: str) -> dict[str, object]:
+async def _roll_out(bed: Testbed, gateway: Endpoint, traffic: _Traffic, version: int, kind: str) -> dict[str, object]:
     """A good version is promoted. A broken one is left to the workers."""
-    url, share = f"--url=127.0.0.1:{port}", "-"
+    url, share = f"--url={gateway.http_url}", "-"
     await bed.command("rollout", "start", MODEL, str(version), f"--percent={PERCENT}", url, check=False)
     if kind == "good":
         share = f"{100 * (await traffic.next_answers(SAMPLE)).count(version) / SAMPLE:.1f}%"
         await bed.command("rollout", "promote", MODEL, url, check=False)
     for _ in range(VERDICT_PATIENCE_S * 10):
-        (rollout,) = json.loads(await asyncio.to_thread(read_url, port, "/v2/rollouts"))
+        (rollout,) = json.loads(await gateway.get("/v2/rollouts"))
         if rollout["phase"] != "trying":
             break
         await asyncio.sleep(0.1)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from pydantic import BaseModel, Field
 
-from inferbus_loadtest.bench import Report, say
+from inferbus_loadtest.bench import Report, Rows, say
 from inferbus_loadtest.bench.kit.load import Timings, closed_loop, open_loop
 from inferbus_loadtest.bench.kit.simulated import SLOWDOWN_VARIABLE, call_doubler, write_simulated
 from inferbus_loadtest.bench.kit.testbed import Endpoint, Testbed
@@ -43,7 +43,7 @@ async def run(bed: Testbed, settings: Settings) -> Report:
         pairs["the other, in turn"] = [
             await bed.server(command, repository, variables={SLOWDOWN_VARIABLE: str(each)}) for each in SLOWDOWNS
         ]
-    unequal: list[dict[str, object]] = []
+    unequal: Rows = []
     for name, servers in pairs.items():
         full = await _measure(name, servers, seconds, callers=2 * CALLERS_A_WORKER)
         steady = await _measure(name, servers, seconds, rate=STEADY_SHARE * total)

@@ -1,14 +1,16 @@
 """A light model with a latency target beside a heavy one, on a simulated GPU that runs one batch at a time."""
 
-import shlex
+import contextlib
+from collections.abc import AsyncIterator
 from functools import partial
 
 from pydantic import BaseModel, Field
 
-from inferbus_loadtest.bench import Report, say
-from inferbus_loadtest.bench.kit.beside import Load, row_of
+from inferbus_loadtest.bench import Report
+from inferbus_loadtest.bench.kit.beside import Load, compare
+from inferbus_loadtest.bench.kit.load import Call
 from inferbus_loadtest.bench.kit.simulated import call_doubler, write_simulated
-from inferbus_loadtest.bench.kit.testbed import Testbed
+from inferbus_loadtest.bench.kit.testbed import Endpoint, Testbed
 from inferbus_loadtest.chaos.calls import Line
 
 MOST_ROWS = 32
@@ -27,20 +29,11 @@ async def run(bed: Testbed, settings: Settings) -> Report:
         bed.repository, "light", batch_ms=3, row_ms=0, max_batch_size=MOST_ROWS, parameters=target, device=device
     )
     write_simulated(bed.repository, "heavy", batch_ms=5, row_ms=8, max_batch_size=MOST_ROWS, device=device)
-    serve, load = [*bed.programs.inferbus, "serve"], Load(settings.rate, 2 * MOST_ROWS, settings.seconds)
-    servers = {"inferbus, sharing off": [*serve, "--device-sharing=false"], "inferbus": serve}
-    if settings.other:
-        servers["the other"] = shlex.split(settings.other)
-    rows, alone = [], None
-    for name, command in servers.items():
-        say(f"measuring {name}")
-        server = await bed.server(command, f"--model-repository={bed.repository}")
-        line = Line(server.grpc_port)
-        light, heavy = (partial(call_doubler, line, model) for model in ("light", "heavy"))
-        if alone is None:
-            alone = await load.alone(light, heavy)
-            rows.append(row_of(name, "each alone", alone, alone))
-        rows.append(row_of(name, "together", await load.together(light, heavy), alone))
-        await line.close()
-        await bed.stop(server.member)
+    rows = await compare(bed, Load(settings.rate, 2 * MOST_ROWS, settings.seconds), settings.other, _calls_to)
     return {f"A 3 ms model with a target of {settings.target_ms:g} ms, beside a heavy one (simulated)": rows}
+
+
+@contextlib.asynccontextmanager
+async def _calls_to(server: Endpoint) -> AsyncIterator[tuple[Call, Call]]:
+    async with Line(server.grpc_port) as line:
+        yield partial(call_doubler, line, "light"), partial(call_doubler, line, "heavy")

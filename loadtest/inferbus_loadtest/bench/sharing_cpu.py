@@ -1,23 +1,27 @@
 """A light model beside a saturated heavy one on this machine's cores, such as DistilBERT beside ResNet-50."""
 
-import math
-import shlex
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
 from pathlib import Path
 
-import numpy as np
 from google.protobuf import text_format
 from pydantic import BaseModel, DirectoryPath, Field
 
-from inferbus.arrays import DTYPES, Array
+from inferbus.config.as_json import config_to_json
 from inferbus.config.text import parse_config, read_text
-from inferbus.datatypes import from_config_type
 from inferbus.host import usable_cores
-from inferbus.protos import Message, model_config_pb2, service_pb2
-from inferbus_loadtest.bench import Report, say
-from inferbus_loadtest.bench.kit.beside import Load, row_of
-from inferbus_loadtest.bench.kit.load import Call, Timings
-from inferbus_loadtest.bench.kit.testbed import Testbed
-from inferbus_loadtest.chaos.calls import PATIENCE_S, Line
+from inferbus.protos import Message, model_config_pb2
+from inferbus_loadtest.bench import Report
+from inferbus_loadtest.bench.kit.answers import agree, sample_requests
+from inferbus_loadtest.bench.kit.beside import Load, compare
+from inferbus_loadtest.bench.kit.load import Call
+from inferbus_loadtest.bench.kit.testbed import Endpoint, Testbed
+from inferbus_loadtest.chaos.calls import PATIENCE_S
+from inferbus_loadtest.perf.over_grpc import GrpcTarget
+from inferbus_loadtest.perf.target import Access, Model, Outputs
+
+TOLERANCE = 0.01
 
 
 class Settings(BaseModel):
@@ -35,26 +39,17 @@ async def run(bed: Testbed, settings: Settings) -> Report:
     for config in (light, heavy):
         config.parameters["intra_op_thread_count"].string_value = str(usable_cores())  # the same for every server
         (bed.repository / config.name / "config.pbtxt").write_text(text_format.MessageToString(config))
-    serve, load = (
-        [*bed.programs.inferbus, "serve"],
-        Load(settings.rate, 2 * max(1, heavy.max_batch_size), settings.seconds),
-    )
-    servers = {"inferbus, sharing off": [*serve, "--device-sharing=false"], "inferbus": serve}
-    if settings.other:
-        servers["the other"] = shlex.split(settings.other)
-    rows: list[dict[str, object]] = []
-    alone: tuple[Timings, Timings] | None = None
-    for name, command in servers.items():
-        say(f"measuring {name}")
-        server = await bed.server(command, f"--model-repository={bed.repository}")
-        line = Line(server.grpc_port)
-        calls = _call_of(line, light, settings.length), _call_of(line, heavy, settings.length)
-        if alone is None or command is not serve:
-            alone = await load.alone(*calls)
-            rows.append(row_of(name, "each alone", alone, alone))
-        rows.append(row_of(name, "together", await load.together(*calls), alone))
-        await line.close()
-        await bed.stop(server.member)
+
+    @contextlib.asynccontextmanager
+    async def calls_to(server: Endpoint) -> AsyncIterator[tuple[Call, Call]]:
+        target = GrpcTarget(server.grpc_url, Access())
+        try:
+            yield await _call_of(target, light, settings.length), await _call_of(target, heavy, settings.length)
+        finally:
+            await target.close()
+
+    load = Load(settings.rate, 2 * max(1, heavy.max_batch_size), settings.seconds)
+    rows = await compare(bed, load, settings.other, calls_to)
     return {f"{settings.light.name} at PRIORITY_MAX, beside {settings.heavy.name}": rows}
 
 
@@ -69,27 +64,17 @@ def _link(folder: Path, target: Path) -> Message:
     return config
 
 
-def _call_of(line: Line, config: Message, length: int) -> Call:
-    """Every element is 1, which suits token ids, masks and pixels alike. Each answer must be like the first."""
-    request = service_pb2.ModelInferRequest(model_name=config.name)
-    first: list[Array] = []
-    for tensor in config.input:
-        datatype = from_config_type(model_config_pb2.DataType.Name(tensor.data_type))
-        shape = [*([1] if config.max_batch_size else []), *(length if size < 0 else size for size in tensor.dims)]
-        request.inputs.add(name=tensor.name, datatype=datatype, shape=shape)
-        ones = (
-            b"\x01\x00\x00\x001" * math.prod(shape)
-            if datatype == "BYTES"
-            else np.ones(shape, DTYPES[datatype]).tobytes()
-        )
-        request.raw_input_contents.append(ones)
+async def _call_of(target: GrpcTarget, config: Message, length: int) -> Call:
+    """Always the same request, so each answer must be like the first."""
+    message = target.encode(Model(config.name), sample_requests(config_to_json(config), length)[0])
+
+    async def ask() -> Outputs:
+        async with asyncio.timeout(PATIENCE_S):
+            return await target.outputs(message)
 
     async def call() -> None:
-        response = await line.stub.ModelInfer(request, timeout=PATIENCE_S)
-        if (datatype := response.outputs[0].datatype) != "BYTES":
-            values = np.frombuffer(response.raw_output_contents[0], DTYPES[datatype]).astype(float)
-            first[:] = first or [values]
-            if not np.allclose(values, first[0], rtol=0.01, atol=0.01):
-                raise ValueError("the answer differs from the first")
+        if not agree(await ask(), first, TOLERANCE):
+            raise ValueError("the answer differs from the first")
 
+    first = await ask()
     return call

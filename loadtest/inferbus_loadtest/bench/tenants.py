@@ -11,10 +11,11 @@ from functools import partial
 
 from pydantic import BaseModel, Field
 
-from inferbus_loadtest.bench import Report, say
+from inferbus_loadtest import usage
+from inferbus_loadtest.bench import Report, Rows, say
 from inferbus_loadtest.bench.kit.crowd import Crowd, crowd
 from inferbus_loadtest.bench.kit.load import Call, Timings, closed_loop, open_loop
-from inferbus_loadtest.bench.kit.plain_http import Connections
+from inferbus_loadtest.bench.kit.plain_http import OVER_LIMIT, calling
 from inferbus_loadtest.bench.kit.simulated import call_doubler, write_simulated
 from inferbus_loadtest.bench.kit.testbed import Endpoint, Testbed
 from inferbus_loadtest.chaos.calls import Line
@@ -25,8 +26,6 @@ CALLERS = 64
 TURNS = 6  # of each gateway in a round
 WARM_UP_S = 0.5  # in which a flood uses up its burst
 OUT_OF_REACH = ("--rate=1000000", "--model-rate=*=1000000", "--max-in-flight=10000", "--best-priority=2")
-
-_Rows = list[dict[str, object]]
 
 
 class Settings(BaseModel):
@@ -59,7 +58,7 @@ async def run(bed: Testbed, settings: Settings) -> Report:
         }
 
 
-async def _accuracy(flood: Crowd, settings: Settings) -> _Rows:
+async def _accuracy(flood: Crowd, settings: Settings) -> Rows:
     say("measuring the admitted rate")
     sent = await flood.offer(FLOOD * settings.rate, 4 * settings.seconds, 2 * WARM_UP_S)
     return [
@@ -68,22 +67,22 @@ async def _accuracy(flood: Crowd, settings: Settings) -> _Rows:
             "offered a second": round(sent.rate),
             "admitted a second": round(sent.admitted_rate, 1),
             "of the limit": round(sent.admitted_rate / settings.rate, 3),
-            "failed, other than by 429": sum(n for error, n in sent.errors.items() if error != "HTTP 429"),
+            "failed, other than by 429": sum(n for error, n in sent.errors.items() if error != OVER_LIMIT),
         }
     ]
 
 
-async def _neighbour(gateways: Sequence[Endpoint], other: Crowd, key: str, settings: Settings) -> _Rows:
+async def _neighbour(gateways: Sequence[Endpoint], other: Crowd, key: str, settings: Settings) -> Rows:
     """Each round sends the same arrivals under every load. The second silence shows what chance alone does."""
     loads = {"silent": 0, f"at {FLOOD} times its limit": FLOOD, "at its limit": 1, "silent again": 0}
     runs: dict[str, list[Timings]] = {name: [] for name in loads}
     offered: dict[str, list[float]] = {name: [] for name in loads}
-    with Connections([gateway.http_port for gateway in gateways], SIMULATED, key) as connections:
+    async with calling([gateway.http_port for gateway in gateways], SIMULATED, key) as call:
         for seed, (name, times) in itertools.product(range(settings.rounds), loads.items()):
             say(f"measuring a tenant while the other is {name}")
             offer = partial(other.offer, times * settings.rate, settings.seconds, WARM_UP_S, seed + 1000)
             noise = asyncio.create_task(offer()) if times else None
-            runs[name].append(await open_loop(connections.call, 2 * settings.rate, settings.seconds, WARM_UP_S, seed))
+            runs[name].append(await open_loop(call, 2 * settings.rate, settings.seconds, WARM_UP_S, seed))
             offered[name].append((await noise).rate if noise else 0)
     p99s = {name: [each.percentile_ms(99) for each in timings] for name, timings in runs.items()}
     totals = {name: _together(timings) for name, timings in runs.items()}
@@ -99,7 +98,7 @@ async def _neighbour(gateways: Sequence[Endpoint], other: Crowd, key: str, setti
     ]
 
 
-async def _cost(protocol: str, unkeyed: Endpoint, keyed: Endpoint, key: str, settings: Settings) -> _Rows:
+async def _cost(protocol: str, unkeyed: Endpoint, keyed: Endpoint, key: str, settings: Settings) -> Rows:
     """The gRPC client costs more than a gateway does, so there the gateway's CPU says more than the throughput."""
     sides = {"no keys": (unkeyed, ""), "a key, two buckets and two caps": (keyed, key)}
     runs: dict[str, list[Timings]] = {name: [] for name in sides}
@@ -132,14 +131,11 @@ async def _cost(protocol: str, unkeyed: Endpoint, keyed: Endpoint, key: str, set
 @contextlib.asynccontextmanager
 async def _calling(protocol: str, gateway: Endpoint, key: str) -> AsyncIterator[Call]:
     if protocol == "HTTP":
-        with Connections([gateway.http_port], INSTANT, key) as connections:
-            yield connections.call
-        return
-    line = Line(gateway.grpc_port)
-    try:
-        yield partial(call_doubler, line, INSTANT, metadata=[("authorization", f"Bearer {key}")] * bool(key))
-    finally:
-        await line.close()
+        async with calling([gateway.http_port], INSTANT, key) as call:
+            yield call
+    else:
+        async with Line(gateway.grpc_port) as line:
+            yield partial(call_doubler, line, INSTANT, metadata=[("authorization", f"Bearer {key}")] * bool(key))
 
 
 def _together(runs: Sequence[Timings]) -> Timings:
@@ -157,4 +153,4 @@ def _median_ratio(figures: Sequence[float], baselines: Sequence[float]) -> float
 
 
 def _cpu_s(gateway: Endpoint) -> float:
-    return sum(gateway.member.family()[0].cpu_times()[:2])
+    return usage.cpu_s(gateway.member.family())

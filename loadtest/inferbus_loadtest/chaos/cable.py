@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 
-LOOPBACK = "127.0.0.1"
+from inferbus_loadtest import LOOPBACK
 
 
 class Cable:

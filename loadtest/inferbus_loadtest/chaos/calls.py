@@ -2,7 +2,7 @@
 
 import asyncio
 import enum
-from typing import Any
+from typing import Any, Self
 
 import grpc
 import numpy as np
@@ -10,7 +10,7 @@ from tritonclient.grpc import service_pb2_grpc
 
 from inferbus.arrays import Array
 from inferbus.protos import Message, service_pb2
-from inferbus_loadtest.chaos.cable import LOOPBACK
+from inferbus_loadtest import LOOPBACK
 
 PATIENCE_S = 60  # far short of the server's own deadline, so that this cannot pass for an answer
 LARGE_VALUES = 2**18  # 2 MB, past NATS's message limit
@@ -43,6 +43,12 @@ class Line:
     def __init__(self, port: int) -> None:
         self._channel = grpc.aio.insecure_channel(f"{LOOPBACK}:{port}", list(_CHANNEL_OPTIONS.items()))
         self.stub: Any = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
 
     async def close(self) -> None:
         await self._channel.close()

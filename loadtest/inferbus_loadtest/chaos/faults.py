@@ -73,10 +73,10 @@ async def inflict(fault: Fault, cluster: Cluster) -> None:
         finally:
             _signal_all(family, signal.SIGCONT)
     elif fault.action == "partition":
-        for cable in victim.cables:
+        for cable in cluster.cables[victim]:
             cable.cut()
         await asyncio.sleep(fault.hold_s)
-        for cable in victim.cables:
+        for cable in cluster.cables[victim]:
             cable.mend()
     elif fault.action == "wipe":
         await cluster.wipe_redis()

@@ -22,7 +22,7 @@ from inferbus_loadtest.perf.target import Access, Model, Outputs, config_from_me
 CONNECT_TIMEOUT_S = 20
 MAX_KEPT_BYTES = 64 * 2**20  # of an answer that is read; under load, outputs are dropped as they come
 
-_CODES = {401: Code.UNAUTHENTICATED, 403: Code.PERMISSION_DENIED}
+_CODES = {401: Code.UNAUTHENTICATED, 403: Code.PERMISSION_DENIED, 429: Code.RESOURCE_EXHAUSTED}
 
 
 class HttpTarget:
@@ -63,8 +63,11 @@ class HttpTarget:
         body = json.dumps({"parameters": {"config": json.dumps(config)}}).encode()
         await self._send(self._message(f"/v2/repository/models/{quote(name, safe='')}/load", body))
 
+    async def get(self, path: str) -> bytes:
+        return await self.answer(self._message(path))
+
     async def ask(self, path: str) -> dict[str, Any]:
-        body = await self._send(self._message(path), keeps_body=True)
+        body = await self.get(path)
         try:
             return dict(json.loads(body))
         except (ValueError, TypeError):
@@ -89,9 +92,12 @@ class HttpTarget:
             body = b"".join([body, *(tensor.view() for tensor in inputs)])
         return self._message(f"{_path(model)}/infer", body, headers)
 
+    async def answer(self, message: bytes) -> bytes:
+        return await self._send(message, keeps_body=True)
+
     async def outputs(self, message: bytes) -> Outputs:
         """Sends what `encode` gave."""
-        body = await self._send(message, keeps_body=True)
+        body = await self.answer(message)
         try:
             return _outputs_in(body)
         except (ValueError, KeyError, TypeError):

@@ -2,20 +2,17 @@
 
 import contextlib
 import math
-import signal
 import tempfile
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-
-import psutil
 
 from inferbus.config.as_json import config_to_json
 from inferbus.config.text import parse_config, read_text
 from inferbus.errors import InferError, SetupError, quoted
 from inferbus.host import usable_cores
 from inferbus.sizes import shown_size
-from inferbus_loadtest.chaos.cable import LOOPBACK
+from inferbus_loadtest import LOOPBACK, usage
 from inferbus_loadtest.members import Member, free_ports
 from inferbus_loadtest.perf.measure import measure
 from inferbus_loadtest.perf.over_http import HttpTarget
@@ -80,7 +77,7 @@ class Rig:
         except InferError as error:
             return Trial(point, job.limit_ms, problem=f"it does not load: {error}")
         runs = await climb(self._run_at, callers, job.limit_ms)
-        memory_bytes, problem = self._memory_bytes(), ""
+        memory_bytes, problem = usage.memory_bytes(self._server.family()), ""
         if memory_bytes > job.memory_bytes:
             problem = f"it needs {shown_size(memory_bytes)}, over the budget of {shown_size(job.memory_bytes)}"
         elif not any(math.isfinite(p99_of(run)) for run in runs):
@@ -89,9 +86,7 @@ class Rig:
 
     async def stop(self) -> None:
         await self._target.close()
-        if self._server.running:
-            self._server.signal(signal.SIGKILL)  # its models' processes die with it
-            await self._server.ended()
+        await self._server.stop()
 
     async def _load(self, texts: Mapping[str, str]) -> None:
         """What is loaded is parsed from the very text that would be written."""
@@ -107,14 +102,6 @@ class Rig:
 
     async def _run_at(self, callers: int) -> Run:
         return (await measure(self._target, [self.traffic], Load(callers), self._rule))[0]
-
-    def _memory_bytes(self) -> int:
-        """Pages that its processes share are counted once."""
-        total = 0
-        for process in self._server.family():
-            with contextlib.suppress(psutil.Error):
-                total += process.memory_full_info().pss or process.memory_info().rss
-        return total
 
 
 @contextlib.asynccontextmanager

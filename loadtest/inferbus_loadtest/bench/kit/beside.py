@@ -2,11 +2,18 @@
 
 import asyncio
 import math
+import shlex
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 
+from inferbus_loadtest.bench import Rows, say
 from inferbus_loadtest.bench.kit.load import Call, Timings, closed_loop, open_loop
+from inferbus_loadtest.bench.kit.testbed import Endpoint, Testbed
 
 WARM_UP_S = 2
+
+Calls = Callable[[Endpoint], AbstractAsyncContextManager[tuple[Call, Call]]]  # to the light model, and the heavy
 
 
 @dataclass(frozen=True)
@@ -29,7 +36,26 @@ class Load:
         return await closed_loop(call, self.callers, seconds, WARM_UP_S)
 
 
-def row_of(server: str, case: str, found: tuple[Timings, Timings], alone: tuple[Timings, Timings]) -> dict[str, object]:
+async def compare(bed: Testbed, load: Load, other: str, calls_to: Calls) -> Rows:
+    """Serves the testbed's repository with sharing off, with it on, and by the command of another server if given."""
+    serve = [*bed.programs.inferbus, "serve"]
+    servers = {"inferbus, sharing off": [*serve, "--device-sharing=false"], "inferbus": serve}
+    if other:
+        servers["the other"] = shlex.split(other)
+    rows: Rows = []
+    for name, command in servers.items():
+        say(f"measuring {name}")
+        server = await bed.server(command, f"--model-repository={bed.repository}")
+        async with calls_to(server) as calls:
+            if command is not serve:  # which is held against its lone figures with sharing off
+                alone = await load.alone(*calls)
+                rows.append(_row(name, "each alone", alone, alone))
+            rows.append(_row(name, "together", await load.together(*calls), alone))
+        await bed.stop(server.member)
+    return rows
+
+
+def _row(server: str, case: str, found: tuple[Timings, Timings], alone: tuple[Timings, Timings]) -> dict[str, object]:
     (light, heavy), (light_alone, heavy_alone) = found, alone
     return {
         "server": server,

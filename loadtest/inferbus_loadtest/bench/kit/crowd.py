@@ -15,7 +15,7 @@ import uvloop
 from inferbus.errors import SetupError
 from inferbus.host import tethered
 from inferbus_loadtest.bench.kit.load import open_loop
-from inferbus_loadtest.bench.kit.plain_http import Connections
+from inferbus_loadtest.bench.kit.plain_http import calling
 
 NICENESS = 10
 
@@ -55,12 +55,12 @@ async def _send(
     ports: Sequence[int], model: str, key: str, rate: float, seconds: float, warm_up_s: float, seed: int
 ) -> Sent:
     began_at, calls = time.monotonic(), 0
-    with Connections(ports, model, key) as connections:
+    async with calling(ports, model, key) as call_model:
 
         async def call() -> None:
             nonlocal calls
             calls += 1
-            await connections.call()
+            await call_model()
 
         timings = await open_loop(call, rate, seconds, warm_up_s, seed)
     return Sent(calls / (time.monotonic() - began_at), timings.throughput, timings.errors)

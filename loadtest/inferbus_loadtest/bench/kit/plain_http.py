@@ -1,77 +1,41 @@
 """Calls a simulated model over HTTP for less CPU than a gateway spends, so that the caller is not what is measured."""
 
-import asyncio
+import contextlib
 import itertools
-import json
-from collections.abc import Sequence
-from typing import Self, cast
+from collections.abc import AsyncIterator, Sequence
 
-import httptools
+import numpy as np
 
-from inferbus_loadtest.chaos.cable import LOOPBACK
+from inferbus.arrays import from_array
+from inferbus.errors import Code, InferError
+from inferbus_loadtest import LOOPBACK
+from inferbus_loadtest.perf.loops import Call
+from inferbus_loadtest.perf.over_http import HttpTarget
+from inferbus_loadtest.perf.target import Access, Model
 
-_BODY = json.dumps({"inputs": [{"name": "X", "datatype": "INT64", "shape": [1, 1], "data": [21]}]})
-_ANSWER = b'"data":[42]'
-
-
-class _Connection(asyncio.Protocol):
-    def __init__(self) -> None:
-        self._parser = httptools.HttpResponseParser(self)
-        self._answer: asyncio.Future[tuple[int, bytes]] | None = None
-        self._body = b""
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        if self._answer is not None and not self._answer.done():
-            self._answer.set_exception(ConnectionError("the gateway closed the connection"))
-
-    def ask(self, request: bytes) -> asyncio.Future[tuple[int, bytes]]:
-        self._answer, self._body = asyncio.get_running_loop().create_future(), b""
-        self.transport.write(request)
-        return self._answer
-
-    def data_received(self, data: bytes) -> None:
-        self._parser.feed_data(data)
-
-    def on_body(self, part: bytes) -> None:
-        self._body += part
-
-    def on_message_complete(self) -> None:
-        if self._answer is not None and not self._answer.done():
-            self._answer.set_result((self._parser.get_status_code(), self._body))
+OVER_LIMIT = "HTTP 429"
 
 
-class Connections:
-    """As many as are needed, to each port in turn."""
+@contextlib.asynccontextmanager
+async def calling(ports: Sequence[int], model: str, key: str = "") -> AsyncIterator[Call]:
+    """Each port in turn."""
+    targets, inputs = (
+        [HttpTarget(f"{LOOPBACK}:{port}", Access(key)) for port in ports],
+        [from_array("X", np.array([[21]]))],
+    )
+    turns = itertools.cycle([(target, target.encode(Model(model), inputs, as_json=True)) for target in targets])
 
-    def __init__(self, ports: Sequence[int], model: str, key: str = "") -> None:
-        headers = f"Host: {LOOPBACK}\r\nContent-Length: {len(_BODY)}\r\n" + f"Authorization: Bearer {key}\r\n" * bool(
-            key
-        )
-        self._request = f"POST /v2/models/{model}/infer HTTP/1.1\r\n{headers}\r\n{_BODY}".encode()
-        self._turns = itertools.cycle(ports)
-        self._idle: dict[int, list[_Connection]] = {port: [] for port in ports}
-        self._opened: list[_Connection] = []
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for connection in self._opened:
-            connection.transport.abort()
-
-    async def call(self) -> None:
-        idle = self._idle[port := next(self._turns)]
-        if idle and not idle[-1].transport.is_closing():
-            connection = idle.pop()
-        else:
-            _, connection = await asyncio.get_running_loop().create_connection(_Connection, LOOPBACK, port)
-            self._opened.append(connection)
-        status, body = await connection.ask(self._request)
-        idle.append(connection)
-        if status != 200:
-            raise ValueError(f"HTTP {status}")
-        if _ANSWER not in body:
+    async def call() -> None:
+        target, message = next(turns)
+        try:
+            body = await target.answer(message)
+        except InferError as error:
+            raise ValueError(OVER_LIMIT if error.code is Code.RESOURCE_EXHAUSTED else error.message) from None
+        if b'"data":[42]' not in body:
             raise ValueError("the answer has the wrong values")
+
+    try:
+        yield call
+    finally:
+        for target in targets:
+            await target.close()

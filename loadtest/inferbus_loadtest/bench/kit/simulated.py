@@ -6,11 +6,10 @@ from importlib import resources
 from pathlib import Path
 
 import numpy as np
-from google.protobuf import text_format
 
-from inferbus.config.as_json import config_from_json
 from inferbus.protos import Message
 from inferbus_loadtest.chaos.calls import PATIENCE_S, Line, request_for
+from inferbus_loadtest.repositories import with_parameters, write_model, x_to_y
 
 SLOWDOWN_VARIABLE = "SIMULATED_SLOWDOWN"  # makes every such model of one server slower, by a factor
 
@@ -32,17 +31,13 @@ def write_simulated(
     fields = {
         "backend": "python",
         "max_batch_size": max_batch_size,
-        "input": [{"name": "X", "data_type": "TYPE_INT64", "dims": [1]}],
-        "output": [{"name": "Y", "data_type": "TYPE_INT64", "dims": [1]}],
+        **x_to_y("TYPE_INT64", 1),
         "dynamic_batching": {},
         "instance_group": [{"kind": "KIND_CPU", "count": 1}],
-        "parameters": {key: {"string_value": str(value)} for key, value in given.items()},
+        **with_parameters(given),
         **(config or {}),
     }
-    (folder := repository / name / "1").mkdir(parents=True)
-    (folder / "model.py").write_bytes(resources.files(__package__).joinpath("sleeper.py").read_bytes())
-    (folder.parent / "config.pbtxt").write_text(text_format.MessageToString(config_from_json(fields)))
-    return folder.parent
+    return write_model(repository / name, fields, resources.files(__package__) / "sleeper.py")
 
 
 async def call_doubler(line: Line, model: str, rows: int = 1, metadata: Sequence[tuple[str, str]] = ()) -> Message:

@@ -2,23 +2,24 @@
 
 import asyncio
 import contextlib
-import json
 import os
 import secrets
+import shlex
 import subprocess
-import urllib.request
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from inferbus.errors import SetupError
-from inferbus_loadtest.chaos.cable import LOOPBACK
+from inferbus.errors import InferError, SetupError
+from inferbus_loadtest import LOOPBACK
+from inferbus_loadtest.brokers import NATS_USER, nats_server, redis_server
 from inferbus_loadtest.members import START_PATIENCE_S, Member, Programs, free_ports
+from inferbus_loadtest.perf.over_http import HttpTarget
+from inferbus_loadtest.perf.target import Access
 
 STOP_PATIENCE_S = 10  # a Triton that is killed leaves its files in /dev/shm
-
-_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+READ_PATIENCE_S = 10
 
 
 @dataclass(frozen=True)
@@ -28,27 +29,34 @@ class Endpoint:
     grpc_port: int
     metrics_port: int
 
+    @property
+    def http_url(self) -> str:
+        return f"{LOOPBACK}:{self.http_port}"
+
+    @property
+    def grpc_url(self) -> str:
+        return f"{LOOPBACK}:{self.grpc_port}"
+
+    async def get(self, path: str) -> bytes:
+        target = HttpTarget(self.http_url, Access())
+        try:
+            return await asyncio.wait_for(target.get(path), READ_PATIENCE_S)
+        finally:
+            await target.close()
+
 
 class Testbed:
     def __init__(self, programs: Programs, folder: Path) -> None:
         self.programs, self.folder = programs, folder
         self.repository = folder / "models"
         self.repository.mkdir()
-        self._members: list[Member] = []
         self._ports = iter(free_ports(256))
-        password, nats_port, redis_port = secrets.token_hex(24), next(self._ports), next(self._ports)
-        self.nats_url = f"nats://bench:{password}@{LOOPBACK}:{nats_port}"
-        self.redis_url = f"redis://:{password}@{LOOPBACK}:{redis_port}"
-        options = {
-            "listen": f"{LOOPBACK}:{nats_port}",
-            "authorization": {"user": "bench", "password": password},
-            "jetstream": {"store_dir": str(folder / "jetstream")},
-        }
-        (nats_config := folder / "nats.conf").write_text(json.dumps(options, indent=1, ensure_ascii=False))
-        redis_config = folder / "redis.conf"
-        redis_config.write_text(f'bind {LOOPBACK}\nport {redis_port}\nrequirepass {password}\nsave ""\n')
-        self.nats = self.member("nats", [programs.nats, "--config", str(nats_config)], "Server is ready")
-        self.redis = self.member("redis", [programs.redis, str(redis_config), "--dir", str(folder)], "Ready to accept")
+        password = secrets.token_hex(24)
+        self.nats = nats_server(programs.nats, "nats", folder, next(self._ports), password)
+        self.redis = redis_server(programs.redis, folder, next(self._ports), password)
+        self.nats_url = f"nats://{NATS_USER}:{password}@{LOOPBACK}:{self.nats.port}"
+        self.redis_url = f"redis://:{password}@{LOOPBACK}:{self.redis.port}"
+        self._members = [self.nats, self.redis]
 
     async def __aenter__(self) -> Self:
         return self
@@ -93,14 +101,15 @@ class Testbed:
         member.stop_patience_s = STOP_PATIENCE_S
         member.variables |= variables or {}
         member.start()
+        endpoint = Endpoint(member, *ports.values())
         for _ in range(START_PATIENCE_S * 10):
-            with contextlib.suppress(OSError):
-                await asyncio.to_thread(read_url, ports["http"], "/v2/health/ready")
-                return Endpoint(member, *ports.values())
+            with contextlib.suppress(InferError, TimeoutError):
+                await endpoint.get("/v2/health/ready")
+                return endpoint
             if not member.running:
                 break
             await asyncio.sleep(0.1)
-        raise SetupError(f"{command[-1]} did not start:\n{member.log_file.read_text(errors='replace')[-2000:]}")
+        raise SetupError(f"{shlex.join(command)} did not start:\n{member.log_file.read_text(errors='replace')[-2000:]}")
 
     async def brokers(self) -> dict[str, str]:
         """Start NATS and Redis unless that has been done, and give the variables that lead to them."""
@@ -122,8 +131,3 @@ class Testbed:
     async def stop(self, *members: Member) -> None:
         for member in members:
             await member.stop()
-
-
-def read_url(port: int, path: str) -> str:
-    with _DIRECT.open(f"http://{LOOPBACK}:{port}{path}", timeout=10) as response:
-        return str(response.read().decode())

@@ -17,7 +17,6 @@ from inferbus_loadtest.bench.kit.testbed import Testbed
 from inferbus_loadtest.bench.racing import generators
 from inferbus_loadtest.bench.racing.cases import Case
 from inferbus_loadtest.bench.racing.laps import Lap, Runner
-from inferbus_loadtest.members import LOOPBACK
 from inferbus_loadtest.perf.breakdown import read_counters
 from inferbus_loadtest.perf.over_grpc import GrpcTarget
 from inferbus_loadtest.perf.over_http import HttpTarget
@@ -105,9 +104,10 @@ def own_commands(bed: Testbed, modes: Sequence[str]) -> dict[str, list[str]]:
 async def started(bed: Testbed, name: str, command: Sequence[str], repository: Path) -> AsyncIterator[Entrant]:
     readable = {"INFERBUS_ALLOW_DEBUGGERS": "true"}  # or only root could see what memory its processes share
     server = await bed.server(command, f"--model-repository={repository}", variables=readable)
-    urls = f"{LOOPBACK}:{server.http_port}", f"{LOOPBACK}:{server.grpc_port}"
     try:
-        async with reached(name, *urls, server.member.family()[0].pid, bed.folder) as entrant:
+        async with reached(
+            name, server.http_url, server.grpc_url, server.member.family()[0].pid, bed.folder
+        ) as entrant:
             yield entrant
     finally:
         await bed.stop(server.member)
