@@ -17,7 +17,7 @@ import pydantic
 from inferbus import audit
 from inferbus.errors import SetupError, quoted
 from inferbus.registry.redis import RedisRegistry
-from inferbus_cli.commands.brokers import add_broker_flags, connected_registry
+from inferbus_cli.commands.brokers import add_broker_flags, connected_registry, redis_url
 from inferbus_cli.flags import add_actions
 from inferbus_cli.tables import table_of
 from inferbus_gateway.access import key_file
@@ -64,6 +64,11 @@ def run(flags: argparse.Namespace) -> None:
     if flags.keys_file and flags.redis:
         raise SetupError("give --keys-file or --redis, not both")
     flags.keys_file = flags.keys_file or ("" if flags.redis else os.environ.get("INFERBUS_KEYS_FILE"))
+    if not flags.keys_file:
+        try:
+            redis_url(flags)
+        except SetupError as error:
+            raise SetupError(f"{error}; for `inferbus serve`, give --keys-file") from None
     try:
         asyncio.run(_list(flags) if flags.action == "list" else _change(flags))
     except pydantic.ValidationError as error:

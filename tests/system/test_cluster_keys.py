@@ -154,6 +154,12 @@ def test_a_mistake_prints_no_key_and_changes_nothing(tmp_path, capsys, arguments
     assert (printed.out, path.read_bytes()) == ("", before) and re.search(words, printed.err)
 
 
+def test_with_no_cluster_it_names_the_file_that_serve_takes(keys, capsys):
+    with pytest.raises(SystemExit):
+        keys("create", "first")
+    assert "--keys-file" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("text", [None, "", "[]", '{"format": 2}', '{"limits": {"a": {"rat": 1}}}'])
 def test_a_keys_file_that_is_missing_or_misspelt_is_an_error(tmp_path, text):
     if text is not None:
