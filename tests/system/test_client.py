@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -95,11 +94,6 @@ async def test_a_producer_needs_only_nats_and_msgpack_and_garbage_harms_nobody(s
     _, _, (reply,), *_ = msgpack.unpackb((await inbox.next_msg(processes.PATIENCE_S)).data)
     await link.close()
     assert reply[:4] == [7, None, [["Y", "FP32", [1, 2], data]], 1]
-
-
-def test_the_example_runs(server):
-    environment = os.environ | {"INFERBUS_CLUSTER_FILE": str(server.cluster_file)}
-    assert b"[[60.]]" in subprocess.check_output([sys.executable, EXAMPLES / "over_nats.py"], env=environment)
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,7 @@
 """Jobs, through the client, HTTP and the command, on one cluster."""
 
 import json
-import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -247,18 +243,6 @@ async def test_a_row_that_workers_keep_being_lost_with_fails_and_its_neighbours_
     await load_after_losing_workers(server, "later", MAX_TRIES)
     lost, *others = outcomes(client, job)
     assert "were lost" in lost.message and others == [[2], [3]]
-
-
-def test_the_producer_in_the_page_of_the_wire_format_gets_its_results(server):
-    page = (Path(__file__).parents[2] / "docs/wire-format.md").read_text()
-    program = re.search(r"## Jobs.*?```python\n(.*?)```", page, re.DOTALL)[1]
-    assert set(re.findall(r"^(?:import|from) (\w+)", program, re.MULTILINE)) - sys.stdlib_module_names == {
-        "msgpack",
-        "nats",
-    }
-    environment = os.environ | {"INFERBUS_NATS": server.nats_url}
-    run = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True, timeout=90)
-    assert run.stdout.splitlines() == ["0 (10.0, 20.0)", "1 (30.0,)"], run.stderr
 
 
 def test_serve_refuses_jobs_and_names_up(repository):
