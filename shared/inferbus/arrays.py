@@ -16,6 +16,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
     name: np.dtype(ml_dtypes.bfloat16 if name == "BF16" else datatype.numpy_name)
     for name, datatype in DATATYPES.items()
 }
+ONNX_BFLOAT16 = 16  # ONNX Runtime takes this one type by its number, since NumPy lacks it
 _DATATYPE_OF = {dtype: name for name, dtype in DTYPES.items()}
 _TEXT_KINDS = "SUT"
 _COPY_BELOW_BYTES = 4096  # a copy this small is cheaper than a view

@@ -14,12 +14,13 @@ from inferbus.bus.nats.link import Link
 from inferbus.errors import InferError, SetupError
 from inferbus_cli.broker_settings import Brokers
 from inferbus_cli.commands import back
-from inferbus_cli.commands.brokers import connected_link, connected_registry, nats_url, redis_url
+from inferbus_cli.commands.brokers import connected_registry, nats_url, redis_url
 from inferbus_cli.compound_flags import RedisCache
 from inferbus_cli.local_brokers import find_program
 from inferbus_workers.cache import stores
 from kit import processes
 from kit.containers import ROOT
+from kit.links import connected_link
 from kit.processes import Process, free_port
 from kit.server import Server, floats
 

@@ -14,7 +14,7 @@ from inferbus.bus.nats import jetstream, subjects
 from inferbus.bus.nats_users import sent_by
 from inferbus.memory import handover
 from inferbus_cli.broker_settings import NatsSettings
-from inferbus_cli.commands.brokers import connected_link
+from kit.links import connected_link
 from kit.repository import BATCHED, add_python, parameter
 from kit.sequences import DIRECT
 from kit.server import floats, serving

@@ -10,7 +10,7 @@ from inferbus.registry.rollouts import Rollout, Trial
 from inferbus_workers.fleet import canary
 from inferbus_workers.fleet.dormant import Dormant
 from inferbus_workers.fleet.terms import read_terms
-from inferbus_workers.statistics import Statistics
+from inferbus_workers.reporting.statistics import Statistics
 
 
 def dormant(number, submit):

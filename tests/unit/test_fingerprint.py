@@ -1,7 +1,7 @@
 """What makes a model another one, to a batch that resumes."""
 
 from inferbus.config.text import parse_config
-from inferbus_workers.fingerprint import fingerprint_of
+from inferbus_workers.loading.fingerprint import fingerprint_of
 from inferbus_workers.repository import files_of
 from kit.repository import parameter
 

@@ -16,7 +16,7 @@ from inferbus_workers.fleet.guard import Guard
 from inferbus_workers.fleet.placement import holds_replica
 from inferbus_workers.fleet.terms import read_terms
 from inferbus_workers.fleet.versions import choose_default, pick_for
-from inferbus_workers.steps import Steps
+from inferbus_workers.loading.steps import Steps
 from kit.repository import parameter
 
 WORKERS = st.lists(st.text("abcdef", min_size=1, max_size=6), min_size=1, max_size=8, unique=True)

@@ -8,7 +8,7 @@ from inferbus_workers.fleet.dormant import Dormant
 from inferbus_workers.fleet.keeper import BACKLOG_TICKS, QUIET_QUEUES_A_TICK, Keeper
 from inferbus_workers.fleet.terms import read_terms
 from inferbus_workers.model import Model
-from inferbus_workers.tally import Tally
+from inferbus_workers.reporting.tally import Tally
 
 
 def test_only_the_counts_of_versions_in_use_are_taken():

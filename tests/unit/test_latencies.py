@@ -8,7 +8,7 @@ from inferbus import counters
 from inferbus.registry.records import State, VersionRecord
 from inferbus_gateway.metrics.latencies import WINDOW_S, Summaries, first_response_family
 from inferbus_gateway.metrics.series import Series
-from inferbus_workers.statistics import Statistics
+from inferbus_workers.reporting.statistics import Statistics
 
 
 def series(counts):

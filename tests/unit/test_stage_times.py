@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from inferbus import counters
 from inferbus.messages import Compute
-from inferbus_workers.stage_times import ALL_BINNED, StageTimes
-from inferbus_workers.statistics import Statistics
+from inferbus_workers.reporting.stage_times import ALL_BINNED, StageTimes
+from inferbus_workers.reporting.statistics import Statistics
 
 SPAN = st.integers(0, 10**11)
 BATCH = st.tuples(st.lists(SPAN, min_size=1, max_size=4), SPAN, st.builds(Compute, SPAN, SPAN, SPAN))

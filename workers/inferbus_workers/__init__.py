@@ -2,10 +2,8 @@
 
 `worker` wires the parts together. They are met in this order:
 
-    What to load    `sources` offers models; `control` picks by mode, with `obedience` for orders and `arrivals`
-                    for pushes; `fleet` places them and runs rollouts
-    Loading         `loader` reads a model with `repository`, and has `building` make each version
+    What to load    `sources` offers models, `loading` picks and loads them, and `fleet` places them and runs rollouts
     A request       `model` picks the version, `signature` checks the tensors, `scheduling` or `ensemble` decides
                     when, and `instance` runs it on one of the `backends`
-    Telling others  `statistics` counts, `tally` gathers, and `reporter` writes to the registry
+    Telling others  `reporting` counts, and writes to the registry
 """

@@ -17,9 +17,9 @@ from inferbus_workers.fleet.canary import Canary
 from inferbus_workers.fleet.dormant import Dormant
 from inferbus_workers.fleet.versions import choose_default, is_everywhere
 from inferbus_workers.fleet.view import View
+from inferbus_workers.reporting.statistics import Statistics
 from inferbus_workers.scheduling.version import ServedVersion
 from inferbus_workers.sources.base import Offer
-from inferbus_workers.statistics import Statistics
 
 UNLOAD_PATIENCE_S = 300
 

@@ -12,10 +12,10 @@ from inferbus.messages import DEFAULT_TIMEOUT_S, Reply
 from inferbus.registry import orders
 from inferbus.registry.base import Registry
 from inferbus.registry.catalog import ready_versions
-from inferbus_workers.custom_metrics import CustomMetrics
 from inferbus_workers.instance import frames
 from inferbus_workers.instance.frames import Answer, Failure
 from inferbus_workers.instance.lane import Lane
+from inferbus_workers.reporting.custom_metrics import CustomMetrics
 from inferbus_workers.tracing.tracer import Tracer
 
 

@@ -14,10 +14,7 @@ from inferbus.memory.pool import Pool
 from inferbus.messages import DEFAULT_TIMEOUT_S
 from inferbus.registry.base import Registry
 from inferbus.tracing.settings import TraceOptions, TraceSettings
-from inferbus_workers.building import Builder, LoadOptions
 from inferbus_workers.cache.stores import Store
-from inferbus_workers.control import Control
-from inferbus_workers.custom_metrics import CustomMetrics
 from inferbus_workers.devices.inventory import DeviceOptions, Devices
 from inferbus_workers.devices.monitor import GpuMonitor
 from inferbus_workers.facilities import Facilities
@@ -27,10 +24,13 @@ from inferbus_workers.fleet.placement import why_unfit
 from inferbus_workers.fleet.residency import Residency
 from inferbus_workers.fleet.view import View
 from inferbus_workers.instance.frames import Configure
-from inferbus_workers.loader import Loader
+from inferbus_workers.loading.building import Builder, LoadOptions
+from inferbus_workers.loading.control import Control
+from inferbus_workers.loading.loader import Loader
 from inferbus_workers.model import Model
 from inferbus_workers.rate_limiter import RateLimiter
-from inferbus_workers.reporter import Reporter
+from inferbus_workers.reporting.custom_metrics import CustomMetrics
+from inferbus_workers.reporting.reporter import Reporter
 from inferbus_workers.scheduling.version import ServedVersion
 from inferbus_workers.services import Services
 from inferbus_workers.sources.merged import SourceOptions, Sources

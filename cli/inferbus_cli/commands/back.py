@@ -20,11 +20,11 @@ from inferbus_cli.compound_flags import (
 )
 from inferbus_cli.settings import Models
 from inferbus_workers.backends.base import DEFAULT_MAX_BATCH_VARIABLE, PLUGINS_VARIABLE, VERSION_COMPATIBLE_VARIABLE
-from inferbus_workers.building import LoadOptions
 from inferbus_workers.cache.stores import LocalStore, RedisStore, Store
 from inferbus_workers.devices.inventory import DeviceOptions
 from inferbus_workers.environments.cache import cache_home
 from inferbus_workers.instance.variables import give_to_models
+from inferbus_workers.loading.building import LoadOptions
 from inferbus_workers.sources.cache import ModelCache
 from inferbus_workers.sources.merged import SourceOptions
 from inferbus_workers.worker import FleetOptions, Worker, WorkerOptions

@@ -18,7 +18,6 @@ from redis.asyncio import ConnectionPool
 from inferbus import broker_urls
 from inferbus.bus.nats import NatsBus
 from inferbus.bus.nats.credentials import connection_options
-from inferbus.bus.nats.link import Link
 from inferbus.cluster_file import read_cluster_file
 from inferbus.errors import SetupError
 from inferbus.memory.pool import Pool
@@ -58,19 +57,6 @@ def redis_url(source: argparse.Namespace | RedisSettings) -> str:
     if not _settings(NatsSettings, source).nats and (cluster := read_cluster_file()):
         return cluster.redis
     raise SetupError("give --redis (or INFERBUS_REDIS), or start `inferbus up` and give neither --nats nor --redis")
-
-
-@asynccontextmanager
-async def connected_link(source: argparse.Namespace | NatsSettings) -> AsyncIterator[Link]:
-    """Raises `InferError` if NATS cannot be reached now. From then on the link reconnects by itself."""
-    link = Link(nats_url(source))
-    await link.connect()
-    link.start()
-    try:
-        await link.wait_until_connected()
-        yield link
-    finally:
-        await link.close()
 
 
 @asynccontextmanager

@@ -1,6 +1,8 @@
 """Recognises a GPU's failure in the exceptions of torch, CuPy, ONNX Runtime and TensorRT."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from inferbus_workers.backends.base import DeviceError, DeviceLost, OutOfDeviceMemory
 from inferbus_workers.backends.tracebacks import causes_of
@@ -30,3 +32,14 @@ def device_error(error: BaseException) -> DeviceError | None:
             for words, kind in ((_STICKY, DeviceLost), (_EXHAUSTED, OutOfDeviceMemory)):
                 found += [kind(line.strip()) for line in str(link).splitlines() if words.search(line)]
     return max(found, key=lambda failure: isinstance(failure, DeviceLost), default=None)
+
+
+@contextmanager
+def device_errors() -> Iterator[None]:
+    """Raise a runtime's exception as `OutOfDeviceMemory` or `DeviceLost` if that is what it means."""
+    try:
+        yield
+    except Exception as error:
+        if (failure := device_error(error)) is None or failure is error:
+            raise
+        raise failure from error

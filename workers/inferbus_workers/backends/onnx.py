@@ -10,12 +10,12 @@ import numpy as np
 import onnxruntime as ort
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
-from inferbus.arrays import DTYPES, Array
+from inferbus.arrays import DTYPES, ONNX_BFLOAT16, Array
 from inferbus.errors import LoadError, invalid, quoted
 from inferbus_workers.backends import completion
 from inferbus_workers.backends.base import Arrays, Config, Item, ModelSpec
 from inferbus_workers.backends.cuda import onnx_providers
-from inferbus_workers.backends.cuda.lanes import device_errors
+from inferbus_workers.backends.failures import device_errors
 from inferbus_workers.backends.ignored import warn_of_others
 from inferbus_workers.backends.joining import Joiner
 from inferbus_workers.backends.strings import decode_strings
@@ -36,7 +36,6 @@ _PARAMETERS = (
     "enable_mem_pattern",
     "session.",
 )
-_ONNX_BFLOAT16 = 16
 _FATAL = 4
 _GRAPH_LEVELS = {  # by Triton's optimization.graph.level
     -1: ort.GraphOptimizationLevel.ORT_ENABLE_BASIC,
@@ -147,12 +146,12 @@ def _to_runtime(name: str, array: Array) -> Any:
     if array.dtype == object:
         return decode_strings(name, array)
     if array.dtype == DTYPES["BF16"]:
-        return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), _ONNX_BFLOAT16)
+        return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), ONNX_BFLOAT16)
     return array
 
 
 def _from_runtime(value: Any) -> Array:
-    if value.element_type() != _ONNX_BFLOAT16:
+    if value.element_type() != ONNX_BFLOAT16:
         array: Array = value.numpy().copy()
         return array
     raw = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())

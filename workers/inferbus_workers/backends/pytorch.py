@@ -12,8 +12,8 @@ from inferbus.errors import Code, InferError, quoted
 from inferbus_workers.backends import completion
 from inferbus_workers.backends.base import Arrays, Config, Item, ModelSpec
 from inferbus_workers.backends.cuda.graphs import warn_of_no_graphs
-from inferbus_workers.backends.cuda.lanes import device_errors
 from inferbus_workers.backends.cuda.torch_runner import TorchRunner
+from inferbus_workers.backends.failures import device_errors
 from inferbus_workers.backends.ignored import warn_of_others
 from inferbus_workers.backends.joining import Joiner
 from inferbus_workers.backends.strings import decode_strings

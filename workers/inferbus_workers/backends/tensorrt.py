@@ -14,9 +14,10 @@ from inferbus_workers.backends import completion
 from inferbus_workers.backends.base import PLUGINS_VARIABLE, Arrays, Config, Item, ModelSpec, added_inputs
 from inferbus_workers.backends.cuda.device import Device
 from inferbus_workers.backends.cuda.graphs import Graphs
-from inferbus_workers.backends.cuda.lanes import FreeList, device_errors
+from inferbus_workers.backends.cuda.lanes import FreeList
 from inferbus_workers.backends.cuda.plan import Plan, Port
 from inferbus_workers.backends.cuda.plan_instance import PlanInstance, Tensors
+from inferbus_workers.backends.failures import device_errors
 from inferbus_workers.backends.ignored import warn_of_others
 from inferbus_workers.backends.joining import Joiner
 

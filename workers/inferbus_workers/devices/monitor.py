@@ -7,8 +7,8 @@ from collections.abc import Callable
 from inferbus import tasks
 from inferbus.errors import InferError
 from inferbus.registry.records import GPU_METRICS, CustomMetric
-from inferbus_workers.custom_metrics import CustomMetrics
 from inferbus_workers.devices.inventory import Devices, GpuDevice
+from inferbus_workers.reporting.custom_metrics import CustomMetrics
 
 _ENERGY = "nv_energy_consumption"
 _NOTABLE_SHARE = 0.01  # of a GPU's memory; every process of a cluster hears of a new record

@@ -14,7 +14,7 @@ from inferbus.memory.segments import Handle
 from inferbus.messages import Reply
 from inferbus.tensors import Shape, Tensor
 from inferbus_workers.drift.excerpts import MAX_TENSORS
-from inferbus_workers.statistics import Statistics
+from inferbus_workers.reporting.statistics import Statistics
 
 MAX_PER_S = 100
 MAX_BYTES = 64 * 1024  # of each output

@@ -14,9 +14,9 @@ from inferbus_workers.ensemble.graph import Graph, Step, steps_of
 from inferbus_workers.ensemble.part import Part
 from inferbus_workers.ensemble.passes import Pass
 from inferbus_workers.ensemble.run import Run, Wiring
+from inferbus_workers.reporting.statistics import Statistics
 from inferbus_workers.scheduling.version import ServedVersion
 from inferbus_workers.signature import Accepted
-from inferbus_workers.statistics import Statistics
 
 FindPart = Callable[[Step], Part]  # raises LoadError
 

@@ -14,9 +14,9 @@ from inferbus.errors import Code, InferError, LoadError, quoted
 from inferbus.protos import Message
 from inferbus_workers.fleet.terms import Terms
 from inferbus_workers.instance.frames import Frame
+from inferbus_workers.reporting.statistics import Statistics
 from inferbus_workers.scheduling.version import CANCELLED, ServedVersion
 from inferbus_workers.signature import Accepted
-from inferbus_workers.statistics import Statistics
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from inferbus import tasks
 from inferbus_workers.fleet.keeper import Keeper
 from inferbus_workers.fleet.residency import Residency
 from inferbus_workers.fleet.view import View
-from inferbus_workers.loader import Loader
+from inferbus_workers.loading.loader import Loader
 from inferbus_workers.model import Model
 
 TICK_S = 0.5

@@ -30,8 +30,7 @@ from inferbus_workers.instance.padded import PaddedBackend
 from inferbus_workers.instance.splitting import SplittingBackend, may_use_gpu
 from inferbus_workers.instance.stream import ResponseStream
 from inferbus_workers.padding import read_padding
-
-_AT_MOST_ONCE = "inferbus.at_most_once"
+from inferbus_workers.safety import runs_at_most_once
 
 Answer = Arrays | InferError | Later
 
@@ -46,7 +45,7 @@ class Executor:
         self._decoupled = config.get("model_transaction_policy", {}).get("decoupled", False)
         self._paced = "sequence_batching" not in config  # there one waiting stream would hold up every slot
         if may_use_gpu(spec):
-            runs_once = self._decoupled or "sequence_batching" in config or spec.switch_parameter(_AT_MOST_ONCE, False)
+            runs_once = self._decoupled or "sequence_batching" in config or runs_at_most_once(config)
             self._execute = SplittingBackend(spec.name, self._execute, may_rerun=not runs_once).execute
 
     def run(self, tasks: list[Task], fds: list[int]) -> None:

@@ -19,12 +19,12 @@ from inferbus_workers.instance.group import InstanceGroup
 from inferbus_workers.instance.lane import Lane
 from inferbus_workers.instance.scaler import follow_queue
 from inferbus_workers.padding import Padding, read_padding
+from inferbus_workers.reporting.statistics import Statistics
 from inferbus_workers.scheduling.background import BackgroundShare, read_background_policy
 from inferbus_workers.scheduling.batcher import Batcher, BatchPolicy
 from inferbus_workers.scheduling.queue_rules import Place, QueueRules
 from inferbus_workers.scheduling.running import InstanceScheduler, Job
 from inferbus_workers.scheduling.version import CANCELLED
-from inferbus_workers.statistics import Statistics
 
 MAX_CRASHES = 2  # a request that is in this many dying batches is taken for their cause
 MAX_GATHER_NS = 500_000  # how long an idle instance waits for the end of a busy loop turn

@@ -19,9 +19,9 @@ from inferbus_workers.backends.tracebacks import WITHHELD
 from inferbus_workers.instance.frames import Cancel, Credit, Failure, Frame, Respond, Results, Task, task_numbers
 from inferbus_workers.instance.group import InstanceGroup
 from inferbus_workers.instance.lane import Lane
+from inferbus_workers.reporting.statistics import Statistics
 from inferbus_workers.scheduling.version import CANCELLED, ServedVersion
 from inferbus_workers.signature import Accepted
-from inferbus_workers.statistics import Statistics
 
 log = logging.getLogger(__name__)
 

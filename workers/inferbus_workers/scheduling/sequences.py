@@ -16,12 +16,12 @@ from inferbus_workers import samples
 from inferbus_workers.instance.frames import Failure, Respond, Results, Task, task_numbers
 from inferbus_workers.instance.group import InstanceGroup
 from inferbus_workers.instance.lane import Lane
+from inferbus_workers.reporting.statistics import Statistics
 from inferbus_workers.scheduling.batcher import BatchPolicy
 from inferbus_workers.scheduling.running import InstanceScheduler, Job
 from inferbus_workers.scheduling.sequence_inputs import SequenceInputs, State
 from inferbus_workers.scheduling.slots import Sequence, SlotPolicy, Slots
 from inferbus_workers.scheduling.version import CANCELLED
-from inferbus_workers.statistics import Statistics
 
 
 @dataclass(eq=False)

@@ -19,11 +19,11 @@ from inferbus_workers.cache.lookup import ResponseCache
 from inferbus_workers.drift.monitor import DriftMonitor
 from inferbus_workers.ensemble.graph import steps_of
 from inferbus_workers.instance.frames import Frame
+from inferbus_workers.reporting.statistics import Statistics
 from inferbus_workers.safety import runs_at_most_once
 from inferbus_workers.scheduling.background import read_background_policy
 from inferbus_workers.scheduling.relay import Relay, ReplyOrder
 from inferbus_workers.signature import Accepted, Signature
-from inferbus_workers.statistics import Statistics
 from inferbus_workers.tracing.tracer import Tracer
 
 CANCELLED = InferError(Code.CANCELLED, "the caller has left")

@@ -8,7 +8,6 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from inferbus.arrays import Array
-from inferbus_workers.backends.failures import device_error
 from inferbus_workers.backends.joining import concatenate
 
 T = TypeVar("T")
@@ -40,14 +39,3 @@ def gather(empty: Callable[[tuple[int, ...], np.dtype], Array], arrays: list[Arr
         np.copyto(joined := empty(first.shape, first.dtype), first)
         return joined
     return np.concatenate(arrays, out=empty((sum(map(len, arrays)), *first.shape[1:]), first.dtype))
-
-
-@contextmanager
-def device_errors() -> Iterator[None]:
-    """Raise a runtime's exception as `OutOfDeviceMemory` or `DeviceLost` if that is what it means."""
-    try:
-        yield
-    except Exception as error:
-        if (failure := device_error(error)) is None or failure is error:
-            raise
-        raise failure from error

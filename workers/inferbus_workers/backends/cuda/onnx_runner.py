@@ -10,17 +10,16 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import onnxruntime as ort
 
-from inferbus.arrays import DTYPES
+from inferbus.arrays import DTYPES, ONNX_BFLOAT16
 from inferbus.errors import LoadError, invalid, quoted
 from inferbus.extras import install_command
 from inferbus_workers.backends.base import Arrays, Config, DeviceLost, ModelSpec
 from inferbus_workers.backends.cuda.device import Buffers, Device, Lane, OnDevice
 from inferbus_workers.backends.cuda.graphs import Graphs, warn_of_no_graphs
-from inferbus_workers.backends.cuda.lanes import FreeList, device_errors
+from inferbus_workers.backends.cuda.lanes import FreeList
 from inferbus_workers.backends.cuda.onnx_providers import CUDA, TENSORRT, Options, read_providers
-from inferbus_workers.backends.failures import device_error
+from inferbus_workers.backends.failures import device_error, device_errors
 
-_ONNX_BFLOAT16 = 16
 _GRAPH_OPTION = "enable_cuda_graph"
 _NO_GRAPH = -1
 _DEVICE_MEMORY = "Cuda"
@@ -136,7 +135,7 @@ class OnnxRunner:
         return binding
 
     def _described(self, tensor: OnDevice) -> tuple[str, int, Any, list[int], int]:
-        element_type = _ONNX_BFLOAT16 if tensor.dtype == DTYPES["BF16"] else np.dtype(tensor.dtype).type
+        element_type = ONNX_BFLOAT16 if tensor.dtype == DTYPES["BF16"] else np.dtype(tensor.dtype).type
         return "cuda", self.device.ordinal, element_type, list(tensor.shape), tensor.address
 
     def _open_with_graphs(self) -> Any:

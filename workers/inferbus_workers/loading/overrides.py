@@ -10,7 +10,7 @@ from inferbus.errors import LoadError
 from inferbus.registry import orders
 from inferbus.registry.base import Registry
 from inferbus.registry.records import ModelOrder
-from inferbus_workers.loader import Override
+from inferbus_workers.loading.loader import Override
 
 
 async def override_of(registry: Registry, name: str, order: ModelOrder) -> Override | None:

@@ -5,7 +5,7 @@ from functools import partial
 
 from inferbus.registry.records import WAITING, Counter, Counts
 from inferbus_workers.model import Model
-from inferbus_workers.statistics import Statistics
+from inferbus_workers.reporting.statistics import Statistics
 
 
 class Tally:

@@ -13,10 +13,10 @@ from inferbus.errors import InferError
 from inferbus.registry.base import LEASE_S, Registry
 from inferbus.registry.fleet_records import FleetRecord
 from inferbus.registry.records import Counts, Outcome, WorkerRecord
-from inferbus_workers.custom_metrics import CustomMetrics
 from inferbus_workers.devices.inventory import Devices
 from inferbus_workers.model import Model
-from inferbus_workers.tally import Tally
+from inferbus_workers.reporting.custom_metrics import CustomMetrics
+from inferbus_workers.reporting.tally import Tally
 
 log = logging.getLogger(__name__)
 

@@ -17,19 +17,19 @@ from inferbus.errors import LoadError, quoted
 from inferbus.protos import Message
 from inferbus.registry.rollouts import Rollout
 from inferbus_workers.backends.catalog import UnknownBackendError
-from inferbus_workers.building import Builder, LoadOptions
 from inferbus_workers.devices.memory import DoesNotFit
 from inferbus_workers.ensemble.graph import Step, steps_of
 from inferbus_workers.facilities import Facilities
 from inferbus_workers.fleet.placement import NoRoomError, UnfitError
 from inferbus_workers.fleet.versions import pick_for
 from inferbus_workers.fleet.view import View
+from inferbus_workers.loading.building import Builder, LoadOptions
+from inferbus_workers.loading.steps import Steps
 from inferbus_workers.model import Model
 from inferbus_workers.repository import ModelSource, layout_of, read_model
 from inferbus_workers.scheduling.version import ServedVersion
 from inferbus_workers.sources.base import Offer
 from inferbus_workers.sources.folder import FolderOffer
-from inferbus_workers.steps import Steps
 
 log = logging.getLogger(__name__)
 

@@ -10,10 +10,10 @@ from inferbus.errors import InferError, LoadError
 from inferbus.registry import orders
 from inferbus.registry.base import Registry
 from inferbus.registry.records import ModelOrder, Outcome
-from inferbus_workers.loader import Loader, Override
+from inferbus_workers.loading.loader import Loader, Override
+from inferbus_workers.loading.overrides import override_of
 from inferbus_workers.model import Model
-from inferbus_workers.overrides import override_of
-from inferbus_workers.reporter import Reporter
+from inferbus_workers.reporting.reporter import Reporter
 from inferbus_workers.sources.merged import Sources
 
 if TYPE_CHECKING:

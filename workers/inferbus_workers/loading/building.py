@@ -19,20 +19,20 @@ from inferbus_workers.drift.monitor import DriftMonitor
 from inferbus_workers.drift.parameters import read_drift_policy
 from inferbus_workers.ensemble.scheduler import EnsembleScheduler, FindPart
 from inferbus_workers.facilities import Facilities
-from inferbus_workers.fingerprint import fingerprint_of
 from inferbus_workers.fleet.dormant import Dormant, Role
 from inferbus_workers.fleet.residency import Residency
 from inferbus_workers.fleet.terms import read_terms
 from inferbus_workers.instance.group import InstanceGroup
+from inferbus_workers.loading.fingerprint import fingerprint_of
 from inferbus_workers.model import Model
+from inferbus_workers.reporting.statistics import Statistics
+from inferbus_workers.reporting.tally import Tally
 from inferbus_workers.repository import ModelSource, files_of, labels_of
 from inferbus_workers.scheduling.dynamic import DynamicScheduler
 from inferbus_workers.scheduling.sequences import SequenceScheduler
 from inferbus_workers.scheduling.version import ServedVersion
 from inferbus_workers.sources.base import Checkout, Offer
-from inferbus_workers.statistics import Statistics
 from inferbus_workers.support import ignored_fields, refuse_unsupported
-from inferbus_workers.tally import Tally
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from inferbus import tasks
 from inferbus.errors import InferError, LoadError
-from inferbus_workers.loader import Loader, Override
+from inferbus_workers.loading.loader import Loader, Override
 from inferbus_workers.model import Model
 from inferbus_workers.sources.base import Offer
 

@@ -8,7 +8,7 @@ from inferbus import counters
 from inferbus.errors import Code, InferError
 from inferbus.messages import Compute
 from inferbus.registry.records import LATEST
-from inferbus_workers.stage_times import StageTimes
+from inferbus_workers.reporting.stage_times import StageTimes
 
 ALL_TIMED_RUNS, TIMED_EVERY = 52, 13  # between two takes; a prime, so as not to fall in with batches
 
