@@ -72,6 +72,23 @@ async def test_a_broken_reply_address_is_ignored(worker, caller, publish, reply)
     assert await is_undisturbed(worker, caller)
 
 
+async def test_an_answer_with_a_broken_reply_address_is_read(worker, caller, publish):
+    await caller.bus.link.subscribe("ask", (questions := asyncio.Queue()).put_nowait)
+    await caller.bus.link.flush()
+    asking = asyncio.ensure_future(worker.link.request("ask", b"", 4))
+    await publish((await questions.get()).reply.encode(), b"answer", reply=b"\xff")
+    assert await asking == b"answer"
+    assert await is_undisturbed(worker, caller)
+
+
+async def test_a_link_whose_reader_has_ended_is_made_anew(worker):
+    await worker.link.wait_until_connected()
+    worker.link.on_connect.append((again := asyncio.Event()).set)
+    worker.link._nats._reading_task.cancel()
+    await asyncio.wait_for(again.wait(), 30)
+    assert await worker.link.request("$JS.API.INFO", b"", 4)
+
+
 async def test_a_stray_echo_does_not_cut_a_worker_off(worker, caller, publish):
     await publish(f"_INBOX.{worker.link.id}.echo".encode(), b"0")
     assert await is_undisturbed(worker, caller)

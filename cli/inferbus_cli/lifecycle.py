@@ -56,8 +56,7 @@ def run_until_signalled(command: Callable[[asyncio.Event], Awaitable[None]], set
 
 def _hide_unused_packages(settings: Common) -> None:
     """The clients of NATS and Redis import these wherever they are installed, for WebSockets and their own metrics."""
-    if not any(url.strip().startswith(("ws://", "wss://")) for url in getattr(settings, "nats", "").split(",")):
-        sys.modules.setdefault("aiohttp", None)  # type: ignore[arg-type]
+    sys.modules.setdefault("aiohttp", None)  # type: ignore[arg-type]
     if not settings.trace_options().exports:
         sys.modules.setdefault("opentelemetry", None)  # type: ignore[arg-type]
 

@@ -207,6 +207,7 @@ async def test_a_token_an_nkey_or_a_creds_file_signs_in(tmp_path, way):
         ({"redis_password_file": "missing"}, "No such file"),
         ({"nats": "nats://me:se/cret@127.0.0.1:1"}, "%2F"),
         ({"nats": "nats://127.0.0.1:1?cafile=secret"}, "unknown option"),
+        ({"nats": "ws://127.0.0.1:1"}, "begins with nats:// or tls://"),
         ({"redis": "redis://127.0.0.1:1?ssl_ca_certs=x"}, "rediss://"),
     ],
 )

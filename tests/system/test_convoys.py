@@ -101,6 +101,12 @@ def test_an_odd_answer_or_a_failure_in_any_step_concerns_only_its_request(caller
             assert answer["Z"] == right_values(number) * (repeats if name != "left" else 1)
 
 
+def test_a_step_gets_no_more_rows_than_it_takes_when_an_earlier_one_makes_more(callers, repository):
+    answers = ask(callers, dict.fromkeys(range(CALLERS), "head crop"))
+    assert [each["Y"] for each in answers] == [right_values(n) * 64 for n in range(CALLERS)]
+    assert not list(repository.glob("*/overfull"))
+
+
 def test_a_request_that_kills_a_step_fails_alone(callers):
     answers = ask(callers, {CALLERS - 2: "left crash"})
     assert "step 'left'" in answers.pop(CALLERS - 2)

@@ -3,6 +3,7 @@
 import gzip
 import http.client
 import json
+import select
 import socket
 
 import grpc
@@ -175,3 +176,21 @@ def test_a_client_that_stalls_is_told_so_and_reserves_no_memory_meanwhile(reposi
             assert server.infer("echo", {"X": np.ones((1, 160_000), np.float32)})["Y"].sum() == 160_000
             answer = stalled.makefile("rb").read()
     assert answer.startswith(b"HTTP/1.1 408") and b"--client-timeout-secs" in answer
+
+
+def test_a_client_that_pipelines_is_read_no_faster_than_it_is_answered(server):
+    request, answered, lead = b"GET /v2/health/live HTTP/1.1\r\nHost: localhost\r\n\r\n", 0, 0
+    host, port = server.http.split(":")
+    with socket.create_connection((host, int(port)), PATIENCE_S) as client:
+        client.setblocking(False)
+        sent, unsent = 0, b""
+        while answered < 3000:
+            readable, writable, _ = select.select([client], [client], [], PATIENCE_S)
+            assert readable or writable
+            if writable:
+                count = client.send(unsent := unsent or request * 5000)
+                sent, unsent = sent + count, unsent[count:]
+            if readable:
+                answered += client.recv(2**20).count(b"HTTP/1.1 200")
+            lead = max(lead, sent - answered * len(request))
+    assert lead < 48 * 2**20  # what the kernel's buffers can hold

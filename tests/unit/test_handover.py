@@ -32,3 +32,14 @@ async def test_each_asker_gets_its_own_tensor_and_no_connection_outlives_the_own
         await asyncio.sleep(0)
     assert psutil.Process().num_fds() <= descriptors
     assert await read(b"1") is None
+
+
+async def test_tensors_asked_for_in_turn_share_one_connection():
+    pool, owner, client, asked = Pool(), secrets.token_hex(8), HandoverClient(), []
+    (server := HandoverServer(owner, lambda key: asked.append(set(server._sockets)) or pool.share(key))).start()
+    for key in (b"a", b"b", b"c", b"d"):
+        assert bytes((await client.receive(handle_to(owner, key))).view()) == key
+        await asyncio.sleep(0)
+    client.close()
+    server.close()
+    assert asked == asked[:1] * 4

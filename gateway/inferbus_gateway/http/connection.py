@@ -15,7 +15,7 @@ from inferbus_gateway.context import IDLE_S, MAX_UNSENT_BYTES, Context, hang_up,
 from inferbus_gateway.http.exchange import JSON_LENGTH, STATUS_LINES, Exchange, Router, describe_error
 from inferbus_gateway.http.framing import ChunkedBody, Head, take_head
 
-MAX_READ_AHEAD_BYTES = 256 * 1024  # of pipelined requests
+MAX_READ_AHEAD_BYTES = 256 * 1024  # of pipelined requests; more than any one that is read this way
 LINGER_S = 5
 
 _RESPONSE_HEAD = b"%s%s%sContent-Length: %d\r\n\r\n"
@@ -112,7 +112,7 @@ class HttpConnection(asyncio.BufferedProtocol):
                 self.context.to_parse.hurry(self._catch_up)
             else:  # at once, or the next read of a large body could not go to shared memory
                 self._read_request()
-        elif len(self._unread) > MAX_READ_AHEAD_BYTES and not self._read_paused:
+        if len(self._unread) > MAX_READ_AHEAD_BYTES and not self._read_paused:
             self._read_paused = True
             self._transport.pause_reading()
 
@@ -158,7 +158,7 @@ class HttpConnection(asyncio.BufferedProtocol):
     def _catch_up(self) -> None:
         if self._exchange is None and not (self._write_paused or self._transport.is_closing()):
             self._read_request()
-            if self._read_paused and (self._exchange is None or len(self._unread) <= MAX_READ_AHEAD_BYTES):
+            if self._read_paused and len(self._unread) <= MAX_READ_AHEAD_BYTES:
                 self._read_paused = False
                 self._transport.resume_reading()
 

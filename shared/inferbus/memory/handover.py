@@ -68,18 +68,18 @@ class HandoverClient:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._idle: dict[str, list[socket.socket]] = {}  # by owner
-        self._asking: dict[socket.socket, asyncio.Future[bool]] = {}
+        self._asking: dict[socket.socket, tuple[Handle, asyncio.Future[Shared | None]]] = {}
 
     async def receive(self, handle: Handle) -> Shared | None:
         """Map a handle's memory, if its owner is within reach."""
         if (line := self._take_idle(handle.owner) or self._connect(handle.owner)) is None:
             return None
-        answered = self._asking[line] = self._loop.create_future()
-        timer, shared = self._loop.call_later(PATIENCE_S, _settle, answered, False), None
+        _, answer = self._asking[line] = handle, self._loop.create_future()
+        timer, shared = self._loop.call_later(PATIENCE_S, _settle, answer, None), None
         try:
             with contextlib.suppress(OSError):
                 line.send(handle.key)
-                shared = _read_answer(line, handle) if await answered else None
+                shared = await answer
         finally:
             timer.cancel()
             del self._asking[line]
@@ -112,8 +112,10 @@ class HandoverClient:
         return None
 
     def _readable(self, owner: str, line: socket.socket) -> None:
-        if answered := self._asking.get(line):
-            _settle(answered, True)
+        """It reads at once, or asyncio's own loop would call it again for the same answer."""
+        if line in self._asking:
+            handle, answer = self._asking[line]
+            _settle(answer, _read_answer(line, handle))
         else:  # the owner has gone
             for each in self._idle.pop(owner, ()):
                 self._hang_up(each)
@@ -123,17 +125,18 @@ class HandoverClient:
         line.close()
 
 
-def _settle(future: "asyncio.Future[bool]", result: bool) -> None:
+def _settle(future: "asyncio.Future[Shared | None]", result: Shared | None) -> None:
     if not future.done():
         future.set_result(result)
 
 
 def _read_answer(line: socket.socket, handle: Handle) -> Shared | None:
-    place, fds, _, _ = socket.recv_fds(line, _PLACE.size, 1, socket.MSG_CMSG_CLOEXEC)
-    if fds:
-        segment = Segment.received(fds[0], handle.lease)
-        if len(place) == _PLACE.size and sum(_PLACE.unpack(place)) <= os.fstat(segment.fd).st_size:
-            return Shared(segment, *_PLACE.unpack(place))
+    with contextlib.suppress(OSError):
+        place, fds, _, _ = socket.recv_fds(line, _PLACE.size, 1, socket.MSG_CMSG_CLOEXEC)
+        if fds:
+            segment = Segment.received(fds[0], handle.lease)
+            if len(place) == _PLACE.size and sum(_PLACE.unpack(place)) <= os.fstat(segment.fd).st_size:
+                return Shared(segment, *_PLACE.unpack(place))
     return None
 
 

@@ -1,5 +1,6 @@
 """Adds one to each value, and obeys a request id such as "NAME refuse". B says whether it came in a bundle."""
 
+import json
 import os
 import time
 from pathlib import Path
@@ -12,8 +13,11 @@ import triton_python_backend_utils as pb_utils
 class TritonPythonModel:
     def initialize(self, args):
         self.name, self.folder = args["model_name"], Path(args["model_repository"])
+        self.most_rows = json.loads(args["model_config"])["max_batch_size"]
 
     def execute(self, requests):
+        if sum(len(pb_utils.get_input_tensor_by_name(each, "X").as_numpy()) for each in requests) > self.most_rows:
+            (self.folder / "overfull").touch()
         return [self.answer(request) for request in requests]
 
     def answer(self, request):
@@ -29,6 +33,8 @@ class TritonPythonModel:
                 os._exit(1)
             case ["grow"]:
                 y = np.concatenate([y, y], axis=1)
+            case ["crop"]:
+                y, seen = np.repeat(y, 64, axis=0), np.repeat(seen, 64, axis=0)
             case ["swell"]:
                 y = np.resize(y, (1, 40_000))
             case ["wait"]:

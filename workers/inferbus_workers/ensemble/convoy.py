@@ -27,7 +27,8 @@ Member = tuple[Delivery, int]  # and when it arrived
 
 def depart(wiring: Wiring, accepted: Accepted, members: Sequence[Member], on_end: Callable[[], None]) -> None:
     """Their requests must differ only in their ids, their deadlines and their tensors' contents."""
-    if len(members) > 1 and not any(delivery.cancelled for delivery, _ in members):
+    apart = wiring.ensemble.sees_each_request  # a step may have been reloaded while they gathered
+    if len(members) > 1 and not (apart or any(delivery.cancelled for delivery, _ in members)):
         columns = zip(*[delivery.request.inputs for delivery, _ in members], strict=True)
         inputs = list(filter(None, map(bundles.joined, columns)))
         if len(inputs) == len(members[0][0].request.inputs):

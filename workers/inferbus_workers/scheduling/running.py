@@ -85,6 +85,9 @@ class InstanceScheduler(ServedVersion):
         outputs, rows, shapes = accepted
         if members := request.members:
             rows *= len(members)
+            if rows > self.config.max_batch_size:  # an earlier step has made more rows of each
+                self.fail(delivery, queue_full(request.model), arrived_ns)
+                return
         task = Task(next(task_numbers), request.inputs, outputs, rows, request.id, request.parameters, members)
         self._admit(Job(delivery, task, rows, shapes, arrived_ns, arrived_ns - delivery.queued_ns))
 

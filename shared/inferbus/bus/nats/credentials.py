@@ -21,6 +21,8 @@ _SEED = re.compile(rb"^\s*(SU[A-Z2-7]{56})\s*$", re.MULTILINE)
 def connection_options(url: str) -> dict[str, Any]:
     """Raises `SetupError`."""
     parts, given = _split(url)
+    if parts.scheme not in ("nats", "tls"):
+        raise SetupError(f"a NATS URL begins with nats:// or tls://, not {quoted(parts.scheme)}; use the client port")
     if given.keys() - {*NATS_FILES, "user"}:
         raise SetupError(f"the URL has an unknown option; expected only {', '.join(NATS_FILES)} or user")
     options: dict[str, Any] = {"servers": f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"}

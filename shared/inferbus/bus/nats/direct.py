@@ -31,6 +31,11 @@ class DirectClient(Client):
         self._needed = 0  # before the next message is whole
         self._pass_on: Callable[[bytes], None] | None = None
 
+    @property
+    def reads(self) -> bool:
+        """nats-py's reader ends at what it cannot parse, and leaves the connection open."""
+        return self.is_connected and self._reading_task is not None and not self._reading_task.done()
+
     async def listen(self, subject: str, group: str, handler: Handler) -> Subscription:
         """`handler` is called as soon as a message has been read."""
         if self._pass_on is None:
@@ -85,6 +90,12 @@ class DirectClient(Client):
     async def _process_headers(self, headers: bytes | None) -> dict[str, str] | None:
         """nats-py stops reading at headers that it cannot parse."""
         return _status_in(headers or b"")
+
+    def _build_message(
+        self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: dict[str, str] | None
+    ) -> Msg:
+        """Or at subjects that are not UTF-8."""
+        return Msg(self, subject.decode("latin-1"), reply.decode("latin-1"), data, headers, _sid=sid)
 
     async def _send_ping(self, future: "asyncio.Future[Any] | None" = None) -> None:
         """nats-py's overtakes what is buffered, so a drain would end before its UNSUB, and drop what came between."""

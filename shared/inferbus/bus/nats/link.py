@@ -203,7 +203,7 @@ class Link:
             self._write_soon()
             for callback in list(self.on_connect):
                 callback()
-            while client.is_connected and not self._write_failed and self.is_in_touch():
+            while client.reads and not self._write_failed and self.is_in_touch():
                 if not await tasks.wait_for(self._trouble, ECHO_EVERY_S) and self.is_in_touch():
                     self._unechoed += 1
                     self.post(self._echo, repr(time.monotonic()).encode())
