@@ -78,3 +78,8 @@ def gate(tmp_path, threads):
     """It opens before `threads` are waited for."""
     yield (gate := Gate(tmp_path / "gate"))
     gate.open()
+
+
+def pytest_make_parametrize_id(val, argname):
+    """Bytes can hold the time, as gzip's do, and parallel runs need every process to give a test the same name."""
+    return argname if isinstance(val, bytes) else None
