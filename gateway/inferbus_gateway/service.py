@@ -147,9 +147,12 @@ class Service(Descriptions):
         """Refuse new work, and see that what has been accepted gets an answer or an error."""
         self._draining = True
         await tasks.poll_until(lambda: not self.tenancy.limiter.waiters, timeout_s)
-        await tasks.poll_until(lambda: not (self._caller.unanswered() or self._sequences), timeout_s)
+        await tasks.poll_until(lambda: not self._has_work(), timeout_s)
         for call in self._caller.unanswered():
             call.abort(InferError(Code.UNAVAILABLE, "this server shut down before the answer came; retry on another"))
+
+    def _has_work(self) -> bool:
+        return bool(self._caller.unanswered() or self._sequences)
 
     def _continues_sequence(self, request: Request) -> bool:
         starts = (request.parameters or {}).get("sequence_start")

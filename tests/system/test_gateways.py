@@ -3,6 +3,7 @@
 import json
 import os
 import ssl
+import time
 from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import ExitStack, closing
 from http.client import HTTPConnection, HTTPSConnection
@@ -16,7 +17,7 @@ from kit.fleet import Fleet
 from kit.keys import add_key, bearer
 from kit.processes import eventually, free_port, inferbus, is_running
 from kit.repository import add_python
-from kit.sequences import OLDEST, advance
+from kit.sequences import NEVER_IDLE, OLDEST, advance
 from kit.server import CLIENTS, floats, json_request, serving
 
 BOTH = range(2)
@@ -99,6 +100,7 @@ def test_a_region_is_registered_and_unregistered_at_every_process(server, protoc
 def test_a_region_that_the_processes_cannot_open_is_refused_with_their_reason(server):
     asked = {"raw_handle": {"b64": "AAAA"}, "device_id": 0, "byte_size": 4}
     assert "region 'c'" in server.post("/v2/cudasharedmemory/region/c/register", asked).json["error"]
+    assert server.post("/v2/cudasharedmemory/region/c/register", asked | {"device_id": 2**70}).status == 400
     assert [server.get("/v2/cudasharedmemory/status").json for _ in BOTH] == [[], []]
 
 
@@ -192,6 +194,18 @@ def test_a_gateway_of_two_has_one_limit_and_one_page_of_metrics_and_dies_as_one(
         server.child.kill()
         assert children and "Traceback" not in server.log
         eventually(lambda: not any(map(is_running, children)))
+
+
+def test_a_sequence_whose_step_outlasts_its_idle_limit_goes_on_through_a_shutdown(repository, threads, gate):
+    add_python(repository, "tally", "tally", OLDEST.replace(NEVER_IDLE, "max_sequence_idle_microseconds: 3000000"))
+    with serving("up", repository, "--gateways=2", "--exit-timeout-secs=600") as server:
+        assert advance(server, "tally", 7, 1, start=True) == 1
+        server.child.terminate()
+        time.sleep(0.5)  # the other process has nothing open, and drains
+        slow = threads.submit(advance, server, "tally", 7, 1, **gate.parameters)
+        time.sleep(3.5)  # and the first forgets the sequence
+        gate.open()
+        assert (slow.result(), advance(server, "tally", 7, 1, end=True)) == (2, 3)
 
 
 def test_serve_names_up(repository):

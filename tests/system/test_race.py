@@ -82,6 +82,7 @@ def test_growth_compares_more_connections_and_more_models_with_few(bench):
     few, *more = bench("growth", "--mode=serve", "--connections=100", "--models=12")
     assert [(row["connections"], row["models"]) for row in (few, *more)] == [(64, 10), (100, 10), (64, 12)]
     for row in more:
+        assert row["clients served"] > row["connections"] / 4
         times = row["CPU, µs a request"] / few["CPU, µs a request"]
         assert 1 + row["CPU's growth, %"] / 100 == pytest.approx(times, rel=0.02)
 

@@ -14,7 +14,7 @@ MAX_STORING = 16  # refusals on their way to the registry; in a flood, the rest 
 
 class Auditor:
     def __init__(self, registry: Registry) -> None:
-        self.after_action: Callable[[], Awaitable[None]] | None = None  # that succeeded, before it is answered
+        self.after_action: Callable[[Permission], Awaitable[None]] | None = None  # succeeds, before its answer
         self._registry = registry
         self._storing = 0
 
@@ -23,7 +23,7 @@ class Auditor:
         async with audit.recording(self._registry, _actor(peer), permission.action, target, detail):
             yield
         if self.after_action:
-            await self.after_action()
+            await self.after_action(permission)
 
     def note_refusal(self, peer: Peer, permission: Permission, target: str, error: InferError) -> None:
         if permission.action:

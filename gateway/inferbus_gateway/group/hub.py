@@ -58,7 +58,7 @@ class Hub:
     def takers(self) -> list[Channel]:
         """Of those that could take a connection, the ones that would serve it best."""
         able = [each for each in self._joined() if not each.channel.is_behind]
-        ranks = [(each.status.draining, each.silent_s > LATE_S) for each in able]
+        ranks = [(each.status.draining, each.silent_s > LATE_S, bool(each.status.problem)) for each in able]
         best = min(ranks, default=None)
         return [each.channel for each, rank in zip(able, ranks, strict=True) if rank == best]
 
@@ -140,7 +140,7 @@ class Hub:
 
     async def _wait_for_others_to_drain(self, member: _Member) -> None:
         def is_draining(other: _Member) -> bool:
-            return (self._stopping.is_set() or other.status.draining) and not other.drained
+            return (self._stopping.is_set() or other.status.draining) and (other.status.busy or not other.drained)
 
         member.drained = True
         while any(map(is_draining, self._joined())):

@@ -37,6 +37,7 @@ class Status(Message):
     started: bool = False
     draining: bool = False
     problem: str = "the gateway is starting"  # why it is not ready
+    busy: bool = False  # while it drains: it has calls or sequences open, perhaps taken up since it had drained
 
 
 class Drained(Message):

@@ -3,17 +3,20 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, cast
 
 from inferbus.errors import InferError
 from inferbus.messages import Request, sequence_of
+from inferbus_gateway.access.identity import Permission
 from inferbus_gateway.group import messages as says
 from inferbus_gateway.group.channel import Channel
 from inferbus_gateway.open_sequences import OpenSequences
 from inferbus_gateway.regions import RegionBook
 from inferbus_gateway.registrations import Registration
 from inferbus_gateway.service import Service
+
+_NOT_IN_REGISTRY = ("shared-memory", "inference")  # regions and jobs
 
 
 class MemberService(Service):
@@ -22,7 +25,7 @@ class MemberService(Service):
         super().__init__(*arguments)
         self.all_started = False
         self._hub = hub
-        self._sequences = _SharedSequences(hub)
+        self._sequences = _SharedSequences(hub, self._tell_if_draining)
         self.actions.regions = _SharedRegionBook(hub)
         self.auditor.after_action = self._refresh_all
 
@@ -31,7 +34,8 @@ class MemberService(Service):
         return self.all_started and super().started
 
     def status(self) -> says.Status:
-        return says.Status(super().started, self._draining, next(self.why_not_ready(), ""))
+        busy = self._draining and self._has_work()
+        return says.Status(super().started, self._draining, next(self.why_not_ready(), ""), busy)
 
     def why_not_ready(self) -> Iterator[str]:
         yield from super().why_not_ready()
@@ -44,7 +48,7 @@ class MemberService(Service):
     async def drain(self, timeout_s: float) -> None:
         """A sequence that is open at another member may go on here, so all stay until all have drained."""
         give_up_at, self._draining = time.monotonic() + timeout_s, True
-        self._hub.tell(self.status())
+        self._tell_if_draining()
         await super().drain(timeout_s)
         with contextlib.suppress(InferError, TimeoutError):
             await asyncio.wait_for(self._hub.ask(says.Drained()), give_up_at - time.monotonic())
@@ -54,19 +58,27 @@ class MemberService(Service):
         """It may have begun at any member. Its worker knows."""
         return sequence_of(request) is not None and not (request.parameters or {}).get("sequence_start")
 
-    async def _refresh_all(self) -> None:
+    def _tell_if_draining(self) -> None:
+        if self._draining:
+            self._hub.tell(self.status())
+
+    async def _refresh_all(self, permission: Permission) -> None:
         """So that the caller's next request finds the change, whichever member it comes to."""
-        await self._hub.ask(says.Refresh())
+        if permission.api not in _NOT_IN_REGISTRY:
+            await self._hub.ask(says.Refresh())
 
 
 class _SharedSequences(OpenSequences):
-    def __init__(self, hub: Channel) -> None:
+    def __init__(self, hub: Channel, on_step: Callable[[], None]) -> None:
         super().__init__(time.monotonic)
         self._hub = hub
+        self._on_step = on_step
 
     def keep(self, key: Hashable, for_s: float) -> None:
         super().keep(key, for_s)
-        if not for_s:
+        if for_s:
+            self._on_step()
+        else:
             self._hub.tell(says.SequenceEnded(cast(says.SequenceKey, key)))
 
 

@@ -20,7 +20,7 @@ from inferbus_gateway.service import Service
 
 T = TypeVar("T")
 
-_Size = Annotated[int, Meta(ge=0)]
+_Size = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 
 class IndexRequest(Struct):

@@ -23,13 +23,20 @@ _PACKAGES = {"wrk": "wrk", "h2load": "nghttp2-client"}
 class Replies:
     count: int
     seconds: float
+    mean_ms: float
     p50_ms: float
     p99_ms: float
 
     @classmethod
     def of(cls, latencies_ms: list[float], seconds: float) -> "Replies":
         ordered = sorted(latencies_ms)
-        return cls(len(ordered), seconds, percentile(ordered, 50), percentile(ordered, 99))
+        mean_ms = sum(ordered) / max(1, len(ordered))
+        return cls(len(ordered), seconds, mean_ms, percentile(ordered, 50), percentile(ordered, 99))
+
+    @property
+    def clients_served(self) -> float:
+        """By Little's law. A client that is never answered is in no latency and no error, and shows only here."""
+        return self.count / self.seconds * self.mean_ms / 1000
 
 
 def require(*programs: str) -> None:
@@ -46,7 +53,7 @@ async def wrk(origin: str, messages: Sequence[bytes], clients: int, seconds: int
     totals = json.loads((await output_of(["wrk", *flags, origin, "--", str(file)])).splitlines()[-1])
     if totals["refused"] or totals["lost"]:
         raise SetupError(f"{totals['refused']} requests got an error, and {totals['lost']} met a broken connection")
-    return Replies(totals["replies"], totals["us"] / 1e6, totals["p50_us"] / 1000, totals["p99_us"] / 1000)
+    return Replies(totals["replies"], totals["us"] / 1e6, *(totals[f"{x}_us"] / 1000 for x in ("mean", "p50", "p99")))
 
 
 async def h2load(url: str, message: bytes, clients: int, seconds: int, folder: Path) -> Replies:

@@ -63,6 +63,7 @@ def figures(laps: Sequence[Lap]) -> dict[str, object]:
         "a second": ([lap.rate for lap in laps], 1),
         "p50, ms": ([lap.replies.p50_ms for lap in laps], 2),
         "p99, ms": ([lap.replies.p99_ms for lap in laps], 2),
+        "clients served": ([lap.replies.clients_served for lap in laps], None),
         "CPU, µs a request": ([lap.cpu_us for lap in laps], 1),
         "memory, MB": ([lap.memory_bytes and lap.memory_bytes / 1e6 for lap in laps], None),
     }

@@ -20,8 +20,8 @@ end
 function done(summary, latency)
   local errors = summary.errors
   print(string.format(
-    '{"replies": %d, "us": %d, "p50_us": %d, "p99_us": %d, "refused": %d, "lost": %d}',
-    summary.requests, summary.duration, latency:percentile(50), latency:percentile(99),
+    '{"replies": %d, "us": %d, "mean_us": %f, "p50_us": %d, "p99_us": %d, "refused": %d, "lost": %d}',
+    summary.requests, summary.duration, latency.mean, latency:percentile(50), latency:percentile(99),
     errors.status, errors.connect + errors.read + errors.write + errors.timeout
   ))
 end
