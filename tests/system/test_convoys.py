@@ -2,7 +2,7 @@
 
 import json
 import random
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from http.client import HTTPConnection
 
 import psutil
@@ -10,7 +10,7 @@ import pytest
 
 from kit.processes import eventually
 from kit.repository import X_TO_Y, add_ensemble, add_python, step, tensor
-from kit.server import json_request, serving
+from kit.server import Server, json_request, serving
 
 CALLERS = 48
 STEPS = ("head", "left", "right")
@@ -19,6 +19,7 @@ PORTS = f"max_batch_size: 256\n{X_TO_Y}{tensor('output', 'B', 'BOOL', [1])}"
 
 class Callers(list):
     gateway = None
+    sent = 0
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +41,12 @@ def server(command, repository):
 
 @pytest.fixture
 def callers(server):
+    with regulars_of(server) as callers:
+        yield callers
+
+
+@contextmanager
+def regulars_of(server):
     """They have been seen to travel in bundles, so the steps are known to be quick."""
     with ExitStack() as stack:
         callers = Callers(stack.enter_context(closing(HTTPConnection(server.http, timeout=60))) for _ in range(CALLERS))
@@ -50,6 +57,7 @@ def callers(server):
 
 def send(callers, ids):
     bodies = [json.dumps(json_request(number, -number, id=ids.get(number, ""))) for number in range(len(callers))]
+    callers.sent += len(bodies)
     callers.gateway.suspend()  # so that they arrive together
     try:
         for caller, body in zip(callers, bodies, strict=True):
@@ -76,13 +84,13 @@ def successes(server):
     return [server.statistics(name)["inference_stats"]["success"]["count"] for name in (*STEPS, "fork")]
 
 
-def test_each_caller_gets_its_own_answer_and_is_counted_once(server, callers):
-    eventually(lambda: len(set(successes(server))) == 1)
-    before = successes(server)
-    for _ in range(5):
-        answers = ask(callers, {})
-        assert [(each["Y"], each["Z"]) for each in answers] == [(right_values(n),) * 2 for n in range(CALLERS)]
-    eventually(lambda: successes(server) == [count + 5 * CALLERS for count in before])
+def test_each_caller_gets_its_own_answer_and_is_counted_once(command, repository, tmp_path):
+    # A server of its own, counted from zero: statistics lag, so a count taken beforehand may be short.
+    with Server(command, tmp_path, f"--model-repository={repository}") as server, regulars_of(server) as callers:
+        for _ in range(5):
+            answers = ask(callers, {})
+            assert [(each["Y"], each["Z"]) for each in answers] == [(right_values(n),) * 2 for n in range(CALLERS)]
+        eventually(lambda: successes(server) == [callers.sent] * 4)
 
 
 def test_an_odd_answer_or_a_failure_in_any_step_concerns_only_its_request(callers):
