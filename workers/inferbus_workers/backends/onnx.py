@@ -12,7 +12,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 from inferbus.arrays import DTYPES, ONNX_BFLOAT16, Array
 from inferbus.errors import LoadError, invalid, quoted
-from inferbus_workers.backends import completion
+from inferbus_workers.backends import completion, threads
 from inferbus_workers.backends.base import Arrays, Config, Item, ModelSpec
 from inferbus_workers.backends.cuda import onnx_providers
 from inferbus_workers.backends.failures import device_errors
@@ -122,8 +122,9 @@ def _open_session(options: Any, file: str, providers: list[Any]) -> Any:
 def _session_options(spec: ModelSpec) -> Any:
     warn_of_others(spec, *_PARAMETERS, *(() if spec.gpu is None else onnx_providers.PARAMETERS))
     options = ort.SessionOptions()
-    # The instances share one pool, and each adds its own thread to it.
-    default_threads = max(1, spec.cores - spec.instances + 1)
+    fitting = threads.fitting_pool(spec.cores, spec.instances)
+    is_ours = spec.gpu is None and spec.config["parameters"].keys().isdisjoint(threads.ONNX_THREAD_PARAMETERS)
+    default_threads = threads.default_pool(spec.cores, spec.instances) if is_ours else fitting
     options.intra_op_num_threads = spec.whole_parameter("intra_op_thread_count", 0) or default_threads
     options.inter_op_num_threads = spec.whole_parameter("inter_op_thread_count", 0) or 1
     if spec.whole_parameter("execution_mode", 0):
@@ -134,7 +135,7 @@ def _session_options(spec: ModelSpec) -> Any:
     options.graph_optimization_level = _GRAPH_LEVELS.get(level, ort.GraphOptimizationLevel.ORT_ENABLE_ALL)
     # Spinning between operators is faster; spinning between requests would burn an idle server's cores.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    if spec.spare_lanes and spec.gpu is None:  # a second batch can use those moments
+    if is_ours and (spec.spare_lanes or default_threads > fitting):  # another batch can use those moments
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     for key in spec.config["parameters"]:
         if key.startswith("session."):

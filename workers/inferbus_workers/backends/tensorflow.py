@@ -15,6 +15,7 @@ from inferbus_workers.backends.base import Arrays, Config, Item, ModelSpec
 from inferbus_workers.backends.ignored import warn_of_ignored
 from inferbus_workers.backends.joining import Joiner
 from inferbus_workers.backends.tensorflow_graphs import load_graphdef, load_savedmodel
+from inferbus_workers.backends.threads import default_pool
 from inferbus_workers.files import find_file
 
 _DATATYPES = {tf.as_dtype(dtype): name for name, dtype in DTYPES.items()}
@@ -80,7 +81,7 @@ class TensorFlowBackend:
 def _session_config(spec: ModelSpec) -> Any:
     # An operator either runs on its inter-op thread, or has that thread wait for the intra-op pool.
     inter = spec.whole_parameter("TF_NUM_INTER_THREADS", 0) or min(spec.lanes, spec.cores)
-    intra = spec.whole_parameter("TF_NUM_INTRA_THREADS", 0) or max(1, spec.cores - inter + 1)
+    intra = spec.whole_parameter("TF_NUM_INTRA_THREADS", 0) or default_pool(spec.cores, inter)
     return tf.compat.v1.ConfigProto(
         inter_op_parallelism_threads=inter,
         intra_op_parallelism_threads=intra,

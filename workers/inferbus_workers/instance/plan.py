@@ -12,13 +12,11 @@ from inferbus.errors import LoadError
 from inferbus.protos import Message
 from inferbus_workers.backends.base import ModelSpec
 from inferbus_workers.backends.catalog import BACKENDS, GPU_BACKENDS, model_file
+from inferbus_workers.backends.threads import FEW_CORES, ONNX_THREAD_PARAMETERS
 from inferbus_workers.devices.groups import KIND
 from inferbus_workers.devices.inventory import Devices, GpuDevice
 from inferbus_workers.devices.parameters import read_device_parameters
 from inferbus_workers.repository import ModelSource
-
-MAX_CORES_TO_OVERLAP = 4
-_ONNX_THREAD_PARAMETERS = ("intra_op_thread_count", "session.intra_op.allow_spinning")
 
 
 class Instance(NamedTuple):
@@ -113,9 +111,9 @@ def _overlaps_on_cpu(config: Message, cores: int) -> bool:
     """
     if config.backend != "onnxruntime" or not config.HasField("dynamic_batching"):
         return False
-    is_tuned = any(key in config.parameters for key in _ONNX_THREAD_PARAMETERS)
+    is_tuned = any(key in config.parameters for key in ONNX_THREAD_PARAMETERS)
     shapes_vary = any(-1 in tensor.dims for tensor in config.input)
-    return shapes_vary and not is_tuned and 2 <= cores <= MAX_CORES_TO_OVERLAP
+    return shapes_vary and not is_tuned and 2 <= cores <= FEW_CORES
 
 
 def _instances(config: Message, devices: Devices) -> Iterator[Instance]:
