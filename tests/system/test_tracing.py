@@ -115,9 +115,9 @@ def test_a_caller_that_leaves_still_has_its_trace(server, collector, gate):
     with server.stream(**headers) as stream:
         stream.send("echo", floats([1]), parameters=gate.parameters)
         gate.wait_until("entered")
-    assert collector.trace(trace_id, 1)["InferRequest"].error == "CANCELLED"
-    gate.open()
-    assert "InferRequest/echo/compute" in collector.trace(trace_id, 4)
+    spans = collector.trace(trace_id, 4)  # the gateway's and the worker's come in either order
+    assert spans["InferRequest"].error == "CANCELLED"
+    assert "InferRequest/echo/compute" in spans
 
 
 def test_only_a_good_and_sampled_context_is_continued_while_tracing_is_on(server, collector):
