@@ -123,8 +123,8 @@ def _session_options(spec: ModelSpec) -> Any:
     warn_of_others(spec, *_PARAMETERS, *(() if spec.gpu is None else onnx_providers.PARAMETERS))
     options = ort.SessionOptions()
     fitting = threads.fitting_pool(spec.cores, spec.instances)
-    is_ours = spec.gpu is None and spec.config["parameters"].keys().isdisjoint(threads.ONNX_THREAD_PARAMETERS)
-    default_threads = threads.default_pool(spec.cores, spec.instances) if is_ours else fitting
+    may_crowd = spec.gpu is None and not threads.is_onnx_tuned(spec.config["parameters"])
+    default_threads = threads.default_pool(spec.cores, spec.instances) if may_crowd else fitting
     options.intra_op_num_threads = spec.whole_parameter("intra_op_thread_count", 0) or default_threads
     options.inter_op_num_threads = spec.whole_parameter("inter_op_thread_count", 0) or 1
     if spec.whole_parameter("execution_mode", 0):
@@ -135,7 +135,7 @@ def _session_options(spec: ModelSpec) -> Any:
     options.graph_optimization_level = _GRAPH_LEVELS.get(level, ort.GraphOptimizationLevel.ORT_ENABLE_ALL)
     # Spinning between operators is faster; spinning between requests would burn an idle server's cores.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    if is_ours and (spec.spare_lanes or default_threads > fitting):  # another batch can use those moments
+    if may_crowd and (spec.spare_lanes or default_threads > fitting):  # another batch can use those moments
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     for key in spec.config["parameters"]:
         if key.startswith("session."):

@@ -1,7 +1,12 @@
 """How many threads a runtime gets for the operators of all of a model's instances."""
 
+from collections.abc import Container
+
 FEW_CORES = 4  # up to here, sleeping threads that outnumber the cores cost less than an idle core
-ONNX_THREAD_PARAMETERS = ("intra_op_thread_count", "session.intra_op.allow_spinning")
+
+
+def is_onnx_tuned(parameters: Container[str]) -> bool:
+    return "intra_op_thread_count" in parameters or "session.intra_op.allow_spinning" in parameters
 
 
 def fitting_pool(cores: int, callers: int) -> int:

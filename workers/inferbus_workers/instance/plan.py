@@ -12,7 +12,7 @@ from inferbus.errors import LoadError
 from inferbus.protos import Message
 from inferbus_workers.backends.base import ModelSpec
 from inferbus_workers.backends.catalog import BACKENDS, GPU_BACKENDS, model_file
-from inferbus_workers.backends.threads import FEW_CORES, ONNX_THREAD_PARAMETERS
+from inferbus_workers.backends.threads import FEW_CORES, is_onnx_tuned
 from inferbus_workers.devices.groups import KIND
 from inferbus_workers.devices.inventory import Devices, GpuDevice
 from inferbus_workers.devices.parameters import read_device_parameters
@@ -111,9 +111,8 @@ def _overlaps_on_cpu(config: Message, cores: int) -> bool:
     """
     if config.backend != "onnxruntime" or not config.HasField("dynamic_batching"):
         return False
-    is_tuned = any(key in config.parameters for key in ONNX_THREAD_PARAMETERS)
     shapes_vary = any(-1 in tensor.dims for tensor in config.input)
-    return shapes_vary and not is_tuned and 2 <= cores <= FEW_CORES
+    return shapes_vary and not is_onnx_tuned(config.parameters) and 2 <= cores <= FEW_CORES
 
 
 def _instances(config: Message, devices: Devices) -> Iterator[Instance]:
