@@ -13,6 +13,12 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "No worker can answer for {{ $labels.model }}. `inferbus status` says why."
+      - alert: InferbusRedisRefusesWrites
+        expr: max(inferbus_redis_refuses_writes) == 1
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "Redis refuses writes, so no model, worker or key can be added. The gateways' logs say why."
       - alert: InferbusRequestsFailing
         expr: |
           sum by (model) (rate(nv_inference_request_failure{reason=~"BACKEND|REJECTED"}[5m]))

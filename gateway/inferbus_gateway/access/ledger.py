@@ -13,8 +13,9 @@ if TYPE_CHECKING:  # `serve` loads no Redis client
 
 SLOT_LEASE_S = 5  # then a gateway that has died holds none
 
-# KEYS: the buckets, then the slots. ARGV: the gateway, and the two lists of asks as JSON.
+# KEYS: the buckets, the slots, and one that never exists. ARGV: the gateway, and the two lists of asks as JSON.
 _EXCHANGE = f"""
+redis.call('SET', KEYS[#KEYS], '', 'XX') -- stores nothing, but fails if Redis refuses writes, even with no asks
 local clock = redis.call('TIME')
 local now = clock[1] + clock[2] / 1e6
 local buckets, grants, holdings = cjson.decode(ARGV[2]), {{}}, {{}}
@@ -63,5 +64,5 @@ class Ledger:
         """Gives the tokens granted and those left in each bucket, and the slots that may be held."""
         keys = [f"{PREFIX}:bucket:{ask.name}" for ask in tokens] + [f"{PREFIX}:slots:{ask.name}" for ask in slots]
         asks = (json.dumps([ask[1:] for ask in each]) for each in (tokens, slots))
-        grants, holdings = await self._registry.run(_EXCHANGE, self._gateway, *asks, keys=keys)
+        grants, holdings = await self._registry.run(_EXCHANGE, self._gateway, *asks, keys=[*keys, f"{PREFIX}:none"])
         return [(granted, float(level)) for granted, level in grants], holdings

@@ -16,7 +16,7 @@ from inferbus_gateway.metrics.latencies import Summaries, first_response_family
 from inferbus_gateway.metrics.own import own_families
 from inferbus_gateway.metrics.queues import queue_families
 from inferbus_gateway.metrics.reading import FleetReading, MetricsOptions
-from inferbus_gateway.metrics.series import Series
+from inferbus_gateway.metrics.series import Series, family_of
 from inferbus_gateway.metrics.tritons import host_families, model_families, pending_family
 from inferbus_gateway.metrics.usage import usage_families
 
@@ -30,6 +30,8 @@ class Writer:
     def write(self, figures: Figures, fleet: FleetReading | None) -> bytes:
         """`fleet` is none where another gateway exports it."""
         families = [*(host_families() if self._options.host else ()), *usage_families(figures)]
+        refuses = [({}, float(bool(self._server.registry.refusal)))]
+        families.append(family_of("inferbus_redis_refuses_writes", "Whether Redis refuses writes", "gauge", refuses))
         if fleet is not None:
             families += [*self._version_families(fleet), *queue_families(fleet, figures.wants_a_worker)]
             families += custom_families(fleet.custom, taken={family.name for family in families})

@@ -18,6 +18,7 @@ class Registry(Protocol):
 
     on_change: list[Callable[[], None]]  # called when the catalog has changed
     is_read: bool  # until then, an empty catalog says nothing of the fleet
+    refusal: str  # why the store refused writes at the last reading, if it did
 
     @property
     def catalog(self) -> Catalog: ...

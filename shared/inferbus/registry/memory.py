@@ -11,6 +11,7 @@ from inferbus.registry.records import LATEST, WAITING, Counts, WorkerRecord
 
 class MemoryRegistry:
     is_read = True
+    refusal = ""
 
     def __init__(self) -> None:
         self.catalog = Catalog()

@@ -1,36 +1,32 @@
 """The registry of a cluster."""
 
 import asyncio
+import contextlib
 import json
 import logging
 import secrets
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import pydantic
-from redis import RedisError
-from redis.asyncio import Redis
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
 
 from inferbus import tasks
-from inferbus.errors import Code, InferError, SetupError
+from inferbus.errors import InferError
 from inferbus.registry import scripts
 from inferbus.registry.base import LEASE_S, REMEMBER_S, tell_all
 from inferbus.registry.catalog import Catalog
 from inferbus.registry.records import LATEST, WAITING, Counter, Counts, WorkerRecord
-from inferbus.urls import without_credentials
+from inferbus.registry.redis_client import RedisClient
 
 log = logging.getLogger(__name__)
 
-TIMEOUT_S = 2
+T = TypeVar("T")
+
 POLL_S = 1
 RETRY_S = 0.25
 PIECE_BYTES = 4 * 2**20  # of stored files, so that no command holds Redis up
-
-_REDIS_ERRORS = (RedisError, OSError)
 
 
 class RedisRegistry:
@@ -38,22 +34,18 @@ class RedisRegistry:
         self.catalog = Catalog()
         self.is_read = False
         self.on_change: list[Callable[[], None]] = []
-        self._address = without_credentials(url)
+        self.refusal = ""
         self._lease_s = lease_s
-        try:
-            # One retry replaces a pooled connection that a restart has broken.
-            self._redis: Any = Redis.from_url(
-                url, socket_timeout=TIMEOUT_S, socket_connect_timeout=TIMEOUT_S, retry=Retry(NoBackoff(), 1)
-            )
-        except ValueError:
-            raise SetupError(f"the Redis URL for {self._address} is not like redis://HOST:6379") from None
+        self._redis = RedisClient(url)
         self._follower: asyncio.Task[None] | None = None
         self._epoch = b""
         self._records: dict[bytes, tuple[bytes, WorkerRecord]] = {}  # with their revisions
         self._live: set[bytes] = set()
+        self._leased: set[bytes] = set()  # those that were live at the last reading, without the benefit of doubt
         self._doubt_until = 0.0
         self._orders_revision = b""
-        self._refreshing = asyncio.Lock()
+        self._catalog_reading = _SharedReading(self._read_catalog)
+        self._counts_reading = _SharedReading(self._read_counts)
 
     def follow(self) -> None:
         self._follower = tasks.spawn(self._keep_following())
@@ -80,6 +72,9 @@ class RedisRegistry:
         await self.run(scripts.ADD_COUNTS, worker_id, sequence, json.dumps(waiting), json.dumps(added))
 
     async def counts(self) -> Counts:
+        return dict(await self._counts_reading.get())
+
+    async def _read_counts(self) -> Counts:
         totals, held = await self.run(scripts.COUNTS)
         counts = {_counter_of(key): int(value) for key, value in zip(totals[::2], totals[1::2], strict=True)}
         for waiting in held:
@@ -100,11 +95,11 @@ class RedisRegistry:
     async def put_files(self, key: str, packed: bytes) -> None:
         await self.run(scripts.PUT_FIRST_PIECE, packed[:PIECE_BYTES], keys=[scripts.files_key(key)])
         for index, start in enumerate(range(PIECE_BYTES, len(packed), PIECE_BYTES), 1):
-            await self._ask(self._redis.hset(scripts.files_key(key), index, packed[start : start + PIECE_BYTES]))
+            await self._redis.ask("HSET", scripts.files_key(key), index, packed[start : start + PIECE_BYTES])
 
     async def read_files(self, key: str) -> bytes:
         pieces: list[bytes] = []
-        while piece := await self._ask(self._redis.hget(scripts.files_key(key), len(pieces))):
+        while piece := await self._redis.ask("HGET", scripts.files_key(key), len(pieces)):
             pieces.append(piece)
         return b"".join(pieces)
 
@@ -112,7 +107,7 @@ class RedisRegistry:
         await self.run(scripts.APPEND, text, kept, keys=[scripts.audit_key(shelf)])
 
     async def read_audit(self, shelf: str) -> list[str]:
-        stored = await self._ask(self._redis.lrange(scripts.audit_key(shelf), 0, -1))
+        stored = await self._redis.ask("LRANGE", scripts.audit_key(shelf), 0, -1)
         return [text.decode(errors="replace") for text in stored]
 
     async def claim(self, role: str, holder: str, for_s: float) -> bool:
@@ -121,42 +116,34 @@ class RedisRegistry:
     async def close(self) -> None:
         if self._follower is not None:
             await tasks.end_loops(self._follower)
-        await self._redis.aclose()
+        await self._redis.close()
 
     async def run(self, script: str, *arguments: str | bytes | int, keys: Sequence[str] = scripts.KEYS) -> Any:
         """Run Lua. Others keep records of their own beside the registry's, under their own `keys`."""
-        return await self._ask(self._redis.eval(script, len(keys), *keys, *arguments))
-
-    async def _ask(self, command: Awaitable[Any]) -> Any:
-        try:
-            return await command
-        except _REDIS_ERRORS as error:
-            raise InferError(Code.UNAVAILABLE, f"cannot use Redis at {self._address}: {error}") from None
+        return await self._redis.ask("EVAL", script, len(keys), *keys, *arguments)
 
     async def _keep_following(self) -> None:
         reported = False
         while True:
             try:
-                async with self._redis.pubsub() as changes:
-                    await changes.subscribe(scripts.CHANGES)
-                    while True:
+                async with contextlib.aclosing(self._redis.news(scripts.CHANGES, POLL_S)) as changes:
+                    async for _ in changes:
                         await self.refresh()
                         reported = False
-                        await changes.get_message(timeout=POLL_S)
-            except (InferError, *_REDIS_ERRORS) as error:
+            except InferError as error:
                 if not reported:
-                    log.warning("cannot follow Redis at %s (%s); using the last known models", self._address, error)
+                    log.warning("%s; using the last known models", error)
                 reported = True
                 self._doubt_until = time.monotonic() + self._lease_s
                 await asyncio.sleep(RETRY_S)
 
     async def refresh(self) -> None:
-        async with self._refreshing:  # or an older reading could land last
-            await self._read_catalog()
+        await self._catalog_reading.get()
         self.is_read = True
 
     async def _read_catalog(self) -> None:
-        epoch, orders_revision, roll = await self.run(scripts.ROLL, _ms(REMEMBER_S))
+        epoch, orders_revision, roll, refusal = await self.run(scripts.ROLL, _ms(REMEMBER_S))
+        self._note_refusal(refusal.decode(errors="replace"))
         orders = self.catalog.orders
         if (self._epoch and epoch != self._epoch) or (self._orders_revision and not orders_revision):
             self._doubt_until = time.monotonic() + self._lease_s
@@ -164,7 +151,7 @@ class RedisRegistry:
                 orders_revision = (revision_text := secrets.token_hex(8)).encode()
                 await self.run(scripts.RESTORE_ORDERS, json.dumps(orders), revision_text, scripts.CHANGES)
         if orders_revision != self._orders_revision:
-            stored = await self._ask(self._redis.hgetall(scripts.ORDERS_KEY))
+            stored = await self._redis.ask("HGETALL", scripts.ORDERS_KEY)
             orders = {key.decode(): text.decode() for key, text in stored.items()}
         self._epoch = epoch
         records, live = {}, {worker for worker, _, is_live in roll if is_live}
@@ -173,8 +160,11 @@ class RedisRegistry:
                 records[worker] = self._records[worker]
             elif record := await self._read_record(worker):
                 records[worker] = revision, record
+        if self.refusal or self._leased - records.keys():  # only eviction takes a live worker's record
+            self._doubt_until = time.monotonic() + self._lease_s
+        self._leased = live & records.keys()
         if time.monotonic() < self._doubt_until:
-            # Redis was wiped or away, so a missing lease may only mean that its worker is yet to renew it.
+            # A missing lease may only mean that its worker has yet to get a renewal through.
             records, live = self._records | records, self._live | live
         if (records, live, orders_revision) != (self._records, self._live, self._orders_revision):
             self._records, self._live, self._orders_revision = records, live, orders_revision
@@ -185,14 +175,44 @@ class RedisRegistry:
             )
             tell_all(self.on_change)
 
+    def _note_refusal(self, words: str) -> None:
+        earlier, self.refusal = self.refusal, words and self._redis.note_refusal(words)
+        if self._follower is not None and self.refusal != earlier:  # a command has its own error, if it must write
+            if self.refusal:
+                log.warning("%s. Inference goes on with the last known models", self.refusal)
+            else:
+                log.info("Redis takes writes again")
+
     async def _read_record(self, worker: bytes) -> WorkerRecord | None:
         try:
-            return WorkerRecord.model_validate_json(
-                await self._ask(self._redis.hget(scripts.WORKERS_KEY, worker)) or b""
-            )
+            return WorkerRecord.model_validate_json(await self._redis.ask("HGET", scripts.WORKERS_KEY, worker) or b"")
         except pydantic.ValidationError as error:
             log.warning("ignoring the record of worker %r: %s", worker, error.errors()[0]["msg"])
             return None
+
+
+class _SharedReading(Generic[T]):
+    """One reading at a time, so that an older one never lands last. All who ask meanwhile share the next."""
+
+    def __init__(self, read: Callable[[], Awaitable[T]]) -> None:
+        self._read = read
+        self._turn = asyncio.Lock()
+        self._begun = self._finished = 0
+        self._outcome: T | InferError
+
+    async def get(self) -> T:
+        too_old = self._begun
+        async with self._turn:
+            if self._finished <= too_old:
+                self._begun += 1
+                try:
+                    self._outcome = await self._read()
+                except InferError as error:
+                    self._outcome = error
+                self._finished = self._begun
+        if isinstance(self._outcome, InferError):
+            raise InferError(self._outcome.code, self._outcome.message)
+        return self._outcome
 
 
 @lru_cache(2**14)

@@ -16,14 +16,22 @@ KEYS = [
         "metrics",
         "orders",
         "orders-revision",
+        "written-at",
     )
 ]
 WORKERS_KEY, ORDERS_KEY = KEYS[1], KEYS[8]
 
 _PRELUDE = """
 local epoch, workers, revisions, leases, totals, waiting, sequences, metrics, orders, orders_revision = unpack(KEYS)
+local written_at = KEYS[11]
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+"""
+
+# For readers of leases. While Redis refuses writes nobody can renew one, so time stands still at the last write.
+_LEASE_PRELUDE = f"""{_PRELUDE}
+local refusal = redis.pcall('SET', written_at, now).err
+if refusal then now = tonumber(redis.call('GET', written_at)) or now end
 """
 
 # ARGV: worker, record, revision, lease in ms, how long to remember in ms, channel
@@ -47,15 +55,15 @@ if ARGV[2] == '0' then redis.call('PUBLISH', ARGV[3], '') end
 return 1
 """
 
-# ARGV: how long to remember in ms. Gives the epoch, the orders' revision, and each
-# worker's id, revision and whether it is live.
-ROLL = f"""{_PRELUDE}
+# ARGV: how long to remember in ms. Gives the epoch, the orders' revision, each
+# worker's id, revision and whether it is live, and why Redis refuses writes, if it does.
+ROLL = f"""{_LEASE_PRELUDE}
 local roll, ends = {{}}, redis.call('ZRANGEBYSCORE', leases, now - ARGV[1], '+inf', 'WITHSCORES')
 for i = 1, #ends, 2 do
     local live = tonumber(ends[i + 1]) > now and 1 or 0
     table.insert(roll, {{ends[i], redis.call('HGET', revisions, ends[i]) or '', live}})
 end
-return {{redis.call('GET', epoch) or '', redis.call('GET', orders_revision) or '', roll}}
+return {{redis.call('GET', epoch) or '', redis.call('GET', orders_revision) or '', roll, refusal or ''}}
 """
 
 # ARGV: worker, sequence, its waiting counts, and a list of [field, value, whether to keep the larger instead of adding]
@@ -75,7 +83,7 @@ for _, counter in ipairs(cjson.decode(ARGV[4])) do
 end
 """
 
-COUNTS = f"""{_PRELUDE}
+COUNTS = f"""{_LEASE_PRELUDE}
 local held = {{}}
 for _, worker in ipairs(redis.call('ZRANGEBYSCORE', leases, '(' .. now, '+inf')) do
     table.insert(held, redis.call('HGET', waiting, worker) or '[]')
@@ -88,7 +96,7 @@ PUT_METRICS = f"""{_PRELUDE}
 redis.call('HSET', metrics, ARGV[1], ARGV[2])
 """
 
-METRICS = f"""{_PRELUDE}
+METRICS = f"""{_LEASE_PRELUDE}
 local texts = {{}}
 for _, worker in ipairs(redis.call('ZRANGEBYSCORE', leases, '(' .. now, '+inf')) do
     local text = redis.call('HGET', metrics, worker)

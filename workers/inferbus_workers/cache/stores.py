@@ -1,5 +1,6 @@
 """Where cached responses are kept. A store that fails only misses."""
 
+import contextlib
 import logging
 import time
 from collections import OrderedDict
@@ -70,8 +71,8 @@ class RedisStore:
         )
         self._redis: Any = Redis(connection_pool=connections)
         self._ttl_s = ttl_s
-        self._resting_until = 0.0
-        self._reported = False
+        self._resting_until = {"GET": 0.0, "SET": 0.0}
+        self._failing: set[str] = set()
 
     async def get(self, key: bytes) -> bytes | None:
         value: bytes | None = await self._ask("GET", key)
@@ -80,17 +81,22 @@ class RedisStore:
     async def put(self, key: bytes, value: bytes) -> None:
         await self._ask("SET", key, value, "EX", self._ttl_s)
 
-    async def _ask(self, *command: object) -> Any:
-        from redis import RedisError
+    async def _ask(self, command: str, *arguments: object) -> Any:
+        from redis import RedisError, ResponseError
 
-        if time.monotonic() < self._resting_until:
+        if time.monotonic() < self._resting_until[command]:
             return None
         try:
-            answer = await self._redis.execute_command(*command)
+            answer = await self._redis.execute_command(command, *arguments)
         except (RedisError, OSError) as error:
-            if not self._reported:
-                log.warning("cannot use the response cache in Redis (%s); models run for every request", error)
-            self._reported, self._resting_until = True, time.monotonic() + REDIS_REST_S
+            if not self._failing:
+                log.warning("cannot use the response cache in Redis (%s); models run for what it lacks", error)
+            # A Redis that refuses writes still has its entries.
+            failed = [command] if isinstance(error, ResponseError) else list(self._resting_until)
+            self._failing.update(failed)
+            self._resting_until |= dict.fromkeys(failed, time.monotonic() + REDIS_REST_S)
+            with contextlib.suppress(RedisError, OSError):  # after a failover, only new ones reach the primary
+                await self._redis.connection_pool.disconnect(inuse_connections=False)
             return None
-        self._reported = False
+        self._failing.discard(command)
         return answer
