@@ -10,7 +10,7 @@ from inferbus.bus.nats import NatsBus, subjects
 from inferbus.caller import Caller
 from inferbus.errors import Code, InferError
 from inferbus.memory.pool import Pool
-from inferbus.memory.segments import Handle, Lease
+from inferbus.memory.segments import Handle
 from inferbus.messages import Reply, Request
 from inferbus.tensors import Tensor
 
@@ -114,7 +114,7 @@ async def test_the_neighbours_of_an_entry_with_no_number_are_served(caller, publ
 
 async def test_a_handle_that_only_announces_a_size_takes_no_room(nats):
     await (bus := NatsBus(nats.url, pool := Pool(2**20))).connect()
-    (handle := Handle("nobody", b"key", 2**20)).lease = Lease()
+    handle = Handle("nobody", b"key", 2**20)
     fetching = asyncio.ensure_future(bus.fetch([Tensor("X", "UINT8", (2**20,), handle)]))
     await bus.backlog("m")
     await asyncio.sleep(0.1)

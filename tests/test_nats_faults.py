@@ -1,6 +1,7 @@
 """What only the NATS bus can lose: callers, replies, queues and tensors."""
 
 import asyncio
+import gc
 
 import nats as nats_py
 import pytest
@@ -12,7 +13,7 @@ from inferbus.bus.nats.direct import DirectClient
 from inferbus.caller import Caller
 from inferbus.errors import Code
 from inferbus.memory.pool import Pool
-from inferbus.memory.segments import Handle, Lease
+from inferbus.memory.segments import Handle
 from inferbus.messages import Reply, Request
 from inferbus.tensors import Tensor
 
@@ -91,7 +92,6 @@ async def test_a_request_that_vanishes_from_its_queue_is_sent_again(connect, del
 @pytest.mark.parametrize("losses", [1, 2])
 async def test_a_request_whose_output_is_lost_with_its_owner_runs_once_more(connect, deliveries, losses):
     call, lost = ask(await connect()), Reply([Tensor("Y", "UINT8", (9,), Handle("gone", b"key", 9))], 1)
-    lost.outputs[0].data.lease = Lease()
     (await deliveries.get()).respond(lost)
     (again := await deliveries.get()).respond(lost if losses == 2 else ANSWER)
     reply = await call
@@ -118,17 +118,23 @@ async def test_a_stream_is_cancelled_once_a_response_cannot_be_sent(nats, connec
     assert (error.code, delivery.cancelled) == (Code.UNAVAILABLE, True)
 
 
-async def test_memory_that_two_workers_have_read_is_not_filled_again(nats, connect, deliveries, raw):
+@pytest.mark.parametrize("ending", ["answered", "cancelled"])
+async def test_a_workers_mapping_keeps_its_bytes_however_the_request_ends(nats, connect, deliveries, ending):
     await (bus := NatsBus(nats.url, pool := Pool())).connect()
-    data = pool.share(bytes(2**18))
-    call = asyncio.ensure_future(Caller(bus).wait_for(Request("m", [Tensor("X", "UINT8", (2**18,), data)])))
-    (tensor,) = (delivery := await deliveries.get()).request.inputs
-    await (await connect()).fetch([tensor])  # a worker on this host, which is still running it
-    await raw.request(subjects.tensor_reads(tensor.data.owner), wire.pack(wire.ChunkRequest(tensor.data.key, 0, 9)))
-    delivery.respond(ANSWER)
-    await call
+    tensor = Tensor("X", "UINT8", (2**18,), pool.share(b"a" * 2**18, ""))
+    call = asyncio.ensure_future(Caller(bus).wait_for(Request("m", [tensor])))
+    delivery = await deliveries.get()
+    (kept,) = await (await connect()).fetch(delivery.request.inputs)  # a worker on this host, which still runs it
+    await (await connect()).fetch(delivery.request.inputs)  # and one that has finished
+    delivery.respond(ANSWER) if ending == "answered" else call.cancel()
+    await asyncio.wait([call])
+    del tensor, call
+    while pool.leased_bytes:
+        gc.collect()
+        await asyncio.sleep(0.02)
+    pool.share(b"b" * 2**18, "")
     await bus.close()
-    assert not data.lease.reusable
+    assert bytes(kept.view()) == b"a" * 2**18
 
 
 async def test_a_subscription_that_is_given_up_loses_nothing_that_nats_sent_to_it(nats, raw):

@@ -65,9 +65,9 @@ class Place(NamedTuple):
     start: int
     part: Part
 
-    def read(self, pool: Pool) -> memoryview | Shared:
+    def read(self, pool: Pool, tenant: str | None = None) -> memoryview | Shared:
         size = self.part.size
-        data = pool.allocate(size) if size >= SHARE_FROM_BYTES else memoryview(bytearray(size))
+        data = pool.allocate(size, tenant) if size >= SHARE_FROM_BYTES else memoryview(bytearray(size))
         self.memory.read_into(data.view() if isinstance(data, Shared) else data, self.start)
         return data
 

@@ -10,6 +10,7 @@ import msgspec
 
 from inferbus import flow
 from inferbus.bus.base import Bus, timed_out
+from inferbus.context import tenant_in
 from inferbus.errors import Code, InferError
 from inferbus.messages import Reply, Request, sequence_of
 from inferbus.tasks import spawn
@@ -177,7 +178,7 @@ class Call:
         while replies:
             reply = replies.popleft()
             try:
-                reply.outputs = await self._caller.bus.fetch(reply.outputs)
+                reply.outputs = await self._caller.bus.fetch(reply.outputs, tenant_in(self._request.parameters))
             except InferError as error:
                 self.abort(error)
                 return

@@ -76,7 +76,7 @@ class ReplyEntry(Numbered, array_like=True):
     outputs: list[Tensor]
     version: int = 0
     loan: Key | None = None  # by which the reader gives the large outputs back
-    inputs_free: bool = False  # nothing still reads the request's shared tensors
+    reserved: bool = False
     compute: Compute = NO_COMPUTE
     index: int = 0  # how many replies to this request came before
     final: bool = True
@@ -93,7 +93,7 @@ class ChunkRequest(Struct, array_like=True):
 
 class Release(Struct, array_like=True):
     loan: Key
-    reusable: bool
+    reserved: bool = False
 
 
 def _inline(value: Any) -> memoryview:
@@ -164,9 +164,7 @@ def read_request(model: str, raw: Raw) -> tuple[int, Request | InferError]:
     return entry.number, request
 
 
-def pack_reply(
-    number: int, reply: Reply, outputs: list[Tensor], loan: bytes | None, inputs_free: bool, index: int = 0
-) -> bytes:
+def pack_reply(number: int, reply: Reply, outputs: list[Tensor], loan: bytes | None, index: int = 0) -> bytes:
     failure = None if reply.error is None else Failure(reply.error.code, reply.error.message)
     return pack(
         ReplyEntry(
@@ -175,7 +173,7 @@ def pack_reply(
             outputs,
             reply.version,
             loan,
-            inputs_free,
+            False,
             reply.compute,
             index,
             reply.final,

@@ -60,7 +60,7 @@ def fuzz_wire(data):
                     raise request
                 use(request.inputs)
             except InferError as error:
-                wire.pack_reply(number, Reply.failure(error), [], None, False)
+                wire.pack_reply(number, Reply.failure(error), [], None)
 
 
 def http_seeds():
@@ -84,7 +84,7 @@ def wire_seeds():
             request = Request("m", [Tensor("X", datatype, (1, 2), data)], 1, ("Y",), "a", {"p": 1})
             entries = (
                 wire.pack_request(1, request, request.inputs),
-                wire.pack_reply(1, Reply([]), request.inputs, b"k", True),
+                wire.pack_reply(1, Reply([]), request.inputs, b"k"),
             )
             yield wire.pack_envelope("me", entries)
 

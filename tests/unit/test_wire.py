@@ -36,16 +36,16 @@ def test_version_1_reads_as_documented_and_ignores_later_fields():
 def test_version_1_writes_as_documented():
     reply = Reply([Tensor("Y", "UINT8", (2,), b"ab")], 3, parameters={"a": 1})
     failure = Reply.failure(InferError(Code.NOT_FOUND, "why"))
-    entries = [wire.pack_reply(number, each, each.outputs, None, True) for number, each in enumerate([reply, failure])]
+    entries = [wire.pack_reply(number, each, each.outputs, None) for number, each in enumerate([reply, failure])]
     version, sender, (answered, failed), *_ = msgpack.unpackb(wire.pack_envelope("me", entries))
     assert (version, sender) == (1, "me")
-    assert answered[:7] == [0, None, [["Y", "UINT8", [2], b"ab"]], 3, None, True, [0, 0, 0]]
+    assert answered[:7] == [0, None, [["Y", "UINT8", [2], b"ab"]], 3, None, False, [0, 0, 0]]
     assert answered[7:11] == [0, True, False, {"a": 1}]
     assert failed[:3] == [1, [5, "why"], []]
 
 
 def test_a_small_part_of_shared_memory_travels_as_its_bytes():
-    part = Pool().share(b"abcdef").part(2, 3)
+    part = Pool().share(b"abcdef", "").part(2, 3)
     assert msgpack.unpackb(wire.pack(Tensor("X", "UINT8", (3,), part)))[3] == b"cde"
 
 

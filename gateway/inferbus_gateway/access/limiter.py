@@ -37,7 +37,6 @@ class Account:
     purses: list[Purse] = field(default_factory=list)
     record: object = None  # of the model, when the next two were read from it
     max_rows: int = 1
-    names_tenant: bool = True  # to the worker
     requests: int = 0
     rows: int = 0
     refusals: Counter[str] = field(default_factory=Counter)

@@ -10,13 +10,12 @@ from urllib.parse import quote
 from inferbus.caller import Call, OnEnd
 from inferbus.errors import InferError, OverLimitError, invalid, quoted
 from inferbus.messages import TENANT, TENANTS_SEQUENCE_IDS, Parameters, Reply, Request, SequenceId
-from inferbus.registry.records import ModelRecord, VersionRecord
+from inferbus.registry.records import ModelRecord
 from inferbus_gateway.access.accounts import Accounts
 from inferbus_gateway.access.identity import Identity
 from inferbus_gateway.access.keyring import Keyring, revoked
 from inferbus_gateway.access.limiter import Account, Limiter, Waiter
 from inferbus_gateway.context import as_infer_error
-from inferbus_gateway.descriptions import is_decoupled
 
 OnReply = Callable[[Reply], None]
 Start = Callable[[OnReply, OnEnd | None], Call]
@@ -53,7 +52,7 @@ class Tenancy:
             account.tenant.on_end = partial(limiter.leave, account.tenant.slots)
         if request.parameters:
             on_reply = _confine(request.parameters, account, model, on_reply)
-        elif account.names_tenant:  # any parameter costs a worker time
+        else:
             request.parameters = {TENANT: identity.tenant}
         rows = 1
         if request.inputs and (shape := request.inputs[0].shape) and shape[0] > 1:
@@ -200,10 +199,3 @@ def _read_record(account: Account, model: ModelRecord) -> None:
     configs = [version.config for version in model.versions.values()]
     account.record = model
     account.max_rows = max([1, *(config.get("max_batch_size", 0) for config in configs)])
-    account.names_tenant = any(map(_tells_tenants_apart, model.versions.values()))
-
-
-def _tells_tenants_apart(version: VersionRecord) -> bool:
-    """Its worker does so in the cache, and when a batch that cannot be rerun fails."""
-    config = version.config
-    return is_decoupled(config) or version.runs_once or "ensemble_scheduling" in config or "response_cache" in config

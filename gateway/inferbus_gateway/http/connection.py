@@ -199,14 +199,15 @@ class HttpConnection(asyncio.BufferedProtocol):
         self._head, self._usual_head = head, None
         if head.length > self.context.limits.request_bytes:
             raise too_large(f"{head.length} bytes", self.context.limits.request_bytes)
+        exchange = Exchange(self, head, b"")
         if head.chunked or head.length >= SHARE_FROM_BYTES:
-            self._screen(Exchange(self, head, b""))
+            self._screen(exchange)
         if head.chunked:
             self._chunked = ChunkedBody()
         elif head.length >= SHARE_FROM_BYTES:
             json_length = head.headers.get(JSON_LENGTH, b"")
             padding = -int(json_length[-18:]) % _ALIGNMENT if json_length.isdigit() else 0  # aligns the first tensor
-            whole, self._charge = self.context.pool.allocate_unfilled(padding + head.length)
+            whole, self._charge = self.context.pool.allocate_unfilled(padding + head.length, exchange.identity.tenant)
             self._large = whole.part(padding, head.length)
             view, begun = self._large.view(), self._unread[: head.length]
             self._charge(len(begun))

@@ -114,8 +114,8 @@ class Bus(Protocol):
     async def consume(self, model: str, window: int, on_delivery: Callable[[Delivery], None]) -> Consumer:
         """Take a model's requests in order, holding about `window` at a time, and as many background ones."""
 
-    async def fetch(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Give the same tensors with their handles replaced by readable data."""
+    async def fetch(self, tensors: Sequence[Tensor], tenant: str | None = None) -> list[Tensor]:
+        """Give the same tensors with their handles replaced by readable data, in memory that is `tenant`'s."""
 
     async def backlog(self, model: str) -> int:
         """How much waits for a model that no worker has taken."""

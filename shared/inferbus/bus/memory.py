@@ -53,7 +53,7 @@ class MemoryBus:
         queues = (each.setdefault(model, _Queue()) for each in (self._queues, self._background))
         return _Consumers(*(_Consumer(queue, window, on_delivery) for queue in queues))
 
-    async def fetch(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+    async def fetch(self, tensors: Sequence[Tensor], tenant: str | None = None) -> list[Tensor]:
         return list(tensors)
 
     async def backlog(self, model: str) -> int:

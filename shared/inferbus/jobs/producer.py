@@ -67,7 +67,7 @@ class Producer:
             return (await self._ask("add", block, questions.Status, TIMEOUT_S + size / SLOWEST_BYTES_A_S)).job
         finally:
             if loan is not None:
-                loan.end(reusable=False)
+                loan.end()
 
     async def status(self, job_id: str) -> Job:
         return (await self._ask("status", questions.Named(job_id), questions.Status)).job
@@ -102,8 +102,9 @@ class Producer:
 
     async def _fetched(self, page: questions.Results) -> list[bytes]:
         answers = await questions.fetched(self._bus, page.answers)
-        for lender in {each.owner for each in page.answers if isinstance(each, Handle)} if page.loan else ():
-            self._bus.link.post(tensor_releases(lender), wire.pack((page.loan, False)))
+        if page.loan:
+            for lender in {each.owner for each in page.answers if isinstance(each, Handle)}:
+                self._bus.link.post(tensor_releases(lender), wire.pack(wire.Release(page.loan)))
         return answers
 
     async def _ask(self, action: str, fields: object, kind: type[T], timeout_s: float = TIMEOUT_S) -> T:

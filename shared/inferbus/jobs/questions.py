@@ -6,9 +6,9 @@ from msgspec import Meta, Raw, Struct
 
 from inferbus.bus.base import Bus
 from inferbus.jobs.records import DEFAULT_KEEP_S, Job
-from inferbus.memory.segments import Handle, Key, Lease
+from inferbus.memory.segments import Handle, Key
 from inferbus.messages import Parameters
-from inferbus.tensors import Data, Tensor, attach_lease
+from inferbus.tensors import Data, Tensor
 from inferbus.wire import Failure
 
 MAX_ADDED_ROWS = 4096
@@ -83,5 +83,4 @@ def as_tensors(values: "list[Packed] | list[bytes]") -> list[Tensor]:
 
 
 async def fetched(bus: Bus, values: list[Packed]) -> list[bytes]:
-    attach_lease(tensors := as_tensors(values), Lease())
-    return [bytes(tensor.view()) for tensor in await bus.fetch(tensors)]
+    return [bytes(tensor.view()) for tensor in await bus.fetch(as_tensors(values))]

@@ -9,43 +9,51 @@ from typing import NamedTuple
 
 from inferbus.errors import Code, InferError
 from inferbus.host import usable_memory_bytes
-from inferbus.memory.segments import Segment, Shared
+from inferbus.memory.segments import Readers, Segment, Shared
 
 SHARE_FROM_BYTES = 128 * 1024  # smaller tensors are cheaper to copy
 MAX_IDLE_BYTES = 256 * 2**20
+POISON_VARIABLE = "INFERBUS_POISON_TENSORS"  # overwrites released blocks, so that a late reader shows at once
+POISON = 0xDB
 
 
 class _Block(NamedTuple):
     fd: int
     mapping: mmap.mmap
+    tenant: str | None
 
 
 class Pool:
-    """Thread-safe: a lease ends on whichever thread drops it."""
+    """A block only ever holds one tenant's tensors. With None for the tenant, it is used once.
+
+    Thread-safe: a lease ends on whichever thread drops it.
+    """
 
     def __init__(self, limit_bytes: int | None = None) -> None:
         self.limit_bytes = limit_bytes or usable_memory_bytes() // 2
         self.leased_bytes = 0
         self._idle: list[_Block] = []  # most recently used last
         self._idle_bytes = 0
+        self._poisons = bool(os.environ.get(POISON_VARIABLE))
         self._lock = threading.RLock()  # the garbage collector may end a lease while it is held
 
-    def allocate(self, length: int) -> Shared:
-        shared, charge = self.allocate_unfilled(length)
+    def allocate(self, length: int, tenant: str | None) -> Shared:
+        shared, charge = self.allocate_unfilled(length, tenant)
         charge(length)
         return shared
 
-    def allocate_unfilled(self, length: int) -> tuple[Shared, Callable[[int], None]]:
+    def allocate_unfilled(self, length: int, tenant: str | None) -> tuple[Shared, Callable[[int], None]]:
         """Also give what to tell of each piece as it is filled. A client that only announces a size takes no room."""
         capacity, charged = max(1 << (length - 1).bit_length(), mmap.PAGESIZE), [0]
         with self._lock:
             self._check_room(length)
-            block = self._take_idle(capacity) or _create_block(capacity)
-        segment = Segment(block.fd, block.mapping, partial(self._put_back, block, charged))
+            block = self._take_idle(capacity, tenant) or _create_block(capacity, tenant)
+        readers = Readers(partial(self._put_back, block, length))
+        segment = Segment(block.fd, block.mapping, partial(self._uncharge, charged), readers)
         return Shared(segment, 0, length), partial(self._charge, charged)
 
-    def share(self, data: bytes | memoryview) -> Shared:
-        shared = self.allocate(len(data))
+    def share(self, data: bytes | memoryview, tenant: str | None) -> Shared:
+        shared = self.allocate(len(data), tenant)
         shared.view()[:] = data
         return shared
 
@@ -55,6 +63,10 @@ class Pool:
             self.leased_bytes += length
             charged[0] += length
 
+    def _uncharge(self, charged: list[int]) -> None:
+        with self._lock:
+            self.leased_bytes -= charged[0]
+
     def _check_room(self, length: int) -> None:
         if self.leased_bytes + length > self.limit_bytes:
             raise InferError(
@@ -63,20 +75,21 @@ class Pool:
                 "tensor memory are in use; retry later, or raise --tensor-memory-bytes",
             )
 
-    def _take_idle(self, capacity: int) -> _Block | None:
+    def _take_idle(self, capacity: int, tenant: str | None) -> _Block | None:
         for block in self._idle[::-1]:
-            if len(block.mapping) == capacity and block in self._idle:
+            if len(block.mapping) == capacity and block.tenant == tenant and block in self._idle:
                 self._idle.remove(block)
                 self._idle_bytes -= capacity
                 return block
         return None
 
-    def _put_back(self, block: _Block, charged: list[int], reusable: bool) -> None:
+    def _put_back(self, block: _Block, length: int, released: bool) -> None:
+        if not released or block.tenant is None or len(block.mapping) > MAX_IDLE_BYTES:
+            os.close(block.fd)
+            return
+        if self._poisons:
+            block.mapping[:length] = bytes([POISON]) * length
         with self._lock:
-            self.leased_bytes -= charged[0]
-            if not reusable or len(block.mapping) > MAX_IDLE_BYTES:
-                os.close(block.fd)
-                return
             self._idle.append(block)
             self._idle_bytes += len(block.mapping)
             while self._idle_bytes > MAX_IDLE_BYTES:
@@ -85,12 +98,12 @@ class Pool:
                 os.close(oldest.fd)
 
 
-def _create_block(capacity: int) -> _Block:
+def _create_block(capacity: int, tenant: str | None) -> _Block:
     fd = None
     try:
         fd = os.memfd_create("inferbus-tensor")
         os.ftruncate(fd, capacity)
-        return _Block(fd, mmap.mmap(fd, capacity))
+        return _Block(fd, mmap.mmap(fd, capacity), tenant)
     except OSError as error:
         if fd is not None:
             os.close(fd)

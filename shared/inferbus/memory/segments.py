@@ -1,12 +1,14 @@
-"""Leases on shared memory.
+"""Shared memory, and who may still read it.
 
-A lease ends when its last reference goes, and every view of a segment is such a reference. So memory is never
-reused under a reader in this process. A reader elsewhere that may not have finished is reported with `spoil`.
+A block is filled again only once every reader has let go of it. In this process, each view is a reference that keeps
+its segment alive. Another process counts as a reader from the moment it is given the descriptor until it says that it
+has finished. So a path that forgets to say so costs an allocation, and never an answer.
 """
 
 import mmap
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
@@ -16,24 +18,49 @@ from msgspec import Meta, Struct
 Token = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_-]{1,64}(\.[A-Za-z0-9_-]{1,64})?\Z")]
 Key = Annotated[bytes, Meta(min_length=1, max_length=64)]
 
+OnEnd = Callable[[bool], object]  # told whether every reader released the memory
+
+_forks = 0
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+os.register_at_fork(before=_count_fork)
+
 
 class Lease:
-    __slots__ = ("__weakref__", "_on_end", "_parent", "reusable")
+    """Ends when its last reference goes, on whichever thread drops it."""
 
-    def __init__(self, on_end: Callable[[bool], object] | None = None, parent: "Lease | None" = None) -> None:
-        self.reusable = True
+    __slots__ = ("_on_end",)
+
+    def __init__(self, on_end: Callable[[], object]) -> None:
         self._on_end = on_end
-        self._parent = parent
-
-    def spoil(self) -> None:
-        """Have the owner discard this memory instead of filling it again."""
-        self.reusable = False
-        if self._parent is not None:
-            self._parent.spoil()
 
     def __del__(self) -> None:
-        if self._on_end is not None:
-            self._on_end(self.reusable)
+        self._on_end()
+
+
+class Readers:
+    """The other processes that hold a segment's memory. Whoever waits for their releases keeps this alive."""
+
+    __slots__ = ("_count", "_forks", "_on_end")
+
+    def __init__(self, on_end: OnEnd) -> None:
+        self._count = 0
+        self._forks = _forks
+        self._on_end = on_end
+
+    def add(self) -> None:
+        self._count += 1
+
+    def release(self) -> None:
+        self._count -= 1
+
+    def __del__(self) -> None:
+        self._on_end(not self._count and self._forks == _forks)  # a forked child reads whatever was mapped
 
 
 class _LeasedBytes(np.ndarray):
@@ -41,25 +68,29 @@ class _LeasedBytes(np.ndarray):
 
 
 class Segment(Lease):
-    """A lease on a memfd."""
+    """This process's lease on a memfd."""
 
-    __slots__ = ("_mapping", "fd")
+    __slots__ = ("_fd", "_mapping", "readers")
 
-    def __init__(
-        self, fd: int, mapping: mmap.mmap | None, on_end: Callable[[bool], object], parent: Lease | None = None
-    ) -> None:
-        super().__init__(on_end, parent)
-        self.fd = fd
+    def __init__(self, fd: int, mapping: mmap.mmap | None, on_dropped: Callable[[], object], readers: Readers) -> None:
+        super().__init__(on_dropped)
+        self.readers = readers
+        self._fd = fd
         self._mapping = mapping
 
     @classmethod
-    def received(cls, fd: int, parent: Lease | None = None) -> "Segment":
+    def received(cls, fd: int, on_end: OnEnd = lambda _released: None) -> "Segment":
         """Take over a descriptor from another process. Writes to its views stay in this one."""
-        return cls(fd, None, lambda _reusable: os.close(fd), parent)
+        return cls(fd, None, partial(os.close, fd), Readers(on_end))
+
+    def export_fd(self) -> int:
+        """The only way to the descriptor, so that no process gets it uncounted."""
+        self.readers.add()
+        return self._fd
 
     def view(self, offset: int, length: int) -> memoryview:
         if self._mapping is None:
-            self._mapping = mmap.mmap(self.fd, 0, access=mmap.ACCESS_COPY)
+            self._mapping = mmap.mmap(self._fd, 0, access=mmap.ACCESS_COPY)
         leased = _LeasedBytes(length, np.uint8, self._mapping, offset)
         leased.lease = self
         return leased.data
@@ -69,10 +100,10 @@ class Shared:
     """Bytes in shared memory that this process can map."""
 
     # Not a dataclass: the wire encoder would pack its fields instead of asking for its bytes.
-    __slots__ = ("lease", "length", "offset")
+    __slots__ = ("length", "offset", "segment")
 
-    def __init__(self, lease: Segment, offset: int, length: int) -> None:
-        self.lease = lease
+    def __init__(self, segment: Segment, offset: int, length: int) -> None:
+        self.segment = segment
         self.offset = offset
         self.length = length
 
@@ -80,10 +111,10 @@ class Shared:
         return self.length
 
     def view(self) -> memoryview:
-        return self.lease.view(self.offset, self.length)
+        return self.segment.view(self.offset, self.length)
 
     def part(self, start: int, length: int) -> "Shared":
-        return Shared(self.lease, self.offset + start, length)
+        return Shared(self.segment, self.offset + start, length)
 
 
 def view_of(data: bytes | memoryview | Shared) -> bytes | memoryview:
@@ -97,7 +128,7 @@ class Handle(Struct, array_like=True, dict=True):
     key: Key
     length: Annotated[int, Meta(gt=0, lt=2**62)]
     if TYPE_CHECKING:
-        lease: Lease = Lease()  # set by the receiver; no part of a message
+        lease: Lease | None = None  # keeps a reply's loan open; no part of a message
 
     def __len__(self) -> int:
         return self.length

@@ -15,7 +15,6 @@ from inferbus import logs
 from inferbus.bus.base import Delivery
 from inferbus.bus.local import LocalDelivery
 from inferbus.errors import Code, InferError, quoted
-from inferbus.memory.segments import Handle
 from inferbus.messages import Reply, Request, sequence_of
 from inferbus.registry.rollouts import Rollout
 from inferbus_workers.backends.tracebacks import WITHHELD
@@ -99,7 +98,6 @@ class Canary:
             self._tried(attempt, reply)
 
         attempt = LocalDelivery(_copy_of(request), partial(_compare, pair, tried) if pair else tried)
-        _keep_from_reuse(request)
         self._shadows += 1
         self._trying[attempt] = None, began_at
         self.candidate.submit(attempt)
@@ -139,7 +137,6 @@ class Canary:
 
     def _give_up(self, attempt: Delivery, error: InferError | None) -> None:
         delivery, _ = self._forget(attempt)
-        _keep_from_reuse(attempt.request)
         attempt.mark_cancelled()
         if delivery is not None:
             (self._default() or self.stable).submit(Relay(delivery, partial(self._answered_instead, error, delivery)))
@@ -183,10 +180,3 @@ def _compare(pair: Pair, pass_on: Callable[[Reply], None], reply: Reply) -> None
 def _copy_of(request: Request) -> Request:
     """A version may reshape the inputs that it is given."""
     return msgspec.structs.replace(request, inputs=[copy.copy(tensor) for tensor in request.inputs])
-
-
-def _keep_from_reuse(request: Request) -> None:
-    """The candidate may still be reading the sender's memory when the sender gets its answer."""
-    for tensor in request.inputs:
-        if isinstance(tensor.data, Handle) and (lease := getattr(tensor.data, "lease", None)):
-            lease.spoil()

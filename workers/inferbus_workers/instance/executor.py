@@ -1,12 +1,12 @@
 """Runs one batch in an instance process: from frames to arrays, through the backend, and back."""
 
 import time
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 from inferbus.arrays import Array, from_array, to_array
+from inferbus.context import tenant_in
 from inferbus.errors import Code, InferError, quoted, sendable
 from inferbus.memory.pool import Pool
 from inferbus.memory.segments import Segment
@@ -49,7 +49,7 @@ class Executor:
             self._execute = SplittingBackend(spec.name, self._execute, may_rerun=not runs_once).execute
 
     def run(self, tasks: list[Task], fds: list[int]) -> None:
-        watched = _map_inputs(tasks, fds) if fds else ()
+        released = _map_inputs(tasks, fds) if fds else ()
         outputs: list[Segment] = []
         try:
             results = self._run(tasks, outputs)
@@ -58,15 +58,14 @@ class Executor:
             self.line.send(Fatal(sendable(str(error))))
             return
         tasks.clear()
-        # A model that keeps an input keeps its memory, which the sender must then not fill again.
-        results.retained = tuple(index for index, segment in enumerate(watched) if segment()) if fds else ()
+        results.released = tuple(released)  # not the inputs that the model has kept
         self.line.send(results, outputs)
 
-    def encode(self, wanted: Sequence[str], answer: Arrays | InferError, lent: list[Segment]) -> list[Tensor] | Failure:
+    def encode(self, task: Task, answer: Arrays | InferError, lent: list[Segment]) -> list[Tensor] | Failure:
         if isinstance(answer, InferError):
             return Failure.of(answer)
         try:
-            return to_tensors(wanted, answer, self.pool, lent)
+            return to_tensors(task.outputs, answer, self.pool, tenant_in(task.parameters), lent)
         except InferError as error:
             code = error.code if error.code is Code.UNAVAILABLE else Code.INTERNAL  # never the caller's mistake
             return Failure(code, error.message)
@@ -85,7 +84,7 @@ class Executor:
                 if task.members:
                     self._note_bundle(done, index, task, answers[first : first + len(task.members)], lent)
                 elif type(answer) is dict and not self._decoupled:
-                    done.results[index] = self.encode(task.outputs, answer, lent)
+                    done.results[index] = self.encode(task, answer, lent)
                 else:
                     self._note_unusual(done, index, task, items[first], answer, lent)
         except DeviceLost:
@@ -122,7 +121,7 @@ class Executor:
         self, done: Results, index: int, task: Task, item: Item, answer: Answer, lent: list[Segment]
     ) -> None:
         if not isinstance(answer, Later):
-            done.results[index] = self.encode(task.outputs, answer, lent)
+            done.results[index] = self.encode(task, answer, lent)
         if type(answer) is WithParameters:
             done.parameters = (done.parameters or {}) | {task.number: answer.parameters}
         if isinstance(item.stream, ResponseStream):
@@ -134,7 +133,7 @@ class Executor:
         if (tensors := _joined_answers(task.outputs, answers)) is not None:
             done.results[index] = tensors
         else:
-            each = [self.encode(task.outputs, answer, lent) for answer in answers]
+            each = [self.encode(task, answer, lent) for answer in answers]
             done.apart = (done.apart or {}) | {task.number: each}
 
     def _failed(self, items: list[Item], error: Exception) -> Results:
@@ -179,8 +178,15 @@ def _joined_answers(wanted: Sequence[str], answers: Sequence[Any]) -> list[Tenso
     return tensors if wanted or all(isinstance(answer, dict) for answer in answers) else None
 
 
-def _map_inputs(tasks: list[Task], fds: list[int]) -> Sequence[weakref.ref[Segment]]:
-    segments = [Segment.received(fd) for fd in fds]
+def _map_inputs(tasks: list[Task], fds: list[int]) -> Sequence[int]:
+    """Give a list that each descriptor's index joins once nothing reads its memory."""
+    released: list[int] = []
+
+    def on_end(index: int, unread: bool) -> None:
+        if unread:
+            released.append(index)
+
+    segments = [Segment.received(fd, partial(on_end, index)) for index, fd in enumerate(fds)]
     for task in tasks:
         resolve_references(task.inputs, segments)
-    return [weakref.ref(segment) for segment in segments]
+    return released

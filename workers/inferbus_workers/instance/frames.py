@@ -87,7 +87,7 @@ class Stalled(_Frame):
 
 class Release(_Frame):
     lease: int  # descriptors from an instance are numbered as they come
-    reusable: bool
+    unread: bool  # no process reads its memory any more
 
 
 class Configure(_Frame):
@@ -125,7 +125,7 @@ class Results(_Frame):
     results: list[list[Tensor] | Failure]
     compute: Compute = NO_COMPUTE
     failure: Failure | None = None  # of the batch as a whole
-    retained: tuple[int, ...] = ()  # the inputs' descriptors that the model still uses
+    released: tuple[int, ...] = ()  # the inputs' descriptors that the model has let go of
     rescheduled: tuple[int, ...] = ()  # the tasks that are to run again, by their index
     parameters: dict[int, Parameters] | None = None  # of the responses that have any, by their task's number
     apart: dict[int, list[list[Tensor] | Failure]] | None = None  # of the bundles whose answers are not alike
@@ -200,7 +200,7 @@ def pack_frame(frame: Frame, segments: Sequence[Segment], fd_socket: socket.sock
     """Send the frame's descriptors now, and give the bytes that must follow them."""
     body = wire.pack(frame)
     for start in range(0, len(segments), _FDS_PER_MESSAGE) if segments else ():
-        socket.send_fds(fd_socket, [b"."], [segment.fd for segment in segments[start : start + _FDS_PER_MESSAGE]])
+        socket.send_fds(fd_socket, [b"."], [each.export_fd() for each in segments[start : start + _FDS_PER_MESSAGE]])
     return _HEADER.pack(len(body), len(segments)) + body
 
 
@@ -220,26 +220,28 @@ def split_frames(buffer: bytearray, fd_socket: socket.socket) -> Iterator[tuple[
         yield frame, fds
 
 
-def to_tensors(names: Sequence[str], arrays: Mapping[str, Array], pool: Pool, segments: list[Segment]) -> list[Tensor]:
+def to_tensors(
+    names: Sequence[str], arrays: Mapping[str, Array], pool: Pool, tenant: str | None, segments: list[Segment]
+) -> list[Tensor]:
     tensors = []
     for name in names:
         if name in arrays:
             tensor = from_array(name, arrays[name])
             if len(tensor.data) >= SHARE_FROM_BYTES:
-                tensor = by_reference(tensor, pool, segments)
+                tensor = by_reference(tensor, pool, tenant, segments)
             elif type(tensor.data) is memoryview:  # a view of an input would look like one that is kept
                 tensor.data = bytes(tensor.data)
             tensors.append(tensor)
     return tensors
 
 
-def by_reference(tensor: Tensor, pool: Pool, segments: list[Segment]) -> Tensor:
+def by_reference(tensor: Tensor, pool: Pool, tenant: str | None, segments: list[Segment]) -> Tensor:
     """Leave large data in shared memory, and append its segment to those that go ahead of the frame."""
     if len(tensor.data) < SHARE_FROM_BYTES:
         return tensor
-    shared = tensor.data if isinstance(tensor.data, Shared) else pool.share(tensor.view())
+    shared = tensor.data if isinstance(tensor.data, Shared) else pool.share(tensor.view(), tenant)
     handle = Handle("frame", _PLACE.pack(len(segments), shared.offset), shared.length)
-    segments.append(shared.lease)
+    segments.append(shared.segment)
     return Tensor(tensor.name, tensor.datatype, tensor.shape, handle)
 
 

@@ -6,7 +6,6 @@ import itertools
 import json
 import logging
 import math
-import os
 import socket
 import time
 from collections.abc import Callable, Sequence
@@ -15,6 +14,7 @@ from typing import Any, cast
 
 import msgspec
 
+from inferbus.context import tenant_in
 from inferbus.errors import Code, InferError, LoadError
 from inferbus.memory.pool import SHARE_FROM_BYTES, Pool
 from inferbus.memory.segments import Segment
@@ -110,12 +110,10 @@ class Lane(asyncio.Protocol):
             self.send(frames.Crowded())
 
     def give(self, answer: frames.Answer) -> None:
-        """Send an answer whose memory the model may keep for ever."""
+        """Send an answer whose memory the model may keep for ever, and so never releases."""
         segments: list[Segment] = []
         with contextlib.suppress(InferError):  # with no memory to share, they go by value
-            answer.outputs = [frames.by_reference(tensor, self._pool, segments) for tensor in answer.outputs]
-        for segment in segments:
-            segment.spoil()
+            answer.outputs = [frames.by_reference(tensor, self._pool, None, segments) for tensor in answer.outputs]
         self.send(answer, segments)
 
     def send(self, frame: frames.Frame, segments: Sequence[Segment] = ()) -> None:
@@ -155,16 +153,17 @@ class Lane(asyncio.Protocol):
             self._break(error)
 
     def _shared(self, task: Task) -> Task:
-        inputs = [frames.by_reference(tensor, self._pool, self._inputs) for tensor in task.inputs]
+        tenant = tenant_in(task.parameters)
+        inputs = [frames.by_reference(tensor, self._pool, tenant, self._inputs) for tensor in task.inputs]
         return msgspec.structs.replace(task, inputs=inputs)
 
     def _segments(self, fds: list[int]) -> list[Segment]:
-        return [Segment(fd, None, partial(self._release, fd, next(self._leases))) for fd in fds]
+        return [Segment.received(fd, partial(self._release, next(self._leases))) for fd in fds]
 
     def _receive(self, frame: frames.Frame, segments: Sequence[Segment]) -> None:
         if isinstance(frame, Results):
-            for index in frame.retained:
-                self._inputs[index].spoil()
+            for index in frame.released:
+                self._inputs[index].readers.release()
             if segments:
                 for result in itertools.chain(frame.results, *(frame.apart or {}).values()):
                     _resolve(result, segments)
@@ -209,10 +208,9 @@ class Lane(asyncio.Protocol):
         if self.turns.held:  # not at once, since this model may have another batch
             self._loop.call_soon(self.turns.retry_held)
 
-    def _release(self, fd: int, number: int, reusable: bool) -> None:
-        os.close(fd)
+    def _release(self, number: int, unread: bool) -> None:
         with contextlib.suppress(RuntimeError):  # a lease may end at any moment, even after the loop has closed
-            self._loop.call_soon_threadsafe(self.send, frames.Release(number, reusable))
+            self._loop.call_soon_threadsafe(self.send, frames.Release(number, unread))
 
     def _break(self, error: OSError) -> None:
         log.error("the line to a model's process failed: %s", error)

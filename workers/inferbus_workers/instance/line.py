@@ -117,6 +117,10 @@ class Line:
                     self._digest(count)
         return True
 
+    def _release(self, segment: Segment, unread: bool) -> None:
+        if unread:
+            segment.readers.release()
+
     def _digest(self, count: int) -> None:
         self._closed = not count
         self._buffer += self._scratch[:count]
@@ -134,7 +138,7 @@ class Line:
             elif isinstance(frame, frames.Crowded):
                 self.crowded = True
             elif isinstance(frame, frames.Release):
-                self._lent.pop(frame.lease).reusable = frame.reusable
+                self._release(self._lent.pop(frame.lease), frame.unread)
             elif isinstance(frame, Answer):
                 frames.resolve_references(frame.outputs, [Segment.received(fd) for fd in fds])
                 self._answers.get(frame.call, deque()).append(frame)

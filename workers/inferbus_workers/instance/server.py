@@ -21,7 +21,7 @@ class WorkerServer:
 
     def infer(self, request: Request, inputs: Arrays) -> "Call":
         lent: list[Segment] = []
-        request.inputs = frames.to_tensors(list(inputs), inputs, self._pool, lent)
+        request.inputs = frames.to_tensors(list(inputs), inputs, self._pool, None, lent)
         call = self._line.open_call()
         self._line.send(frames.Infer(call, request), lent)
         return Call(self._line, call)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from inferbus import flow
 from inferbus.errors import Code, InferError, quoted
@@ -16,7 +16,7 @@ from inferbus_workers.instance.line import Line
 MAX_AHEAD = 32 * 2**20  # for a thread that other requests need too
 LAST_CHANCE_S = 1
 
-Encode = Callable[[Sequence[str], Arrays | InferError, list[Segment]], list[Tensor] | Failure]
+Encode = Callable[[Task, Arrays | InferError, list[Segment]], list[Tensor] | Failure]
 
 
 class _Sender(threading.local):
@@ -34,7 +34,7 @@ class ResponseStream:
         self._line = line
         self._encode = encode
         self._number = task.number
-        self._outputs = task.outputs
+        self._task = Task(task.number, [], task.outputs, task.rows, task.id, task.parameters)  # without its memory
         self._batch_thread = threading.get_ident()
         self._sent = 0
         self._comes_again = False
@@ -49,7 +49,7 @@ class ResponseStream:
         if self.closed:
             return
         lent: list[Segment] = []
-        result = None if answer is None else self._encode(self._outputs, answer, lent)
+        result = None if answer is None else self._encode(self._task, answer, lent)
         self._sent += flow.cost_of(result if isinstance(result, list) else ())
         self._note_sender()
         self.closed = final

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from inferbus import credentials, logs
+from inferbus.memory.pool import POISON_VARIABLE
 from inferbus_workers.backends.base import BACKEND_VARIABLES, ModelSpec
 from inferbus_workers.environments.unpack import LIMIT_VARIABLE
 from inferbus_workers.sources.addresses import is_bucket, read_address
@@ -16,7 +17,7 @@ _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS
 _NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 _NO_CLUSTER = {"INFERBUS_CLUSTER_FILE": os.devnull}  # or a `Client` in a model would find the passwords of `up`
 _SETTINGS = ("INFERBUS_", "TRITONCACHE_")  # any of these may hold a password
-_PASSED_ON = (*BACKEND_VARIABLES, LIMIT_VARIABLE, *logs.VARIABLES)
+_PASSED_ON = (*BACKEND_VARIABLES, LIMIT_VARIABLE, POISON_VARIABLE, *logs.VARIABLES)
 
 _given: dict[str, str] = {}
 _servers_clouds = set(credentials.CLOUDS)  # whose credentials are the server's, and not its models'

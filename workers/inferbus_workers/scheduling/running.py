@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from inferbus import counters, logs
 from inferbus.bus.base import MAX_QUEUED, Bus, Delivery, queue_full
+from inferbus.context import tenant_in
 from inferbus.errors import Code, InferError, quoted
 from inferbus.messages import NO_COMPUTE, Compute, Reply
 from inferbus.tasks import spawn
@@ -124,7 +125,7 @@ class InstanceScheduler(ServedVersion):
             # Inputs whose owner is slow, or gone, must not keep other requests out.
             failure, timer = None, self._loop.call_later(SLOW_FETCH_S, job.delivery.leave_window)
             try:
-                job.task.inputs = await self._bus.fetch(job.task.inputs)
+                job.task.inputs = await self._bus.fetch(job.task.inputs, tenant_in(job.task.parameters))
             except InferError as error:
                 failure = error.with_traceback(None)
             timer.cancel()

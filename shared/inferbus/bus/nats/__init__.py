@@ -58,8 +58,8 @@ class NatsBus:
     def consumes(self, model: str) -> bool:
         return model in self._consumers and not self._consumers[model].leaving
 
-    async def fetch(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return await self._borrower.fetch(tensors)
+    async def fetch(self, tensors: Sequence[Tensor], tenant: str | None = None) -> list[Tensor]:
+        return await self._borrower.fetch(tensors, tenant)
 
     async def backlog(self, model: str) -> int:
         return await jetstream.backlog(self.link, model)

@@ -40,26 +40,28 @@ class Borrower:
     def close(self) -> None:
         self._handover.close()
 
-    async def fetch(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+    async def fetch(self, tensors: Sequence[Tensor], tenant: str | None) -> list[Tensor]:
         fetched = []
         for tensor in tensors:
-            data = await self._fetch(tensor.name, tensor.data) if isinstance(tensor.data, Handle) else tensor.data
+            data = tensor.data
+            if isinstance(data, Handle):
+                data = await self._fetch(tensor.name, data, tenant)
             fetched.append(Tensor(tensor.name, tensor.datatype, tensor.shape, data))
         return fetched
 
-    async def _fetch(self, name: str, handle: Handle) -> Shared:
+    async def _fetch(self, name: str, handle: Handle, tenant: str | None) -> Shared:
         if handle.owner == self._link.id:
             data = self._lender.find(handle.key)
         else:
-            data = await self._handover.receive(handle) or await self._copy(handle)
+            data = await self._handover.receive(handle) or await self._copy(handle, tenant)
         if data is None or data.length != handle.length:
             raise InferError(
                 Code.ABORTED, f"tensor {quoted(name)} was lost with the process that held it; retry the request"
             )
         return data
 
-    async def _copy(self, handle: Handle) -> Shared | None:
-        copy, charge = self._pool.allocate_unfilled(handle.length)
+    async def _copy(self, handle: Handle, tenant: str | None) -> Shared | None:
+        copy, charge = self._pool.allocate_unfilled(handle.length, tenant)
         step = min(CHUNK_BYTES, self._link.max_message_bytes)
         offsets = iter(range(0, handle.length, step))
         copiers = (self._copy_chunks(handle, copy.view(), charge, offsets, step) for _ in range(CHUNKS_PER_TENSOR))

@@ -181,7 +181,7 @@ class PullConsumer:
                 continue
             request = refusal or request
             if isinstance(request, InferError):
-                self.replier.send(sender, number, Reply.failure(request), 0, inputs_free=False)
+                self.replier.send(sender, number, Reply.failure(request))
             elif not (self._cancelled and (sender, number) in self._cancelled):
                 request.repeated, request.background = repeated, background
                 if held.producer:  # which keeps it to its own sequences and cached answers

@@ -9,9 +9,7 @@ from inferbus.bus.nats import jetstream, subjects
 from inferbus.bus.nats.replier import Replier
 from inferbus.bus.nats_users import sent_by
 from inferbus.errors import InferError
-from inferbus.memory.segments import Lease
 from inferbus.messages import Reply, Request, sequence_of
-from inferbus.tensors import attach_lease, has_handles
 
 DEADLINE_MARGIN_S = 1
 
@@ -53,7 +51,7 @@ class Held:
 
 
 class NatsDelivery(Delivery):
-    __slots__ = ("_held", "_holder", "_in_window", "_lease", "_number", "_quiet_s", "_replies")
+    __slots__ = ("_held", "_holder", "_in_window", "_number", "_quiet_s", "_replies")
 
     def __init__(self, request: Request, holder: Holder, held: Held, number: int) -> None:
         self.request, self.cancelled, self.on_cancel, self.on_credit = request, False, None, None
@@ -63,9 +61,6 @@ class NatsDelivery(Delivery):
         self._number = number
         self._replies = self._quiet_s = 0
         self._in_window = True
-        self._lease = Lease() if has_handles(request.inputs) else None
-        if self._lease is not None:
-            attach_lease(request.inputs, self._lease)
 
     def leave_window(self) -> None:
         if self._in_window:
@@ -79,7 +74,7 @@ class NatsDelivery(Delivery):
     def say_held(self) -> None:
         if self._number in self._held.deliveries and not self.cancelled:
             note = Reply([], final=False, bare=True)
-            self._holder.replier.send(self._held.sender, self._number, note, 0, False, self._replies)
+            self._holder.replier.send(self._held.sender, self._number, note, None, self._replies)
 
     def tick(self, tick_s: int) -> None:
         """The caller times its deadline. This one is for a caller whose cancellation never came."""
@@ -90,7 +85,7 @@ class NatsDelivery(Delivery):
 
     def drop(self, error: InferError) -> None:
         if self._number in self._held.deliveries and not self.cancelled:
-            self._holder.replier.send(self._held.sender, self._number, Reply.failure(error), 0, False, self._replies)
+            self._holder.replier.send(self._held.sender, self._number, Reply.failure(error), None, self._replies)
             self.mark_cancelled()
 
     def respond(self, reply: Reply) -> None:
@@ -99,10 +94,8 @@ class NatsDelivery(Delivery):
         if reply.final:
             del held.deliveries[self._number]
             self.on_cancel = self.on_credit = None
-        if not self.cancelled:
-            inputs_free = self._lease is None or self._lease.reusable
-            if not holder.replier.send(held.sender, self._number, reply, self.request.timeout_s, inputs_free, index):
-                asyncio.get_running_loop().call_soon(self.mark_cancelled)  # not from within its own response
+        if not (self.cancelled or holder.replier.send(held.sender, self._number, reply, self.request, index)):
+            asyncio.get_running_loop().call_soon(self.mark_cancelled)  # not from within its own response
         if reply.final:
             held.holdings.release(1, self._in_window)
             self._in_window = False

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import secrets
-from dataclasses import dataclass
 
 from nats.aio.msg import Msg
 
@@ -13,17 +12,10 @@ from inferbus.bus.nats.link import Link
 from inferbus.bus.nats_users import is_producer
 from inferbus.memory.handover import HandoverServer
 from inferbus.memory.pool import Pool
-from inferbus.memory.segments import Handle, Lease, Shared
+from inferbus.memory.segments import Handle, Shared
 from inferbus.tensors import ALWAYS_INLINE_BYTES, Tensor
 
 KEY_BYTES = 16
-
-
-@dataclass(slots=True)
-class _Offer:
-    data: Shared
-    mapped: bool = False
-    read: bool = False  # in any way
 
 
 class Loan:
@@ -32,17 +24,15 @@ class Loan:
     def __init__(self, lender: "Lender") -> None:
         self.key = secrets.token_bytes(KEY_BYTES)
         self.offers: list[bytes] = []
-        self.leases: list[Lease] = []
+        self.passed_on: list[Handle] = []
         self.expiry: asyncio.TimerHandle | None = None
         self._lender = lender
 
-    def end(self, reusable: bool) -> None:
-        if not reusable:
-            for lease in self.leases:
-                lease.spoil()
+    def end(self) -> None:
+        """No more readers are served. Those that have mapped a tensor hold it until they release it."""
         if self.expiry is not None:
             self.expiry.cancel()
-        self.leases.clear()
+        self.passed_on.clear()
         self._lender.forget(self)
 
 
@@ -50,10 +40,10 @@ class Lender:
     def __init__(self, link: Link, pool: Pool) -> None:
         self._link = link
         self._pool = pool
-        self._offers: dict[bytes, _Offer] = {}
+        self._offers: dict[bytes, Shared] = {}
         self._reply_loans: dict[bytes, Loan] = {}
         self._none_lent = asyncio.Event()
-        self._handover = HandoverServer(link.id, self._hand_over)
+        self._handover = HandoverServer(link.id, self.find)
 
     async def start(self) -> None:
         self._handover.start()
@@ -69,10 +59,12 @@ class Lender:
             self._none_lent.clear()
             await tasks.wait_for(self._none_lent, patience_s)
         for loan in list(self._reply_loans.values()):
-            loan.end(reusable=False)
+            loan.end()
         self._handover.close()
 
-    def lend_large(self, tensors: list[Tensor], for_s: float | None = None) -> tuple[list[Tensor], Loan | None]:
+    def lend_large(
+        self, tensors: list[Tensor], for_s: float | None = None, tenant: str | None = None
+    ) -> tuple[list[Tensor], Loan | None]:
         """Put handles in place of the data that cannot travel in a message.
 
         With `for_s`, the reader ends the loan, or time does. Otherwise the caller must.
@@ -86,16 +78,17 @@ class Lender:
             elif len(data) < room or len(data) <= ALWAYS_INLINE_BYTES:
                 room -= len(data)
             else:
-                large[index] = data if isinstance(data, Shared) else self._pool.share(data)
+                large[index] = data if isinstance(data, Shared) else self._pool.share(data, tenant)
         loan, lent = Loan(self), list(tensors)
         for index, held in large.items():
-            loan.leases.append(held.lease)
-            if isinstance(held, Shared):
+            if isinstance(held, Handle):
+                loan.passed_on.append(held)
+            else:
                 tensor = tensors[index]
                 lent[index] = Tensor(tensor.name, tensor.datatype, tensor.shape, self._offer(held, loan))
         if for_s is not None:
             self._reply_loans[loan.key] = loan
-            loan.expiry = asyncio.get_running_loop().call_later(for_s, loan.end, False)
+            loan.expiry = asyncio.get_running_loop().call_later(for_s, loan.end)
         return lent, loan
 
     def forget(self, loan: Loan) -> None:
@@ -105,28 +98,13 @@ class Lender:
             self._none_lent.set()
 
     def find(self, key: bytes) -> Shared | None:
-        offer = self._offers.get(key)
-        if offer is None:
-            return None
-        if offer.mapped:  # the reader that says when it is done may not be the one with the mapping
-            offer.data.lease.spoil()
-        offer.read = True
-        return offer.data
+        return self._offers.get(key)
 
     def _offer(self, data: Shared, loan: Loan) -> Handle:
         key = secrets.token_bytes(KEY_BYTES)
-        self._offers[key] = _Offer(data)
+        self._offers[key] = data
         loan.offers.append(key)
         return Handle(self._link.id, key, data.length)
-
-    def _hand_over(self, key: bytes) -> Shared | None:
-        offer = self._offers.get(key)
-        if offer is None:
-            return None
-        if offer.read:  # only one reader will say when it is done
-            offer.data.lease.spoil()
-        offer.mapped = offer.read = True
-        return offer.data
 
     def _read(self, message: Msg) -> None:
         if not subjects.is_private(message.reply):
@@ -142,4 +120,4 @@ class Lender:
         with contextlib.suppress(wire.MalformedError):
             release = wire.unpack(message.data, wire.Release)
             if loan := self._reply_loans.get(release.loan):
-                loan.end(release.reusable)
+                loan.end()

@@ -6,8 +6,9 @@ from inferbus.bus.nats.lender import Lender
 from inferbus.bus.nats.link import Link
 from inferbus.bus.nats.pacing import GROUP_BYTES
 from inferbus.bus.nats.submitter import Submitter
+from inferbus.context import tenant_in
 from inferbus.errors import Code, InferError
-from inferbus.messages import Reply
+from inferbus.messages import Reply, Request
 from inferbus.tensors import fit_inline
 
 LOAN_MARGIN_S = 30  # beyond the request's own timeout
@@ -22,24 +23,28 @@ class Replier:
         self._acks: list[tuple[str, bytes]] = []
         self._generation = 0
 
-    def send(self, sender: str, number: int, reply: Reply, timeout_s: float, inputs_free: bool, index: int = 0) -> bool:
-        """False says that an error went in its place, which ends the request for its caller."""
+    def send(self, sender: str, number: int, reply: Reply, request: Request | None = None, index: int = 0) -> bool:
+        """False says that an error went in its place, which ends the request for its caller.
+
+        Only a reply with outputs needs its `request`.
+        """
         if sender == self._link.caller_id:  # a step of an ensemble that this worker runs
-            self._submitter.answer(number, reply, inputs_free, index)
+            self._submitter.answer(number, reply, index)
             return True
         sent = True
         try:
             outputs, loan = reply.outputs, None
-            if not fit_inline(outputs, self._link.max_inline_bytes):
-                outputs, loan = self._lender.lend_large(outputs, timeout_s + LOAN_MARGIN_S)
-            entry = wire.pack_reply(number, reply, outputs, loan.key if loan else None, inputs_free, index)
+            if request is not None and not fit_inline(outputs, self._link.max_inline_bytes):
+                for_s = request.timeout_s + LOAN_MARGIN_S
+                outputs, loan = self._lender.lend_large(outputs, for_s, tenant_in(request.parameters))
+            entry = wire.pack_reply(number, reply, outputs, loan.key if loan else None, index)
             if len(entry) > self._link.max_message_bytes and reply.visits:  # a trace must not cost the answer
                 reply.visits = None
-                entry = wire.pack_reply(number, reply, outputs, loan.key if loan else None, inputs_free, index)
+                entry = wire.pack_reply(number, reply, outputs, loan.key if loan else None, index)
             if len(entry) > self._link.max_message_bytes:
                 raise InferError(Code.INTERNAL, "the reply has too many outputs for one message; raise max_payload")
         except InferError as error:
-            entry, sent = wire.pack_reply(number, Reply.failure(error), [], None, inputs_free, index), False
+            entry, sent = wire.pack_reply(number, Reply.failure(error), [], None, index), False
         if entries := self._replies.get(sender):
             entries.append(entry)
         else:

@@ -21,6 +21,7 @@ from inferbus.bus.nats.sequences import SequenceSender
 from inferbus.bus.nats.tickets import Message, Queue, Ticket
 from inferbus.bus.nats.watcher import TICK_S, WORKER_GRACE_S, Watcher
 from inferbus.bus.nats_users import is_producer
+from inferbus.context import tenant_in
 from inferbus.errors import Code, InferError, invalid, quoted
 from inferbus.memory.segments import Lease
 from inferbus.messages import Reply, Request, sequence_of
@@ -72,14 +73,14 @@ class Submitter:
         number = next(self._numbers)
         inputs, loan = request.inputs, None
         if not fit_inline(inputs, self._link.max_inline_bytes):
-            inputs, loan = self._lender.lend_large(inputs)
+            inputs, loan = self._lender.lend_large(inputs, tenant=tenant_in(request.parameters))
         try:
             entry = wire.pack_request(number, request, inputs)
             if len(entry) > self._link.max_message_bytes:
                 raise ValueError(f"its id, names and parameters exceed {self._link.max_message_bytes} bytes")
         except (ValueError, TypeError, OverflowError) as error:
             if loan is not None:
-                loan.end(reusable=True)
+                loan.end()
             raise invalid(f"the request for model {quoted(request.model)} cannot be sent: {error}") from None
         ticket = self._tickets[number] = queue.tickets[number] = Ticket(
             self, queue, number, entry, loan, on_reply, None, request.repeated
@@ -91,7 +92,7 @@ class Submitter:
             self._enqueue(ticket)
         return ticket
 
-    def answer(self, number: int, reply: Reply, inputs_free: bool, index: int) -> None:
+    def answer(self, number: int, reply: Reply, index: int) -> None:
         ticket = self._tickets.get(number)
         if ticket is None or (on_reply := ticket.on_reply) is None:  # a duplicate, or nobody waits any more
             return
@@ -100,7 +101,7 @@ class Submitter:
             lost = f"a response of model {quoted(ticket.queue.model)} was lost on its way; retry the request"
             self._abandon(ticket, reply.error or InferError(Code.UNAVAILABLE, lost))
         elif reply.final:
-            self._retire(ticket, inputs_free)
+            self._retire(ticket)
             ticket.queue.group_size.answered += 1
             on_reply(reply)
         else:
@@ -113,7 +114,7 @@ class Submitter:
 
     def withdraw(self, ticket: Ticket) -> None:
         message = ticket.message
-        if self._retire(ticket, inputs_free=False) is None or not (message or ticket.resent or ticket.heard_at):
+        if self._retire(ticket) is None or not (message or ticket.resent or ticket.heard_at):
             return
         if not ticket.queue.withdrawn:
             self._link.before_writing(partial(self._broadcast_withdrawn, ticket.queue))
@@ -199,14 +200,14 @@ class Submitter:
         for entry, reply in answers:
             if entry.loan is not None:
                 attach_lease(reply.outputs, Lease(partial(self._release, envelope.sender, entry.loan)))
-            self.answer(entry.number, reply, entry.inputs_free, entry.index)
+            self.answer(entry.number, reply, entry.index)
 
-    def _release(self, owner: str, loan: bytes, reusable: bool) -> None:
-        subject, payload = subjects.tensor_releases(owner), wire.pack(wire.Release(loan, reusable))
+    def _release(self, owner: str, loan: bytes) -> None:
+        subject, payload = subjects.tensor_releases(owner), wire.pack(wire.Release(loan))
         with contextlib.suppress(RuntimeError):  # a lease may end on any thread, even after the loop has closed
             self._loop.call_soon_threadsafe(self._link.post, subject, payload)
 
-    def _retire(self, ticket: Ticket, inputs_free: bool) -> OnReply | None:
+    def _retire(self, ticket: Ticket) -> OnReply | None:
         on_reply, ticket.on_reply = ticket.on_reply, None
         if on_reply is not None:
             del self._tickets[ticket.number], ticket.queue.tickets[ticket.number]
@@ -214,7 +215,7 @@ class Submitter:
             if ticket.sequence:
                 self._sequences.let_next_go(ticket)
             if ticket.loan is not None:
-                ticket.loan.end(reusable=inputs_free)
+                ticket.loan.end()
                 ticket.loan = None
         return on_reply
 
@@ -225,7 +226,7 @@ class Submitter:
 
     def _refuse(self, message: Message, error: InferError) -> None:
         for ticket in self._waiting_on(message):
-            if on_reply := self._retire(ticket, inputs_free=False):
+            if on_reply := self._retire(ticket):
                 on_reply(Reply.failure(error))
 
     def _waiting_on(self, message: Message) -> list[Ticket]:
