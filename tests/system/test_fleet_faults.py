@@ -13,8 +13,8 @@ from inferbus.registry.rollouts import PREFIX, Rollout
 from inferbus_gateway.fleet.rollouts import Command, Rollouts
 from inferbus_workers.fleet.view import View
 from kit.fleet import Fleet
-from kit.processes import Redis, eventually, free_port
-from kit.repository import BATCHED, MODELS, add_model, add_python, parameter
+from kit.processes import eventually, free_port
+from kit.repository import BATCHED, MODELS, add_model, parameter
 from kit.server import json_request
 
 PUPPET = (MODELS / "puppet.py").read_text()
@@ -77,21 +77,6 @@ def test_a_request_that_wakes_a_model_is_answered_though_it_is_unloaded_and_its_
         time.sleep(0.5)  # in which a worker that did not wait would give the request up
         gate.touch()
         assert (asked.result().status, stopped.result()) == (200, 0)
-
-
-def test_a_worker_that_starts_while_redis_is_away_does_not_serve_a_version_that_was_rolled_back(repository, tmp_path):
-    add_python(repository, "m", versions=[1, 2]), add_python(repository, "single")
-    flag = f"--model-repository={repository}"
-    with Fleet(tmp_path) as fleet, fleet.worker(flag) as first, fleet.gateway() as gateway:
-        assert gateway.post("/v2/repository/models/m/rollout", {"action": "hold", "version": 1}).status == 200
-        fleet.redis.stop(), first.stop()
-        with fleet.worker(flag) as second:
-            second.wait_for_log("loaded model 'single'")
-            assert fleet.y("single") == 1 and "model 'm' waits for Redis" in second.log
-            with Redis(tmp_path, fleet.redis.port):  # empty, so only the gateway has the rollout
-                second.wait_for_log("the worker is ready")
-                eventually(lambda: fleet.status("m") == 200)
-                assert fleet.y("m") == 1 and "version 2" not in second.log
 
 
 async def test_a_worker_that_is_loading_a_version_when_it_is_rolled_back_never_serves_it(repository, tmp_path):

@@ -12,7 +12,7 @@ from kit.repository import BATCHED, MODELS, add_ensemble, add_model, add_python,
 from kit.sequences import OLDEST, advance
 from kit.server import floats, json_request, serving
 
-NAMES = ["share", "sticky", "raising", "slow", "unloadable", "shadowed", "held", "step", "stuck", "late"]
+NAMES = ["share", "sticky", "raising", "slow", "unloadable", "shadowed", "held", "step", "stuck", "late", "tidied"]
 PUPPET = (MODELS / "puppet.py").read_text()
 RUN = "        self.runs += 1\n"
 
@@ -201,3 +201,14 @@ def test_a_sequence_keeps_its_version_through_a_rollout(server, repository):
 )
 def test_a_wrong_command_is_refused(server, fields):
     assert server.post("/v2/repository/models/around/rollout", fields).status == 400
+
+
+def test_a_promotion_stands_if_the_earlier_version_has_left_the_repository(server, repository, tmp_path):
+    add_version(repository, "tidied")
+    order(server, "tidied", "start", version=2), order(server, "tidied", "promote")
+    (repository / "tidied/1").rename(tmp_path / "1")
+    assert "nothing was rolled back" in order(server, "tidied", "rollback", 400)["error"]
+    assert (rollout_of(server, "tidied")["phase"], version_for(server, "tidied")) == ("promoted", 2)
+    (tmp_path / "1").rename(repository / "tidied/1")
+    order(server, "tidied", "rollback")
+    assert versions(server, "tidied", 4) == {1: 4}

@@ -15,7 +15,7 @@ from inferbus_workers.fleet.canary import Split
 from inferbus_workers.fleet.guard import Guard
 from inferbus_workers.fleet.placement import holds_replica
 from inferbus_workers.fleet.terms import read_terms
-from inferbus_workers.fleet.versions import choose_default, pick_for
+from inferbus_workers.fleet.versions import WithheldError, choose_default, pick_for
 from inferbus_workers.loading.steps import Steps
 from kit.repository import parameter
 
@@ -62,7 +62,38 @@ def test_a_split_is_even_also_within_a_repeating_pattern(percent, period):
     ],
 )
 def test_a_rollout_chooses_the_versions(rollout, picked):
-    assert pick_for(rollout, [], parse_config("", "c"), [1, 2, 3, 4]) == picked
+    assert pick_for(rollout, parse_config("", "c"), [1, 2, 3, 4]) == picked
+
+
+ROLLED_BACK = Rollout(phase="trying", stable=1, candidate=2).ended("rolled back", 2)
+
+
+@pytest.mark.parametrize(
+    ("rollout", "picked"),
+    [
+        (ROLLED_BACK, [1, 3]),  # which has lapsed
+        (Rollout(phase="held", stable=3, rejected_before=ROLLED_BACK.rejected), [1, 3]),
+        (Rollout(phase="held", stable=2, rejected_before=(2,)), [1, 2]),
+        (Rollout(phase="trying", stable=1, candidate=2, rejected_before=(2,)).ended("promoted", 2), [1, 2, 3]),
+    ],
+)
+def test_no_version_policy_brings_back_what_was_rolled_back_but_a_command_can(rollout, picked):
+    assert pick_for(rollout, parse_config("version_policy { all {} }", "c"), [1, 2, 3]) == picked
+
+
+@pytest.mark.parametrize(
+    ("rollout", "policy", "on_disk"),
+    [
+        (ROLLED_BACK, "", [2]),
+        (ROLLED_BACK, "version_policy { specific { versions: 2 } }", [1, 2, 3]),
+        (Rollout(phase="trying", stable=1, candidate=2), "", [2]),
+        (Rollout(phase="trying", stable=1, candidate=2).ended("promoted", 2), "", [1]),
+        (Rollout(phase="held", stable=1), "", [2, 3]),
+    ],
+)
+def test_no_version_stands_in_for_the_one_that_a_rollout_chose(rollout, policy, on_disk):
+    with pytest.raises(WithheldError, match="inferbus rollout clear"):
+        pick_for(rollout, parse_config(policy, "c"), on_disk)
 
 
 def test_the_default_changes_only_to_a_version_that_every_worker_has():

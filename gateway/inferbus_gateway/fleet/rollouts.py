@@ -88,17 +88,25 @@ class Rollouts:
             "rolled back", self._registry.catalog.models.get(name, ModelRecord()).newest, "on request"
         )
         await self._place(name, current, ended)
-        if self._records(name):
-            self._require_default(name, ended.stable)
+        try:
+            if self._records(name):
+                self._require_default(name, ended.stable)
+        except InferError as error:
+            if current.phase != "promoted" or self._all_hold(name, ended.stable):
+                raise
+            await self._place(name, ended, current)  # or after a restart no version could answer
+            raise invalid(f"nothing was rolled back, as {error}") from None
 
     async def _begin(self, name: str, command: Command, current: Rollout | None) -> None:
         model = self._model(name)
         if current and current.on_trial is not None:
             raise invalid(f"version {current.on_trial} of model {quoted(name)} is on trial; promote or roll it back")
+        rejected = current.rejected if current else ()
         if command.action == "hold":
-            rollout = Rollout(phase="held", stable=model.default if command.version is None else command.version)
+            stable = model.default if command.version is None else command.version
+            rollout = Rollout(phase="held", stable=stable, rejected_before=rejected)
         else:
-            rollout = await self._new_trial(name, command, model)
+            rollout = (await self._new_trial(name, command, model)).model_copy(update={"rejected_before": rejected})
         if model.parked and (rollout.on_trial is not None or rollout.stable != model.default):
             raise InferError(Code.UNAVAILABLE, f"no worker has model {quoted(name)} just now; start one, then retry")
         await self._place(name, current, rollout)
@@ -109,8 +117,8 @@ class Rollouts:
                 # Without a rollout, the workers would now serve whatever they have just found in the repository.
                 newest = self._registry.catalog.models.get(name, model).newest
                 lasting = current if current and current.lapses_above is None else None
-                as_before = lasting or Rollout(phase="held", stable=model.default, lapses_above=newest)
-                await self._place(name, rollout, as_before)
+                held = Rollout(phase="held", stable=model.default, lapses_above=newest, rejected_before=rejected)
+                await self._place(name, rollout, lasting or held)
             raise
 
     async def _new_trial(self, name: str, command: Command, model: ModelRecord) -> Rollout:

@@ -37,11 +37,20 @@ class Rollout(BaseModel, frozen=True):
     trial: Trial = Trial.model_validate({})
     lapses_above: int | None = None  # a version newer than this ends the rollout
     reason: str = ""  # for rolling back
+    rejected_before: tuple[int, ...] = ()  # the versions that the model's earlier rollouts rolled back
     counted_before: dict[int, dict[str, int]] = {}  # the two versions' counters when the trial began
 
     @property
     def on_trial(self) -> int | None:
         return self.candidate if self.phase == "trying" else None
+
+    @property
+    def rejected(self) -> tuple[int, ...]:
+        """The versions that were rolled back, and have not been asked for since. They stay out after it has lapsed."""
+        numbers = {*self.rejected_before} - {self.candidate}
+        if self.phase == "rolled back" and self.candidate is not None:
+            numbers.add(self.candidate)
+        return tuple(sorted(numbers - {self.stable}))
 
     def has_lapsed(self, newest: int) -> bool:
         return self.lapses_above is not None and newest > self.lapses_above

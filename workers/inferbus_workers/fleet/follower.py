@@ -80,9 +80,9 @@ class Follower:
         if model.lacks_steps:
             served = self._view.registry.catalog.models
             return all(step in served and served[step].pulling for step in model.lacks_steps)
-        if model.declined:
-            return time.monotonic() > model.retry_at
-        return model.serving and model.rollout != self._view.rollout(model.name)
+        if model.declined and time.monotonic() > model.retry_at:
+            return True
+        return bool(model.serving or model.declined) and model.rollout != self._view.rollout(model.name)
 
     async def _reload(self, model: Model) -> None:
         if model.declined and model.serving:

@@ -1,9 +1,7 @@
 """The rest of the fleet, as one worker sees it."""
 
-import asyncio
 import contextlib
 import logging
-import math
 
 from inferbus import audit, tasks
 from inferbus.errors import InferError, quoted
@@ -13,8 +11,6 @@ from inferbus.registry.records import ModelRecord
 from inferbus.registry.rollouts import Rollout
 
 log = logging.getLogger(__name__)
-
-RESTORE_S = 1  # for the other processes to put their copies back, if Redis has come back empty
 
 
 class View:
@@ -37,13 +33,6 @@ class View:
         if stored and (own := self._rolled_back.get(model)) and own[0] == stored.revision:
             return own[1]
         return stored
-
-    async def wait_for_rollout(self, model: str) -> None:
-        """Returns once `rollout` can be believed."""
-        if not self.registry.is_read:
-            log.warning("model %s waits for Redis, which says whether a version was rolled back", quoted(model))
-            await tasks.poll_until(lambda: self.registry.is_read, math.inf, every_s=0.25)
-            await asyncio.sleep(RESTORE_S)
 
     def roll_back(self, model: str, rollout: Rollout, newest: int, reason: str) -> None:
         """Here at once, and in the rest of the fleet as soon as the registry can be told."""

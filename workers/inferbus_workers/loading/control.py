@@ -33,7 +33,7 @@ class Control:
         sources.on_change.append(self._take_offers)
         self._fleet = fleet = sources.join_fleet(reporter.id, registry, reporter.note_state_change)
         stock = Stock(sources, fleet, partial(self._scan, buckets=True), self._share, self._wants)
-        self._orders = Obedience(models, stock, loader, registry, reporter)
+        self._orders = loader.orders = Obedience(models, stock, loader, registry, reporter)
         wishes = Wishes(self._wants, self._orders.standing_override)
         self._arrivals = Arrivals(models, loader, fleet, wishes, reporter.note_state_change) if fleet else None
         reporter.fleet = fleet.record if fleet else None
@@ -55,7 +55,8 @@ class Control:
         if self._fleet is not None and self._fleet.is_bare:
             return []
         names = [name for name in (self._sources.own if asked is None else asked) if not self._is_from_fleet(name)]
-        return [name for name in names if (order := self._orders.standing_order(name)) is None or order.load]
+        orders = {name: self._orders.standing_order(name) for name in names}
+        return [name for name, order in orders.items() if order is None or (order.load and not order.config)]
 
     def follow(self, poll_s: float) -> None:
         """Once the first models have loaded."""

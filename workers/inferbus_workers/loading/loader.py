@@ -10,18 +10,20 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Protocol
 
 from inferbus import tasks
 from inferbus.config.rules import is_ensemble
-from inferbus.errors import LoadError, quoted
+from inferbus.errors import InferError, LoadError, quoted
 from inferbus.protos import Message
+from inferbus.registry.records import ModelOrder
 from inferbus.registry.rollouts import Rollout
 from inferbus_workers.backends.catalog import UnknownBackendError
 from inferbus_workers.devices.memory import DoesNotFit
 from inferbus_workers.ensemble.graph import Step, steps_of
 from inferbus_workers.facilities import Facilities
 from inferbus_workers.fleet.placement import NoRoomError, UnfitError
-from inferbus_workers.fleet.versions import pick_for
+from inferbus_workers.fleet.versions import WithheldError, pick_for
 from inferbus_workers.fleet.view import View
 from inferbus_workers.loading.building import Builder, LoadOptions
 from inferbus_workers.loading.steps import Steps
@@ -33,7 +35,7 @@ from inferbus_workers.sources.folder import FolderOffer
 
 log = logging.getLogger(__name__)
 
-ROOM_RETRY_S = 30  # how often a model that was declined for lack of memory is tried again
+RETRY_S = 30  # how often a model that was declined for lack of memory, or withheld, is tried again
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,14 @@ class Override:
 
     config: Message
     scratch: "tempfile.TemporaryDirectory[str] | None" = None
+
+
+class Orders(Protocol):
+    """The loads and unloads that the fleet was given, which may be older than this worker."""
+
+    def standing_order(self, name: str) -> ModelOrder | None: ...
+
+    async def standing_override(self, name: str) -> Override | None: ...
 
 
 @dataclass
@@ -53,6 +63,8 @@ class _Attempt:
 
 
 class Loader:
+    orders: Orders  # set by its owner, since they are carried out through a loader
+
     def __init__(
         self,
         models: Mapping[str, Model],
@@ -135,7 +147,12 @@ class Loader:
         async with model.lock:
             if only_if_wanted and not model.wanted:
                 return ""
-            override = attempt.overrides.get(model.name, self._overrides.get(model.name))
+            try:
+                override = await self._override_for(model.name, attempt)
+            except (LoadError, InferError, OSError) as error:  # the repository's model is what the order replaced
+                model.rollout = self._view.rollout(model.name)
+                model.give_up(problem := self._note_failure(model, WithheldError(str(error))))
+                return problem
             steps_before = self.steps.names.get(model.name)
             for _ in range(1 + self._options.retries):
                 if not (problem := await self._try_loading(model, override, attempt)):
@@ -152,6 +169,12 @@ class Loader:
             self.steps.rewire()
             return problem
 
+    async def _override_for(self, name: str, attempt: _Attempt) -> Override | None:
+        for known in (attempt.overrides, self._overrides):
+            if name in known:
+                return known[name]
+        return await self.orders.standing_override(name)
+
     async def _try_loading(self, model: Model, override: Override | None, attempt: _Attempt) -> str:
         offer, rollout, before = model.offer, self._view.rollout(model.name), set(model.versions.values())
         if override and override.scratch:
@@ -163,10 +186,8 @@ class Loader:
                 raise LoadError("it is not in the model repository")
             folder = (outline := await offer.outline()).folder
             on_disk = layout_of(folder).versions
-            if len(on_disk) > 1:
-                await self._view.wait_for_rollout(model.name)
             model.newest, rollout = max(on_disk, default=0), self._view.rollout(model.name)
-            pick = partial(pick_for, rollout, model.versions)
+            pick = partial(pick_for, rollout)
             sources = read_model(model.name, folder, override and override.config, self._options.config_name, pick)
             self._check_fit(sources)
             model.begin_loading([source.version for source in sources])
@@ -207,11 +228,13 @@ class Loader:
         causes = (error, error.__context__)  # an error that names its file stands in for the first
         unsuited = any(isinstance(each, UnfitError | UnknownBackendError) for each in causes)
         full = any(isinstance(each, NoRoomError | DoesNotFit) for each in causes)
+        withheld = not model.serving and any(isinstance(each, WithheldError) for each in causes)
         # A reload that lacks only room has failed. One that asks for another kind of host moves the model there.
-        if self._why_unfit and (unsuited or (full and not model.serving)):
-            model.retry_at = time.monotonic() + ROOM_RETRY_S if full else math.inf
+        if withheld or (self._why_unfit and (unsuited or (full and not model.serving))):
+            model.retry_at = time.monotonic() + RETRY_S if full or withheld else math.inf
             if model.declined != str(error):
-                log.warning("leaving model %s to other workers: %s", quoted(model.name), error)
+                outcome = "not serving model %s: %s" if withheld else "leaving model %s to other workers: %s"
+                log.warning(outcome, quoted(model.name), error)
             model.give_up("")
             model.declined, model.wanted = str(error), True
             return ""
@@ -230,13 +253,22 @@ class Loader:
                     raise LoadError(f"{step} is not in the model repository")
                 if model.name in self.steps.reachable_from(step.model):
                     raise LoadError(f"{step} leads back to this ensemble")
-        if own := steps.keys() & self._models.keys():
+        if own := {name for name in steps.keys() & self._models.keys() if not self._was_unloaded(name)}:
             await asyncio.wait([self._load_once(step, attempt) for step in own])
         elsewhere = [step for name, (step, _) in steps.items() if name not in own or self._models[name].declined]
         if lacking := [step.model for step in elsewhere if not self.steps.remote.find(step)]:
             model.lacks_steps = lacking
-            raise UnfitError(f"no worker serves its step {quoted(lacking[0])} yet")
+            kind = UnfitError if self._why_unfit else WithheldError
+            raise kind(f"no worker serves its step {quoted(lacking[0])} yet")
         model.lacks_steps = ()
+
+    def _was_unloaded(self, step: str) -> bool:
+        """On request, and no ensemble around it has been asked for since."""
+        if (unload := self.orders.standing_order(step)) is None or unload.load or self._models[step].wanted:
+            return False
+        around = (name for name in self.steps.names if step in self.steps.reachable_from(name))
+        later = (order for order in map(self.orders.standing_order, around) if order and order.load)
+        return not any(order.placed_ns > unload.placed_ns for order in later)
 
     async def _reuse_or_build(
         self, model: Model, offer: Offer, source: ModelSource, override: Override | None

@@ -1,12 +1,13 @@
 """Carries out the fleet's orders to load and unload, and reports how each went."""
 
 import asyncio
+import logging
 import math
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from inferbus import tasks
-from inferbus.errors import InferError, LoadError
+from inferbus.errors import InferError, LoadError, quoted
 from inferbus.registry import orders
 from inferbus.registry.base import Registry
 from inferbus.registry.records import ModelOrder, Outcome
@@ -18,6 +19,8 @@ from inferbus_workers.sources.merged import Sources
 
 if TYPE_CHECKING:
     from inferbus_workers.sources.fleet import Fleet
+
+log = logging.getLogger(__name__)
 
 
 class Stock(NamedTuple):
@@ -110,6 +113,7 @@ class Obedience:
                 outcome.problem = (await self._loader.load([name], {name: override})).get(name, "")
             except (LoadError, InferError, OSError) as error:
                 outcome.problem = str(error)
+                log.error("cannot load model %s as it was ordered: %s", quoted(name), error)
             await self._stock.share(() if outcome.problem else self._loader.steps.reachable_from(name))
         if not outcome.problem:
             self._in_force[name] = order.revision

@@ -17,7 +17,8 @@ from inferbus_workers.sources.sharer import Sharer
 
 log = logging.getLogger(__name__)
 
-START_PATIENCE_S = 3  # a worker starts on its own repository if the brokers are away for longer
+QUIET_START_S = 3  # a longer wait for the brokers is logged
+RESTORE_S = 1  # for the other processes to put their copies back, if Redis has come back empty
 OWNER_PATIENCE_S = 30
 CHECK_EVERY_S = 1
 
@@ -41,7 +42,7 @@ class Fleet:
         self.shared = SharedModels(self.record, registry, content, cache, cloud_identity, tell)
         self.sharer = Sharer(worker_id, self.record, registry, content, tell)
         self._registry, self._content = registry, content
-        self._recovered = asyncio.Event()
+        self._recovered, self._had_to_wait = asyncio.Event(), False
         self._tasks: list[asyncio.Task[None]] = []
 
     @property
@@ -49,10 +50,14 @@ class Fleet:
         return {**self.shared.offers, **self.pushed.offers}
 
     async def start(self) -> None:
-        """Returns once the pushed models are known, since they win over a repository's."""
+        """Returns once the pushes, rollouts and orders are known. Until then, any model might be the wrong one."""
         self._registry.on_change.append(self._update)
         self._tasks.append(tasks.spawn(self._keep_tidying()))
-        await tasks.wait_for(self._recovered, START_PATIENCE_S)
+        if not await tasks.wait_for(self._recovered, QUIET_START_S):
+            log.warning("the models wait for Redis and NATS, which say what was pushed, rolled back or unloaded")
+            await self._recovered.wait()
+        if self._had_to_wait:
+            await asyncio.sleep(RESTORE_S)
         self._update()
 
     def begin_sharing(self, rescan: Callable[[str], Awaitable[None]]) -> None:
@@ -87,6 +92,7 @@ class Fleet:
                 await self.pushed.recover()
                 self._recovered.set()
             except InferError:  # the bus and the registry report their own outages
+                self._had_to_wait = True
                 await asyncio.sleep(CHECK_EVERY_S / 4)
         while True:
             await asyncio.sleep(CHECK_EVERY_S)

@@ -15,6 +15,8 @@ from inferbus.errors import Code, InferError, SetupError, quoted
 from inferbus.registry import orders
 from inferbus.registry.base import Registry
 from inferbus.registry.records import WorkerRecord
+from inferbus_workers.fleet.versions import why_not_servable
+from inferbus_workers.repository import layout_of
 from inferbus_workers.sources.manifest import Manifest
 from inferbus_workers.sources.pushed import INDEX, PUSH_TURN, TRIAL, Entry, Index, collect, restore, state_of
 from inferbus_workers.sources.transfer import STORE_TURN, upload
@@ -40,6 +42,10 @@ async def push(
     """All of them or none. Gives the number of workers that have taken them."""
     async with orders.turn(registry, PUSH_TURN):
         index, trial = await restore(registry, content), Index(revision=secrets.token_hex(12))
+        for name, parcel in models.items():
+            rollout, versions = registry.catalog.rollout(name), layout_of(parcel.folder).versions or [1]
+            if rollout and (problem := why_not_servable(rollout, versions)):
+                raise SetupError(f"nothing was pushed, as a push replaces all of model {quoted(name)}: {problem}")
         now = datetime.now(UTC).isoformat(timespec="seconds")
         try:
             async with orders.turn(registry, STORE_TURN):
