@@ -53,7 +53,7 @@ def test_a_metric_keeps_its_own_value_and_the_rules_of_its_kind():
 
 @pytest.mark.parametrize("datatype", [name for name in DTYPES if name != "BYTES"])
 def test_dlpack_carries_every_number_type_without_a_copy(datatype):
-    sent = np.ones((2, 3), DTYPES[datatype])[:, ::2]
+    sent = np.ones((2, 3), DTYPES[datatype])
     found = pb_utils.Tensor.from_dlpack("Y", pb_utils.Tensor("X", sent).to_dlpack()).as_numpy()
     assert (found.dtype, found.shape, np.shares_memory(found, sent)) == (sent.dtype, sent.shape, True)
 
@@ -85,3 +85,33 @@ def test_a_responses_parameters_are_read_as_json_as_they_were_when_it_was_made()
 def test_response_parameters_that_could_not_be_sent_are_refused_where_they_are_made(parameters):
     with pytest.raises(pb_utils.TritonModelException, match="parameter"):
         pb_utils.InferenceResponse(parameters=parameters)
+
+
+@pytest.mark.parametrize("dtype", [object, "S1", "U1", np.dtypes.StringDType()], ids=str)
+def test_a_tensor_of_strings_keeps_the_values_that_it_was_made_with(dtype):
+    made = pb_utils.Tensor("Y", array := np.array(["a"], dtype))
+    array[0] = "b"
+    assert pb_utils.serialize_byte_tensor(made.as_numpy().astype(object)) == b"\1\0\0\0a"
+
+
+def test_so_does_one_whose_elements_can_be_refilled():
+    array = np.empty((2, 1), object)
+    array[0, 0], array[1, 0] = buffer, words = bytearray(b"a"), ["a"]
+    made = pb_utils.Tensor("Y", array)
+    buffer[:], words[:] = b"b", ["b"]
+    assert made.as_numpy().tolist() == [[b"a"], [b"['a']"]]
+
+
+@pytest.mark.parametrize("make", [pb_utils.Tensor, pb_utils.Tensor.from_dlpack])
+def test_as_in_triton_scattered_numbers_are_copied_and_contiguous_ones_may_be_filled_later(make):
+    array = np.zeros((2, 2))
+    column, row = make("Y", array[:, 0]), make("Y", array[0])
+    array[:] = 1
+    assert (column.as_numpy().tolist(), row.as_numpy().tolist()) == ([0, 0], [1, 1])
+
+
+def test_what_a_sender_keeps_is_as_it_was_when_it_was_sent():
+    sender, array = pb_utils.InferenceRequest().get_response_sender(), np.zeros(1)
+    for array[0] in (1, 2):
+        sender.send(pb_utils.InferenceResponse([pb_utils.Tensor("Y", array)]))
+    assert [response.output_tensors()[0].as_numpy().item() for response in sender.responses] == [1, 2]

@@ -8,7 +8,7 @@ from inferbus.errors import InferError
 from inferbus.messages import Parameters, checked_parameters
 from triton_python_backend_utils._errors import TritonError, TritonModelException
 from triton_python_backend_utils._host import Call
-from triton_python_backend_utils._tensor import Tensor, received
+from triton_python_backend_utils._tensor import Tensor, received, snapshot
 
 TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
 
@@ -66,6 +66,8 @@ class InferenceResponseSender:
         if self._forward is not None:
             self._forward(response, final)
         elif response is not None:
+            # It leaves only after `execute`, by when the model may have refilled its arrays.
+            response._tensors = list(map(snapshot, response._tensors))
             self.responses.append(response)
 
 

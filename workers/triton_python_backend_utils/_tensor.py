@@ -5,15 +5,19 @@ from typing import Any
 import numpy as np
 
 from inferbus import tensors
-from inferbus.arrays import DTYPES, Array, datatype_of, from_array
+from inferbus.arrays import DTYPES, Array, datatype_of, encode_string, from_array
 from inferbus.datatypes import to_config_type
 from inferbus.errors import InferError
 from triton_python_backend_utils import _dlpack, _gpu
 from triton_python_backend_utils._config import TYPE_NUMBERS
 from triton_python_backend_utils._errors import TritonModelException
 
+_IMMUTABLE = (bytes, str, int, float, np.generic, type(None))
+
 
 class Tensor:
+    """As in Triton, strings and scattered elements are copied at once. Contiguous numbers are read when sent."""
+
     __slots__ = ("_array", "_name")
 
     def __init__(self, name: str, array: Array) -> None:
@@ -23,6 +27,10 @@ class Tensor:
                     f"tensor {name!r} was given a {type(array).__name__}; expected a NumPy array"
                 )
             array = np.asarray(array)
+        if array.dtype.kind in "OSUT":
+            array = _frozen_strings(array)
+        elif not array.flags.c_contiguous:
+            array = array.copy()
         self._name = name
         self._array = array
 
@@ -106,6 +114,20 @@ def received(name: str, array: Array, gpu: int | None) -> Tensor:
     if gpu is None or array.dtype == object or not _gpu.exists(gpu):
         return Tensor(name, array)
     return GpuTensor(name, _gpu.upload(array, gpu))
+
+
+def snapshot(tensor: Tensor) -> Tensor:
+    """A tensor that no later write to the model's array can change."""
+    return Tensor(tensor._name, tensor._array.copy())
+
+
+def _frozen_strings(array: Array) -> Array:
+    frozen = array.copy()
+    if array.dtype == object:
+        elements = frozen.reshape(-1)
+        if not all(issubclass(kind, _IMMUTABLE) for kind in set(map(type, elements.tolist()))):
+            elements[:] = list(map(encode_string, elements))  # a bytearray or a list could itself be refilled
+    return frozen
 
 
 def serialize_byte_tensor(array: Array) -> bytes | None:
