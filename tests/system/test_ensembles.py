@@ -17,13 +17,15 @@ def link(model, source, target, version=-1):
 def server(command, tmp_path_factory):
     repository = tmp_path_factory.mktemp(command) / "models"
     add_python(repository, "double", config=BATCHED + parameter("factor", 2) + "dynamic_batching {}")
-    add_python(repository, "versioned", config=BATCHED + "version_policy { all {} }", versions=(1, 3))
+    add_python(repository, "versioned", config=BATCHED + "version_policy { all {} }", versions=(0, 1, 3))
     two_inputs = BATCHED.replace('"X"', '"A"') + tensor("input", "B")
     add_python(repository, "add", "add", two_inputs.replace("output { ", 'output { label_filename: "labels.txt" '))
     (repository / "add" / "labels.txt").write_text("cat\ndog\n")
     join = step("add", {"A": "a", "B": "b"}, {"Y": "Y"})
     add_ensemble(repository, "diamond", join, link("double", "X", "a"), link("versioned", "X", "b", version=1))
     add_ensemble(repository, "nested", link("diamond", "X", "a"), link("versioned", "a", "Y"))
+    add_ensemble(repository, "pinned", link("versioned", "X", "Y", version=0))
+    add_ensemble(repository, "unpinned", link("versioned", "X", "Y").replace("model_version: -1", ""))
     with serving(command, repository) as running:
         yield running
 
@@ -69,3 +71,8 @@ def test_a_large_input_that_a_model_keeps_is_not_overwritten(server):
     server.infer("double", {"X": kept}, parameters={"do": "keep"})
     for _ in range(3):
         assert np.array_equal(server.infer("double", {"X": later}, parameters={"do": "recall"})["Y"], kept)
+
+
+def test_a_step_runs_version_zero_if_it_says_so_and_the_highest_if_it_names_none(server):
+    found = {name: server.infer(name, {"X": floats([1])})["Y"].item() for name in ("pinned", "unpinned")}
+    assert found == {"pinned": 0, "unpinned": 3}

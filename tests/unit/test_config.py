@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from inferbus.config.as_json import config_from_json, config_to_json
 from inferbus.config.rules import check_config
-from inferbus.config.text import parse_config, read_labels, read_text
+from inferbus.config.text import config_text, parse_config, read_labels, read_text
 from inferbus.errors import LoadError, SetupError
 from inferbus_workers.repository import find_models, read_model
 from kit.repository import BATCHED, add_model, add_python, parameter, tensor
@@ -98,3 +98,14 @@ def test_stray_folders_are_not_models(repository):
 def test_a_model_given_for_a_repository_is_pointed_out(repository):
     with pytest.raises(SetupError, match="the folder that holds it"):
         find_models([add_python(repository, "m")])
+
+
+def test_a_steps_version_zero_is_told_from_none_in_text_and_in_json():
+    def versions(config):
+        return [step.model_version for step in config.ensemble_scheduling.step]
+
+    text = 'ensemble_scheduling { step [{ model_name: "a" }, { model_version: 0 }] step { model_version: 2 } step {} }'
+    config = parse_config(text, "config.pbtxt")
+    fields = {"ensembleScheduling": {"step": [{"model_name": "a"}, {"modelVersion": "0"}, {"model_version": 2}, {}]}}
+    assert versions(config) == versions(config_from_json(fields)) == [-1, 0, 2, -1]
+    assert parse_config(config_text(config), "printed") == config == config_from_json(config_to_json(config))

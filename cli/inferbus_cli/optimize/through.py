@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 import tritonclient.grpc as triton
-from google.protobuf import text_format
 from tritonclient.utils import InferenceServerException
 
 from inferbus.arrays import datatype_of
 from inferbus.config.as_json import config_to_json
 from inferbus.config.rules import is_ensemble
+from inferbus.config.text import config_text
 from inferbus.errors import SetupError, quoted
 from inferbus.protos import Message, model_config_pb2
 from inferbus.samples.requests import Sample, fit_request, read_samples
@@ -81,7 +81,7 @@ def _front_of(ensemble: Message, step: Message, config: Config) -> Message:
 def _serving(front: Message, models: dict[str, Path]) -> Iterator[Any]:
     with tempfile.TemporaryDirectory(prefix="inferbus-samples-") as extra:
         (folder := Path(extra, _FRONT)).mkdir()
-        (folder / CONFIG_FILE).write_text(text_format.MessageToString(front, as_utf8=True), "utf-8")
+        (folder / CONFIG_FILE).write_text(config_text(front), "utf-8")
         flags = [f"--model-repository={path}" for path in (extra, next(iter(models.values())).parent)]
         flags += ["--model-control-mode=explicit", f"--load-model={_FRONT}", "--gpu-models-on-cpu", "--log-info=false"]
         with (

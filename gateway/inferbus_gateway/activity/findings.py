@@ -93,7 +93,9 @@ def _step_queue(ensemble: Subject, subjects: Sequence[Subject]) -> Finding | Non
 
 def _model_of(step: StepTime, subjects: Sequence[Subject]) -> Subject | None:
     named = (each for each in subjects if each.activity.model == step.model)
-    return next((e for e in named if (e.activity.version == step.version if step.version else e.is_default)), None)
+    return next(
+        (e for e in named if (e.is_default if step.version is None else e.activity.version == step.version)), None
+    )
 
 
 def _lone_batches(subject: Subject) -> Finding | None:

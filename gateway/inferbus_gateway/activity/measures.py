@@ -78,7 +78,7 @@ def failures(counts: VersionCounts) -> int:
 def _step_time(index: int, step: dict[str, Any], counts: VersionCounts) -> StepTime:
     calls, whole_ns, compute_ns = (counts[counters.of_step(index, each)] for each in counters.STEP_MEASURES)
     running_ns = min(compute_ns, whole_ns)  # an inner ensemble adds up steps that ran side by side
-    version = step["model_version"] if step["model_version"] > 0 else None
+    version = step["model_version"] if step["model_version"] >= 0 else None
     return StepTime(
         step["model_name"], version, calls, _mean_ms(whole_ns - running_ns, calls), _mean_ms(running_ns, calls)
     )

@@ -54,7 +54,7 @@ class Tracer:
         protocol, now_ns = "HTTP" if is_http else "GRPC", time.time_ns()
         times = {f"{_RECEIVING[protocol]}_{edge}": now_ns for edge in ("START", "END")}
         visit = Visit(context, parent_id, request.model[:MAX_ID_CHARS], request.id[:MAX_ID_CHARS], times, protocol)
-        request.trace, visit.version = context, request.version or -1
+        request.trace, visit.version = context, -1 if request.version is None else request.version
         traced = _TracedCall(visit, on_reply, lambda visits: self._record(setting, visits))
         try:
             traced.handle = start(traced.receive)

@@ -72,7 +72,7 @@ async def configs_within(target: Target, model: Model) -> dict[Model, Config]:
 
 def steps_of(config: Config) -> list[Model]:
     steps = config.get("ensemble_scheduling", {}).get("step", ())
-    return [Model(s["model_name"], str(s["model_version"]) if int(s["model_version"]) > 0 else "") for s in steps]
+    return [Model(s["model_name"], str(s["model_version"]) if int(s["model_version"]) >= 0 else "") for s in steps]
 
 
 async def _try(call: Call, model: Model, inputs: Inputs) -> None:

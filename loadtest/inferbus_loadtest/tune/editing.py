@@ -3,10 +3,8 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from google.protobuf import text_format
-
 from inferbus.config.syntax import COMMENT, Entry, Token
-from inferbus.config.text import examine_config, parse_config
+from inferbus.config.text import config_text, examine_config, parse_config
 from inferbus.protos import Message
 from inferbus.samples.requests import Config
 from inferbus_loadtest.tune.space import BATCH, DELAY, INSTANCES, THREAD_PARAMETERS, THREADS
@@ -26,7 +24,7 @@ def with_settings(text: str, served: Config, settings: Mapping[str, int]) -> str
     if not (reading := examine_config(edited)).problems and reading.config == wanted:
         return edited
     comments = [line.strip() + "\n" for line in text.split("\n") if re.fullmatch(rf"\s*{COMMENT}", line)]
-    return "".join(comments) + str(text_format.MessageToString(wanted, as_utf8=True))
+    return "".join(comments) + config_text(wanted)
 
 
 def _set_fields(config: Message, served: Config, settings: Mapping[str, int]) -> None:

@@ -25,9 +25,15 @@ def config_to_json(message: Message) -> dict[str, Any]:
 
 def config_from_json(fields: dict[str, Any]) -> Message:
     try:
-        return json_format.ParseDict(fields, model_config_pb2.ModelConfig())
+        config = json_format.ParseDict(fields, model_config_pb2.ModelConfig())
     except json_format.ParseError as error:
         raise LoadError(f"not a model configuration: {error}") from None
+    if steps := config.ensemble_scheduling.step:
+        written = (fields.get("ensemble_scheduling") or fields["ensembleScheduling"])["step"]
+        for step, entry in zip(steps, written, strict=False):
+            if not step.model_version and entry.get("model_version", entry.get("modelVersion")) is None:
+                step.model_version = -1  # left out, which protobuf makes version 0
+    return config
 
 
 def _to_json(field: Any, value: Any) -> Any:

@@ -1,6 +1,7 @@
 """Reads config.pbtxt and label files as people and their editors save them."""
 
 import codecs
+import copy
 import dataclasses
 import functools
 import re
@@ -15,6 +16,7 @@ from inferbus.errors import MAX_MESSAGE_CHARS, LoadError
 from inferbus.protos import Message, model_config_pb2
 
 MAX_FILE_BYTES = 64 * 2**20
+_ZERO = -(2**63)  # stands for version 0 while a config is printed
 
 # Strings and comments are matched first, so that nothing inside them is taken for the last two.
 _UNTIDY = re.compile(rf"(?P<kept>{STRING}|{COMMENT})|,(?=(?:\s|{COMMENT})*+\])|[\xa0\u200b\ufeff]")
@@ -68,12 +70,33 @@ def examine_config(text: str, free_text_too: bool = False) -> Reading:
         reading.problems, reading.unread = [refusal], [()]
     reading.problems.sort(key=lambda problem: (problem.line or 0, problem.column or 0))
     del reading.problems[MAX_MISTAKES:]
+    _default_step_versions(reading)
     return reading
+
+
+def config_text(config: Message) -> str:
+    """Protobuf's own text leaves out a step's version 0, which would then be read as the highest."""
+    marked = copy.deepcopy(config)
+    for step in marked.ensemble_scheduling.step:
+        step.model_version = step.model_version or _ZERO
+    return re.sub(rf"(?m)^( +model_version: ){_ZERO}$", r"\g<1>0", text_format.MessageToString(marked, as_utf8=True))
 
 
 def read_labels(path: Path) -> list[str]:
     """One label a line. Blank lines count, because a label's position is its class."""
     return read_text(path).removesuffix("\n").split("\n")
+
+
+def _default_step_versions(reading: Reading) -> None:
+    """A step that names no version gets -1. Protobuf makes it 0, which is a version like any other."""
+    steps = reading.config.ensemble_scheduling.step
+    if all(step.model_version for step in steps):
+        return
+    blocks = (entry for entry in reading.outline.entries if entry.name == "ensemble_scheduling")
+    written = (entry for block in blocks for entry in block.children or () if entry.name == "step")
+    for step, entry in zip(steps, written, strict=False):
+        if not step.model_version and all(child.name != "model_version" for child in entry.children or ()):
+            step.model_version = -1
 
 
 def _decode(raw: bytes) -> str:

@@ -127,7 +127,7 @@ class _Repository:
         elif not (versions := self.versions_of(step.model)):
             return None
         elif step.version is None or step.version in versions:
-            return versions[step.version or max(versions)]
+            return versions[max(versions) if step.version is None else step.version]
         else:
             message = f"{step} asks for version {step.version}, but that model serves {sorted(versions)}"
             problem = Problem(message, "write one of those, or -1 for the highest", (*step.at, "model_version"))

@@ -57,8 +57,7 @@ def written_steps(config: Message) -> list[Step]:
     return [
         Step(
             step.model_name,
-            # Protobuf cannot tell a missing model_version from 0, and people do leave it out.
-            step.model_version if step.model_version > 0 else None,
+            step.model_version if step.model_version >= 0 else None,
             dict(sorted(step.input_map.items())),
             dict(sorted(step.output_map.items())),
             _condition(config, f"{RUN_IF}{index}") or _condition(config, f"{RUN_IF}{step.model_name}"),

@@ -34,7 +34,7 @@ function conditionOf(config, step, index) {
 }
 
 function stepBox(step, time, activity) {
-  const link = modelLink(step.model_name, step.model_version > 0 ? step.model_version : null);
+  const link = modelLink(step.model_name, step.model_version >= 0 ? step.model_version : null);
   link.title = step.model_name;
   if (!time?.calls || !activity.answered) return h("div.step", h("strong", link), h("span.quiet", "Nothing measured"));
   const shareOf = (ms) => (ms * Math.min(1, time.calls / activity.answered)) / activity.mean_ms;
