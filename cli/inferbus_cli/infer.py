@@ -49,6 +49,8 @@ def _read_input(argument: str, config: Any) -> tuple[dict[str, Any], bytes]:
         raise SetupError(f"got {quoted(argument)}; expected NAME=VALUE, where NAME is one of {list(declared)}")
     datatype = from_config_type(declared[name]["data_type"])
     values = _read_file(Path(text[1:]), datatype) if text.startswith("@") else _parse(name, text, datatype)
+    if values.dtype == object and any(isinstance(value, list) for value in values.flat):
+        raise SetupError(f"input {quoted(name)} has lists of unequal length; expected evenly nested lists, or one list")
     shape = _fitted(values.shape, declared[name]["dims"], batches=config["max_batch_size"] > 0)
     entry: dict[str, Any] = {"name": name, "datatype": datatype, "shape": shape}
     if datatype != "BYTES":  # as JSON, so that the server checks each number against the type
@@ -62,15 +64,15 @@ def _parse(name: str, text: str, datatype: str) -> Array:
         value = json.loads(text if datatype == "BYTES" or text.lstrip().startswith("[") else f"[{text}]")
     except ValueError:
         value = None
-    if datatype == "BYTES" and not (isinstance(value, list) and _all_text(np.array(value, object))):
+    if datatype == "BYTES" and not (isinstance(value, list) and _all_text(value)):
         value = [os.fsencode(text)]
     if value is None:
         raise SetupError(f"input {quoted(name)} is {quoted(text)}; {datatype} expects numbers, as 1,2 or [[1],[2]]")
     return np.array(value, object)
 
 
-def _all_text(values: Array) -> bool:
-    return values.size > 0 and all(isinstance(value, str) for value in values.flat)
+def _all_text(value: object) -> bool:
+    return isinstance(value, str) or (isinstance(value, list) and bool(value) and all(map(_all_text, value)))
 
 
 def _read_file(path: Path, datatype: str) -> Array:

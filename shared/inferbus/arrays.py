@@ -1,5 +1,6 @@
 """Between tensors and NumPy arrays."""
 
+import contextlib
 from typing import Any
 
 import ml_dtypes
@@ -19,6 +20,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
 ONNX_BFLOAT16 = 16  # ONNX Runtime takes this one type by its number, since NumPy lacks it
 _DATATYPE_OF = {dtype: name for name, dtype in DTYPES.items()}
 _TEXT_KINDS = "SUT"
+_LAST_EXACT_FLOAT = 2**53 - 1  # a larger one may be a whole number that has lost digits
 _COPY_BELOW_BYTES = 4096  # a copy this small is cheaper than a view
 
 
@@ -53,11 +55,48 @@ def from_array(name: str, array: Array) -> Tensor:
         datatype = datatype_of(name, array)
         array = array.astype(DTYPES[datatype])
     if datatype == "BYTES":
-        return Tensor(name, datatype, array.shape, join_strings(map(_encoded, array.ravel().tolist())))
+        return Tensor(name, datatype, array.shape, join_strings(map(encode_string, array.ravel().tolist())))
     if array.nbytes < _COPY_BELOW_BYTES:
         return Tensor(name, datatype, array.shape, array.tobytes())
     return Tensor(name, datatype, array.shape, np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
 
 
-def _encoded(value: object) -> bytes:
+def encode_string(value: object) -> bytes:
     return bytes(value) if isinstance(value, bytes | bytearray | memoryview) else str(value).encode()
+
+
+def exact_numbers(value: Any, datatype: str) -> Array:
+    """Convert nested lists or an array, changing no number except by a float's rounding.
+
+    Raises `ValueError`, whose text is what was expected.
+    """
+    dtype = DTYPES[datatype]
+    try:
+        given = np.asarray(value)
+    except ValueError:
+        raise ValueError("lists of equal length") from None
+    if given.dtype == dtype:
+        return given
+    if given.dtype.kind not in "biuf" and given.dtype != DTYPES["BF16"]:
+        raise ValueError(f"numbers that fit {datatype}")
+    if dtype.kind in "iu" and given.dtype.kind == "f" and (np.abs(given, dtype=float) > _LAST_EXACT_FLOAT).any():
+        # NumPy also makes floats of a list that has one float, or numbers on both sides of 2**63.
+        given = np.asarray(value, object)
+        if any(isinstance(each, float | np.floating) and abs(float(each)) > _LAST_EXACT_FLOAT for each in given.flat):
+            raise ValueError(f"{_range_of(dtype)}, with all their digits and no decimal point")
+    with contextlib.suppress(OverflowError, ValueError), np.errstate(all="ignore"):
+        array = given.astype(dtype)
+        if dtype.kind in "biu":
+            if array.tolist() == given.tolist():
+                return array
+        elif not (overflows := np.isinf(array)).any() or np.isinf(given[overflows]).all():
+            return array
+    raise ValueError(_range_of(dtype))
+
+
+def _range_of(dtype: np.dtype[Any]) -> str:
+    if dtype.kind == "b":
+        return "true or false"
+    if dtype.kind in "iu":
+        return f"whole numbers from {np.iinfo(dtype).min} to {np.iinfo(dtype).max}"
+    return f"numbers up to {float(ml_dtypes.finfo(dtype).max):g}"  # type: ignore[no-untyped-call]

@@ -103,6 +103,10 @@ def test_users_text_stays_text_and_large_numbers_keep_their_digits(browser, serv
         expect(page.locator("h1")).to_contain_text(ODD_NAME)
         answer = send(page, MARKUP, f"{2**63 - 1}, 2")
         expect(answer.locator("pre")).to_have_text([f'"{MARKUP}"', f"{2**63 - 1}, 2"])
+        tricky = ['","data":[1,2]', "a,b]\\"]
+        expect(send(page, json.dumps(tricky), "1").locator("pre")).to_have_text([json.dumps(tricky)[1:-1], "1"])
+        for misfit in ("1.5", str(2**63)):
+            expect(send(page, "a", misfit).get_by_role("alert")).to_contain_text(f"holds {misfit}")
         assert page.locator("main img").count() == 0
 
 
@@ -111,8 +115,11 @@ def test_the_form_sends_requests_and_streams_and_shows_what_is_wrong(browser, se
         expect(region(page, "Try it")).to_be_visible()
         page.locator("textarea").first.press_sequentially("[[1, 2], [3, 4]]")
         page.keyboard.press("Control+Enter")
-        expect(page.locator(".answer")).to_contain_text("Y FP32 [2, 2]1, 2, 3, 4")
+        expect(page.locator(".answer")).to_contain_text("Y FP32 [2, 2]1.0, 2.0, 3.0, 4.0")
         expect(send(page, "")).to_contain_text("Y FP32 [1, 1]0")
+        for uneven in ("[[1,2],[3],[4,5,6]]", "[1,[2]]", "[[[1],[2]],[[3,4],[]]]"):
+            expect(send(page, uneven)).to_contain_text("X has lists of unequal length")
+            expect(send(page, "-0.0")).to_contain_text("Y FP32 [1, 1]-0.0")
         expect(send(page, "one")).to_contain_text("X is not a list of values")
         expect(send(page, json.dumps([[1]] * 9)).get_by_role("alert")).to_contain_text("batch")
     with opened(browser, server, "/#/models/stream") as page:

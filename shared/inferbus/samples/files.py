@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from inferbus.arrays import DTYPES, Array
+from inferbus.arrays import DTYPES, Array, exact_numbers
 from inferbus.errors import InferError, SetupError, quoted
 from inferbus.tensors import Tensor, split_strings
 
@@ -147,7 +147,7 @@ def _array(name: str, value: Any, datatype: str) -> Array:
     fields = value if isinstance(value, dict) else {"content": value}
     content, shape = fields.get("content", fields.get("data", fields)), fields.get("shape")
     if not isinstance(content, dict):
-        array = np.array(content, object if datatype == "BYTES" else None)
+        array = np.array(content, object) if datatype == "BYTES" else _numbers(content, datatype)
     elif "b64" not in content:
         raise ValueError("expected a list, or an object with content, data or b64")
     elif datatype == "BYTES":
@@ -156,3 +156,10 @@ def _array(name: str, value: Any, datatype: str) -> Array:
     else:
         array = np.frombuffer(base64.b64decode(content["b64"]), DTYPES[datatype])
     return array if shape is None else array.reshape(shape)
+
+
+def _numbers(content: Any, datatype: str) -> Array:
+    try:
+        return exact_numbers(content, datatype)
+    except ValueError as expected:
+        raise ValueError(f"it holds values that are not {datatype}; expected {expected}") from None

@@ -1,5 +1,6 @@
 """Turns samples into requests that fit a model's config, one row each."""
 
+import contextlib
 import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from inferbus.arrays import DTYPES, Array
+from inferbus.arrays import DTYPES, Array, exact_numbers
 from inferbus.datatypes import from_config_type
 from inferbus.errors import SetupError, quoted
 from inferbus.samples.files import FORMATS, read_records, spread
@@ -120,9 +121,8 @@ def _typed(array: Array, datatype: str, name: str, origin: str) -> Array:
         if all(isinstance(text, str | bytes) for text in texts):
             encoded = [text.encode(errors="replace") if isinstance(text, str) else text for text in texts]
             return np.array(encoded, object).reshape(array.shape)
-    elif array.dtype.kind in "biuf" or array.dtype == DTYPES[datatype]:
-        with np.errstate(all="ignore"):
-            typed = np.array(array, DTYPES[datatype], order="C")
-        if np.array_equal(typed, array) if typed.dtype.kind in "biu" else not np.isnan(typed).any():
-            return typed
+    else:
+        with contextlib.suppress(ValueError):
+            if not np.isnan(typed := np.array(exact_numbers(array, datatype), order="C")).any():
+                return typed
     raise SetupError(f"{origin}: input {quoted(name)} holds values that are not {datatype}")

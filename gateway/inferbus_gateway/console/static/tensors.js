@@ -1,6 +1,9 @@
-// Turns what is typed into a request. Numbers are passed on as typed, because JavaScript rounds large ones.
+// Turns what is typed into a request. Numbers are passed on as typed, and shown as answered, because JavaScript rounds large ones.
 
 const MOST_ZEROS = 4_000_000;
+const STRING = /"[^"\\]*(?:\\.[^"\\]*)*"/.source;
+const DATA_OR_STRING = new RegExp(`"data":\\[([^"\\]]*(?:${STRING}[^"\\]]*)*)\\]|${STRING}`, "g");
+const STRING_OR_COMMA = new RegExp(`${STRING}|,`, "g");
 
 export function portsOf(config) {
   return config.input.map(({ name, data_type, dims, optional }) => ({
@@ -20,6 +23,7 @@ export function readTensor(port, typed) {
   const values = parsed(json, `${port.name} is not a list of values, such as [1, 2, 3]`);
   const shape = [];
   for (let level = values; Array.isArray(level); level = level[0]) shape.push(level.length);
+  if (!hasShape(values, shape)) throw new Error(`${port.name} has lists of unequal length; nest them evenly, or type one list`);
   return { json, shape: shape.length === 1 ? filled(port.dims, shape[0]) : withRank(shape, port.dims.length) };
 }
 
@@ -42,10 +46,18 @@ export function generateBody(tensors, parameters) {
   return `{${[...fields, ...(parameters ? [`"parameters":${parameters}`] : [])].join(",")}}`;
 }
 
-/** Like JSON.parse, but a whole number that would be rounded keeps its digits for JSON.stringify. */
-export function readExactly(text) {
-  const isLarge = (value) => Number.isInteger(value) && !Number.isSafeInteger(value);
-  return JSON.parse(text, (_, value, found) => (isLarge(value) && JSON.rawJSON ? JSON.rawJSON(found.source) : value));
+/** Gives an answer's outputs, each with its `values` as the server wrote them, separated by commas. */
+export function readOutputs(text) {
+  const written = [];
+  const rest = text.replace(DATA_OR_STRING, (whole, list) => (list === undefined ? whole : `"data":${written.push(list) - 1}`));
+  const spaced = (list) => list.replace(STRING_OR_COMMA, (whole) => (whole === "," ? ", " : whole));
+  const { model_version, outputs } = JSON.parse(rest);
+  return { version: model_version, outputs: outputs.map((each) => ({ ...each, values: spaced(written[each.data] ?? "") })) };
+}
+
+function hasShape(values, [size, ...inner]) {
+  if (size === undefined) return !Array.isArray(values);
+  return Array.isArray(values) && values.length === size && values.every((each) => hasShape(each, inner));
 }
 
 function withField(object, name, json) {

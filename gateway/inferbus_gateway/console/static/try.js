@@ -3,17 +3,16 @@
 import { key, modelPath, send, urlOf } from "./api.js";
 import { h, show } from "./dom.js";
 import { count, duration } from "./format.js";
-import { generateBody, inferBody, parsed, portsOf, readExactly, readTensor } from "./tensors.js";
+import { generateBody, inferBody, parsed, portsOf, readOutputs, readTensor } from "./tensors.js";
 import { card } from "./widgets.js";
 
 const MOST_CHARACTERS = 20_000; // that are shown of an output, a stream or a command
-const WHOLE_SEQUENCE = '{"sequence_id": 1, "sequence_start": true, "sequence_end": true}';
 
 export function tryForm(name, version, config) {
   const streams = config.model_transaction_policy?.decoupled;
   const path = `${modelPath(name, version)}/${streams ? "generate_stream" : "infer"}`;
   const fields = portsOf(config).map((port) => ({ port, box: textBox(hintFor(port)) }));
-  const parameters = textBox('Optional, such as {"priority": 1}', config.sequence_batching ? WHOLE_SEQUENCE : "");
+  const parameters = textBox('Optional, such as {"priority": 1}', config.sequence_batching ? wholeSequence() : "");
   const [button, answer, command] = [h("button.primary", "Send"), h("div.answer", { "aria-live": "polite" }), h("div")];
   let running = null;
 
@@ -53,6 +52,12 @@ export function tryForm(name, version, config) {
   return card("Try it", "A real request, which counts like any other", h("div.pair", form, h("div", answer, command)));
 }
 
+/** Its id is random, since starting a sequence that a client has open would wipe that client's state. */
+function wholeSequence() {
+  const id = 2 ** 30 + Math.floor(Math.random() * 2 ** 30);
+  return `{"sequence_id": ${id}, "sequence_start": true, "sequence_end": true}`;
+}
+
 function textBox(placeholder, text = "") {
   return h("textarea", { rows: 1, spellcheck: "false", placeholder }, text);
 }
@@ -75,13 +80,12 @@ async function showOutputs(place, response, spentMs) {
   const spent = duration(spentMs());
   let reply;
   try {
-    reply = readExactly(text);
+    reply = readOutputs(text);
   } catch {
-    return show(place, h("p.quiet", `Answered in ${spent}`), h("pre", shortened(text))); // it has NaN or an infinity
+    return show(place, h("p.quiet", `Answered in ${spent}`), h("pre", shortened(text))); // such as millions of strings
   }
-  const values = (data) => shortened(data.slice(0, MOST_CHARACTERS).map((value) => JSON.stringify(value)).join(", "));
-  const outputs = reply.outputs.map((each) => [portTitle(each.name, each.datatype, each.shape), h("pre", values(each.data))]);
-  show(place, h("p.quiet", `Version ${reply.model_version} answered in ${spent}`), outputs);
+  const outputs = reply.outputs.map((each) => [portTitle(each.name, each.datatype, each.shape), h("pre", shortened(each.values))]);
+  show(place, h("p.quiet", `Version ${reply.version} answered in ${spent}`), outputs);
 }
 
 async function showEvents(place, response, spentMs) {

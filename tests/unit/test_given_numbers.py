@@ -1,0 +1,76 @@
+"""Numbers that people type or keep in files reach a model unchanged, or are refused."""
+
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from inferbus.arrays import exact_numbers
+from inferbus.errors import SetupError
+from inferbus.samples.requests import read_samples
+from inferbus_cli.infer import _read_input
+
+
+def config(datatype, dims=(-1,)):
+    port = {"name": "X", "data_type": f"TYPE_{datatype}", "dims": list(dims), "optional": False}
+    return {"max_batch_size": 0, "input": [port]}
+
+
+def sample(folder, values, datatype):
+    (folder / "x.json").write_text(json.dumps({"X": values}))
+    return read_samples([folder / "x.json"], config(datatype), 1)[0].inputs["X"].tolist()
+
+
+@given(
+    st.lists(st.integers(-(2**64), 2**65) | st.integers(-3, 300) | st.floats(), min_size=1, max_size=3),
+    st.sampled_from(["BOOL", "UINT8", "INT32", "INT64", "UINT64"]),
+)
+def test_whole_numbers_are_exact_or_refused(values, datatype):
+    try:
+        converted = exact_numbers(values, datatype)
+    except ValueError:
+        return
+    assert converted.tolist() == values
+
+
+@pytest.mark.parametrize(
+    ("values", "datatype"),
+    [([2**60 + 1, 2.0], "INT64"), ([2**63 + 1, 1], "UINT64"), ([1, 0], "BOOL"), ([np.inf, 0.5], "BF16")],
+)
+def test_samples_keep_every_digit(tmp_path, values, datatype):
+    assert sample(tmp_path, values, datatype) == values
+
+
+@pytest.mark.parametrize(
+    ("values", "datatype"),
+    [
+        ([[1, 2], [3], [4, 5, 6]], "FP32"),
+        ([["a", "b"], ["c"]], "STRING"),
+        ([1.5], "INT32"),
+        ([256], "UINT8"),
+        ([-1], "UINT64"),
+        ([1.23457e18], "INT64"),
+        ([70000], "FP16"),
+        ([3.4e38], "BF16"),
+        ([2], "BOOL"),
+    ],
+)
+def test_samples_that_would_change_are_refused(tmp_path, values, datatype):
+    with pytest.raises(SetupError, match="input 'X'"):
+        sample(tmp_path, values, datatype)
+
+
+def test_an_array_that_would_overflow_is_refused(tmp_path):
+    np.save(tmp_path / "x.npy", np.array([1e6]))
+    with pytest.raises(SetupError, match="not FP16"):
+        read_samples([tmp_path / "x.npy"], config("FP16"), 1)
+
+
+@pytest.mark.parametrize(
+    ("typed", "datatype"), [("[[1,2],[],[3]]", "FP32"), ("[1,[2]]", "INT32"), ('[["a","b"],["c"]]', "STRING")]
+)
+def test_infer_refuses_uneven_lists(typed, datatype):
+    with pytest.raises(SetupError, match="unequal length"):
+        _read_input(f"X={typed}", config(datatype))
