@@ -60,9 +60,16 @@ def check(config: Config, inputs: Sequence[Declared], outputs: Sequence[Declared
             shape = [-1] if tensor.get("allow_ragged_batch") else batch + model_dims(tensor)
             if found.shape is None or tensor["name"] in scattered:
                 continue
+            # `Joiner` turns one value into a scalar, and back. But one scalar output cannot answer a batch.
+            if not found.shape and set(model_dims(tensor)) <= {1} and (side == "input" or not batch):
+                continue
             if not _can_take(found.shape, shape, config["max_batch_size"]):
                 hint = " (max_batch_size adds the first dimension)" if batch else ""
                 raise LoadError(f"{what} has shape {found.shape}, but config.pbtxt makes it {shape}{hint}")
+
+
+def scalars(inputs: Sequence[Declared]) -> list[str]:
+    return [tensor.name for tensor in inputs if tensor.shape == []]
 
 
 def _complete_batching(config: Config, declared: Sequence[Declared]) -> None:

@@ -1,14 +1,14 @@
 """For runtimes that take a whole batch as one set of arrays: join the requests, run once, split the outputs."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 from inferbus.arrays import DTYPES, Array
 from inferbus.datatypes import from_config_type
-from inferbus.errors import Code, InferError, quoted
-from inferbus_workers.backends.base import Arrays, Config, Item
+from inferbus.errors import Code, InferError, invalid, quoted
+from inferbus_workers.backends.base import Arrays, Config, Item, model_dims
 
 Run = Callable[[Arrays, list[str]], Arrays]
 
@@ -18,7 +18,16 @@ def concatenate(arrays: list[Array]) -> Array:
 
 
 class Joiner:
-    def __init__(self, config: Config, join: Callable[[list[Array]], Array] = concatenate) -> None:
+    def __init__(
+        self, config: Config, join: Callable[[list[Array]], Array] = concatenate, scalars: Iterable[str] = ()
+    ) -> None:
+        """`scalars` are the inputs that the model takes without dimensions, which a config has to give as [1]."""
+        self._scalars = tuple(scalars)
+        self._single_shapes = {
+            tensor["name"]: (1,) * len(dims)
+            for tensor in config["output"]
+            if (dims := model_dims(tensor)) and set(dims) <= {1, -1}
+        }
         self._concatenate = join
         self._model = config["name"]
         self._batches = config["max_batch_size"] > 0
@@ -31,11 +40,28 @@ class Joiner:
         inputs = {name: self._join(name, batch) for name in batch[0].inputs}
         for entry in self._batch_inputs:
             inputs |= dict.fromkeys(entry["target_name"], _describe_batch(entry, batch))
+        if self._scalars and (varied := self._make_scalars(inputs)):
+            if len(batch) == 1:
+                raise invalid(f"input {quoted(varied)} differs between rows; the model takes one value for them all")
+            return [_copied(self.execute([item], run)[0]) for item in batch]
         outputs = run(inputs, wanted)
         if not self._batches:
+            for name, shape in self._single_shapes.items():
+                if name in outputs and not outputs[name].ndim:
+                    outputs[name] = outputs[name].reshape(shape)
             return [outputs]
         parts = {name: self._split(name, outputs[name], batch) for name in wanted}
         return [{name: parts[name][index] for name in item.outputs} for index, item in enumerate(batch)]
+
+    def _make_scalars(self, inputs: Arrays) -> str | None:
+        """Give the name of an input that has more than one value, if there is one."""
+        for name in self._scalars:
+            if name in inputs:
+                values = inputs[name].reshape(-1)
+                if not values.size or (values.size > 1 and (values[1:] != values[0]).any()):
+                    return name
+                inputs[name] = values[:1].reshape(())
+        return None
 
     def _split(self, name: str, output: Array, batch: Sequence[Item]) -> list[Array]:
         source = self._scattered.get(name)
@@ -56,6 +82,11 @@ class Joiner:
         if name in self._ragged:  # as in Triton, the model gets all their elements in one dimension
             arrays = [array.reshape(-1) for array in arrays]
         return self._concatenate(arrays)
+
+
+def _copied(arrays: Arrays) -> Arrays:
+    """A runtime's outputs may lie in buffers that its next run fills again."""
+    return {name: array.copy() for name, array in arrays.items()}
 
 
 def _describe_batch(entry: Config, batch: Sequence[Item]) -> Array:

@@ -18,6 +18,7 @@ from inferbus_workers.backends.cuda import onnx_providers
 from inferbus_workers.backends.failures import device_errors
 from inferbus_workers.backends.ignored import warn_of_others
 from inferbus_workers.backends.joining import Joiner
+from inferbus_workers.backends.onnx_ranks import inputs_of_unknown_rank
 from inferbus_workers.backends.strings import decode_strings
 
 if TYPE_CHECKING:
@@ -57,6 +58,9 @@ class OnnxBackend:
             self._file, session = _inside(self._gpu.device.file), self._gpu.session
         self._inputs = [self._declared(node) for node in session.get_inputs()]
         self._inputs += [self._declared(node, optional=True) for node in session.get_overridable_initializers()]
+        if any(tensor.shape is None for tensor in self._inputs):
+            unranked = inputs_of_unknown_rank(self._file)
+            self._inputs = [t if t.shape or t.name in unranked else t._replace(shape=[]) for t in self._inputs]
         self._outputs = [self._declared(node) for node in session.get_outputs() if node.type in _DATATYPES]
         # Strings cannot be bound to a GPU's memory, so for a model that has any the runtime does the copying.
         self._binds = all(tensor.datatype != "BYTES" for tensor in (*self._inputs, *self._outputs))
@@ -70,11 +74,12 @@ class OnnxBackend:
 
     def start(self, config: Config) -> None:
         completion.check(config, self._inputs, self._outputs, self._file)
+        scalars = completion.scalars(self._inputs)
         if self._gpu and self._binds:
             self._gpu.start(config, {tensor.name: tensor.datatype for tensor in self._outputs})
-            self._joiner = Joiner(config, self._gpu.device.join)
+            self._joiner = Joiner(config, self._gpu.device.join, scalars)
         else:
-            self._joiner = Joiner(config)
+            self._joiner = Joiner(config, scalars=scalars)
 
     def execute(self, batch: Sequence[Item]) -> list[Arrays]:
         if self._gpu is None:

@@ -48,8 +48,8 @@ class OpenVinoBackend:
             self._compiled = self._core.compile_model(self._model.graph, "CPU", self._properties)
         except RuntimeError as error:
             raise LoadError(f"{self._file}: OpenVINO cannot compile it for the CPU: {cause_of(error)}") from None
+        self._joiner = Joiner(config, scalars=completion.scalars(self._model.describe()[0]))
         del self._model.graph  # the compiled model has the weights that it needs
-        self._joiner = Joiner(config)
 
     def check_tensors(self, config: Config) -> None:
         """`inferbus check` asks this about each tensor in turn, since `start` can succeed only once."""

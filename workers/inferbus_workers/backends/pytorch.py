@@ -15,7 +15,7 @@ from inferbus_workers.backends.cuda.graphs import warn_of_no_graphs
 from inferbus_workers.backends.cuda.torch_runner import TorchRunner
 from inferbus_workers.backends.failures import device_errors
 from inferbus_workers.backends.ignored import warn_of_others
-from inferbus_workers.backends.joining import Joiner
+from inferbus_workers.backends.joining import Joiner, concatenate
 from inferbus_workers.backends.strings import decode_strings
 from inferbus_workers.backends.torch_programs import Compiled, Exported, load_program
 
@@ -47,7 +47,7 @@ class TorchBackend:
 
     def start(self, config: Config) -> None:
         self._program.bind(config)
-        self._joiner = Joiner(config, self._gpu.join) if self._gpu else Joiner(config)
+        self._joiner = Joiner(config, self._gpu.join if self._gpu else concatenate, self._program.scalars())
         if self._gpu:
             if (with_graphs := self._gpu.settings.graphs) and isinstance(self._program, Compiled):
                 with_graphs = False
@@ -78,10 +78,10 @@ class TorchBackend:
         with without_gradients, torch.jit.optimized_execution(self._optimized):  # type: ignore[attr-defined,no-untyped-call,unused-ignore]
             values = {name: _to_runtime(name, array) for name, array in inputs.items()}
             outputs = self._gpu.run(values, wanted) if self._gpu else self._program.run(values)
-            return {name: self._from_runtime(name, outputs.get(name)) for name in wanted}
+            return {name: self._from_runtime(name, outputs) for name in wanted}
 
-    def _from_runtime(self, name: str, value: Any) -> Array:
-        if isinstance(value, torch.Tensor):
+    def _from_runtime(self, name: str, outputs: dict[str, Any]) -> Array:
+        if isinstance(value := outputs.get(name), torch.Tensor):
             if value.dtype == torch.bfloat16:
                 return value.detach().view(torch.int16).numpy(force=True).view(DTYPES["BF16"])
             return value.numpy(force=True)
@@ -89,6 +89,8 @@ class TorchBackend:
             return np.array(value, object)
         found = "nothing" if value is None else f"a {type(value).__name__}"
         message = f"{self._file} gave {found} for output {quoted(name)}; expected a tensor or a list of strings"
+        if value is None and (given := [key for key, each in outputs.items() if each is not None]):
+            message += f". It gave {quoted(given)}; correct the name in config.pbtxt"
         raise InferError(Code.INTERNAL, message)
 
 

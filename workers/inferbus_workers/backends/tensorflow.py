@@ -46,7 +46,7 @@ class TensorFlowBackend:
 
     def start(self, config: Config) -> None:
         completion.check(config, self._inputs, self._outputs, self._file)
-        self._joiner = Joiner(config)
+        self._joiner = Joiner(config, scalars=completion.scalars(self._inputs))
 
     def execute(self, batch: Sequence[Item]) -> list[Arrays]:
         return self._joiner.execute(batch, self._run)

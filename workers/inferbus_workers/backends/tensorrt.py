@@ -49,7 +49,7 @@ class TensorRtBackend:
         spec, plan, device = self._spec, self._plan, self._device
         self._batches = config["max_batch_size"] > 0
         self._check(config)
-        self._joiner = Joiner(config, device.join)
+        self._joiner = Joiner(config, device.join, completion.scalars(self._declared(False)[0]))
         with device_errors():
             self._instances = FreeList(
                 PlanInstance(plan, device, self._profiles, Graphs(spec, config) if device.settings.graphs else None)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import re
 import warnings
 import zipfile
 from collections.abc import Sequence
@@ -12,11 +11,11 @@ import torch
 from torch.utils import _pytree as pytree
 
 from inferbus.arrays import DTYPES
-from inferbus.errors import LoadError, invalid, quoted
+from inferbus.errors import Code, InferError, LoadError, invalid, quoted
 from inferbus_workers.backends.base import Config, added_inputs, added_outputs
 from inferbus_workers.backends.completion import Declared
+from inferbus_workers.backends.torch_names import keys_of, match_names, places_of
 
-_INDEXED = re.compile(r".*__(\d+)")
 _DATATYPES = {f"torch.{dtype.name}": name for name, dtype in DTYPES.items()}
 
 
@@ -25,6 +24,9 @@ class Program(Protocol):
         """The inputs and outputs, or `LoadError` if the file does not say."""
 
     def bind(self, config: Config) -> None: ...
+
+    def scalars(self) -> list[str]:
+        """The bound inputs that the file says have no dimensions."""
 
     def run(self, inputs: dict[str, Any]) -> dict[str, Any]: ...
 
@@ -59,14 +61,18 @@ class Scripted:
         raise LoadError(f"{self._file}: TorchScript does not record its tensors; list input and output in config.pbtxt")
 
     def bind(self, config: Config) -> None:
-        self._outputs = _positions(_names(config, "output"))
+        self._output_names = _names(config, "output")
+        self._outputs: dict[tuple[str, ...], dict[str, int]] = {}  # by the names that a result has
         if self._takes_dict:
             return
         inputs, arguments = _names(config, "input"), [argument.name for argument in self._arguments]
-        positions = _positions(inputs, arguments)
+        positions = match_names(f"{self._file}: input", inputs, places_of(arguments))
         needed = {index for index, argument in enumerate(self._arguments) if not argument.has_default_value()}
         _check_inputs(self._file, positions, needed, arguments)
         self._keywords = {name: arguments[position] for name, position in positions.items()}
+
+    def scalars(self) -> list[str]:
+        return []
 
     def run(self, inputs: dict[str, Any]) -> dict[str, Any]:
         if self._takes_dict:
@@ -74,9 +80,20 @@ class Scripted:
         else:
             result = self._module(**{self._keywords[name]: value for name, value in inputs.items()})
         if isinstance(result, dict):
-            return result if self._outputs.keys() <= result.keys() else _pick(self._outputs, list(result.values()))
+            if not result.keys().isdisjoint(self._output_names):  # then a name that is no key gets nothing
+                return result
+            return _pick(self._places(tuple(map(str, result))), list(result.values()))
         several = isinstance(result, tuple) or (isinstance(result, list) and result and not isinstance(result[0], str))
-        return _pick(self._outputs, result if several else [result])
+        return _pick(self._places(getattr(result, "_fields", ())), result if several else [result])
+
+    def _places(self, own: tuple[str, ...]) -> dict[str, int]:
+        if (places := self._outputs.get(own)) is None:
+            try:
+                places = match_names(f"{self._file}: output", self._output_names, places_of(own))
+            except LoadError as error:
+                raise InferError(Code.INTERNAL, str(error)) from None
+            self._outputs = {own: places}
+        return places
 
 
 class _Flat:
@@ -91,12 +108,15 @@ class _Flat:
 
     def bind(self, config: Config) -> None:
         inputs = _names(config, "input")
-        known = self._input_names if set(inputs) <= set(self._input_names) else self._input_paths
-        positions = _positions(inputs, known)
+        own = keys_of(self._input_paths) | places_of(self._input_names) | places_of(self._input_paths)
+        positions = match_names(f"{self._file}: input", inputs, own)
         _check_inputs(self._file, positions, set(range(len(self._input_paths))), self._input_paths)
         self._inputs = sorted(inputs, key=positions.__getitem__)
-        self._outputs = _positions(_names(config, "output"), self._output_paths)
-        if max(self._outputs.values(), default=0) >= len(self._output_paths):
+        outputs, keys = _names(config, "output"), keys_of(self._output_paths)
+        own = keys | places_of(self._output_paths)
+        self._outputs = match_names(f"{self._file}: output", outputs, own)
+        partly_named = bool(keys) and 0 < len(own.keys() & outputs) < len(outputs)
+        if partly_named or max(self._outputs.values(), default=0) >= len(self._output_paths):
             raise LoadError(f"{self._file}: gives {self._output_paths}, but config.pbtxt has {list(self._outputs)}")
 
     def run(self, inputs: dict[str, Any]) -> dict[str, Any]:
@@ -120,8 +140,7 @@ class Exported(_Flat):
         self._input_names = [str(name) for name in self._program.graph_signature.user_inputs]
 
     def describe(self) -> tuple[list[Declared], list[Declared]]:
-        values = {node.name: node.meta.get("val") for node in self._program.graph.nodes}
-        signature = self._program.graph_signature
+        values, signature = self._examples(), self._program.graph_signature
         inputs, outputs = (
             [self._declared(f"{side}__{index}", values.get(name)) for index, name in enumerate(names)]
             for side, names in (("INPUT", signature.user_inputs), ("OUTPUT", signature.user_outputs))
@@ -135,6 +154,13 @@ class Exported(_Flat):
             [tensor._replace(name=name) for name, tensor in zip(self._inputs, inputs, strict=True)],
             [outputs[place]._replace(name=name) for name, place in self._outputs.items()],
         )
+
+    def scalars(self) -> list[str]:
+        examples = map(self._examples().get, self._program.graph_signature.user_inputs)
+        return [name for name, each in zip(self._inputs, examples, strict=True) if getattr(each, "ndim", None) == 0]
+
+    def _examples(self) -> dict[str, Any]:
+        return {node.name: node.meta.get("val") for node in self._program.graph.nodes}
 
     def _declared(self, name: str, value: Any) -> Declared:
         if not isinstance(value, torch.Tensor) or str(value.dtype) not in _DATATYPES:
@@ -167,6 +193,9 @@ class Compiled(_Flat):
     def describe(self) -> tuple[list[Declared], list[Declared]]:
         raise LoadError(f"{self._file}: a compiled .pt2 does not record its tensors; list them in config.pbtxt")
 
+    def scalars(self) -> list[str]:
+        return []
+
     def _call(self, values: list[Any]) -> list[Any]:
         results: list[Any] = self._loader.run(values)
         return results
@@ -181,14 +210,6 @@ def _compiled_for(file: str) -> str | None:
 def _names(config: Config, side: str) -> list[str]:
     added = added_inputs(config) if side == "input" else added_outputs(config)
     return list(dict.fromkeys([*(tensor["name"] for tensor in config[side]), *added]))
-
-
-def _positions(names: Sequence[str], known: Sequence[str] = ()) -> dict[str, int]:
-    """By the model's own names if all are such; else by a trailing __INDEX if all have one; else in order."""
-    if set(names) <= set(known):
-        return {name: known.index(name) for name in names}
-    indexed = {name: int(match[1]) for name in names if (match := _INDEXED.fullmatch(name))}
-    return indexed if len(indexed) == len(names) else {name: index for index, name in enumerate(names)}
 
 
 def _check_inputs(file: str, positions: dict[str, int], needed: set[int], arguments: Sequence[str]) -> None:
