@@ -2,6 +2,7 @@
 
 import argparse
 import hashlib
+import itertools
 import json
 import sys
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ import msgspec
 from inferbus.caller import Caller
 from inferbus.config.as_json import config_to_json
 from inferbus.config.text import parse_config, read_text
-from inferbus.description import Description, Port, describe
+from inferbus.description import Description, Port, describe, describe_all, pins_of
 from inferbus.errors import Code, InferError, LoadError, SetupError
 from inferbus.jobs.clients import Jobs
 from inferbus.jobs.producer import Producer
@@ -21,6 +22,7 @@ from inferbus.jobs.records import DEFAULT_KEEP_S, Job
 from inferbus.jobs.rows import result_as_json
 from inferbus.loop_thread import LoopThread
 from inferbus.mapping.rows import check_takes_rows
+from inferbus.pins import joint_fingerprint
 from inferbus_cli.batch import SOME_ROWS_FAILED
 from inferbus_cli.batch.columns import Columns
 from inferbus_cli.batch.engine import on_thread
@@ -31,6 +33,7 @@ from inferbus_cli.flags import add_actions
 from inferbus_cli.tables import table_of
 
 DESCRIBE_TIMEOUT_S = 120  # the model may have to load
+BRIEF_TIMEOUT_S = 3  # with --config, when it may have no worker
 
 _ACTIONS = {
     "submit": "Store a file's rows as a job, and print its id. Run it again to resume.",
@@ -75,7 +78,8 @@ def run(flags: argparse.Namespace) -> None:
 
         jobs = Jobs(producer, thread)
         if flags.action == "submit":
-            job = _submit(jobs, flags, _description(flags, Caller(bus), thread))
+            model = _description(flags, caller := Caller(bus), thread)
+            job = _submit(jobs, flags, model, thread.run(_serving_fingerprint(flags, caller)))
             print(_as_json(job) if flags.json else job.id)
         elif flags.action == "results":
             _print_results(jobs, flags)
@@ -105,7 +109,32 @@ def _description(flags: argparse.Namespace, caller: Caller, thread: LoopThread) 
     return Description(flags.model, config["max_batch_size"], inputs, outputs)
 
 
-def _submit(jobs: Jobs, flags: argparse.Namespace, model: Description) -> Job:
+async def _serving_fingerprint(flags: argparse.Namespace, caller: Caller) -> str | None:
+    """The one that a new job would get, if any worker can tell."""
+    timeout_s = BRIEF_TIMEOUT_S if flags.config else DESCRIBE_TIMEOUT_S
+    try:
+        model = await describe(caller, flags.model, flags.model_version, timeout_s)
+        pins = pins_of(await describe_all(caller, model, timeout_s))
+    except InferError:
+        return None
+    return joint_fingerprint(pins) if all(pin.fingerprint for pin in pins.values()) else None
+
+
+def _is_current(job: Job, fingerprint: str | None) -> bool:
+    """Whether all its results are known to be those of the model that serves now."""
+    return job.fingerprint == fingerprint if job.fingerprint else not job.answered
+
+
+def _key_for(jobs: Jobs, identity: object, fingerprint: str | None) -> str:
+    """That of the job which has these rows and is still current, or else a new one."""
+    stem = hashlib.sha256(repr(identity).encode()).hexdigest()[:24]
+    earlier = {job.key: job for job in jobs.list() if job.key.partition("-")[0] == stem}
+    current = (key for key, job in earlier.items() if _is_current(job, fingerprint))
+    numbered = (f"{stem}-{number}" if number > 1 else stem for number in itertools.count(1))
+    return next(itertools.chain(current, (key for key in numbered if key not in earlier)))
+
+
+def _submit(jobs: Jobs, flags: argparse.Namespace, model: Description, fingerprint: str | None) -> Job:
     check_takes_rows(model, flags.only if model.outputs else ())
     with read_columns(flags, model) as columns, Progress(columns.table.count, 0, 0, quiet=False) as progress:
         sources = {port.name: names for port, names in columns.sources.items()}
@@ -113,12 +142,17 @@ def _submit(jobs: Jobs, flags: argparse.Namespace, model: Description) -> Job:
         job = jobs.submit(
             flags.model,
             _rows(columns, progress),
-            key=flags.key or hashlib.sha256(repr((*identity, flags.encoding)).encode()).hexdigest()[:24],
+            key=flags.key or _key_for(jobs, (*identity, flags.encoding), fingerprint),
             outputs=flags.only,
             version=flags.model_version,
             keep_s=flags.keep_secs,
         )
     print(f"the job has {job.rows:,} rows, was made at {_time(job.created_at)}, and is {job.state}", file=sys.stderr)
+    if flags.key and fingerprint and job.fingerprint not in ("", fingerprint):
+        raise SetupError(
+            f"job {job.id} has this key, and was scored by version {job.version} of the model as it was then; "
+            "`inferbus jobs results` still gives its results. To score the rows afresh, give another --key or none"
+        )
     return job
 
 
@@ -151,6 +185,7 @@ def _as_json(value: object) -> str:
 def _as_table(*jobs: Job) -> str:
     rows = [
         {name.upper(): getattr(job, name) for name in ("id", "model", "state", "rows", "answered", "failed")}
+        | {"VERSION": "-" if job.version is None else job.version}
         | {"CREATED": _time(job.created_at), "EXPIRES": _time(job.expires_at), "KEY": job.key}
         for job in jobs
     ]

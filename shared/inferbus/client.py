@@ -88,9 +88,11 @@ class AsyncClient:
         batch_size: int | None = None,
         background: bool = True,
         timeout_s: float = DEFAULT_TIMEOUT_S,
+        traceparent: str = "",
     ) -> AsyncGenerator[RowResult, None]:
         """The same as `Client.map`, for `async for`."""
-        options = MapOptions(ordered, outputs, version, parameters, batch_size, background, timeout_s)
+        trace = Trace.read(traceparent)
+        options = MapOptions(ordered, outputs, version, parameters, batch_size, background, timeout_s, trace)
         return feed_async(partial(self._open_mapper, model, options), rows)
 
     async def close(self) -> None:
@@ -174,14 +176,17 @@ class Client:
         batch_size: int | None = None,
         background: bool = True,
         timeout_s: float = DEFAULT_TIMEOUT_S,
+        traceparent: str = "",
     ) -> Generator[RowResult, None, None]:
         """Run a model on each row, and yield a result for each: in order, or else as they come.
 
         A row maps input names to values without a batch dimension, or is the value of a model's only input. Rows are
-        read as they are needed, and share requests. One that fails has an `error`, and the rest go on. If the model
-        cannot be reached at first, or later for `timeout_s`, this raises `InferError`.
+        read as they are needed, and share requests. One that fails has an `error`, and the rest go on. One version
+        answers them all. If that is replaced, or cannot be reached at first or later for `timeout_s`, this raises
+        `InferError`.
         """
-        options = MapOptions(ordered, outputs, version, parameters, batch_size, background, timeout_s)
+        trace = Trace.read(traceparent)
+        options = MapOptions(ordered, outputs, version, parameters, batch_size, background, timeout_s, trace)
         return feed(self._thread.run(self._client._open_mapper(model, options)), rows, self._thread)
 
     def close(self) -> None:

@@ -7,7 +7,8 @@ from msgspec import Struct
 
 from inferbus.datatypes import from_config_type
 from inferbus.errors import Code, InferError, quoted
-from inferbus.messages import Reply, Request
+from inferbus.messages import PINS, Reply, Request
+from inferbus.pins import Pin, Pins, as_parameter, key_of
 from inferbus.tensors import Shape, Tensor, join_strings, split_strings
 
 if TYPE_CHECKING:
@@ -28,6 +29,13 @@ class Port(Struct, frozen=True):
         return cls(tensor["name"], datatype, tuple(tensor["dims"]), tensor.get("optional", False))
 
 
+class Sample(Struct, array_like=True, frozen=True):
+    """A fingerprint of some of a model's bytes, which is all that release 0.1.0 kept."""
+
+    fingerprint: str
+    rest_modified_at: float  # the latest time of the files that it does not cover whole
+
+
 class Description(Struct, frozen=True):
     name: str
     max_batch_size: int
@@ -37,8 +45,15 @@ class Description(Struct, frozen=True):
     sequences: bool = False
     at_most_once: bool = False
     background_batch_s: float = 0.05
-    fingerprint: str = ""  # of its own files and parameters
+    fingerprint: str = ""  # of its own files and settings
     steps: tuple[tuple[str, int | None], ...] = ()  # an ensemble's models, with the versions that it asks for
+    calls: tuple[str, ...] = ()  # the models that a Python model's code or parameters name
+    version: int = 0
+    sample: Sample | None = None  # none from a worker of release 0.1.0, whose `fingerprint` is one
+
+    @property
+    def pin(self) -> Pin:
+        return Pin(self.version, self.fingerprint if self.sample else "")
 
     @property
     def sole_input(self) -> Port | None:
@@ -46,31 +61,45 @@ class Description(Struct, frozen=True):
         candidates = [port for port in self.inputs if not port.optional] or self.inputs
         return candidates[0] if len(candidates) == 1 else None
 
-    def as_reply(self, version: int) -> Reply:
-        return Reply([Tensor("description", "BYTES", (1,), join_strings([msgspec.json.encode(self)]))], version)
+    def as_reply(self) -> Reply:
+        return Reply([Tensor("description", "BYTES", (1,), join_strings([msgspec.json.encode(self)]))], self.version)
 
 
 def question(model: str, version: int | None, timeout_s: float) -> Request:
     return Request(model, [], version, parameters={DESCRIBE: True}, timeout_s=timeout_s)
 
 
-async def describe(caller: "Caller", model: str, version: int | None, timeout_s: float) -> Description:
-    reply = await caller.wait_for(question(model, version, timeout_s))
+async def describe(
+    caller: "Caller", model: str, version: int | None, timeout_s: float, pins: Pins | None = None
+) -> Description:
+    request = question(model, version, timeout_s)
+    if pins:
+        request.version, request.parameters = pins[model].version, {DESCRIBE: True, PINS: as_parameter(model, pins)}
+    reply = await caller.wait_for(request)
     if reply.error:
         raise reply.error
     try:
-        return msgspec.json.decode(split_strings(reply.outputs[0])[0], type=Description)
+        described = msgspec.json.decode(split_strings(reply.outputs[0])[0], type=Description)
+        return msgspec.structs.replace(described, version=reply.version)
     except (IndexError, InferError, msgspec.DecodeError):
         problem = f"the worker of model {quoted(model)} did not describe it; upgrade the worker"
         raise InferError(Code.UNIMPLEMENTED, problem) from None
 
 
-async def fingerprints(caller: "Caller", model: Description, timeout_s: float) -> dict[str, str]:
-    """Of a model and of its steps at any depth, which other workers may serve. By name, and any version asked for."""
-    found, steps = {model.name: model.fingerprint}, list(model.steps)
-    for name, version in steps:
-        if (key := name if version is None else f"{name}/{version}") not in found:
-            step = await describe(caller, name, version, timeout_s)
-            found[key] = step.fingerprint
-            steps += step.steps
+async def describe_all(caller: "Caller", model: Description, timeout_s: float) -> dict[str, Description]:
+    """A model, and those that it runs at any depth, which other workers may serve. The keys are those of `Pins`."""
+    found, callers = {model.name: model}, [model]
+    for each in callers:
+        for name, version in (*each.steps, *((name, None) for name in each.calls)):
+            if (key := key_of(name, version)) not in found:
+                try:
+                    found[key] = await describe(caller, name, version, timeout_s)
+                    callers.append(found[key])
+                except InferError as error:  # a model may name another that it never calls
+                    if name not in each.calls or error.code not in (Code.NOT_FOUND, Code.UNAVAILABLE):
+                        raise
     return found
+
+
+def pins_of(models: dict[str, Description]) -> Pins:
+    return {key: model.pin for key, model in models.items()}

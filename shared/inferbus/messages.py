@@ -17,11 +17,12 @@ Parameters = dict[str, str | int | float | bool]
 SequenceId = str | int | float
 TENANT = "inferbus.tenant"  # a gateway with keys sets it, whatever the caller sent
 TRACEPARENT = "inferbus.traceparent"  # how a worker tells an instance that a request is traced
+PINS = "inferbus.pins"  # the only versions that may answer; see inferbus.pins
 TENANTS_SEQUENCE_IDS = range(2**62, 2**63)  # where that gateway moves its callers' numbers
 # Triton's own and ours, which models are not shown.
 PROTOCOL_PARAMETERS = frozenset(
     ("priority", "timeout", "sequence_id", "sequence_start", "sequence_end", "triton_enable_empty_final_response")
-) | {TENANT, TRACEPARENT}
+) | {TENANT, TRACEPARENT, PINS}
 
 
 class Request(Struct):

@@ -42,6 +42,7 @@ def test_bad_rows_are_reported_by_line_and_the_rest_go_on_through_a_cluster(repo
     assert run.returncode == 3 and f"{source}, line 14: " in run.stderr and "line 24: input 'X' is 'many'" in run.stderr
     rows = [json.loads(line) for line in output.read_text().splitlines()]
     assert "told to raise" in rows[10].pop("error") and "'many'" in rows[20].pop("error")
+    assert [row.pop("model_version") for row in rows] == [None if n in values else 1 for n in range(300)]
     assert rows == [{"Name": f"é{n}", "Y": None if n in values else [2 * n + 1]} for n in range(300)]
     assert unknown.returncode == 1 and "unknown model 'absent'" in unknown.stderr
     assert not list(tmp_path.glob("*none*"))
@@ -70,7 +71,7 @@ def test_a_pipe_goes_through_a_model_that_calls_another(repository, tmp_path):
     add_model(repository, "broken", "not a config")
     flags = ["--input-format=lines", "-o", tmp_path / "out.csv", "--model-repository", repository, "--keep-inputs"]
     subprocess.run([*INFERBUS, "batch", "caller", "-", *flags], input=b"1 2\n\n3\n", check=True, timeout=170)
-    assert (tmp_path / "out.csv").read_text() == 'line,text,Y,error\n1,1 2,"[2.0,4.0]",\n3,3,[6.0],\n'
+    assert (tmp_path / "out.csv").read_text() == 'line,text,Y,error,model_version\n1,1 2,"[2.0,4.0]",,1\n3,3,[6.0],,1\n'
 
 
 def test_an_output_is_not_taken_for_done_once_a_step_of_its_model_has_changed(repository, tmp_path):

@@ -208,8 +208,8 @@ def test_the_command_submits_a_file_once_and_prints_its_results(server, tmp_path
     printed = jobs("results", job_id)
     first, bad, last = map(json.loads, printed.stdout.splitlines())
     assert (first, last, printed.returncode) == (
-        {"row": 0, "outputs": {"Y": [3]}},
-        {"row": 2, "outputs": {"Y": [6]}},
+        {"row": 0, "outputs": {"Y": [3]}, "model_version": 1},
+        {"row": 2, "outputs": {"Y": [6]}, "model_version": 1},
         3,
     )
     assert "line 3" in bad["error"]

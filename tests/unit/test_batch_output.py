@@ -8,13 +8,14 @@ import decimal
 import itertools
 import json
 import os
+import time
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from inferbus.description import Description, Port
+from inferbus.description import Description, Port, Sample
 from inferbus.errors import SetupError
 from inferbus_cli.batch import output as output_module
 from inferbus_cli.batch.layout import Layout, Line
@@ -44,18 +45,19 @@ def convert(source, path, label=b"yes"):
         written(destination(path), Layout.of(MODEL, (), columns), {}) as output,
     ):
         for record in columns.table.records():
-            output.add(Line(columns.carried(record), {} if record.problem else answer(label), record.problem))
+            output.add(Line(columns.carried(record), {} if record.problem else answer(label), record.problem, 3))
     return path
 
 
-def count_to(last, path, overwrite=False, identity="same", stop_at=None, model="old", mix=False):
+def count_to(last, path, overwrite=False, identity="same", stop_at=None, model="old", mix=False, modified_at=0):
     """Gives the row from which it went on."""
     to = destination(path, overwrite, mix)
-    with written(to, Layout(["n"], {}, "error"), {"input": identity}, {"m": model}) as output:
+    models = {"m": Description("m", 0, (), (), fingerprint=model, version=1, sample=Sample("alike", modified_at))}
+    with written(to, Layout(["n"], {}, "error", version="model_version"), {"input": identity}, models) as output:
         for number in range(resumed_from := output.rows, last):
             if number == stop_at:
                 raise KeyboardInterrupt
-            output.add(Line({"n": str(number)}, {}))
+            output.add(Line({"n": str(number)}, {}, version=1))
     return resumed_from
 
 
@@ -66,19 +68,20 @@ def numbers_in(path):
     return [int(row["n"]) for row in (csv.DictReader(lines) if path.suffix == ".csv" else map(json.loads, lines))]
 
 
-def test_each_format_has_carried_columns_then_outputs_then_the_error(tmp_path):
+def test_each_format_has_carried_columns_then_outputs_then_the_error_and_the_version(tmp_path):
     source = tmp_path / "in.jsonl"
     source.write_text('{"text": "a", "label": 1, "any": [1]}\nbad\n{"text": "b", "label": 2.5, "any": "x"}\n')
     first, failed, _ = convert(source, tmp_path / "out.jsonl").read_text().splitlines()
-    assert first == '{"label":1,"any":[1],"output_label":"yes","score":0.1,"vector":[1.0,2.5]}'
+    assert first == '{"label":1,"any":[1],"output_label":"yes","score":0.1,"vector":[1.0,2.5],"model_version":3}'
     assert json.loads(failed)["score"] is None and "not JSON" in json.loads(failed)["error"]
     assert convert(source, tmp_path / "out.csv").read_text().splitlines()[:2] == [
-        "label,any,output_label,score,vector,error",
-        '1,[1],yes,0.1,"[1.0,2.5]",',
+        "label,any,output_label,score,vector,error,model_version",
+        '1,[1],yes,0.1,"[1.0,2.5]",,3',
     ]
     table = pq.read_table(convert(source, tmp_path / "out.parquet")).to_pydict()
     assert (table["label"], table["any"]) == ([1, None, 2.5], ["[1]", None, "x"])
     assert (table["output_label"], table["vector"]) == (["yes", None, "yes"], [[1, 2.5], None, [1, 2.5]])
+    assert table["model_version"] == [3] * 3
 
 
 def test_parquet_columns_keep_their_types_and_go_to_any_format(tmp_path):
@@ -110,7 +113,7 @@ def test_no_cell_of_csv_is_a_formula(tmp_path, text):
 
 def test_csv_goes_back_in_the_style_that_it_came_in(tmp_path):
     (source := tmp_path / "in.csv").write_text("text;cost\na;1,5\n", "utf-16")
-    expected = 'cost;label;score;vector;error\n"1,5";yes;0,1;"[1.0,2.5]";\n'
+    expected = 'cost;label;score;vector;error;model_version\n"1,5";yes;0,1;"[1.0,2.5]";;3\n'
     assert convert(source, tmp_path / "out.csv").read_bytes() == expected.encode("utf-8-sig")
 
 
@@ -200,3 +203,26 @@ def test_rows_of_a_model_that_has_changed_are_kept_or_dropped_only_when_asked(tm
         count_to(9, path, model="new")
     assert count_to(9, path, model="new", **{choice: True}) == (0 if choice == "overwrite" else stop_at or 9)
     assert numbers_in(path) == list(range(9))
+
+
+@pytest.fixture
+def begun_by_first_release(tmp_path):
+    (tmp_path / "out.csv.partial").write_text("n,error\n0,\n1,\n")
+    identity = {"input": "same", "output format": "csv", "set of columns": "['n', 'error']"}
+    note = {"format": 1, "identity": identity, "rows": 2, "failed": 0, "size": 14, "models": {"m": "alike"}}
+    (tmp_path / ".out.csv.inferbus").write_text(json.dumps(note | {"replaces": None, "finished": None}))
+    return tmp_path / "out.csv"
+
+
+def test_a_file_that_the_first_release_began_goes_on_in_its_own_columns(begun_by_first_release):
+    assert count_to(3, begun_by_first_release) == 2
+    assert begun_by_first_release.read_text() == "n,error\n0,\n1,\n2,\n"
+    with pytest.raises(SetupError, match="has changed"):
+        count_to(3, begun_by_first_release, model="new")
+
+
+def test_such_a_file_is_not_trusted_once_bytes_outside_its_sample_may_have_changed(begun_by_first_release):
+    with pytest.raises(SetupError, match="has changed"):
+        count_to(3, begun_by_first_release, modified_at=time.time() + 9)
+    assert count_to(1, begun_by_first_release, modified_at=time.time() + 9, overwrite=True) == 0
+    assert begun_by_first_release.read_text() == "n,error,model_version\n0,,1\n"

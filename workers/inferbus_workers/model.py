@@ -8,8 +8,10 @@ from functools import partial
 
 from inferbus import tasks
 from inferbus.bus.base import Bus, Consumer, Delivery
+from inferbus.description import DESCRIBE
 from inferbus.errors import Code, InferError, quoted
-from inferbus.messages import Reply, sequence_of
+from inferbus.messages import Reply, Request, sequence_of
+from inferbus.pins import check_pin, pin_of
 from inferbus.registry.records import ModelRecord, State, VersionRecord
 from inferbus.registry.rollouts import Rollout
 from inferbus_workers.ensemble.scheduler import EnsembleScheduler
@@ -248,16 +250,28 @@ class Model:
     def _deliver(self, delivery: Delivery) -> None:
         number = delivery.request.version
         version: ServedVersion | Canary | None = self.default if number is None else self.versions.get(number)
-        if delivery.request.members and not (isinstance(version, ServedVersion) and version.bundle_rows):
-            delivery.respond(Reply.failure(InferError(Code.UNAVAILABLE, "it has stopped taking bundles")))
-            return
-        if self._has_several:
-            version = self._owner_of(delivery) or (self._canary if number is None and self._canary else version)
-        if version is not None:
-            version.submit(delivery)
+        try:
+            if self._has_several:
+                version = self._owner_of(delivery) or (
+                    self._chosen_for(delivery.request) if number is None else version
+                )
+            if delivery.request.members and not (isinstance(version, ServedVersion) and version.bundle_rows):
+                raise InferError(Code.UNAVAILABLE, "it has stopped taking bundles")
+            if version is None:
+                check_pin(delivery.request, None)
+                message = f"model {quoted(self.name)} has no version {number} loaded; it serves {sorted(self.versions)}"
+                raise InferError(Code.NOT_FOUND, message)
+        except InferError as error:
+            delivery.respond(Reply.failure(error))
         else:
-            message = f"model {quoted(self.name)} has no version {number} loaded; it serves {sorted(self.versions)}"
-            delivery.respond(Reply.failure(InferError(Code.NOT_FOUND, message)))
+            version.submit(delivery)
+
+    def _chosen_for(self, request: Request) -> ServedVersion | Canary | None:
+        """A file or a job takes no part in a trial: it asks about the stable version, and is then pinned to it."""
+        if pin := pin_of(request):
+            return self.versions.get(pin.version)
+        is_question = not request.inputs and request.parameters and DESCRIBE in request.parameters
+        return self.default if is_question else self._canary or self.default
 
     def _owner_of(self, delivery: Delivery) -> ServedVersion | None:
         """A sequence keeps its instance, through reloads and rollouts."""

@@ -11,13 +11,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from inferbus.caller import Caller
-from inferbus.description import fingerprints
+from inferbus.description import describe, describe_all, pins_of
 from inferbus.errors import InferError, SetupError
 from inferbus.loop_thread import LoopThread
 from inferbus.mapping.feeding import feed
 from inferbus.mapping.mapper import Mapper
 from inferbus.mapping.options import MapOptions
 from inferbus.messages import DEFAULT_TIMEOUT_S
+from inferbus.pins import ReplacedError
+from inferbus.tracing.records import Trace
 from inferbus_cli.batch import SOME_ROWS_FAILED
 from inferbus_cli.batch.columns import Columns
 from inferbus_cli.batch.engine import chosen_bus, on_thread
@@ -41,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--batch-size", type=int, metavar="N", help="rows in a request (default: by the model's speed)")
     add("--foreground", action="store_true", help="compete with live requests, rather than yield to them")
     add("--timeout-secs", type=float, default=DEFAULT_TIMEOUT_S, metavar="S", help="wait for an answer (default: 300)")
+    add("--traceparent", default="", metavar="HEADER", help="a W3C trace for the rows to continue")
     add("--quiet", action="store_true", help="show no progress")
     add_flags(parser, NatsSettings)
     parser.epilog = "Run the same command again to resume. It exits with 3 if some rows failed."
@@ -59,11 +62,13 @@ def run(flags: argparse.Namespace) -> None:
         batch_size=flags.batch_size,
         background=not (flags.foreground or flags.model_repository),
         timeout_s=flags.timeout_secs,
+        trace=Trace.read(flags.traceparent),
     )
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that what is done is saved
     with on_thread(chosen_bus(flags)) as (bus, thread):
-        mapper = thread.run(Mapper.open(caller := Caller(bus), flags.model, options))
-        models = thread.run(fingerprints(caller, mapper.model, options.timeout_s))
+        model = thread.run(describe(caller := Caller(bus), flags.model, options.version, options.timeout_s))
+        models = thread.run(describe_all(caller, model, options.timeout_s))
+        mapper = Mapper(caller, model, options, pins_of(models))
         with (
             read_columns(flags, mapper.model, (to.path, to.partial)) as columns,
             written(to, Layout.of(mapper.model, options.outputs, columns), _identity(flags, columns), models) as output,
@@ -113,8 +118,13 @@ def _run_rows(flags: argparse.Namespace, mapper: Mapper, thread: LoopThread, col
                 place, carried = waiting.popleft()
                 if error := f"{table.describe_place(place)}: {result.error.message}" if result.error else "":
                     progress.report(f"{flags.input}, {error}")
-                output.add(Line(carried, result.outputs, error))
+                output.add(Line(carried, result.outputs, error, result.version))
                 progress.done += 1
+    except ReplacedError as error:
+        raise SetupError(
+            f"stopped after row {output.rows:,} of {table.count:,}: {error}; "
+            "run this again with --overwrite to score every row with the model that serves now"
+        ) from None
     except BaseException:
         print(f"stopped after row {output.rows:,} of {table.count:,}; run this again to resume", file=sys.stderr)
         raise

@@ -22,6 +22,7 @@ class Line(NamedTuple):
     carried: Mapping[str, Any]
     outputs: Mapping[str, Array]  # by the model's names
     error: str = ""
+    version: int | None = None
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Layout:
     error: str
     source: Table | None = None  # for the carried columns' types, and the style of CSV
     decimal: str | None = None
+    version: str | None = None  # a file that release 0.1.0 began has no such column
 
     @classmethod
     def of(cls, model: Description, only: Sequence[str], columns: Columns) -> "Layout":
@@ -43,11 +45,11 @@ class Layout:
             return taken[-1]
 
         outputs = {column_for(name): ports[name] for name in dict.fromkeys(only or ports)}
-        return cls(carried, outputs, column_for("error"), columns.table, columns.decimal)
+        return cls(carried, outputs, column_for("error"), columns.table, columns.decimal, column_for("model_version"))
 
     @property
     def names(self) -> list[str]:
-        return [*self.carried, *self.outputs, self.error]
+        return [*self.carried, *self.outputs, self.error, *filter(None, [self.version])]
 
 
 def output_value(port: Port, array: Array | None) -> Any:

@@ -6,6 +6,7 @@ lies beyond that is cut off. The note stays after the rename, so that the same c
 
 import argparse
 import contextlib
+import dataclasses
 import fcntl
 import os
 import time
@@ -17,7 +18,9 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from inferbus.description import Description, pins_of
 from inferbus.errors import SetupError, quoted
+from inferbus.pins import Pins
 from inferbus_cli.batch.layout import Layout, Line
 from inferbus_cli.batch.parquet_writer import ParquetWriter
 from inferbus_cli.batch.writers import CsvWriter, JsonLinesWriter, Writer
@@ -41,7 +44,8 @@ class _Note(Struct, frozen=True):
     size: int = 0
     replaces: Stamp | None = None  # the file that --overwrite gave up
     finished: Stamp | None = None
-    models: dict[str, str] = {}  # their fingerprints
+    models: dict[str, str] = {}  # the fingerprints of their samples, which is all that release 0.1.0 noted
+    pins: Pins = {}
 
 
 def add_writing_flags(parser: argparse.ArgumentParser) -> None:
@@ -76,16 +80,13 @@ class Destination:
 
 @contextlib.contextmanager
 def written(
-    destination: Destination, layout: Layout, identity: dict[str, str], models: dict[str, str] | None = None
+    destination: Destination, layout: Layout, identity: dict[str, str], models: dict[str, Description] | None = None
 ) -> Iterator["Output"]:
     """`identity` and `models` decide the output's rows. Only a block that ends well puts the file in place."""
-    identity = identity | {"output format": destination.format, "set of columns": repr(layout.names)}
     with contextlib.ExitStack() as stack:
         with _writing(destination):
             file = stack.enter_context(_locked(destination))
-            output = Output(
-                destination, file, destination.new_writer(layout), _Note(FORMAT, identity, models=models or {})
-            )
+            output = Output(destination, file, layout, identity | {"output format": destination.format}, models or {})
         try:
             yield output
         except BaseException:
@@ -96,11 +97,22 @@ def written(
 
 
 class Output:
-    def __init__(self, destination: Destination, file: IO[bytes], writer: Writer, fresh: _Note) -> None:
-        self._to, self._file, self._writer = destination, file, writer
+    def __init__(
+        self,
+        destination: Destination,
+        file: IO[bytes],
+        layout: Layout,
+        identity: dict[str, str],
+        models: dict[str, Description],
+    ) -> None:
+        self._to, self._file, self._models = destination, file, models
         self._pending: list[Line] = []
         self._pending_bytes, self._saved_at = 0, time.monotonic()
-        self._note = self._resumed(fresh)
+        older = dataclasses.replace(layout, version=None)
+        own, as_older = (identity | {"set of columns": repr(each.names)} for each in (layout, older))
+        samples = {key: _sampled_fingerprint(model) for key, model in models.items()}
+        self._note = self._resumed(_Note(FORMAT, own, models=samples, pins=pins_of(models)), as_older)
+        self._writer = writer = destination.new_writer(layout if self._note.identity == own else older)
         self.was_finished = self._note.finished is not None
         if not (self.was_finished or self._note.size):
             self._write_note()  # first, so that no rows ever lie there without an owner
@@ -151,19 +163,19 @@ class Output:
             if self._writer.converts:
                 to.partial.unlink()
 
-    def _resumed(self, fresh: _Note) -> _Note:
+    def _resumed(self, fresh: _Note, older_identity: dict[str, str]) -> _Note:
         to, note, identity = self._to, self._read_note(), fresh.identity
         present, size = _stamp(to.path), os.fstat(self._file.fileno()).st_size
-        if note and note.identity == identity:
+        if note and note.identity in (identity, older_identity):
             if present and note.finished == present and not to.overwrite:
-                self._may_keep(note, fresh)
-                if self._writer.converts:  # a kill may have come between the rename and the tidying
+                self._may_keep(note)
+                if to.format == "parquet":  # a kill may have come between the rename and the tidying
                     self._file.truncate(0)
                 return note
             if size >= note.size and (present in (None, note.replaces) or (to.overwrite and note.finished != present)):
-                kept = note if self._may_keep(note, fresh) else fresh
+                kept = note if self._may_keep(note) else fresh
                 self._file.truncate(kept.size)
-                return replace(kept, replaces=present, finished=None, models=fresh.models)
+                return replace(kept, replaces=present, finished=None, models=fresh.models, pins=fresh.pins)
         changed = [what for what in identity if note and note.identity.get(what) != identity[what]]
         if not to.overwrite and (present or (size and (changed or not note))):
             path = to.path if present else to.partial
@@ -172,9 +184,9 @@ class Output:
             raise SetupError(f"{path} {whose}; choose another name with -o, or pass --overwrite to replace it")
         return replace(fresh, replaces=present)
 
-    def _may_keep(self, note: _Note, fresh: _Note) -> bool:
+    def _may_keep(self, note: _Note) -> bool:
         """Rows of two models must not meet in one file unasked. Raises if no flag says what to do."""
-        changed = [name for name, fingerprint in fresh.models.items() if note.models.get(name) != fingerprint]
+        changed = [key for key, model in self._models.items() if key in note.models and self._differs(note, key, model)]
         if not (changed and note.rows) or self._to.allows_model_change:
             return True
         if self._to.overwrite:
@@ -183,6 +195,13 @@ class Output:
             f"model {quoted(changed[0])} has changed since it answered {note.rows:,} rows of {self._to.path}; "
             "pass --overwrite to start afresh, or --allow-model-change to keep them"
         )
+
+    def _differs(self, note: _Note, key: str, model: Description) -> bool:
+        if (pin := note.pins.get(key)) and pin.fingerprint and model.sample:
+            return pin != model.pin
+        # A sample can miss a retrained layer, so the files must also be older than the rows.
+        is_newer = model.sample is not None and model.sample.rest_modified_at > self._to.note.stat().st_mtime
+        return is_newer or note.models[key] != _sampled_fingerprint(model)
 
     def _append(self) -> None:
         if self._pending:
@@ -237,6 +256,10 @@ def _writing(to: Destination) -> Iterator[None]:
         yield
     except OSError as error:
         raise SetupError(f"cannot write {to.path}: {error.strerror or error}") from None
+
+
+def _sampled_fingerprint(model: Description) -> str:
+    return model.sample.fingerprint if model.sample else model.fingerprint
 
 
 def _stamp(path: Path) -> Stamp | None:

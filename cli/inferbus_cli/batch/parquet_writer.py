@@ -35,6 +35,7 @@ class ParquetWriter(Writer):
                 *((name, kind or text) for name, kind in self._carried.items()),
                 *((name, self._output_type(port)) for name, port in layout.outputs.items()),
                 (layout.error, text),
+                *([(layout.version, self._arrow.int64())] if layout.version else []),
             ]
         )
 
@@ -44,6 +45,7 @@ class ParquetWriter(Writer):
             *(self._carried_column([each.carried.get(name) for each in lines], t) for name, t in self._carried.items()),
             *(self._output_column(port, lines) for port in layout.outputs.values()),
             arrow.array([line.error or None for line in lines], arrow.string()),
+            *([arrow.array([line.version for line in lines], arrow.int64())] if layout.version else []),
         ]
         with arrow.ipc.new_stream(sink := arrow.BufferOutputStream(), self._schema) as stream:
             stream.write_table(arrow.Table.from_arrays(columns, schema=self._schema))

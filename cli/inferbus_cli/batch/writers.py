@@ -40,6 +40,8 @@ class JsonLinesWriter(Writer):
                 row[name] = jsonable(output_value(port, line.outputs.get(port.name)))
             if line.error:
                 row[layout.error] = line.error
+            if layout.version:
+                row[layout.version] = line.version
             encoded.append(to_json(row) + b"\n")
         return b"".join(encoded)
 
@@ -61,7 +63,8 @@ class CsvWriter(Writer):
         layout, encoded = self._layout, []
         for line in lines:
             outputs = [output_value(port, line.outputs.get(port.name)) for port in layout.outputs.values()]
-            encoded.append(self._joined([*map(line.carried.get, layout.carried), *outputs, line.error]))
+            outcome = [line.error, line.version] if layout.version else [line.error]
+            encoded.append(self._joined([*map(line.carried.get, layout.carried), *outputs, *outcome]))
         return b"".join(encoded)
 
     def _joined(self, values: Sequence[Any]) -> bytes:

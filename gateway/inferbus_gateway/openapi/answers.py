@@ -90,10 +90,11 @@ class Jobs(Struct):
 
 
 class RowResult(Struct):
-    """It has `outputs`, or `error` and `code`."""
+    """It has `outputs` and `model_version`, or `error` and `code`."""
 
     row: int
     outputs: dict[str, Any] | None = None
+    model_version: int | None = None
     error: str | None = None
     code: str | None = None
 

@@ -12,6 +12,8 @@ from msgspec import Struct
 
 from inferbus.errors import Code, InferError, invalid, quoted
 from inferbus.messages import MAX_TENSORS, Parameters, checked_parameters
+from inferbus.pins import Pins, joint_fingerprint
+from inferbus.tracing.records import Trace
 
 FORMAT = 1
 DEFAULT_KEEP_S = 7 * 24 * 3600.0
@@ -46,6 +48,8 @@ class Job(Struct, frozen=True):
     failed: int
     created_at: float
     expires_at: float | None  # none while rows wait
+    version: int | None = None  # the one that scores it, which is chosen when its first rows run
+    fingerprint: str = ""  # of that version, and of the models that it runs
 
 
 class Order(Struct, frozen=True):
@@ -81,6 +85,8 @@ class Record(Struct):
     cancelled: bool = False
     row_bytes: int = 0  # of the rows that are not yet counted as answered
     answer_bytes: int = 0
+    pins: Pins | None = None  # a copy; see `JobStore.pin`
+    trace: Trace | None = None
 
     @property
     def has_work(self) -> bool:
@@ -98,7 +104,8 @@ class Record(Struct):
         state: State = "cancelled" if self.cancelled else ended if self.sealed else "open"
         expires_at = None if self.has_work else self.changed_at + self.keep_s
         counts = self.rows, self.answered, self.failed
-        return Job(self.id, self.key, self.order.model, state, *counts, self.created_at, expires_at)
+        scorer = (self.pins[self.order.model].version, joint_fingerprint(self.pins)) if self.pins else (None, "")
+        return Job(self.id, self.key, self.order.model, state, *counts, self.created_at, expires_at, *scorer)
 
 
 class Part(Struct):

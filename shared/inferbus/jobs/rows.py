@@ -22,6 +22,7 @@ ARRAY, MISTAKE = 1, 2  # msgpack's extension types
 class Answer(Struct, array_like=True):
     error: wire.Failure | None
     outputs: list[Tensor]
+    version: int | None = None
 
 
 def pack_row(values: object) -> bytes:
@@ -50,14 +51,14 @@ def unpack_row(packed: bytes) -> object:
 def pack_answer(result: RowResult) -> bytes:
     if result.error is not None:
         return wire.pack(Answer(wire.Failure(result.error.code, result.error.message), []))
-    return wire.pack(Answer(None, [from_array(name, array) for name, array in result.outputs.items()]))
+    return wire.pack(Answer(None, [from_array(name, array) for name, array in result.outputs.items()], result.version))
 
 
 def unpack_answer(index: int, packed: bytes) -> RowResult:
     answer = _unpack_answer(packed)
     if answer.error is not None:
         return RowResult(index, {}, InferError(Code(answer.error.code), answer.error.message))
-    return RowResult(index, {tensor.name: to_array(tensor) for tensor in answer.outputs})
+    return RowResult(index, {tensor.name: to_array(tensor) for tensor in answer.outputs}, None, answer.version)
 
 
 def result_as_json(result: RowResult) -> dict[str, object]:
@@ -67,7 +68,7 @@ def result_as_json(result: RowResult) -> dict[str, object]:
         name: bytes_as_json(array.tolist()) if array.dtype == object else array.tolist()
         for name, array in result.outputs.items()
     }
-    return {"row": result.index, "outputs": outputs}
+    return {"row": result.index, "outputs": outputs, "model_version": result.version}
 
 
 def row_from_json(row: object) -> object:

@@ -14,6 +14,8 @@ from inferbus.jobs.parts import Parts
 from inferbus.jobs.quota import Quota
 from inferbus.jobs.records import Content, Job, Order, Part, Record
 from inferbus.jobs.shelf import NEW, FullError, Shelf
+from inferbus.pins import Pins
+from inferbus.tracing.records import Trace
 
 TRIM_S = 1  # that a cancellation waits for; the rest goes on behind it
 PAGE_JOBS = 200
@@ -28,10 +30,10 @@ class JobStore:
         self.clock = clock
         self.quota = Quota(owner_bytes, self._bytes_of, lambda: self.clock())
 
-    async def open(self, owner: str, key: str, order: Order, keep_s: float) -> Record:
+    async def open(self, owner: str, key: str, order: Order, keep_s: float, trace: Trace | None = None) -> Record:
         """The job that has this key, made now if there is none."""
         new = records.new_record(owner, key, order, keep_s, self.clock())
-        subject = subjects.record(owner, records.slot_of(new.id))
+        subject, new.trace = subjects.record(owner, records.slot_of(new.id)), trace
         while True:
             found = await self.shelf.get(subjects.RECORDS, subject, Record)
             if found is None:
@@ -72,6 +74,19 @@ class JobStore:
             if await self._write(owner, record, revision):
                 break
         return await self.status(owner, job_id)
+
+    async def pin(self, owner: str, job_id: str, offered: Pins) -> Pins:
+        """The versions that score a job: the first that any worker has offered.
+
+        They have a subject of their own, since a process of release 0.1.0 drops them from a record that it rewrites.
+        """
+        while (found := await self.shelf.get(subjects.DATA, subjects.pins(job_id), Pins)) is None:
+            await self.shelf.put(subjects.pins(job_id), offered, NEW)
+        while True:
+            record, revision = await self.read(owner, job_id)
+            is_noted, record.pins = record.pins is not None, found[0]
+            if is_noted or await self._write(owner, record, revision):
+                return found[0]
 
     async def status(self, owner: str, job_id: str) -> Job:
         return (await self.settle(owner, job_id)).as_job()

@@ -46,6 +46,10 @@ def data(job_id: str, name: object) -> str:
     return f"{STORE}.data.{job_id}.{name}"
 
 
+def pins(job_id: str) -> str:
+    return data(job_id, "pins")
+
+
 def work(model: str, owner: str, job_id: str = "*", rows: object = "*") -> str:
     """With the rows in the subject, the stream's own counts tell how many wait."""
     return f"{STORE}.work.{model_token(model)}.{owner}.{job_id}.{rows}"

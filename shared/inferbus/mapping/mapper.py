@@ -4,17 +4,18 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from inferbus import tasks
 from inferbus.caller import Call, Caller
-from inferbus.description import Description, describe
+from inferbus.description import Description, describe, describe_all, pins_of
 from inferbus.errors import Code, InferError, quoted
 from inferbus.mapping.options import MapOptions
 from inferbus.mapping.pace import MAX_BLOCK_ROWS, MIN_REQUESTS, Pace
 from inferbus.mapping.rows import Row, RowResult, as_tensors, check_takes_rows, split_outputs
-from inferbus.messages import Reply, Request
+from inferbus.messages import PINS, Reply, Request
+from inferbus.pins import Pins, ReplacedError, as_parameter, is_refusal
 
 MAX_UNANSWERED_ROWS = 4096
 MAX_HELD_ROWS = 16384  # read and not yet handed back
@@ -26,6 +27,7 @@ MAX_PAUSE_S = 2.0
 MAX_STRIKES = 6
 MAX_FAILED_REQUESTS = 1024  # waiting to be sent again, before new rows wait too
 PROBE_TIMEOUT_S = 10.0
+REPLACED_AFTER_S = 5.0  # of refusals alone. While a fleet changes over, some workers still have the pinned version
 
 # These may be the fleet's doing rather than the row's.
 _PASSING = frozenset((Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED, Code.RESOURCE_EXHAUSTED, Code.NOT_FOUND))
@@ -39,6 +41,7 @@ class _Chunk:
     """The rows of one request."""
 
     rows: list[Row]
+    sent_at: float = field(default=0, kw_only=True)
     strikes: int = 0  # passing errors while a worker served the model
     answers_before: int | None = None  # how many others had been answered when it first failed
 
@@ -48,9 +51,11 @@ class _Chunk:
 
 
 class Mapper:
-    def __init__(self, caller: Caller, model: Description, options: MapOptions) -> None:
+    def __init__(self, caller: Caller, model: Description, options: MapOptions, pins: Pins) -> None:
         check_takes_rows(model, options.outputs)
         self.model = model
+        self.pins = pins
+        self._parameters = (options.parameters or {}) | {PINS: as_parameter(model.name, pins)}
         self._caller = caller
         self._options = options
         most = 1 if model.at_most_once else min(model.max_batch_size, options.batch_size or MAX_BLOCK_ROWS)
@@ -68,12 +73,27 @@ class Mapper:
         self._largest_answer_bytes = 0  # of one row
         self._ended = False
         self._stalled_since: float | None = None
+        self._refused_since: float | None = None
         self._fatal: InferError | None = None
         self._changed = asyncio.Event()
 
     @classmethod
-    async def open(cls, caller: Caller, model: str, options: MapOptions) -> "Mapper":
-        return cls(caller, await describe(caller, model, options.version, options.timeout_s), options)
+    async def open(cls, caller: Caller, model: str, options: MapOptions, pins: Pins | None = None) -> "Mapper":
+        """Without `pins`, the versions that serve now answer every row. With them, it may raise `ReplacedError`."""
+        give_up_at = time.monotonic() + REPLACED_AFTER_S
+        while True:
+            try:
+                described = await describe(caller, model, options.version, options.timeout_s, pins)
+                break
+            except InferError as error:
+                if not is_refusal(error):
+                    raise
+                if time.monotonic() > give_up_at:
+                    raise ReplacedError(error) from None
+            await asyncio.sleep(FIRST_PAUSE_S)
+        return cls(
+            caller, described, options, pins or pins_of(await describe_all(caller, described, options.timeout_s))
+        )
 
     async def exchange(self, block: Block, ended: bool) -> tuple[list[RowResult], int]:
         """Take rows, and wait until there are results to give or room for more rows. Neither means the end."""
@@ -135,14 +155,16 @@ class Mapper:
             request = Request(
                 self.model.name,
                 as_tensors(self.model, chunk.rows),
-                options.version,
+                self.model.version,
                 tuple(options.outputs),
-                parameters=options.parameters,
+                parameters=self._parameters,
                 timeout_s=options.timeout_s,
                 background=options.background,
+                trace=options.trace,
             )
+            chunk.sent_at = time.monotonic()
             try:
-                self._calls[chunk] = self._caller.call(request, partial(self._receive, chunk, time.monotonic()))
+                self._calls[chunk] = self._caller.call(request, partial(self._receive, chunk))
             except InferError as error:
                 self._handle_error(chunk, error.with_traceback(None))
             else:
@@ -164,7 +186,7 @@ class Mapper:
             rows.append(unsent.popleft())
         return _Chunk(rows)
 
-    def _receive(self, chunk: _Chunk, sent_at: float, reply: Reply) -> None:
+    def _receive(self, chunk: _Chunk, reply: Reply) -> None:
         del self._calls[chunk]
         self._sent_rows -= len(chunk.rows)
         self._sent_weight -= chunk.weight
@@ -172,32 +194,34 @@ class Mapper:
             if reply.error is not None:
                 self._handle_error(chunk, reply.error)
             else:
-                self._handle_answer(chunk, sent_at, reply)
+                self._handle_answer(chunk, reply)
         except InferError as error:  # outputs that cannot be read
             self._blame(chunk, error.with_traceback(None))
         self._send()
         self._changed.set()
 
-    def _handle_answer(self, chunk: _Chunk, sent_at: float, reply: Reply) -> None:
+    def _handle_answer(self, chunk: _Chunk, reply: Reply) -> None:
         count, now, compute = len(chunk.rows), time.monotonic(), reply.compute
         if (outputs := split_outputs(self.model, reply.outputs, count)) is None:
             self._max_rows = 1  # the model takes a request for one row, whatever its config says
             self._again.extend(_Chunk([row]) for row in chunk.rows)
             return
-        self._answers, self._stalled_since = self._answers + 1, None
+        self._answers, self._stalled_since, self._refused_since = self._answers + 1, None, None
         compute_s = (compute.input_ns + compute.infer_ns + compute.output_ns) / 1e9
-        self._pace.answered(count, chunk.weight, now - sent_at, compute_s, now)
+        self._pace.answered(count, chunk.weight, now - chunk.sent_at, compute_s, now)
         size = sum(len(tensor.data) for tensor in reply.outputs) // count
         self._largest_answer_bytes = max(self._largest_answer_bytes, size)
         for row, arrays in zip(chunk.rows, outputs, strict=True):
-            self._finish(row, RowResult(row.index, arrays), size)
+            self._finish(row, RowResult(row.index, arrays, None, reply.version), size)
 
     def _finish(self, row: Row, result: RowResult, size: int) -> None:
         self._results[row.index] = result, size
         self._held_bytes += size - row.weight
 
     def _handle_error(self, chunk: _Chunk, error: InferError) -> None:
-        if error.code not in _PASSING:
+        if is_refusal(error):
+            self._refused_since = self._refused_since or time.monotonic()
+        elif error.code not in _PASSING:
             self._answers, self._stalled_since = self._answers + 1, None
             self._blame(chunk, error)
             return
@@ -221,6 +245,9 @@ class Mapper:
             self._pace.back_off()
             await asyncio.sleep(min(MAX_PAUSE_S, FIRST_PAUSE_S * 2 ** min(chunk.strikes for chunk, _ in self._failed)))
             trouble = self._failed[-1][1]
+            if is_refusal(trouble) and self._is_replaced():
+                self.stop(ReplacedError(trouble))
+                return
             try:
                 await describe(self._caller, self.model.name, self._options.version, PROBE_TIMEOUT_S)
             except InferError as error:
@@ -236,9 +263,20 @@ class Mapper:
             self._changed.set()
         self._recovery = None
 
+    def _is_replaced(self) -> bool:
+        """A request that has been out for long is with a worker that did not refuse it."""
+        since = time.monotonic() - REPLACED_AFTER_S
+        is_held = any(chunk.sent_at < since + REPLACED_AFTER_S / 2 for chunk in self._calls)
+        return self.model.at_most_once or (
+            self._refused_since is not None and self._refused_since < since and not is_held
+        )
+
     def _judge(self, failed: Sequence[tuple[_Chunk, InferError]]) -> None:
         """A row is at fault if it keeps failing while others are answered, or when no others are left to try."""
         for chunk, error in failed:
+            if is_refusal(error) and not self.model.at_most_once:
+                self._again.append(chunk)
+                continue
             chunk.strikes += MAX_STRIKES // 2 if error.code is Code.DEADLINE_EXCEEDED else 1
             guilty = chunk.strikes >= MAX_STRIKES and (self._ended or self._answers != chunk.answers_before)
             if guilty or self.model.at_most_once or (chunk.strikes > 1 and len(chunk.rows) > 1):

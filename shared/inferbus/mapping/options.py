@@ -7,6 +7,7 @@ from typing import Any
 
 from inferbus.errors import invalid, quoted
 from inferbus.messages import DEFAULT_TIMEOUT_S, MAX_TIMEOUT_S, Parameters, checked_parameters
+from inferbus.tracing.records import Trace
 
 
 @dataclass
@@ -18,6 +19,7 @@ class MapOptions:
     batch_size: int | None = None
     background: bool = True
     timeout_s: float = DEFAULT_TIMEOUT_S
+    trace: Trace | None = None
 
     def __post_init__(self) -> None:
         checked_parameters(self.parameters or {})

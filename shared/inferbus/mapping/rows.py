@@ -21,6 +21,7 @@ class RowResult(NamedTuple):
     index: int  # type: ignore[assignment]
     outputs: dict[str, Array]
     error: InferError | None = None
+    version: int | None = None  # of the model that gave the outputs
 
 
 class Row(Struct, gc=False):

@@ -3,21 +3,21 @@
 import asyncio
 import contextlib
 import hashlib
-from collections.abc import Iterable
-from pathlib import Path
 
 from msgspec import Struct
 
 from inferbus import wire
 from inferbus.bus.base import Bus
+from inferbus.context import tenant_in
 from inferbus.errors import InferError
-from inferbus.messages import PROTOCOL_PARAMETERS, TENANT, Parameters, Request
+from inferbus.messages import PINS, PROTOCOL_PARAMETERS, TENANT, Parameters, Request
 from inferbus.tensors import Tensor
 from inferbus_workers.cache.stores import Store
 
 _KEY_PREFIX = b"inferbus:v1:cache:"
 _THREAD_FROM_BYTES = 2**20
-_UNKEYED = PROTOCOL_PARAMETERS - {TENANT}  # a fast answer would tell one tenant what another has asked
+# A fast answer would tell one tenant what another has asked, and pins choose the versions of an ensemble's steps.
+_UNKEYED = PROTOCOL_PARAMETERS - {TENANT, PINS}
 
 
 class Entry(Struct, array_like=True):
@@ -32,7 +32,7 @@ class ResponseCache:
 
     async def key_of(self, identity: bytes, request: Request, outputs: tuple[str, ...]) -> bytes:
         """Everything that a model could answer by. Raises `InferError` if an input is lost."""
-        request.inputs = await self._bus.fetch(request.inputs)
+        request.inputs = await self._bus.fetch(request.inputs, tenant_in(request.parameters))
         inputs = sorted(request.inputs, key=lambda tensor: tensor.name)
         parameters = sorted(item for item in (request.parameters or {}).items() if item[0] not in _UNKEYED)
         described = [(tensor.name, tensor.datatype, tensor.shape, len(tensor.data)) for tensor in inputs]
@@ -55,12 +55,3 @@ class ResponseCache:
         if sum(len(tensor.data) for tensor in outputs) <= self._store.max_entry_bytes:
             with contextlib.suppress(InferError):
                 await self._store.put(key, wire.pack(Entry(await self._bus.fetch(outputs), parameters)))
-
-
-def digest_of(folder: Path, files: Iterable[Path]) -> bytes:
-    """The same on every host that has the same files, so that a fleet shares entries and a new model starts afresh."""
-    digest = hashlib.sha256()
-    for path in files:
-        with contextlib.suppress(OSError), path.open("rb") as file:
-            digest.update(bytes(path.relative_to(folder)) + hashlib.file_digest(file, "sha256").digest())
-    return digest.digest()

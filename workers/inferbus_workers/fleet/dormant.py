@@ -116,6 +116,9 @@ class Dormant(ServedVersion):
         self.awake = awake = await self._load()
         self.config, self.signature, self.labels = awake.config, awake.signature, awake.labels
         self.decoupled, self.keeps_state, self.sweeps = awake.decoupled, awake.keeps_state, awake.sweeps
+        if self.digest not in (b"", awake.digest):  # its files changed while it slept
+            self.token = awake.token
+        self.digest, self.callees = awake.digest, awake.callees
         awake.on_window_change = self._on_change
         self.problem, self.load_s, self.used_at = "", awake.load_s, time.monotonic()
 

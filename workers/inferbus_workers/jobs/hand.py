@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 from inferbus.bus.nats import jetstream
 from inferbus.errors import Code, InferError
 from inferbus.jobs.queue import Claim
-from inferbus.jobs.records import Content, Order, Part
+from inferbus.jobs.records import Content, Part, Record
 from inferbus.jobs.rows import pack_answer
 from inferbus.jobs.store import JobStore
 from inferbus.mapping.rows import RowResult
@@ -26,7 +26,7 @@ class Hand:
     store: JobStore
     owner: str
     claim: Claim
-    order: Order
+    job: Record  # as it was when the part was taken
     part: Part
     content: Content
     revision: int | None  # none once another worker has stored its own answers
@@ -41,7 +41,7 @@ class Hand:
             found = None if record.cancelled else await store.parts.get(claim.job_id, claim.first)
             if found and not found[0].done:
                 part, revision = found
-                return cls(store, owner, claim, record.order, part, await store.parts.content_of(part), revision)
+                return cls(store, owner, claim, record, part, await store.parts.content_of(part), revision)
             await store.settle(owner, claim.job_id)
         except InferError as error:
             if error.code is not Code.NOT_FOUND:
@@ -51,7 +51,8 @@ class Hand:
 
     def unanswered(self) -> Iterator[tuple[int, bytes]]:
         """The rows, by their places in the part."""
-        return enumerate(list(self.content.rows), self.part.answered)
+        rows = enumerate(self.content.rows, self.part.answered)
+        return iter([(place, row) for place, row in rows if place not in self._early])
 
     async def note(self, place: int, result: RowResult) -> None:
         stowed = await self.store.shelf.stow(self.claim.job_id, packed := pack_answer(result), INLINE_ANSWER_BYTES)

@@ -1,6 +1,7 @@
 """Starts a shift for each model and owner whose rows wait."""
 
 import asyncio
+import contextlib
 import logging
 import time
 
@@ -17,6 +18,7 @@ from inferbus_workers.jobs.shift import Shift
 log = logging.getLogger(__name__)
 
 TICK_S = 1
+CHECK_S = 2
 IDLE_LOOK_S = 5  # a notice may be lost
 MIN_PAUSE_S = 0.05
 LOOKING_SHARE = 0.05  # of the time, at most, however many jobs wait
@@ -42,7 +44,7 @@ class JobRunner:
     async def start(self) -> None:
         await self._store.shelf.link.subscribe(subjects.NOTICES, lambda notice: self._note(notice.data))
         self._store.shelf.link.on_connect.append(self._news.set)
-        self._loops = [tasks.spawn(self._keep_looking()), tasks.spawn(self._keep_claims())]
+        self._loops = [tasks.spawn(loop()) for loop in (self._keep_looking, self._keep_claims, self._keep_checking)]
 
     async def stop(self) -> None:
         """Store what has been answered, and give the rest back."""
@@ -69,6 +71,13 @@ class JobRunner:
                 shift.show_progress()
                 if not self._serves(model):
                     shift.interrupt()
+
+    async def _keep_checking(self) -> None:
+        while True:
+            await asyncio.sleep(CHECK_S)
+            for shift, _ in list(self._shifts.values()):
+                with contextlib.suppress(InferError):
+                    await shift.check_jobs()
 
     async def _keep_looking(self) -> None:
         while True:

@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 from inferbus.bus.nats import jetstream
 from inferbus.caller import Caller
-from inferbus.description import Description
+from inferbus.description import Description, describe, describe_all, pins_of
 from inferbus.errors import Code, InferError, invalid, quoted
 from inferbus.jobs.queue import GIVE_BACK, Taker
-from inferbus.jobs.records import Order
+from inferbus.jobs.records import Record
 from inferbus.jobs.rows import unpack_row
 from inferbus.jobs.store import JobStore
 from inferbus.jobs.subjects import tenant_of
@@ -18,6 +18,7 @@ from inferbus.mapping.mapper import Block, Mapper
 from inferbus.mapping.options import MapOptions
 from inferbus.mapping.rows import Row, RowResult, encode_row
 from inferbus.messages import TENANT
+from inferbus.pins import Pins, ReplacedError
 from inferbus_workers.jobs.hand import Hand
 
 SUSPECT_AFTER = 3  # deliveries of a part. Its rows then run one at a time, each noted on disk before it starts
@@ -42,9 +43,16 @@ class Shift:
         self._hands: dict[tuple[str, int], Hand] = {}
         self._next: Hand | None = None
         self._mapper: Mapper | None = None
+        self._replaced: dict[str, InferError] = {}  # by job
 
     def holds(self, job_id: str) -> bool:
         return any(held == job_id for held, _ in self._hands)
+
+    async def check_jobs(self) -> None:
+        """The notice of a cancellation may be lost, or come while a part is being taken. Raises `InferError`."""
+        for job_id in {job_id for job_id, _ in self._hands}:
+            if (await self._store.read(self._owner, job_id))[0].cancelled and self.holds(job_id):
+                self.interrupt()
 
     def show_progress(self) -> None:
         for hand in self._hands.values():
@@ -84,15 +92,26 @@ class Shift:
 
     async def _begin(self, hand: Hand) -> None:
         try:
-            mapper = self._mapper = await self._open(hand.order)
+            if known := self._replaced.get(hand.job.id):
+                await self._fail(hand, known)
+            else:
+                await self._score(hand)
+        except ReplacedError as refusal:
+            error = InferError(refusal.code, f"{refusal}; submit the rows again to score them with the new one")
+            for held in list(self._hands.values()):
+                if held is not self._next:
+                    self._replaced[held.job.id] = error
+                    await self._fail(held, error)
+
+    async def _score(self, hand: Hand) -> None:
+        try:
+            mapper = self._mapper = await self._open(hand.job)
         except InferError as error:
-            lacks_version = (
-                error.code is Code.NOT_FOUND and hand.order.version is not None and self._serves(self._model)
-            )
+            is_named = hand.job.order.version is not None and not isinstance(error, ReplacedError)
+            lacks_version = error.code is Code.NOT_FOUND and is_named and self._serves(self._model)
             if not (lacks_version or error.code is Code.INVALID_ARGUMENT):
                 raise
-            for place, _ in hand.unanswered():  # no row of this job can run
-                await self._note(hand, place, RowResult(place, {}, error))
+            await self._fail(hand, error)  # no row of this job can run
             return
         try:
             if not self.interrupted:
@@ -100,23 +119,30 @@ class Shift:
         finally:
             mapper.stop()
 
-    async def _open(self, order: Order) -> Mapper:
+    async def _pins_of(self, job: Record) -> Pins:
+        if job.pins is None:
+            model = await describe(self._caller, self._model, job.order.version, TIMEOUT_S)
+            serving = pins_of(await describe_all(self._caller, model, TIMEOUT_S))
+            job.pins = await self._store.pin(self._owner, job.id, serving)
+        return job.pins
+
+    async def _open(self, job: Record) -> Mapper:
+        order, tenant = job.order, tenant_of(self._owner)
         options = MapOptions(
             ordered=False,
             outputs=order.outputs,
             version=order.version,
-            parameters=(order.parameters or {}) | {TENANT: tenant}
-            if (tenant := tenant_of(self._owner))
-            else order.parameters,
+            parameters=(order.parameters or {}) | {TENANT: tenant} if tenant else order.parameters,
             timeout_s=TIMEOUT_S,
+            trace=job.trace,
         )
-        mapper = await Mapper.open(self._caller, self._model, options)
+        mapper = await Mapper.open(self._caller, self._model, options, await self._pins_of(job))
         if mapper.model.at_most_once:
             raise invalid(f"model {quoted(self._model)} must not run a row twice, as a job may; use `inferbus batch`")
         return mapper
 
     async def _run_alike(self, mapper: Mapper, first: Hand) -> None:
-        """This part and those that follow with the same order, taken as the mapper has room for them."""
+        """This part and those that follow that are sent alike, taken as the mapper has room for them."""
         unsent = deque((first, *row) for row in first.unanswered())
         sent: dict[int, tuple[Hand, int]] = {}
         block, indexes, ended = Block(), itertools.count(), False
@@ -126,7 +152,7 @@ class Shift:
                 await self._note(*sent.pop(result.index), result)
             if room and not (unsent or ended):
                 hand = await self._take()
-                if hand and hand.order == first.order and not _is_suspect(hand):
+                if hand and not _is_suspect(hand) and await self._is_like(hand.job, first.job):
                     unsent.extend((hand, *row) for row in hand.unanswered())
                 else:
                     self._next, ended = hand, True
@@ -135,6 +161,12 @@ class Shift:
                 hand, place, packed = unsent.popleft()
                 sent[index := next(indexes)], size = (hand, place), size + len(packed)
                 block.append(_encoded(mapper.model, index, packed))
+
+    async def _is_like(self, job: Record, first: Record) -> bool:
+        try:
+            return (job.order, job.trace) == (first.order, first.trace) and await self._pins_of(job) == first.pins
+        except InferError:  # it comes up again when the part begins by itself
+            return False
 
     async def _run_warily(self, mapper: Mapper, hand: Hand) -> None:
         for place, packed in hand.unanswered():
@@ -150,6 +182,10 @@ class Shift:
                     hand.take_back_try()
                     raise
             await self._note(hand, place, results[0])
+
+    async def _fail(self, hand: Hand, error: InferError) -> None:
+        for place, _ in hand.unanswered():
+            await self._note(hand, place, RowResult(place, {}, error))
 
     async def _note(self, hand: Hand, place: int, result: RowResult) -> None:
         await hand.note(place, result)

@@ -14,7 +14,8 @@ from inferbus.config.problems import ConfigError
 from inferbus.config.rules import check_config, check_instances, is_ensemble
 from inferbus.errors import LoadError
 from inferbus.registry.base import Registry
-from inferbus_workers.cache.lookup import ResponseCache, digest_of
+from inferbus_workers.cache.lookup import ResponseCache
+from inferbus_workers.callees import Callees, names_in
 from inferbus_workers.drift.monitor import DriftMonitor
 from inferbus_workers.drift.parameters import read_drift_policy
 from inferbus_workers.ensemble.scheduler import EnsembleScheduler, FindPart
@@ -23,7 +24,7 @@ from inferbus_workers.fleet.dormant import Dormant, Role
 from inferbus_workers.fleet.residency import Residency
 from inferbus_workers.fleet.terms import read_terms
 from inferbus_workers.instance.group import InstanceGroup
-from inferbus_workers.loading.fingerprint import fingerprint_of
+from inferbus_workers.loading.fingerprint import confirmed, fingerprint_of, sample_of, stamps_of
 from inferbus_workers.model import Model
 from inferbus_workers.reporting.statistics import Statistics
 from inferbus_workers.reporting.tally import Tally
@@ -105,20 +106,30 @@ class Builder:
         source = dataclasses.replace(outlined, folder=checkout.folder, config_path=config_path)
         files = await asyncio.to_thread(files_of, source.folder, source.version)
         labels = labels_of(source, source.config)
-        # Also for a model that is not cached, since an ensemble around it may be.
-        digest = await asyncio.to_thread(digest_of, source.folder, files) if store else b""
-        fingerprint = await asyncio.to_thread(fingerprint_of, source.folder, files, source.config)
-        version: ServedVersion
-        if is_ensemble(source.config):
-            with source.blamed():
-                check_config(config := copy.deepcopy(source.config))
-                version = EnsembleScheduler(source.version, config, labels, statistics, self._facilities.bus, find_part)
-        else:
-            size = await asyncio.to_thread(lambda: sum(path.stat().st_size for path in files if path.is_file()))
-            version = await self._start_within_memory(model, source, labels, statistics, size)
+        stamps = await asyncio.to_thread(stamps_of, source.folder, files)
+        sample = await asyncio.to_thread(sample_of, source.folder, files, source.config)
+        named = await asyncio.to_thread(names_in, files, source.config)
+        reading = asyncio.create_task(fingerprint_of(source.folder, stamps, source.config))
+        version: ServedVersion | None = None
+        try:
+            if is_ensemble(source.config):
+                with source.blamed():
+                    check_config(config := copy.deepcopy(source.config))
+                    bus = self._facilities.bus
+                    version = EnsembleScheduler(source.version, config, labels, statistics, bus, find_part)
+            else:
+                size = sum(stamp.size for stamp in stamps.values())
+                version = await self._start_within_memory(model, source, labels, statistics, size)
+            version.fingerprint = await asyncio.to_thread(confirmed, await reading, source.folder, stamps)
+        except BaseException:
+            reading.cancel()
+            if version is not None:
+                await version.stop()
+            raise
         self._checkouts[version] = checkout
-        version.load_s, version.fingerprint = time.monotonic() - began, fingerprint
-        version.digest = digest + source.config.SerializeToString(deterministic=True)
+        version.load_s, version.sample = time.monotonic() - began, sample
+        version.digest = version.fingerprint.encode() + source.config.SerializeToString(deterministic=True)
+        version.callees = Callees(self._registry, named) if named else None
         version.tracer = self._facilities.tracer
         if policy := read_drift_policy(source.config):
             version.drift = DriftMonitor(self._registry, model.name, version.number, version.config, policy)

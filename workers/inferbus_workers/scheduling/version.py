@@ -10,12 +10,14 @@ from typing import Any
 from inferbus import counters
 from inferbus.bus.base import Delivery
 from inferbus.config.as_json import config_to_json
-from inferbus.description import DESCRIBE, Description, Port
+from inferbus.description import DESCRIBE, Description, Port, Sample
 from inferbus.errors import Code, InferError, quoted
-from inferbus.messages import Reply, sequence_of
+from inferbus.messages import Reply, Request, sequence_of
+from inferbus.pins import check_pin
 from inferbus.protos import Message
 from inferbus.tasks import spawn
 from inferbus_workers.cache.lookup import ResponseCache
+from inferbus_workers.callees import Callees
 from inferbus_workers.drift.monitor import DriftMonitor
 from inferbus_workers.ensemble.graph import steps_of
 from inferbus_workers.instance.frames import Frame
@@ -45,8 +47,10 @@ class ServedVersion(abc.ABC):
         self.tracer = Tracer()
         self.drift: DriftMonitor | None = None
         self.cache: ResponseCache | None = None
-        self.digest = b""  # of its files, where a cache may need it
-        self.fingerprint = ""  # coarser than that, and always there
+        self.fingerprint = ""
+        self.sample: Sample | None = None
+        self.digest = b""  # the fingerprint, and its whole config
+        self.callees: Callees | None = None
         self.trial = b""  # while a candidate answers some of its requests
         self.token = secrets.token_hex(8)
         self.load_s = 0.0
@@ -91,7 +95,8 @@ class ServedVersion(abc.ABC):
     @property
     def identity(self) -> bytes:
         """Changes whenever its answers might."""
-        return f"{self.number} {self.config.name} ".encode() + self.digest + self.trial
+        called = self.callees.identity if self.callees else b""
+        return f"{self.number} {self.config.name} ".encode() + self.digest + self.trial + called
 
     @property
     def config_json(self) -> dict[str, Any]:
@@ -122,8 +127,8 @@ class ServedVersion(abc.ABC):
             request = delivery.request
         if request.repeated:
             self.statistics.count(counters.REDELIVERIES)
-        if not request.inputs and request.parameters and DESCRIBE in request.parameters:
-            delivery.respond(self._describe())
+        if request.parameters and (reply := self._refusal_or_description(request)):
+            delivery.respond(reply)
             return
         try:
             if self.decoupled or self.keeps_state or self.runs_once:
@@ -153,6 +158,14 @@ class ServedVersion(abc.ABC):
             self.statistics.failed(error, time.monotonic_ns() - arrived_ns + delivery.queued_ns, reason)
         delivery.respond(Reply.failure(error))
 
+    def _refusal_or_description(self, request: Request) -> Reply | None:
+        """Neither counts in the model's statistics."""
+        try:
+            check_pin(request, self.number, self.fingerprint)
+        except InferError as error:
+            return Reply.failure(error)
+        return self._describe() if not request.inputs and DESCRIBE in (request.parameters or ()) else None
+
     def _describe(self) -> Reply:
         config = self.config
         if self.broken:
@@ -162,8 +175,9 @@ class ServedVersion(abc.ABC):
         steps = (
             tuple((step.model, step.version) for step in steps_of(config)) if config.ensemble_scheduling.step else ()
         )
-        description = Description(config.name, config.max_batch_size, inputs, outputs, *kinds, self.fingerprint, steps)
-        return description.as_reply(self.number)
+        calls = self.callees.served if self.callees else ()
+        facts = *kinds, self.fingerprint, steps, calls, self.number, self.sample
+        return Description(config.name, config.max_batch_size, inputs, outputs, *facts).as_reply()
 
     def _check_once_and_streamed(self, delivery: Delivery) -> None:
         model = quoted(self.config.name)
@@ -182,7 +196,7 @@ class ServedVersion(abc.ABC):
 
     async def _try_cache(self, cache: ResponseCache, delivery: Delivery, accepted: Accepted, arrived_ns: int) -> None:
         try:
-            key = await cache.key_of(self.identity, delivery.request, accepted.outputs)
+            key = await cache.key_of(identity := self.identity, delivery.request, accepted.outputs)
             found = await cache.find(key)
         except InferError as error:
             self.fail(delivery, error, arrived_ns)
@@ -196,10 +210,12 @@ class ServedVersion(abc.ABC):
         elif delivery.cancelled:
             self.fail(delivery, CANCELLED, arrived_ns)
         else:
-            self.schedule(Relay(delivery, partial(_keep_and_respond, cache, key, delivery)), accepted, arrived_ns)
+            relay = Relay(delivery, partial(self._keep_and_respond, cache, identity, key, delivery))
+            self.schedule(relay, accepted, arrived_ns)
 
-
-def _keep_and_respond(cache: ResponseCache, key: bytes, delivery: Delivery, reply: Reply) -> None:
-    if reply.error is None:
-        spawn(cache.keep(key, list(reply.outputs), reply.parameters))
-    delivery.respond(reply)
+    def _keep_and_respond(
+        self, cache: ResponseCache, identity: bytes, key: bytes, delivery: Delivery, reply: Reply
+    ) -> None:
+        if reply.error is None and identity == self.identity:  # or a step has changed meanwhile
+            spawn(cache.keep(key, list(reply.outputs), reply.parameters))
+        delivery.respond(reply)
