@@ -107,7 +107,7 @@ services:
       INFERBUS_NATS_PASSWORD_FILE: /secrets/gateway/nats.password
       INFERBUS_REDIS: redis://redis:6379
       INFERBUS_REDIS_PASSWORD_FILE: /secrets/gateway/redis.password
-      # Once you have keys, set this. Without it, removing the volumes opens the gateway to everyone again.
+      # From the first key on, one is demanded without this too.
       INFERBUS_REQUIRE_KEYS: ${REQUIRE_KEYS:-false}
     volumes:
       - gateway-secrets:/secrets/gateway:ro

@@ -9,7 +9,7 @@ _APIS = "API,...:HEADER=VALUE"
 
 class Access(BaseModel):
     keys_file: str = Field("", description="a file of hashed keys and limits, from `inferbus keys`; demands a key")
-    require_keys: bool = Field(False, description="demand a key even while Redis has none")
+    require_keys: bool = Field(False, description="demand a key even before the first has been made")
     metrics_require_key: bool = Field(False, description="once there are keys, metrics need an admin's")
     jwt_key_set: str = Field("", description="the URL or file of an identity provider's JWKS; demands a key or a JWT")
     jwt_issuer: str = Field("", description="the iss that a JWT must have")

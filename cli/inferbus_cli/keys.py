@@ -1,4 +1,4 @@
-"""`inferbus keys`: makes, lists and revokes API keys, and sets tenants' limits."""
+"""`inferbus keys`: makes, lists and revokes API keys, sets tenants' limits, and opens a cluster again."""
 
 import argparse
 import asyncio
@@ -14,30 +14,33 @@ from typing import Any
 
 import pydantic
 
-from inferbus import audit
-from inferbus.errors import SetupError, quoted
+from inferbus import audit, keys_required
+from inferbus.errors import InferError, SetupError, quoted
 from inferbus.registry.redis import RedisRegistry
-from inferbus_cli.commands.brokers import add_broker_flags, connected_registry, redis_url
+from inferbus_cli.commands.brokers import add_broker_flags, connected_bus, connected_registry, redis_url
 from inferbus_cli.flags import add_actions
 from inferbus_cli.tables import table_of
 from inferbus_gateway.access import key_file
 from inferbus_gateway.access.identity import Role
-from inferbus_gateway.access.key_sources import MAY_REOPEN, POLL_S
+from inferbus_gateway.access.key_mark import KeyMark
+from inferbus_gateway.access.key_sources import POLL_S
 from inferbus_gateway.access.key_store import KeyStore
 from inferbus_gateway.access.records import EVERYONE, Book, Key, Quota, describe, digest_of, is_name, new_secret
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _NONE = "none"
+_SPREAD_S = 3 * POLL_S
 _ACTIONS = {
     "create": "Make a key, and print it. It is never shown again.",
     "list": "Show the keys and the limits.",
     "revoke": "Stop a key from working, for good.",
     "limit": f"Change a tenant's limits. The value `{_NONE}` lifts one.",
+    "open": "Forget that a cluster has had keys, so that gateways answer everyone once they are restarted.",
 }
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    create, listing, revoke, limit = actions = add_actions(parser, _ACTIONS).values()
+    create, listing, revoke, limit, opening = add_actions(parser, _ACTIONS).values()
     create.add_argument("name")
     create.add_argument(
         "--role", choices=list(map(str, Role)), type=str.lower, default="infer", help="(default: infer)"
@@ -55,12 +58,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action.add_argument("--model-rate", action="append", metavar="PATTERN=N", help="for each model that matches")
         action.add_argument("--max-in-flight", metavar="N", help="the most unanswered requests")
         action.add_argument("--best-priority", metavar="N", help="a claim of a better (lower) priority becomes this")
-    for action in actions:
+    for action in (create, listing, revoke, limit):
         action.add_argument("--keys-file", metavar="FILE", help="use this file in place of Redis")
-        add_broker_flags(action, nats=False)
+        add_broker_flags(action, nats=action is create)
+    add_broker_flags(opening)
 
 
 def run(flags: argparse.Namespace) -> None:
+    if flags.action == "open":
+        asyncio.run(_open(flags))
+        return
     if flags.keys_file and flags.redis:
         raise SetupError("give --keys-file or --redis, not both")
     flags.keys_file = flags.keys_file or ("" if flags.redis else os.environ.get("INFERBUS_KEYS_FILE"))
@@ -97,10 +104,39 @@ async def _change(flags: argparse.Namespace) -> None:
     if flags.action == "create":
         print(secret, flush=True)
         if was_open and not flags.keys_file:
-            print(
-                f"This is the cluster's first key: from now on, every caller needs one.\n{MAY_REOPEN}", file=sys.stderr
-            )
+            print("This is the cluster's first key: from now on, every caller needs one.", file=sys.stderr)
+            await _mark(flags)
     await asyncio.sleep(POLL_S)  # so that a script's next command finds the change in force
+
+
+async def _mark(flags: argparse.Namespace) -> None:
+    """A gateway does so too, but none may run before Redis is lost."""
+    if flags.nats or not flags.redis:  # beside --redis, INFERBUS_NATS may be another cluster's
+        with contextlib.suppress(SetupError, InferError):
+            async with connected_bus(flags) as bus:
+                await KeyMark(bus.link).set()
+
+
+async def _open(flags: argparse.Namespace) -> None:
+    async with (
+        connected_registry(flags) as registry,
+        connected_bus(flags) as bus,
+        audit.recording(registry, audit.command_line_user(), "key.open", "cluster"),
+    ):
+        await (store := KeyStore(registry)).refresh()
+        if active := sorted(key.name for key in store.book().keys if key.state(datetime.now(UTC)) == "active"):
+            raise SetupError(f"the keys {quoted(active)} still work; revoke them first")
+        # Running gateways make each of these again from the one before it, until they have seen that one go.
+        await store.forget_keys()
+        await asyncio.sleep(_SPREAD_S)
+        await registry.put_order(keys_required.ORDER, None)
+        await asyncio.sleep(_SPREAD_S)
+        await (mark := KeyMark(bus.link)).clear()
+        await asyncio.sleep(_SPREAD_S)
+        await registry.refresh()
+        if keys_required.ORDER in registry.catalog.orders or await mark.is_set():
+            raise SetupError("a gateway has closed the cluster again; retry, and stop the gateways if it happens again")
+    print("The cluster has no keys. Restart its gateways, or `inferbus up`, and they answer everyone.")
 
 
 @contextlib.asynccontextmanager

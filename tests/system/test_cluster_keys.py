@@ -9,13 +9,14 @@ import pytest
 from redis import Redis as RedisClient
 
 from inferbus.errors import SetupError
+from inferbus.keys_required import STREAM
 from inferbus_cli.commands.access import warn_of_open_ports
 from inferbus_cli.main import main
 from inferbus_cli.settings import GatewaySettings
 from inferbus_gateway.access.key_file import read_book
 from inferbus_gateway.access.keyring import Keyring
 from kit.keys import add_key, bearer
-from kit.processes import INFERBUS, Process, Redis, eventually, inferbus
+from kit.processes import INFERBUS, Nats, Process, Redis, eventually, free_port, inferbus, is_listening
 from kit.repository import add_python
 from kit.sequences import OLDEST
 from kit.server import Server, floats, json_request
@@ -51,7 +52,7 @@ def test_keys_and_limits_hold_on_every_gateway_through_revocation_and_the_loss_o
         assert re.fullmatch(r"ibk1_[0-9a-f]{64}\n", made.stdout), made.stderr
         first = made.stdout.strip()
         eventually(lambda: statuses(two, "") + statuses(two, first) == [401, 401, 200, 200])
-        assert all("--require-keys" in text for text in (made.stderr, two[0].log, two[1].log))
+        assert all("every caller needs" in text for text in (made.stderr, two[0].log, two[1].log))
         keys("revoke", "first", at)
         time.sleep(2)  # the promise itself
         assert statuses(two, first) == statuses(two, "") == [401, 401]
@@ -95,6 +96,44 @@ def test_keys_and_limits_hold_on_every_gateway_through_revocation_and_the_loss_o
         assert statuses([stack.enter_context(Server("gateway", tmp_path, *brokers))], "") == [401]
 
 
+def test_a_cluster_that_has_had_keys_stays_closed_until_its_operator_opens_it(tmp_path, nats, redis, keys, capsys):
+    at, brokers = f"--redis={redis.url}", [f"--redis={redis.url}", f"--nats={nats.url}"]
+
+    def gateway():
+        return Server("gateway", tmp_path, *brokers, "--min-workers=0")
+
+    def status(server, secret=""):
+        return server.send("GET", "/v2", None, bearer(secret)).status
+
+    keys("create", "lost", *brokers)  # while no gateway runs
+    with ExitStack() as stack, RedisClient.from_url(redis.url) as client:
+        client.flushall()
+        with gateway() as closed:
+            assert status(closed) == 401
+            closed.wait_for_log("inferbus keys create.*inferbus keys open")
+            secret = keys("create", "new", at)
+            eventually(lambda: status(closed, secret) == 200)
+            with pytest.raises(SystemExit):
+                keys("open", *brokers)
+            assert "'new'] still work" in capsys.readouterr().err
+            keys("revoke", "new", at)
+            keys("open", *brokers)
+            with gateway() as opened:
+                assert (status(opened), status(closed), status(closed, secret)) == (200, 401, 401)
+                keys("create", "again", at)  # which leaves it to the gateways to tell NATS
+                eventually(lambda: status(opened) == 401 and any(tmp_path.glob(f"jetstream/*/streams/{STREAM}")))
+                assert status(opened, secret) == 401
+        client.flushall()
+        nats.stop()
+        ports = f"--http-port={(port := free_port())}", "--allow-grpc=false", "--allow-metrics=false"
+        unsure = Process([*INFERBUS, "gateway", *brokers, *ports], tmp_path / "unsure.log")
+        stack.enter_context(unsure)
+        eventually(lambda: is_listening(port))
+        assert closed.send("GET", "/v2", address=f"127.0.0.1:{port}").status == 503
+        stack.enter_context(Nats(tmp_path, nats.port))
+        eventually(lambda: closed.send("GET", "/v2", address=f"127.0.0.1:{port}").status == 401)
+
+
 @pytest.mark.parametrize(
     ("has_keys", "settings", "words"),
     [
@@ -105,10 +144,10 @@ def test_keys_and_limits_hold_on_every_gateway_through_revocation_and_the_loss_o
         (True, {"http_address": "::", "metrics_require_key": True}, ""),
     ],
 )
-def test_a_port_that_the_network_can_use_without_a_key_is_warned_of(caplog, has_keys, settings, words):
+async def test_a_port_that_the_network_can_use_without_a_key_is_warned_of(caplog, has_keys, settings, words):
     keyring = Keyring(time.time)
     keyring.close() if has_keys else keyring.open()
-    warn_of_open_ports(GatewaySettings(**settings), keyring)
+    await warn_of_open_ports(GatewaySettings(**settings), keyring)
     assert words in caplog.text and len(caplog.records) == bool(words)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import urllib.request
 from contextlib import ExitStack
 from pathlib import Path
@@ -36,6 +37,14 @@ def container(network, name, service):
 def is_healthy(running, service):
     kind, *words = (word.replace("$$", "$") for word in service["healthcheck"]["test"])
     return running.run(*(["sh", "-c"] if kind == "CMD-SHELL" else []), *words).returncode == 0
+
+
+def settled_status(url):
+    """None while the gateway is starting."""
+    try:
+        return urllib.request.urlopen(url, b"{}").status
+    except OSError as error:
+        return None if getattr(error, "code", 503) == 503 else error.code
 
 
 def test_with_no_variable_set_it_serves_the_examples_on_loopback():
@@ -126,4 +135,12 @@ def test_the_services_own_commands_make_a_working_cluster(services, tmp_path):
             assert json.load(response)["outputs"][0]["data"] == [30]
         with inferbus.Client(f"nats://producer-bob:{password}@127.0.0.1:{network.ports[4222]}") as client:
             assert client.infer("scaled_total", {"values": floats([1, 2])})["total"].item() == 30
+
+        assert here["operator"].run("inferbus", "keys", "create", "first").returncode == 0
+        stack.close()
         assert "Violation" not in running["nats"].log
+        shutil.rmtree(network.volume("redis-data"))
+        network.volume("redis-data")
+        for name in ("nats", "redis", "gateway"):
+            stack.enter_context(here[name].start())
+        assert eventually(lambda: settled_status(url)) == 401

@@ -2,6 +2,7 @@
 
 import ipaddress
 import logging
+import math
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -9,13 +10,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from inferbus import tasks
+from inferbus.bus.base import Bus
 from inferbus.registry.base import Registry
 from inferbus.registry.memory import MemoryRegistry
 from inferbus_cli.access_settings import Access
 from inferbus_cli.commands.addresses import addresses_of
 from inferbus_cli.settings import Front
 from inferbus_gateway.access.accounts import Accounts
-from inferbus_gateway.access.key_sources import KeySources
+from inferbus_gateway.access.key_mark import KeyMark
+from inferbus_gateway.access.key_sources import POLL_S, KeySources
 from inferbus_gateway.access.key_store import KeyStore
 from inferbus_gateway.access.keyring import Keyring
 from inferbus_gateway.access.ledger import Ledger
@@ -23,14 +26,15 @@ from inferbus_gateway.access.limiter import Limiter
 from inferbus_gateway.access.tenancy import Tenancy
 from inferbus_gateway.tls import Tls, TlsFiles
 
-if TYPE_CHECKING:  # `serve` loads no Redis client
+if TYPE_CHECKING:  # `serve` loads no client of NATS or Redis
+    from inferbus.bus.nats import NatsBus
     from inferbus.registry.redis import RedisRegistry
 
 log = logging.getLogger(__name__)
 
 
 @asynccontextmanager
-async def following_keys(settings: Access, registry: Registry) -> AsyncIterator[Tenancy]:
+async def following_keys(settings: Access, bus: Bus, registry: Registry) -> AsyncIterator[Tenancy]:
     redis = None if isinstance(registry, MemoryRegistry) else cast("RedisRegistry", registry)
     keyring, accounts = Keyring(time.time), Accounts(time.monotonic)
     sources, limiter = KeySources(keyring, accounts.set_limits), Limiter(Ledger(redis) if redis else None)
@@ -52,17 +56,20 @@ async def following_keys(settings: Access, registry: Registry) -> AsyncIterator[
         if redis is None:
             keyring.open()
         else:
-            await sources.read_redis(store := KeyStore(redis), registry)
-            loops += [tasks.spawn(sources.follow_redis(store, registry)), tasks.spawn(limiter.run())]
+            await sources.read_redis(store := KeyStore(redis), redis)
+            mark = KeyMark(cast("NatsBus", bus).link)
+            following = sources.follow_redis(store, redis), sources.follow_mark(mark, store, redis), limiter.run()
+            loops += map(tasks.spawn, following)
         yield Tenancy(keyring, accounts, limiter)
     finally:
         await tasks.end_loops(*loops)
         await limiter.close()
 
 
-def warn_of_open_ports(settings: Front, keyring: Keyring) -> None:
+async def warn_of_open_ports(settings: Front, keyring: Keyring) -> None:
+    await tasks.poll_until(lambda: keyring.is_known, math.inf, POLL_S)
     public = {protocol for protocol, address in addresses_of(settings).items() if _is_public(address.host)}
-    if keyring.is_known and not keyring.is_closed and public & {"http", "grpc"}:
+    if not keyring.is_closed and public & {"http", "grpc"}:
         log.warning(
             "there are no keys, so anyone who reaches this server may call it; --require-keys would refuse them"
         )

@@ -40,7 +40,7 @@ async def listening(
     member: "Member | None" = None,
 ) -> AsyncIterator[Gateway]:
     new_tracer, new_service = (member.new_tracer, member.new_service) if member else (Tracer, Service)
-    async with following_keys(settings, registry) as tenancy, AsyncExitStack() as stack:
+    async with following_keys(settings, bus, registry) as tenancy, AsyncExitStack() as stack:
         context = _context(settings, pool, tenancy.keyring)
         context.jobs = jobs
         queued_bytes = settings.max_queued_bytes or pool.limit_bytes // 4
@@ -56,7 +56,7 @@ async def listening(
             else:
                 await gateway.listen()
             if not member or member.number == 1:
-                warn_of_open_ports(settings, tenancy.keyring)
+                stack.push_async_callback(tasks.cancel, tasks.spawn(warn_of_open_ports(settings, tenancy.keyring)))
             yield gateway
         finally:
             await gateway.stop(settings.exit_timeout_secs)

@@ -22,7 +22,7 @@ gateway:
     annotations: {}
     httpPort: 8000
     grpcPort: 8001
-  requireKeys: false # set it if you use keys, or a release that loses Redis's volume comes back open to everyone
+  requireKeys: false # demand a key before the first has been made; from then on, one is demanded anyway
   tlsSecret: "" # has tls.crt and tls.key; HTTP and gRPC then use TLS
   mutualTls: false # clients need a certificate that the same secret's ca.crt has signed
   drainSeconds: 30

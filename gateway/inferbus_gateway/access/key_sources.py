@@ -1,28 +1,32 @@
-"""Keeps a gateway's keys and limits current, from a file, from Redis, or from both."""
+"""Keeps a gateway's keys and limits current, from a file, from Redis, or from both.
+
+A cluster's gateway is open only after both Redis and NATS have said that there never were keys.
+"""
 
 import asyncio
-import contextlib
 import logging
+import math
+import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from inferbus.errors import InferError, SetupError
-from inferbus.registry.base import Registry
+from inferbus.keys_required import ORDER
 from inferbus_gateway.access.key_file import read_book
+from inferbus_gateway.access.key_mark import KeyMark
 from inferbus_gateway.access.key_store import KeyStore
 from inferbus_gateway.access.keyring import Keyring
 from inferbus_gateway.access.records import Book, Quota
 
+if TYPE_CHECKING:  # `serve` loads no Redis client
+    from inferbus.registry.redis import RedisRegistry
+
 log = logging.getLogger(__name__)
 
 POLL_S = 0.25
-MAY_REOPEN = (
-    "Unless its gateways have --require-keys, a cluster that stops and loses Redis's data comes back open to everyone, "
-    "as `inferbus up` does without --data-dir."
-)
-
-# An order, because workers keep those too. So a wipe of Redis opens no gateway while any process remembers.
-_CLOSED = "keys-required"
+FIRST_POLL_S = 0.02  # for NATS, while the gateway's start waits for it
+REMARK_S = 10  # how often a gateway makes sure that NATS still has the mark
 
 
 class KeySources:
@@ -31,6 +35,10 @@ class KeySources:
         self._set_limits = set_limits
         self._in_file = self._in_redis = Book()
         self._file_state: object = None
+        self._learned = 0
+        self._redis_is_read = False  # by the last attempt
+        self._owes_order = False  # NATS has the mark, and Redis may have lost its own
+        self._owes_advice = False  # no flag demands keys, so the operator may not expect it
 
     def read_file(self, path: Path) -> None:
         """Raises `SetupError`, but only once for one state of the file."""
@@ -53,29 +61,76 @@ class KeySources:
             except SetupError as error:
                 log.error("%s; using the last keys that could be read", error)
 
-    async def follow_redis(self, store: KeyStore, registry: Registry) -> None:
-        registry.on_change.append(lambda: self._close() if _CLOSED in registry.catalog.orders else None)
+    async def follow_redis(self, store: KeyStore, registry: "RedisRegistry") -> None:
+        registry.on_change.append(lambda: self._close() if ORDER in registry.catalog.orders else None)
         while True:
             await asyncio.sleep(POLL_S)
             await self.read_redis(store, registry)
 
-    async def read_redis(self, store: KeyStore, registry: Registry) -> None:
-        with contextlib.suppress(InferError):  # the registry says so when Redis is away
+    async def read_redis(self, store: KeyStore, registry: "RedisRegistry") -> None:
+        owed_advice = self._owes_advice  # a first key is in Redis before any mark of it
+        try:
             await self._read_redis(store, registry)
+        except InferError:  # the registry says so when Redis is away
+            self._redis_is_read = False
+            return
+        self._redis_is_read = True
+        if owed_advice:
+            self._owes_advice = False
+            if not store.has_had_keys:
+                log.warning(
+                    "this cluster demands keys and Redis holds none, so every caller is refused. Make keys with "
+                    "`inferbus keys create`, or go without with `inferbus keys open` and a restart"
+                )
 
-    async def _read_redis(self, store: KeyStore, registry: Registry) -> None:
-        if await store.refresh():
-            self._in_redis = store.book()
-            self._apply()
-        if store.has_had_keys or _CLOSED in registry.catalog.orders:
+    async def follow_mark(self, mark: KeyMark, store: KeyStore, registry: "RedisRegistry") -> None:
+        """A loop of its own, so that a silent NATS delays no revocation."""
+        marked_at, reported = -math.inf, False
+        while True:
+            try:
+                if store.has_had_keys or ORDER in registry.catalog.orders:
+                    if time.monotonic() > marked_at + REMARK_S:
+                        await mark.set()
+                        marked_at = time.monotonic()
+                elif not self._keyring.is_closed and not (self._keyring.is_known and self._redis_is_read):
+                    await self._read_mark(mark)
+                reported = False
+            except InferError as error:
+                if mark.link.connected and not reported:  # or else the link says so
+                    log.warning("%s; trying again", error)
+                    reported = True
+            is_starting = not self._keyring.is_known and self._redis_is_read and not reported
+            await asyncio.sleep(FIRST_POLL_S if is_starting else POLL_S)
+
+    async def _read_mark(self, mark: KeyMark) -> None:
+        """At the start, and whenever Redis cannot tell of a first key."""
+        if await mark.is_set():
+            self._owes_order = True
             self._close()
-        self._keyring.open()
-        if store.has_had_keys and _CLOSED not in registry.catalog.orders:
-            await registry.put_order(_CLOSED, "true")
+        elif self._redis_is_read:
+            self._keyring.open()
+
+    async def _read_redis(self, store: KeyStore, registry: "RedisRegistry") -> None:
+        try:
+            await store.refresh()
+        finally:  # a Redis that refuses writes may have been read all the same
+            if store.has_had_keys:
+                self._close()
+            if store.learned != self._learned:
+                self._learned, self._in_redis = store.learned, store.book()
+                self._apply()
+        if not registry.is_read:
+            await registry.refresh()
+        if ORDER in registry.catalog.orders:
+            self._close()
+            self._owes_order = False
+        elif store.has_had_keys or self._owes_order:
+            await registry.put_order(ORDER, "true")
 
     def _close(self) -> None:
-        if not self._keyring.is_closed:  # so no flag demands keys, and only Redis does
-            log.warning("every caller needs a key. %s", MAY_REOPEN)
+        if not self._keyring.is_closed:
+            log.info("every caller needs a key")
+            self._owes_advice = True
         self._keyring.close()
 
     def _apply(self) -> None:

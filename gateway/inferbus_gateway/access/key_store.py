@@ -25,6 +25,7 @@ _KEYS = (ENTRIES_KEY, f"{PREFIX}:revision")
 _KEY, _LIMITS = "key:", "limits:"
 _STAMP_DIGITS = 16  # of microseconds, before an entry's JSON; so the texts compare as their stamps do
 _PUT_AT_ONCE = 500
+_FORGOTTEN = "null"  # in place of a key's JSON, once an operator has opened the cluster again
 
 # ARGV: the reader's revision. Gives Redis's, and the entries unless they are the same.
 _READ = """
@@ -53,30 +54,27 @@ class KeyStore:
         self._revision = b"unread"
         self._entries: dict[str, str] = {}
         self._records: dict[str, Key | Quota] = {}
-
-    @property
-    def has_had_keys(self) -> bool:
-        """Even one that this release cannot read counts."""
-        return any(field.startswith(_KEY) for field in self._entries)
+        self.learned = 0  # how many entries have been read
+        self.has_had_keys = False  # even one that this release cannot read counts
 
     def book(self) -> Book:
         keys = [record for record in self._records.values() if isinstance(record, Key)]
         limits = {name.removeprefix(_LIMITS): each for name, each in self._records.items() if isinstance(each, Quota)}
         return Book.model_construct(keys=keys, limits=limits)
 
-    async def refresh(self) -> bool:
-        """Learn what Redis has, and give it what it lacks. Says whether anything may have changed."""
+    async def refresh(self) -> None:
+        """Learn what Redis has, and give it what it lacks."""
         revision, *changed = await self._run(_READ, self._revision)
         if not changed:
-            return False
+            return
         texts = [text.decode(errors="replace") for text in changed[0]]
         stored = dict(zip(texts[::2], texts[1::2], strict=True))
         for field, entry in stored.items():
             if _stamp(entry) > _stamp(self._entries.get(field, "")):
                 self._learn(field, entry)
+        self.has_had_keys = bool(self._key_fields())
         await self._put({f: entry for f, entry in self._entries.items() if _stamp(entry) > _stamp(stored.get(f, ""))})
         self._revision = revision
-        return True
 
     async def save(self, book: Book) -> None:
         """Store what differs from the last reading."""
@@ -85,12 +83,27 @@ class KeyStore:
         entries = {}
         for field, record in records.items():
             if record != self._records.get(field):
-                stamp = max(time.time_ns() // 1000, _stamp(self._entries.get(field, "")) + 1)
-                entries[field] = f"{stamp:0{_STAMP_DIGITS}}{record.model_dump_json(exclude_none=True)}"
+                entries[field] = self._stamped(field, record.model_dump_json(exclude_none=True))
         await self._put(entries)
+
+    async def forget_keys(self) -> None:
+        """Those of the last reading no longer count as keys that the cluster has had."""
+        await self._put({field: self._stamped(field, _FORGOTTEN) for field in self._key_fields()})
+
+    def _key_fields(self) -> list[str]:
+        keys = (field for field in self._entries if field.startswith(_KEY))
+        return [field for field in keys if self._entries[field][_STAMP_DIGITS:] != _FORGOTTEN]
+
+    def _stamped(self, field: str, text: str) -> str:
+        stamp = max(time.time_ns() // 1000, _stamp(self._entries.get(field, "")) + 1)
+        return f"{stamp:0{_STAMP_DIGITS}}{text}"
 
     def _learn(self, field: str, entry: str) -> None:
         self._entries[field] = entry
+        self.learned += 1
+        if entry[_STAMP_DIGITS:] == _FORGOTTEN:
+            self._records.pop(field, None)
+            return
         try:
             kind = Key if field.startswith(_KEY) else Quota
             self._records[field] = kind.model_validate_json(entry[_STAMP_DIGITS:])
