@@ -7,6 +7,7 @@ import pytest
 from hypothesis import settings
 
 from inferbus.errors import SetupError
+from inferbus.memory.pool import POISON_VARIABLE
 from inferbus_loadtest.bench.kit import other_host as namespaces
 from kit.processes import Nats, Redis
 from kit.repository import Gate
@@ -15,11 +16,14 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 
-def pytest_configure():
+def pytest_configure(config):
     # No test may find, or disturb, a cluster that the developer is running.
     for name in [name for name in os.environ if name.startswith("INFERBUS_")]:
         del os.environ[name]
-    os.environ["INFERBUS_CLUSTER_FILE"] = os.path.join(tempfile.gettempdir(), f"inferbus-test-{os.getpid()}.json")
+    state = tempfile.TemporaryDirectory(prefix="inferbus-test-")
+    config.add_cleanup(state.cleanup)
+    os.environ.update(XDG_STATE_HOME=state.name, INFERBUS_CLUSTER_FILE=os.path.join(state.name, "cluster.json"))
+    os.environ[POISON_VARIABLE] = "1"  # for the servers too, so that a late reader of a released block fails a test
 
 
 @pytest.fixture(scope="module", params=["serve", "up"])

@@ -1,6 +1,5 @@
-"""The folder in which `inferbus up` keeps what must outlive it: jobs, stored models and keys."""
+"""The folder in which `inferbus up` keeps what must outlive it: keys, pushed models, rollouts and jobs."""
 
-import asyncio
 import contextlib
 import fcntl
 import re
@@ -8,20 +7,68 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
+import pydantic
+from pydantic import BaseModel
+
+from inferbus import keys_required
 from inferbus.errors import SetupError
-from inferbus.registry import scripts
+from inferbus_cli.broker_configs import write_private
+from inferbus_cli.nats_accounts import SERVERS_ACCOUNT
 
 FORMAT = 1
 SYNCS_FROM = (2, 10)  # the first nats-server that can sync each write
+ALTERNATIVES = "give --data-dir a folder of its own, or --ephemeral to keep nothing"
 
 _MARKER = "inferbus-format"
-_OF_ONE_RUN = ("workers", "revisions", "leases", "totals", "waiting", "sequences", "metrics")
+_RECORD = "inferbus-cluster.json"
+
+
+class Record(BaseModel):
+    """Which cluster a folder belongs to, and what its next run must repeat."""
+
+    repositories: list[set[str]] = []  # each by all its names: as it was given, and with links followed
+    first_port: int = 0  # of its gateway; 0 if it takes any free one
+    port: int = 0
+    started_at: float = 0
+    broker_ports: dict[str, int] = {}  # by setting
+    to_close: bool = False  # it must demand keys, and its brokers are yet to be told
+
+
+class DataDir:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self.record = Record.model_validate_json((path / _RECORD).read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
+            self.record = Record()
+        except (OSError, pydantic.ValidationError) as error:
+            problem = error.strerror if isinstance(error, OSError) else "it is damaged"
+            raise SetupError(
+                f"cannot read {path / _RECORD}: {problem}; remove it, and give --data-dir {path}"
+            ) from None
+
+    def save(self) -> None:
+        write_private(self.path / _RECORD, self.record.model_dump_json(indent=1))
+
+    def has_run(self) -> bool:
+        return any(self.path.glob("redis/*"))
+
+    def has_had_keys(self) -> bool:
+        mark = self.path / "jetstream/jetstream" / SERVERS_ACCOUNT / "streams" / keys_required.STREAM
+        return self.record.to_close or mark.exists()
+
+    def is_in_use(self) -> bool:
+        with contextlib.suppress(FileNotFoundError), (self.path / _MARKER).open() as marker:
+            try:
+                fcntl.flock(marker, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+        return False
 
 
 @contextlib.contextmanager
-def claimed(folder: Path) -> Iterator[Path]:
+def claimed(folder: Path) -> Iterator[DataDir]:
     """Two clusters on one folder would corrupt each other's files."""
-    folder = folder.expanduser().absolute()
     with contextlib.ExitStack() as stack:
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -30,31 +77,18 @@ def claimed(folder: Path) -> Iterator[Path]:
             for name in ("jetstream", "redis"):
                 (folder / name).mkdir(mode=0o700, exist_ok=True)
         except BlockingIOError:
-            raise SetupError(f"another `inferbus up` uses --data-dir {folder}; stop it, or name another") from None
+            raise SetupError(f"another `inferbus up` keeps its state in {folder}; stop it, {ALTERNATIVES}") from None
         except OSError as error:
-            raise SetupError(f"cannot use --data-dir {folder}: {error.strerror}") from None
+            raise SetupError(f"cannot keep state in {folder}: {error.strerror}; {ALTERNATIVES}") from None
         marker.seek(0)
         if not (found := marker.read(20).strip()):
             print(FORMAT, file=marker, flush=True)
         elif found != str(FORMAT):
-            raise SetupError(f"--data-dir {folder} is in format {found!r}; this release reads format {FORMAT}")
-        yield folder
+            raise SetupError(f"the state in {folder} is in format {found!r}; this release reads format {FORMAT}")
+        yield DataDir(folder)
 
 
 def syncs_each_write(nats_server: str) -> bool:
     said = subprocess.run([nats_server, "--version"], capture_output=True, text=True, check=False).stdout
     version = re.search(r"(\d+)\.(\d+)", said)
     return version is not None and (int(version[1]), int(version[2])) >= SYNCS_FROM
-
-
-async def forget_last_run(redis_url: str) -> None:
-    """The leases of workers that were killed a moment ago would make the new gateway ready too soon."""
-    from redis import RedisError
-    from redis.asyncio import Redis
-
-    async with Redis.from_url(redis_url) as redis:
-        while True:
-            with contextlib.suppress(RedisError, OSError):  # it may still be reading its file
-                await redis.delete(*(key for key in scripts.KEYS if key.rpartition(":")[2] in _OF_ONE_RUN))
-                return
-            await asyncio.sleep(0.05)

@@ -1,9 +1,11 @@
-"""The nats-server and redis-server that `inferbus up` runs: on loopback, with passwords made for this run."""
+"""The nats-server and redis-server of `inferbus up`, on loopback. Passwords and ports last as long as their data."""
 
 import asyncio
 import contextlib
+import logging
 import os
 import platform
+import secrets
 import shutil
 import socket
 from collections.abc import Mapping
@@ -11,13 +13,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import quote
 
-from inferbus.bus.nats_users import OPERATOR, is_producer
+from inferbus.bus.nats_users import OPERATOR
 from inferbus.errors import SetupError
 from inferbus.host import usable_cores
 from inferbus_cli.broker_configs import kept_secret, kept_storage_key, nats_config, nats_users, new_secret, redis_config
-from inferbus_cli.data_dir import syncs_each_write
+from inferbus_cli.data_dir import DataDir, syncs_each_write
 from inferbus_cli.settings import LOOPBACK, UpSettings
 from inferbus_cli.supervisor import Program
+
+log = logging.getLogger(__name__)
 
 # Debian puts nats-server in /usr/sbin, which is not on an ordinary user's PATH.
 _MORE_PLACES = ("/usr/local/sbin", "/usr/sbin", "/usr/local/bin", "/usr/bin")
@@ -28,7 +32,8 @@ _INSTALLERS = {  # by distribution: the command, and the package that has each p
     "arch": ("sudo pacman -S", {"nats-server": "nats-server", "redis-server": "valkey"}),
     "alpine": ("sudo apk add", {"nats-server": "nats-server", "redis-server": "redis"}),
 }
-_PORTS = ("http_port", "grpc_port", "metrics_port", "nats_port", "redis_port")
+_GATEWAY_PORTS, _BROKER_PORTS = ("http_port", "grpc_port", "metrics_port"), ("nats_port", "redis_port")
+_LASTING_PORTS = range(12000, 20000)  # below those of outgoing connections, so that one is still free after a restart
 _ELSEWHERE = {"nats-server": "https://nats.io/download/", "redis-server": "https://redis.io/downloads/"}
 
 
@@ -62,12 +67,18 @@ def require_programs(alternative: str = "") -> tuple[str, str]:
     return found["nats-server"], found["redis-server"]
 
 
-def with_ports_chosen(settings: UpSettings) -> UpSettings:
+def with_ports_chosen(settings: UpSettings, data: DataDir | None) -> UpSettings:
     """Replace each port of 0 now, so that it can be announced, and stays the same when its program restarts."""
-    ports = {name: getattr(settings, name) for name in _PORTS}
+    ports = {name: getattr(settings, name) for name in (*_BROKER_PORTS, *_GATEWAY_PORTS)}
     for name, wanted in ports.items():
-        if not wanted or name in ("nats_port", "redis_port"):  # the gateway reports on its own ports
-            ports[name] = _usable_port(wanted, f"--{name.replace('_', '-')}", set(ports.values()))
+        flag, taken = f"--{name.replace('_', '-')}", set(ports.values())
+        if name in _BROKER_PORTS and data and not wanted:
+            ports[name] = _lasting_port(data.record.broker_ports.get(name, 0), flag, taken)
+        elif name in _BROKER_PORTS or not wanted:  # the gateway reports on its own ports
+            ports[name] = _usable_port(wanted, flag, taken)
+    if data:
+        data.record.broker_ports = {name: ports[name] for name in _BROKER_PORTS}
+        data.save()
     return settings.model_copy(update=ports)
 
 
@@ -91,6 +102,17 @@ def _distributions() -> list[str]:
     return []
 
 
+def _lasting_port(last: int, flag: str, taken: set[int]) -> int:
+    """That of the last run, where added workers and gateways look for it."""
+    for port in [last, *secrets.SystemRandom().sample(_LASTING_PORTS, 100)]:
+        with contextlib.suppress(SetupError):
+            if port and port not in taken and _usable_port(port, flag, taken):
+                if last and port != last:
+                    log.warning("%s was %d, which is now taken; restart added workers and gateways", flag, last)
+                return port
+    return _usable_port(0, flag, taken)
+
+
 def _usable_port(wanted: int, flag: str, taken: set[int]) -> int:
     while True:
         try:
@@ -104,9 +126,8 @@ def _usable_port(wanted: int, flag: str, taken: set[int]) -> int:
 
 def _nats(executable: str, settings: UpSettings, folder: Path, data: Path | None) -> LocalBroker:
     config, address = folder / "nats.conf", f"{LOOPBACK}:{settings.nats_port}"
-    # Producers are set up apart from the cluster, so their passwords last as long as its data.
     passwords = {
-        user: kept_secret(data / user / "nats.password") if data and is_producer(user) else new_secret()
+        user: kept_secret(data / user / "nats.password") if data else new_secret()
         for user in nats_users(settings.producer)
     }
     key = kept_storage_key(Path(settings.storage_key_file).expanduser()) if settings.storage_key_file else ""
@@ -120,8 +141,8 @@ def _nats(executable: str, settings: UpSettings, folder: Path, data: Path | None
 
 
 def _redis(executable: str, port: int, folder: Path, data: Path | None) -> LocalBroker:
-    password, config = new_secret(), folder / "redis.conf"
+    password, config = kept_secret(data / "servers/redis.password") if data else new_secret(), folder / "redis.conf"
     config.write_text(f"{redis_config(password)}bind {LOOPBACK}\nport {port}\nhz 2\n")
     storage = ["--dir", str(data / "redis"), "--appendonly", "yes"] if data else ["--dir", str(folder)]
     program = Program("redis-server", [executable, str(config), *storage], log_file=folder / "redis.log")
-    return LocalBroker(program, port, f"redis://:{password}@{LOOPBACK}:{port}")
+    return LocalBroker(program, port, f"redis://:{quote(password, safe='')}@{LOOPBACK}:{port}")

@@ -19,7 +19,7 @@ def own_server(
     ports = [f"--{protocol.lower()}-port=0"]
     ports += [f"--allow-{other}=false" for other in ("http", "grpc", "metrics") if other != protocol.lower()]
     with subprocess.Popen(
-        tethered([*OWN_COMMAND, "serve", *flags, *ports]),
+        tethered([*OWN_COMMAND, "serve", "--ephemeral", *flags, *ports]),
         stdout=subprocess.PIPE,
         text=True,
         env={name: value for name, value in os.environ.items() if not name.startswith("INFERBUS_")},

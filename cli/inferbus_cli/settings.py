@@ -189,7 +189,11 @@ class Models(Common):
         return self.load_model if self.model_control_mode == "explicit" and "*" not in self.load_model else None
 
 
-class ServeSettings(Front, Models):
+class State(BaseModel):
+    ephemeral: bool = Field(False, description="run a throwaway server, which reads no state and keeps none")
+
+
+class ServeSettings(State, Front, Models):
     """Serve a model repository from one process, with no broker."""
 
     model_repository: list[Repository] = Field(min_length=1, description=_REPOSITORY)
@@ -228,13 +232,21 @@ class WorkerSettings(Probes, JobLimits, Models, Brokers):
     placement: bool = Field(True, description=_PLACEMENT)
 
 
-class UpSettings(Producers, JobLimits, Front, Models):
+class UpSettings(State, Producers, JobLimits, Front, Models):
     """Run a whole cluster on this machine: NATS, Redis, a gateway and workers."""
 
     workers: int = Field(1, ge=1, le=1024, description="how many workers to run")
-    nats_port: Port = Field(0, description="port for NATS, on loopback; 0 picks a free one")
-    redis_port: Port = Field(0, description="port for Redis, on loopback; 0 picks a free one")
-    data_dir: str = Field("", description="a folder that keeps jobs, stored models and keys from one run to the next")
+    nats_port: Port = Field(0, description="port for NATS, on loopback; 0 is that of the last run, or a free one")
+    redis_port: Port = Field(0, description="port for Redis, on loopback; 0 is that of the last run, or a free one")
+    data_dir: str = Field(
+        "", description="where keys, pushed models, rollouts and jobs are kept; in ~/.local/state/inferbus if not given"
+    )
     storage_key_file: str = Field(
         "", description="encrypt jobs and stored models with the key in this file, which is made if it is not there"
     )
+
+    @model_validator(mode="after")
+    def _check_ephemeral(self) -> Self:
+        if self.ephemeral and self.data_dir:
+            raise ValueError("give --ephemeral or --data-dir, not both")
+        return self

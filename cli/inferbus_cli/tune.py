@@ -80,7 +80,7 @@ def _job(flags: argparse.Namespace) -> Job:
     models = find_models(flags.model_repository)
     if stray := [name for name in (flags.model, *flags.step) if name not in models]:
         raise SetupError(f"there is no model {quoted(stray[0])}; the repository has {quoted(list(models))}")
-    serve = [*OWN_COMMAND, "serve", *(f"--model-repository={path}" for path in flags.model_repository)]
+    serve = [*OWN_COMMAND, "serve", "--ephemeral", *(f"--model-repository={path}" for path in flags.model_repository)]
     serve += [f"--model-config-name={flags.model_config_name}", *flags.server_flag]
     return Job(
         flags.model,

@@ -19,10 +19,15 @@ class Cluster(NamedTuple):
     producers: Mapping[str, str] = {}  # NATS URLs, by user
 
 
+def state_folder() -> Path:
+    chosen = os.environ.get("XDG_STATE_HOME", "")  # by its standard, a relative one does not count
+    return Path(chosen if os.path.isabs(chosen) else Path.home() / ".local/state", "inferbus")
+
+
 def cluster_file_path() -> Path:
     if chosen := os.environ.get("INFERBUS_CLUSTER_FILE"):
         return Path(chosen)
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "inferbus", "cluster.json")
+    return state_folder() / "cluster.json"
 
 
 @contextmanager

@@ -55,7 +55,7 @@ class Reader(ExitStack):
         self.server, self.printed = None, ""
         self.nats_port, self.redis_port = free_port(), free_port()
         self.fills_in = {}  # what it types in place of the page's words
-        self.variables = {"XDG_CACHE_HOME": str(Path("cache").absolute())}
+        self.variables = {f"XDG_{kind.upper()}_HOME": str(Path(kind).absolute()) for kind in ("cache", "state")}
         self._call_at(*[f"127.0.0.1:{free_port()}"] * 3)
 
     def follow(self, page):

@@ -26,13 +26,14 @@ class Answer(NamedTuple):
 
 
 class Server(Process):
-    """`inferbus serve`, `up` or `gateway`, on free ports."""
+    """`inferbus serve`, `up` or `gateway`, on free ports. Each `up` is a new cluster, unless its state is named."""
 
     def __init__(self, command, folder, *flags, prefix=(), **variables):
         name = f"{command}-{time.monotonic_ns()}"
         self.cluster_file = folder / f"{name}.json"
         ports = [f"--{service}-port=0" for service in ("http", "grpc", "metrics")]
         variables["INFERBUS_CLUSTER_FILE"] = str(self.cluster_file)
+        variables.setdefault("XDG_STATE_HOME", str(folder / f"{name}.state"))
         super().__init__([*prefix, *INFERBUS, command, *ports, *flags], folder / f"{name}.log", **variables)
 
     def __enter__(self):

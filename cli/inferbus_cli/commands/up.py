@@ -3,35 +3,47 @@
 import asyncio
 import logging
 import os
+import subprocess
+import sys
 import tempfile
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from pathlib import Path
 
 from inferbus.bus.nats_users import GATEWAY, WORKER, is_producer
 from inferbus.cluster_file import Cluster, announced, cluster_file_path
-from inferbus.host import usable_cores
+from inferbus.errors import SetupError
+from inferbus.host import describe_exit, tethered, usable_cores
+from inferbus.processes import wait_for_exit
 from inferbus.urls import host_and_port
 from inferbus_cli import OWN_COMMAND
-from inferbus_cli.data_dir import claimed, forget_last_run
+from inferbus_cli.broker_settings import Brokers
+from inferbus_cli.data_dir import DataDir
 from inferbus_cli.flags import as_variables
 from inferbus_cli.lifecycle import settle_heap, unless_stopped
 from inferbus_cli.local_brokers import LocalBroker, prepare_brokers, with_ports_chosen
 from inferbus_cli.settings import ABANDONED_WORK_S, LOOPBACK, STOP_MARGIN_S, GatewaySettings, UpSettings, WorkerSettings
+from inferbus_cli.state_home import kept_state
 from inferbus_cli.supervisor import Program, Supervisor
 
 log = logging.getLogger(__name__)
 
 
 async def run(settings: UpSettings, stopping: asyncio.Event) -> None:
-    settings = with_ports_chosen(settings)
     async with AsyncExitStack() as stack:
         supervisor = stack.enter_context(Supervisor(stopping))
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="inferbus-")))
-        data = stack.enter_context(claimed(Path(settings.data_dir))) if settings.data_dir else None
-        nats, redis = prepare_brokers(settings, folder, data)
+        data = None if settings.ephemeral else stack.enter_context(kept_state(settings))
+        log.info(
+            "keys, pushed models, rollouts and jobs %s", f"are kept in {data.path}" if data else "end with this run"
+        )
+        settings, steps = with_ports_chosen(settings, data), _first_steps(settings, data) if data else []
+        nats, redis = prepare_brokers(settings, folder, data.path if data else None)
         # Each group stops before the one above it, so the gateway drains while its workers still answer.
         await stack.enter_async_context(supervisor.running([nats.program, redis.program], STOP_MARGIN_S))
-        if await unless_stopped(_listening(nats, redis, reused=bool(data)), stopping):
+        if await unless_stopped(_brokers_ready(nats, redis, steps), stopping):
+            if data and data.record.to_close:
+                data.record.to_close = False
+                data.save()
             _announce(stack, settings, nats, redis)
             workers = _workers(settings, nats.urls[WORKER], redis.url)
             await stack.enter_async_context(supervisor.running(workers, STOP_MARGIN_S))
@@ -42,11 +54,28 @@ async def run(settings: UpSettings, stopping: asyncio.Event) -> None:
             await stopping.wait()
 
 
-async def _listening(nats: LocalBroker, redis: LocalBroker, reused: bool) -> None:
+def _first_steps(settings: UpSettings, data: DataDir) -> list[str]:
+    """Those of last_run.py."""
+    needed = {
+        "forget_workers": data.has_run(),
+        "forget_settings": data.has_run() and not settings.data_dir,
+        "require_keys": data.record.to_close,
+    }
+    return [step for step, is_needed in needed.items() if is_needed]
+
+
+async def _brokers_ready(nats: LocalBroker, redis: LocalBroker, steps: list[str]) -> None:
     await nats.wait_until_listening()
     await redis.wait_until_listening()
-    if reused:
-        await forget_last_run(redis.url)
+    if steps:
+        command = tethered([sys.executable, "-P", "-m", "inferbus_cli.last_run", *steps])
+        variables = os.environ | as_variables(Brokers.model_validate({"nats": nats.url, "redis": redis.url}))
+        with subprocess.Popen(command, env=variables, start_new_session=True) as child:
+            try:
+                if returncode := await wait_for_exit(child):
+                    raise SetupError(f"the program that readies NATS and Redis {describe_exit(returncode)}")
+            finally:
+                child.kill()
 
 
 def _announce(stack: AsyncExitStack, settings: UpSettings, nats: LocalBroker, redis: LocalBroker) -> None:

@@ -114,7 +114,7 @@ class Jobs:
 
     def _store_and_owner(self, exchange: Exchange) -> "tuple[JobStore, str]":
         if self._maybe_store is None:
-            problem = "`inferbus serve` has nowhere to keep jobs; run `inferbus up --data-dir DIR` in its place"
+            problem = "`inferbus serve` has nowhere to keep jobs; run `inferbus up` in its place"
             raise InferError(Code.UNIMPLEMENTED, f"{problem}, or score a file with `inferbus batch`")
         from inferbus.jobs.subjects import owner_of
 

@@ -67,7 +67,10 @@ class Testbed:
     def member(self, name: str, command: Sequence[str], ready_words: str = "") -> Member:
         """A process that is yet to be started, and that ends with the testbed."""
         member = Member(name, command, ready_words, self.folder / f"{name}-{len(self._members)}.log")
-        member.variables = {"INFERBUS_CLUSTER_FILE": str(self.folder / "cluster.json")}
+        member.variables = {
+            "INFERBUS_CLUSTER_FILE": str(self.folder / "cluster.json"),
+            "XDG_STATE_HOME": str(member.log_file.with_suffix(".state")),  # each `inferbus up` is a new cluster
+        }
         self._members.append(member)
         return member
 
