@@ -16,6 +16,7 @@ from inferbus.jobs.rows import pack_row, unpack_row
 from inferbus.jobs.shelf import request
 from inferbus.jobs.sweeper import sweep
 from inferbus.memory.pool import Pool
+from inferbus.pins import Pin
 from inferbus_workers.jobs.hand import Hand
 from inferbus_workers.jobs.shift import Shift
 from kit.jobs import ROWS, answer, code_of, hands_of, submit, values_of
@@ -175,3 +176,13 @@ def test_any_bytes_are_a_row_or_an_error_of_that_row(packed):
         unpack_row(packed)
     except InferError as error:
         assert error.code is Code.INVALID_ARGUMENT
+
+
+async def test_the_first_versions_offered_score_a_job_even_if_its_record_forgets_them(store):
+    job, offers = await submit(store), [{"m": Pin(version, "files")} for version in (1, 2, 3)]
+    first, second = await asyncio.gather(*(store.pin("a", job.id, offer) for offer in offers[:2]))
+    record, revision = await store.read("a", job.id)
+    record.pins = None  # as a process of release 0.1.0 rewrites it
+    await store.shelf.put(subjects.record("a", records.slot_of(job.id)), record, revision)
+    assert first == second == await store.pin("a", job.id, offers[2])
+    assert (await store.status("a", job.id)).version == first["m"].version

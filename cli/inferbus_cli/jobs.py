@@ -54,6 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             add("--model-version", type=int, metavar="N", help="the version (default: the one that live requests get)")
             add("--only", action="append", default=[], metavar="OUTPUT", help="an output to keep; may be repeated")
             add("--keep-secs", type=float, default=DEFAULT_KEEP_S, metavar="S", help="of results (default: a week)")
+            add("--traceparent", default="", metavar="HEADER", help="a W3C trace for the rows to continue")
             add("--config", type=Path, metavar="FILE", help="the model's config.pbtxt, if it has no worker to ask")
         elif name != "list":
             add("id")
@@ -146,6 +147,7 @@ def _submit(jobs: Jobs, flags: argparse.Namespace, model: Description, fingerpri
             outputs=flags.only,
             version=flags.model_version,
             keep_s=flags.keep_secs,
+            traceparent=flags.traceparent,
         )
     print(f"the job has {job.rows:,} rows, was made at {_time(job.created_at)}, and is {job.state}", file=sys.stderr)
     if flags.key and fingerprint and job.fingerprint not in ("", fingerprint):

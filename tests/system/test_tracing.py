@@ -142,6 +142,22 @@ def test_a_producer_continues_its_trace_without_a_gateway(server, collector):
     assert (spans.keys(), spans["calls"].parent) == (with_stages("calls", "calls/echo"), CALLER)
 
 
+@pytest.mark.parametrize("way", ["map", "job", "job over HTTP"])
+def test_the_rows_of_a_map_or_a_job_continue_their_callers_trace(server, collector, way):
+    if not server.is_cluster:
+        pytest.skip("only a cluster has producers and jobs")
+    trace_id, headers = new_trace()
+    with Client(server.nats_url) as client:
+        if way == "map":
+            list(client.map("calls", [1], **headers))
+        elif way == "job":
+            client.jobs.submit("calls", [1], **headers)
+        else:
+            server.post("/v2/models/calls/jobs", {"rows": [1]}, headers)
+    spans = collector.trace(trace_id, 6)
+    assert (spans.keys(), spans["calls"].parent) == (with_stages("calls", "calls/echo"), CALLER)
+
+
 def test_a_worker_without_trace_flags_sends_its_spans_back_through_the_gateway(collector, repository, tmp_path):
     add_python(repository, "echo")
     add_ensemble(repository, "around", step("echo", {"X": "X"}, {"Y": "Y"}))

@@ -12,6 +12,7 @@ from inferbus.errors import Code, InferError, invalid, quoted
 from inferbus.jobs.records import DEFAULT_KEEP_S, Job, Order, no_such_job
 from inferbus.jobs.rows import pack_row, result_as_json, row_from_json, unpack_answer
 from inferbus.messages import checked_parameters
+from inferbus.tracing.records import Trace
 from inferbus_gateway.access.identity import ANYONE, Permission, Role
 from inferbus_gateway.descriptions import Json, parse_version
 from inferbus_gateway.http.control import read_body
@@ -55,13 +56,15 @@ class Jobs:
         body = read_body(exchange, NewJob)
         number, parameters = parse_version(version), checked_parameters(body.parameters or {})
         key = secrets.token_hex(12) if body.key is None else body.key
+        headers = (exchange.head.headers.get(name, b"") for name in (b"traceparent", b"tracestate"))
+        traceparent, tracestate = (header.decode("latin-1") for header in headers)
 
         async def opened() -> str:
             if exchange.identity is not ANYONE:
                 record = self._service.registry.catalog.models.get(model)
                 await self._service.tenancy.admit_job(exchange.identity, model, record, parameters)
             order = Order(model, number, body.outputs, parameters or None)
-            return (await store.open(owner, key, order, body.keep_secs)).id
+            return (await store.open(owner, key, order, body.keep_secs, Trace.read(traceparent, tracestate))).id
 
         return self._add(exchange, opened, 0, body)
 

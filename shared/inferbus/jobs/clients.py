@@ -34,13 +34,14 @@ class AsyncJobs:
         version: int | None = None,
         parameters: Parameters | None = None,
         keep_s: float = DEFAULT_KEEP_S,
+        traceparent: str = "",
     ) -> Job:
         """Store rows, which are like those of `map`, and return once all are on disk.
 
         With the same `key` and rows again, it gives the same job, and sends only what that lacks.
         """
         producer = await self._connect()
-        opened = await producer.open(_opening(model, rows, key, outputs, version, parameters, keep_s))
+        opened = await producer.open(_opening(model, rows, key, outputs, version, parameters, keep_s, traceparent))
         for block in blocks_of(rows, opened):
             job = await producer.add(block)
         return job
@@ -81,8 +82,9 @@ class Jobs:
         version: int | None = None,
         parameters: Parameters | None = None,
         keep_s: float = DEFAULT_KEEP_S,
+        traceparent: str = "",
     ) -> Job:
-        opened = self._ask(Producer.open, _opening(model, rows, key, outputs, version, parameters, keep_s))
+        opened = self._ask(Producer.open, _opening(model, rows, key, outputs, version, parameters, keep_s, traceparent))
         for block in blocks_of(rows, opened):
             job = self._ask(Producer.add, block)
         return job
@@ -116,6 +118,7 @@ def _opening(
     version: int | None,
     parameters: Parameters | None,
     keep_s: float,
+    traceparent: str,
 ) -> Open:
     check_are_rows(rows)
     return Open(
@@ -125,4 +128,5 @@ def _opening(
         output_names(outputs),
         checked_parameters(parameters or {}),
         float(keep_s),
+        traceparent,
     )

@@ -18,6 +18,7 @@ from inferbus.jobs.records import MAX_ROW_BYTES, Order
 from inferbus.jobs.store import JobStore
 from inferbus.memory.segments import Handle
 from inferbus.registry.base import Registry
+from inferbus.tracing.records import Trace
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +81,8 @@ class Desk:
             case "open":
                 new = wire.unpack(fields, questions.Open)
                 order = Order(new.model, new.version, new.outputs, new.parameters or None)
-                record = await self._store.open(owner, new.key, order, new.keep_secs)
+                trace = Trace.read(new.traceparent, new.tracestate)
+                record = await self._store.open(owner, new.key, order, new.keep_secs, trace)
                 return questions.Opened(record.as_job(), record.checksum)
             case "add":
                 return await self._add(owner, wire.unpack(fields, questions.Add))

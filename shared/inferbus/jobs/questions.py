@@ -39,6 +39,8 @@ class Open(Struct):
     outputs: tuple[str, ...] = ()
     parameters: Parameters | None = None
     keep_secs: float = DEFAULT_KEEP_S
+    traceparent: str = ""
+    tracestate: str = ""
 
 
 class Named(Struct):

@@ -135,7 +135,8 @@ class Shelf:
     async def _publish(self, subject: str, payload: bytes, replacing: int | None) -> int | None:
         headers = None if replacing is None else {"Nats-Expected-Last-Subject-Sequence": str(replacing)}
         ack = await self._ask(subject, payload, headers)
-        if ack.get("error", {}).get("err_code") in _NO_ROOM:
+        error = ack.get("error", {})
+        if error.get("err_code") in _NO_ROOM or "no space left" in error.get("description", ""):
             raise FullError
         return None if _has_error(ack, _CONFLICTS) else int(ack["seq"])
 

@@ -131,7 +131,7 @@ class JobStore:
                 return record
             try:
                 await self._write(owner, record, revision)
-            except FullError:  # results stay readable
+            except InferError:  # results stay readable while nothing can be written
                 await self._count_answers(record, record.rows)
                 return record
 

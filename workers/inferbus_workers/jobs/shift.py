@@ -7,13 +7,14 @@ from collections.abc import Callable
 
 from inferbus.bus.nats import jetstream
 from inferbus.caller import Caller
+from inferbus.context import tenant_in
 from inferbus.description import Description, describe, describe_all, pins_of
 from inferbus.errors import Code, InferError, invalid, quoted
 from inferbus.jobs.queue import GIVE_BACK, Taker
 from inferbus.jobs.records import Record
 from inferbus.jobs.rows import unpack_row
 from inferbus.jobs.store import JobStore
-from inferbus.jobs.subjects import tenant_of
+from inferbus.jobs.subjects import owner_of, tenant_of
 from inferbus.mapping.mapper import Block, Mapper
 from inferbus.mapping.options import MapOptions
 from inferbus.mapping.rows import Row, RowResult, encode_row
@@ -127,12 +128,16 @@ class Shift:
         return job.pins
 
     async def _open(self, job: Record) -> Mapper:
-        order, tenant = job.order, tenant_of(self._owner)
+        order, parameters = job.order, job.order.parameters or {}
+        if (
+            owner_of(tenant_in(parameters)) != self._owner
+        ):  # a gateway stores the whole name, which may not fit a subject
+            parameters = parameters | {TENANT: tenant_of(self._owner)}
         options = MapOptions(
             ordered=False,
             outputs=order.outputs,
             version=order.version,
-            parameters=(order.parameters or {}) | {TENANT: tenant} if tenant else order.parameters,
+            parameters=parameters,
             timeout_s=TIMEOUT_S,
             trace=job.trace,
         )
