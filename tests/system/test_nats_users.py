@@ -124,8 +124,9 @@ _STEALING = [
     f"$JS.API.STREAM.MSG.GET.{MODELS}",
     f"$JS.API.STREAM.MSG.DELETE.{MODELS}",
     f"$JS.API.STREAM.PURGE.{MODELS}",
+    f"$JS.API.STREAM.UPDATE.{MODELS}",
 ]
-_ADMINISTERING = [f"$JS.API.STREAM.{action}.{QUEUE}" for action in ("DELETE", "UPDATE", "PURGE", "SNAPSHOT")]
+_ADMINISTERING = [f"$JS.API.STREAM.{action}.{QUEUE}" for action in ("DELETE", "PURGE", "SNAPSHOT")]
 _PRYING = [
     *(
         f"$JS.API.STREAM.MSG.{action}.{stream}"
@@ -136,6 +137,7 @@ _PRYING = [
     f"$JS.API.DIRECT.GET.{QUEUE}",
     "$JS.API.STREAM.CREATE.copy",
     "$JS.API.STREAM.LIST",
+    f"$JS.API.STREAM.UPDATE.{QUEUE}",
     "inferbus.v1.jobs.alice.results",
     "inferbus.v1.jobs.=.list",
     "inferbus.v1.jobstore.record.alice.x",

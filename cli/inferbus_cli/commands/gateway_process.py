@@ -3,6 +3,7 @@
 import asyncio
 import os
 
+from inferbus.bus.nats.upkeep import tending_streams
 from inferbus.jobs.office import keeping_jobs
 from inferbus.memory.pool import Pool
 from inferbus_cli.commands.announcement import announce_when_started
@@ -22,6 +23,7 @@ async def run(settings: GatewaySettings, stopping: asyncio.Event) -> None:
         member = Member(*map(int, seat.split()))
     async with (
         joined(settings, pool) as (bus, registry),
+        tending_streams(bus, registry.claim),
         keeping_jobs(bus, registry, settings.job_bytes_per_owner) as jobs,
         parking(bus, registry, enabled=not settings.min_workers),
         listening(settings, bus, registry, pool, settings.min_workers, jobs, member) as gateway,

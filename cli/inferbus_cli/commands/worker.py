@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator
 
 from inferbus.bus.nats.content import ContentStore
+from inferbus.bus.nats.upkeep import tending_streams
 from inferbus.jobs.office import keeping_jobs
 from inferbus.memory.pool import Pool
 from inferbus_cli.commands.back import new_worker
@@ -30,6 +31,7 @@ async def run(settings: WorkerSettings, stopping: asyncio.Event) -> None:
 
     async with (
         joined(settings, pool) as (bus, registry),
+        tending_streams(bus, registry.claim),
         keeping_jobs(bus, registry, settings.job_bytes_per_owner) as jobs,
         answering_probes(settings.health_address, settings.health_port, why_not_ready),
     ):

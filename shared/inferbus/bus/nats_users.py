@@ -7,6 +7,7 @@ GATEWAY, WORKER, OPERATOR, PRODUCER = "gateway", "worker", "operator", "producer
 SERVERS = (GATEWAY, WORKER, OPERATOR)  # an operator may run either of the others
 FROM = "inferbus.from."
 CROSSING_REPLY = "_R_."  # begins the reply addresses that NATS makes between accounts; no client can give one
+ROOM_PROBE = "inferbus_room_v1"  # a stream that is made and deleted to learn how much memory NATS has
 
 Permissions = dict[str, dict[str, list[str]]]
 
@@ -31,6 +32,10 @@ _SERVING = [
     # While there is no worker, a gateway keeps the queues in being and answers their roll calls.
     f"{_API}.STREAM.CREATE.*",
     f"{_API}.CONSUMER.DURABLE.CREATE.*.workers",
+    # To set limits and replicas.
+    f"{_API}.STREAM.LIST",
+    f"{_API}.STREAM.UPDATE.*",
+    f"{_API}.STREAM.DELETE.{ROOM_PROBE}",
 ]
 _WORKING = [
     f"{_OURS}.inbox.>",

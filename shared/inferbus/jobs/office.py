@@ -14,7 +14,10 @@ from inferbus.registry.base import Registry
 
 @asynccontextmanager
 async def keeping_jobs(bus: NatsBus, registry: Registry | None = None, owner_bytes: int = 0) -> AsyncIterator[JobStore]:
-    desk = Desk(bus, store := JobStore(Shelf(bus.link), owner_bytes=owner_bytes), registry)
+    link = bus.storage_link
+    if bus.connected:
+        await link.wait_until_connected()
+    desk = Desk(bus, store := JobStore(Shelf(link), owner_bytes=owner_bytes), registry)
     await desk.start()
     sweeper = tasks.spawn(keep_sweeping(store))
     try:

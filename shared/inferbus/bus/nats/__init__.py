@@ -19,6 +19,8 @@ from inferbus.tensors import Tensor
 class NatsBus:
     def __init__(self, urls: str, pool: Pool) -> None:
         self.link = Link(urls)
+        self._urls = urls
+        self._storage_link: Link | None = None
         self.lender = Lender(self.link, pool)
         self._borrower = Borrower(self.link, self.lender, pool)
         self._submitter = Submitter(self.link, self.lender)
@@ -29,6 +31,14 @@ class NatsBus:
     @property
     def connected(self) -> bool:
         return self.link.connected
+
+    @property
+    def storage_link(self) -> Link:
+        """For streams on disk. A slow or full disk holds up every connection that uses one, so no request does."""
+        if self._storage_link is None:
+            self._storage_link = Link(self._urls)
+            self._storage_link.start()
+        return self._storage_link
 
     async def connect(self) -> None:
         """Connect now, or raise `InferError`. From then on the bus reconnects for ever."""
@@ -73,4 +83,6 @@ class NatsBus:
         await self._submitter.close()
         await self.lender.close()
         self._borrower.close()
+        if self._storage_link is not None:
+            await self._storage_link.close()
         await self.link.close()

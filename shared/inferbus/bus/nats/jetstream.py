@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 from inferbus.bus.base import MAX_QUEUED, Depth
 from inferbus.bus.nats import subjects
-from inferbus.bus.nats.link import LINK_ERRORS, OUT_OF_TOUCH_S, Link
+from inferbus.bus.nats.link import LINK_ERRORS, OUT_OF_TOUCH_S, Link, NotAllowedError
 from inferbus.bus.nats_users import is_producer, sent_by
 
 ACK_WAIT_S = OUT_OF_TOUCH_S
 PULL_EXPIRES_S = 3  # sooner, or a frozen worker's pull would take its own requests again
 API_TIMEOUT_S = 2
+REPLICAS = 3
 
 ACK, IN_PROGRESS, TERMINATE = b"", b"+WPI", b"+TERM"
 STREAM_FULL, LEADERLESS = 10077, 10008
@@ -23,7 +24,6 @@ HEAD_BYTES = 48  # enough of a message to tell it from any other
 
 _CONSUMER = "workers"
 _NS_PER_S = 10**9
-_REPLICAS = 3
 _NO_CONSUMER, _NO_MESSAGE, _NO_STREAM = 10014, 10037, 10059
 
 
@@ -55,13 +55,16 @@ async def ensure_queue(link: Link, model: str, background: bool = False) -> None
         "max_waiting": MAX_QUEUED,
     }
     # An operator may have tuned what exists, so it is left as it is.
-    if await _is_missing(link, f"STREAM.INFO.{stream}"):
+    info = await ask(link, f"STREAM.INFO.{stream}")
+    if info.get("error", {}).get("err_code") == _NO_STREAM:
         create = f"STREAM.CREATE.{stream}"
-        if "error" in await _ask(link, create, stream_config | {"num_replicas": _REPLICAS}):  # not so many servers
-            _check(await _ask(link, create, stream_config))
+        if "error" in (info := await ask(link, create, stream_config | {"num_replicas": REPLICAS})):  # too few servers
+            info = await ask(link, create, stream_config)
+    if checked(info)["config"]["max_bytes"] <= 0:
+        link.queue_lacks_limit.set()
     if await _is_missing(link, f"CONSUMER.INFO.{stream}.{_CONSUMER}"):
         create = f"CONSUMER.DURABLE.CREATE.{stream}.{_CONSUMER}"
-        _check(await _ask(link, create, {"stream_name": stream, "config": consumer_config}))
+        checked(await ask(link, create, {"stream_name": stream, "config": consumer_config}))
 
 
 async def backlog(link: Link, model: str) -> int:
@@ -74,7 +77,7 @@ async def depth(link: Link, model: str) -> Depth:
     for consumer in consumers:
         if consumer.get("num_pending") or consumer.get("num_ack_pending"):
             with contextlib.suppress(JetStreamError, KeyError):
-                state = (await _ask(link, f"STREAM.INFO.{consumer['stream_name']}"))["state"]
+                state = (await ask(link, f"STREAM.INFO.{consumer['stream_name']}"))["state"]
                 if state["messages"]:
                     oldest_s = max(oldest_s, time.time() - datetime.fromisoformat(state["first_ts"]).timestamp())
     waiting, taken = (sum(each.get(key, 0) for each in consumers) for key in ("num_pending", "num_ack_pending"))
@@ -82,7 +85,7 @@ async def depth(link: Link, model: str) -> Depth:
 
 
 async def _consumers(link: Link, model: str) -> list[Any]:
-    questions = (_ask(link, f"CONSUMER.INFO.{subjects.stream(model, each)}.{_CONSUMER}") for each in (False, True))
+    questions = (ask(link, f"CONSUMER.INFO.{subjects.stream(model, each)}.{_CONSUMER}") for each in (False, True))
     return [each for each in await asyncio.gather(*questions, return_exceptions=True) if isinstance(each, dict)]
 
 
@@ -91,7 +94,7 @@ async def has_lost(link: Link, stream: str, pub_ack: bytes, head: bytes) -> bool
     try:
         if is_producer(link.user):
             return await _is_outside_queue(link, stream, read_pub_ack(pub_ack).sequence)
-        found = await _ask(link, f"STREAM.MSG.GET.{stream}", {"seq": read_pub_ack(pub_ack).sequence})
+        found = await ask(link, f"STREAM.MSG.GET.{stream}", {"seq": read_pub_ack(pub_ack).sequence})
     except JetStreamError:
         return False
     if "error" in found:
@@ -101,7 +104,7 @@ async def has_lost(link: Link, stream: str, pub_ack: bytes, head: bytes) -> bool
 
 async def _is_outside_queue(link: Link, stream: str, sequence: int) -> bool:
     """A producer may not read a queue, so it learns of a loss only once the messages before its own have gone."""
-    found = await _ask(link, f"STREAM.INFO.{stream}")
+    found = await ask(link, f"STREAM.INFO.{stream}")
     if "error" in found:
         return bool(found["error"].get("err_code") == _NO_STREAM)
     return not (found["state"]["messages"] and found["state"]["first_seq"] <= sequence <= found["state"]["last_seq"])
@@ -148,21 +151,24 @@ def read_ack_subject(ack_subject: str) -> tuple[int, int]:
 
 
 async def _is_missing(link: Link, operation: str) -> bool:
-    response = await _ask(link, operation)
+    response = await ask(link, operation)
     if response.get("error", {}).get("err_code") in (_NO_STREAM, _NO_CONSUMER):
         return True
-    _check(response)
+    checked(response)
     return False
 
 
-async def _ask(link: Link, operation: str, body: object = None) -> Any:
+async def ask(link: Link, operation: str, body: object = None, timeout_s: float = API_TIMEOUT_S) -> Any:
     payload = b"" if body is None else json.dumps(body).encode()
     try:
-        return json.loads(await link.request(f"$JS.API.{operation}", payload, API_TIMEOUT_S))
+        return json.loads(await link.request(f"$JS.API.{operation}", payload, timeout_s))
+    except NotAllowedError as error:
+        raise JetStreamError(f"{error}; run `inferbus brokers` again, and reload NATS") from None
     except LINK_ERRORS as error:
         raise JetStreamError(f"JetStream does not answer ({error}); does nats-server run with --jetstream?") from None
 
 
-def _check(response: Any) -> None:
+def checked(response: Any) -> Any:
     if "error" in response:
         raise JetStreamError(response["error"].get("description", "JetStream refused"))
+    return response

@@ -30,6 +30,10 @@ OUT_OF_TOUCH_S = 5  # also how long NATS waits before it gives a silent worker's
 HEADROOM_BYTES = 1024  # the server counts an envelope and headers against its limit too
 
 
+class NotAllowedError(nats.errors.Error):
+    pass
+
+
 class Link:
     """What is posted while the link is down is dropped. Its users repair that in `on_connect`."""
 
@@ -44,6 +48,7 @@ class Link:
         self.on_connect: list[Callable[[], None]] = []
         self.on_disconnect: list[Callable[[], None]] = []
         self.holds_work = False  # so it must notice its own pauses too
+        self.queue_lacks_limit = asyncio.Event()  # set by whoever makes or meets one, for `Upkeep`
         self._urls = [url.strip() for url in urls.split(",")]
         random.shuffle(self._urls)
         self._echo = subjects.private(self.id, "echo")
@@ -124,7 +129,7 @@ class Link:
             return (await self._nats.request(subject, payload, timeout_s, headers=headers)).data
         except TimeoutError:
             if f'publish to "{subject}"'.lower() in self._last_error:
-                raise nats.errors.Error(f"NATS does not let the user {self.user!r} publish on {subject}") from None
+                raise NotAllowedError(f"NATS does not let the user {self.user!r} publish on {subject}") from None
             raise
 
     async def subscribe(self, subject: str, handler: Handler, group: str = "") -> None:

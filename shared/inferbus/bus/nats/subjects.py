@@ -20,6 +20,10 @@ def stream(model: str, background: bool = False) -> str:
     return f"inferbus_{'background_' if background else ''}v1_{model_token(model)}"
 
 
+def is_queue(name: str) -> bool:
+    return name.startswith(("inferbus_v1_", "inferbus_background_v1_"))
+
+
 def requests(model: str, background: bool = False) -> str:
     return f"{_PREFIX}.{'background' if background else 'infer'}.{model_token(model)}"
 
