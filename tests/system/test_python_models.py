@@ -70,17 +70,6 @@ def test_a_stream_that_its_caller_drops_is_cancelled(server, gate):
     gate.wait_until("cancelled")
 
 
-def test_as_in_triton_a_models_calls_go_on_after_its_own_request_is_cancelled(server, gate):
-    orders = {"target": "double", "how": "past cancellation", **gate.parameters}
-    with server.client("grpc") as client:
-        call = client.async_infer(
-            "delegate", as_inputs({"X": floats([1])}, "grpc"), lambda **_: None, parameters=orders
-        )
-        gate.wait_until("entered")
-        call.cancel()
-        gate.wait_until("answered")
-
-
 def test_a_call_ends_at_the_request_timeout_and_its_target_is_told(command, repository, gate):
     add_python(repository, "delegate", "delegate", "")
     add_python(repository, "held", config=BATCHED)

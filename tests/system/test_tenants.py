@@ -37,6 +37,16 @@ class TritonPythonModel:
     def execute(self, requests):
         raise ValueError([request.inputs()[0].as_numpy().item() for request in requests])
 """
+CATCHER = """
+import triton_python_backend_utils as pb_utils
+
+class TritonPythonModel:
+    def execute(self, requests):
+        error = pb_utils.TritonError(str([request.inputs()[0].as_numpy().item() for request in requests]))
+        for request in requests:
+            request.get_response_sender().send(pb_utils.InferenceResponse(error=error), 1)
+"""
+QUOTERS = {"raises": QUOTER, "awaits": QUOTER.replace("def ", "async def "), "catches": CATCHER}
 IN_PAIRS = "preferred_batch_size: 2 max_queue_delay_microseconds: 60000000"
 UNREPEATABLE = {
     "once": f"{BATCHED} dynamic_batching {{ {IN_PAIRS} }} {parameter('inferbus.at_most_once', 'true')}",
@@ -62,7 +72,10 @@ def server(keys_file):
     add_model(repository, "ticker", f'backend: "python" {BATCHED} {DECOUPLED}', {"model.py": TICKER})
     add_python(repository, "router", "delegate", "")
     for name, config in UNREPEATABLE.items():
-        add_model(repository, name, f'backend: "python" {config}', {"model.py": QUOTER})
+        for way, source in QUOTERS.items():
+            add_model(repository, f"{name}_{way}", f'backend: "python" {config}', {"model.py": source})
+    repeatable = f'backend: "python" {BATCHED} dynamic_batching {{ {IN_PAIRS} }}'
+    add_model(repository, "repeatable", repeatable, {"model.py": CATCHER})
     add_ensemble(repository, "chain", step("echo", {"X": "X"}, {"Y": "Y"}))
     flags = ["--cache-config=local,size=1000000", "--model-control-mode=explicit", "--load-model=*"]
     flags += [f"--{protocol}-header-forward-pattern=^(authorization|do|inferbus.*)$" for protocol in ("http", "grpc")]
@@ -111,13 +124,21 @@ def test_a_model_that_calls_an_unknown_one_does_not_pass_on_the_names_of_the_res
         call(server, key("a", "infer", ["router"]), "router", parameters={"target": "absent"})
 
 
+def test_requests_of_two_tenants_that_a_model_fails_together_run_again_and_get_their_own_errors(server, key):
+    with server.stream(**bearer(key("a"))) as first, server.stream(**bearer(key("b"))) as second:
+        first.send("repeatable", floats([4141]))
+        second.send("repeatable", floats([4142]))
+        assert [re.findall(r"414\d", str(stream.next())) for stream in (first, second)] == [["4141"], ["4142"]]
+
+
+@pytest.mark.parametrize("way", QUOTERS)
 @pytest.mark.parametrize("model", UNREPEATABLE)
-def test_an_exception_that_quotes_a_batch_is_shown_only_if_the_batch_is_one_tenants(server, key, model):
+def test_an_error_that_quotes_a_batch_is_shown_only_if_the_batch_is_one_tenants(server, key, model, way):
     def errors(*secrets):
         with server.stream(**bearer(secrets[0])) as first, server.stream(**bearer(secrets[1])) as second:
             for x, stream in enumerate((first, second), 4141):
                 alone = {"sequence_id": x, "sequence_start": True, "sequence_end": True} if model == "stateful" else {}
-                stream.send(model, floats([x]), **alone)
+                stream.send(f"{model}_{way}", floats([x]), **alone)
             return [str(stream.next()) for stream in (first, second)]
 
     one, other = key("a"), key("b")

@@ -4,13 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from inferbus.context import own_sequence_id
 from inferbus.errors import InferError, OverLimitError
 from inferbus.messages import TENANTS_SEQUENCE_IDS
 from inferbus_gateway.access import accounts
 from inferbus_gateway.access.accounts import Accounts
 from inferbus_gateway.access.limiter import Limiter
 from inferbus_gateway.access.records import Quota
-from inferbus_gateway.access.tenancy import own_sequence_id
 
 
 class Gate:

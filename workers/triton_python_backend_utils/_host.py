@@ -9,6 +9,7 @@ from inferbus.arrays import Array
 from inferbus.errors import InferError
 from inferbus.messages import Parameters, Request
 from triton_python_backend_utils._errors import TritonModelException
+from triton_python_backend_utils._origins import Origins
 
 
 class Response(NamedTuple):
@@ -27,7 +28,7 @@ class Call(Protocol):
 class Server(Protocol):
     """Any of these may raise `InferError`."""
 
-    def infer(self, request: Request, inputs: dict[str, Array]) -> Call: ...
+    def infer(self, request: Request, inputs: dict[str, Array], named: Origins) -> Call: ...
 
     def control(self, action: str, model: str, argument: str, files: dict[str, bytes]) -> float: ...
 

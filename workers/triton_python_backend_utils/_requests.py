@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from inferbus.errors import InferError
-from inferbus.messages import Request, checked_parameters
+from inferbus.messages import Parameters, Request, checked_parameters
 from inferbus.tracing.records import Trace
 from triton_python_backend_utils import _host
 from triton_python_backend_utils._errors import TritonModelException
@@ -31,8 +31,11 @@ class PreferredMemory(NamedTuple):
 
 
 class InferenceTrace:
-    def __init__(self, traceparent: str = "") -> None:
+    """Given to a call, it also says which request the call is for."""
+
+    def __init__(self, traceparent: str = "", origin: tuple[int, Parameters | None] | None = None) -> None:
         self._traceparent = traceparent
+        self._origin = origin
 
     def get_context(self, mode: str = "opentelemetry") -> str | None:
         """The headers that continue a request's trace, as JSON; None if it is not traced."""
@@ -46,6 +49,7 @@ class InferenceRequest:
     _sender: InferenceResponseSender | None = None
     _gpu: int | None = None
     _traceparent = ""
+    _origin: tuple[int, Parameters | None] | None = None
     _release_flags = TRITONSERVER_REQUEST_RELEASE_ALL
 
     def __init__(
@@ -72,7 +76,7 @@ class InferenceRequest:
         self._timeout = timeout
         self._parameters = parameters
         if trace is not None:
-            self._traceparent = trace._traceparent
+            self._traceparent, self._origin = trace._traceparent, trace._origin
         if preferred_memory and preferred_memory.preferred_memory_type == TRITONSERVER_MEMORY_GPU:
             self._gpu = preferred_memory.preferred_device_id
 
@@ -98,7 +102,7 @@ class InferenceRequest:
         return self._timeout
 
     def trace(self) -> InferenceTrace:
-        return InferenceTrace(self._traceparent)
+        return InferenceTrace(self._traceparent, self._origin)
 
     def parameters(self) -> str:
         return json.dumps(self._parameters) if self._parameters else "{}"
@@ -143,7 +147,9 @@ class InferenceRequest:
             request.trace = Trace.read(str(self._traceparent))
         try:
             request.parameters, request.streamed = checked_parameters(parameters), bool(decoupled)
-            return ResponseIterator(server.infer(request, {str(t._name): t._array for t in self._inputs}), self._gpu)
+            inputs = {str(tensor._name): tensor._array for tensor in self._inputs}
+            named = dict([self._origin] if self._origin else [])
+            return ResponseIterator(server.infer(request, inputs, named), self._gpu)
         except InferError as error:
             raise TritonModelException(error.message) from None
 

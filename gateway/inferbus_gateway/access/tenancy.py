@@ -1,15 +1,14 @@
 """What a request with a key goes through before it is queued: it is marked as its tenant's, and it pays."""
 
 import asyncio
-import hashlib
 from collections.abc import Callable
 from functools import partial
 from typing import Protocol
-from urllib.parse import quote
 
-from inferbus.caller import Call, OnEnd
-from inferbus.errors import InferError, OverLimitError, invalid, quoted
-from inferbus.messages import TENANT, TENANTS_SEQUENCE_IDS, Parameters, Reply, Request, SequenceId
+from inferbus.caller import OnEnd
+from inferbus.context import confine_sequence
+from inferbus.errors import InferError, OverLimitError
+from inferbus.messages import TENANT, Parameters, Reply, Request
 from inferbus.registry.records import ModelRecord
 from inferbus_gateway.access.accounts import Accounts
 from inferbus_gateway.access.identity import Identity
@@ -18,13 +17,15 @@ from inferbus_gateway.access.limiter import Account, Limiter, Waiter
 from inferbus_gateway.context import as_infer_error
 
 OnReply = Callable[[Reply], None]
-Start = Callable[[OnReply, OnEnd | None], Call]
 
 
 class Handle(Protocol):
     def cancel(self) -> None: ...
 
     def hold(self, held: bool) -> None: ...
+
+
+Start = Callable[[OnReply, OnEnd | None], Handle]
 
 
 class Tenancy:
@@ -107,7 +108,7 @@ class _TenantCall:
         self._account = account
         self._start: Start | None = start
         self._on_reply: OnReply | None = on_reply
-        self._call: Call | None = None
+        self._call: Handle | None = None
         self._waiter: Waiter | None = None
         self._held = False
 
@@ -166,16 +167,6 @@ class _TenantCall:
         self._limiter.leave(self._account.tenant.slots)
 
 
-def own_sequence_id(tenant: str, asked: SequenceId) -> SequenceId:
-    """Models keep state by this id, and pass it on to others. So no two tenants may have the same."""
-    if isinstance(asked, str):
-        return f"{quote(tenant, safe='')}/{asked}"
-    if type(asked) is not int or asked < 0:
-        raise invalid(f"sequence_id is {quoted(asked)}; expected a string, or a whole number above 0")
-    digest = int.from_bytes(hashlib.sha256(f"{asked}/{tenant}".encode()).digest())
-    return TENANTS_SEQUENCE_IDS[digest % len(TENANTS_SEQUENCE_IDS)]
-
-
 def _confine(parameters: Parameters, account: Account, model: ModelRecord, on_reply: OnReply) -> OnReply:
     parameters[TENANT] = account.tenant.name
     best, claimed = account.tenant.best_priority, parameters.get("priority")
@@ -183,16 +174,7 @@ def _confine(parameters: Parameters, account: Account, model: ModelRecord, on_re
         # A level that the model lacks would mean its default, and that may be the best.
         levels = (v.config.get("dynamic_batching", {}).get("priority_levels") for v in model.versions.values())
         parameters["priority"] = min([best, *map(int, filter(None, levels))])
-    if not (asked := parameters.get("sequence_id")):
-        return on_reply
-    parameters["sequence_id"] = own = own_sequence_id(account.tenant.name, asked)
-    return partial(_in_callers_terms, quoted(own), quoted(asked), on_reply)
-
-
-def _in_callers_terms(own: str, asked: str, on_reply: OnReply, reply: Reply) -> None:
-    if reply.error is not None and own in reply.error.message:
-        reply.error = InferError(reply.error.code, reply.error.message.replace(own, asked))
-    on_reply(reply)
+    return confine_sequence(parameters, on_reply)
 
 
 def _read_record(account: Account, model: ModelRecord) -> None:

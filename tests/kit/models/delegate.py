@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-from pathlib import Path
 
 import numpy as np
 
@@ -33,14 +32,6 @@ async def answer(request, orders):
             responses = list(await call.async_exec(decoupled=True))
         case "first of stream":
             responses = [next(call.exec(decoupled=True))]
-        case "past cancellation":
-            under_way, gate = call.async_exec(), Path(orders["gate"])
-            while not request.is_cancelled():
-                await asyncio.sleep(0.005)
-            gate.touch()
-            responses = [await under_way, call.exec()]
-            if not any(response.has_error() for response in responses):
-                gate.with_suffix(".answered").touch()
         case _:
             responses = [call.exec()]
     if errors := [response.error() for response in responses if response.has_error()]:

@@ -65,6 +65,10 @@ class DeviceLost(DeviceError):
     """A sticky CUDA error: every later call in this process would fail too."""
 
 
+class BatchError(InferError):
+    """An exception that ended a whole batch, so that its text may quote any of the requests."""
+
+
 class WithParameters(Arrays):
     """The arrays of a response that also has parameters."""
 
@@ -98,6 +102,7 @@ class Item(Struct):
     parameters: Parameters | None
     is_cancelled: Callable[[], bool]
     stream: Stream | None = None  # if the model is decoupled
+    number: int = -1  # by which its worker knows it
 
 
 class Backend(Protocol):

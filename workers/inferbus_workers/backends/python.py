@@ -1,8 +1,10 @@
 """Python models, written as for Triton: a `model.py` with a class named TritonPythonModel."""
 
 import asyncio
+import contextlib
 import importlib.util
 import inspect
+import itertools
 import json
 import os
 import sys
@@ -16,9 +18,10 @@ from typing import Any, cast
 import triton_python_backend_utils as pb_utils
 from inferbus import tasks
 from inferbus.errors import Code, InferError, LoadError, quoted
-from inferbus.messages import PROTOCOL_PARAMETERS, TRACEPARENT
+from inferbus.messages import PROTOCOL_PARAMETERS, TENANT, TRACEPARENT
 from inferbus_workers.backends.base import (
     Arrays,
+    BatchError,
     Config,
     Item,
     Later,
@@ -28,7 +31,9 @@ from inferbus_workers.backends.base import (
     describe_exception,
 )
 from inferbus_workers.backends.tracebacks import log_exception
-from triton_python_backend_utils import _host
+from triton_python_backend_utils import _host, _origins
+
+MAX_FILES_SEARCHED = 1000  # for calls to other models; any further one shows itself by its first call
 
 
 class PythonBackend:
@@ -38,6 +43,8 @@ class PythonBackend:
         self._loop_thread: threading.Thread | None = None
         asyncio.set_event_loop(self._loop)
         _host.model_dir = str(Path(spec.folder, str(spec.version)))
+        _origins.follow_into_threads()
+        self.calls_models = _mentions_calls(Path(spec.folder))
         self._model_class = _import_model(spec)
 
     def complete_config(self, config: Config) -> Config:
@@ -70,6 +77,7 @@ class PythonBackend:
 
     def execute(self, batch: Sequence[Item]) -> list[Arrays | InferError | Later]:
         requests = list(map(self._request, batch))
+        _origins.work_for({item.number: item.parameters for item in batch if item.outputs})
         responses = self._model.execute(list(requests))
         if inspect.iscoroutine(responses):
             responses = self._await(responses, batch)
@@ -82,6 +90,7 @@ class PythonBackend:
         return list(map(self._result, requests, responses))
 
     def stop(self) -> None:
+        _origins.work_for({})
         if hasattr(self._model, "finalize"):
             self._model.finalize()
 
@@ -108,7 +117,7 @@ class PythonBackend:
         try:
             await execution
         except Exception as error:
-            failure = InferError(Code.INTERNAL, describe_exception(error, self._spec))
+            failure = BatchError(Code.INTERNAL, describe_exception(error, self._spec))
             for item in batch:
                 if item.stream is not None and not item.stream.closed:
                     item.stream.send(failure, final=True)
@@ -122,12 +131,14 @@ class PythonBackend:
             request._flags = bool(parameters.get("sequence_start")) + 2 * bool(parameters.get("sequence_end"))
             request._timeout = cast(int, parameters.get("timeout", 0))
             request._traceparent = cast(str, parameters.get(TRACEPARENT, ""))
-        request._is_cancelled = item.is_cancelled
+            _origins.has_tenants |= TENANT in parameters
+        request._is_cancelled, request._origin = item.is_cancelled, (item.number, parameters)
         if item.stream is not None:
-            request._forward = partial(self._forward, item.stream)
+            request._forward = partial(self._forward, item.stream, item.number)
         return request
 
-    def _forward(self, stream: Stream, response: pb_utils.InferenceResponse | None, final: bool) -> None:
+    def _forward(self, stream: Stream, number: int, response: pb_utils.InferenceResponse | None, final: bool) -> None:
+        _origins.note_response(number)
         stream.send(self._contents(response) if response else None, final)
 
     def _result(self, request: pb_utils.InferenceRequest, response: object) -> Arrays | InferError | Later:
@@ -155,6 +166,14 @@ class PythonBackend:
 
     def _misbehaved(self, what: str) -> InferError:
         return InferError(Code.INTERNAL, f"{self._spec.file}: execute {what}")
+
+
+def _mentions_calls(folder: Path) -> bool:
+    for path in itertools.islice(folder.rglob("*.py"), MAX_FILES_SEARCHED):
+        with contextlib.suppress(OSError):
+            if b"InferenceRequest(" in path.read_bytes():
+                return True
+    return False
 
 
 def _import_model(spec: ModelSpec) -> Any:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from inferbus import flow
 from inferbus.bus.base import Delivery
 from inferbus.caller import Call, Caller
+from inferbus.context import CallContext
 from inferbus.errors import InferError, quoted
 from inferbus.messages import NO_COMPUTE, Reply, Request, sequence_of
 from inferbus.tensors import Tensor
@@ -77,21 +78,10 @@ class Run:
         for own, name in step.inputs.items():
             if name in tensors:  # what was left out stays so; the step's model decides whether that will do
                 inputs.append(part.signature.adapt(own, tensors[name]))
-        spent_s = 0 if original.streamed else (time.monotonic_ns() - self._arrived_ns) / 1e9
-        request = Request(
-            step.model,
-            inputs,
-            step.version,
-            self.plan.wanted[step],
-            original.id,
-            original.parameters,
-            max(0.0, original.timeout_s - spent_s),
-            part.decoupled,
-            background=original.background,
-            members=original.members,
-        )
-        if original.trace is not None:
-            request.trace = original.trace
+        request = Request(step.model, inputs, step.version, self.plan.wanted[step], original.id, original.parameters)
+        request.streamed, request.members = part.decoupled, original.members
+        CallContext.of(original, self._arrived_ns).pass_to(request)
+        if request.trace is not None:
             on_reply = self.wiring.ensemble.tracer.continue_in(request, on_reply)
         try:
             call = self.calls[step] = self.wiring.caller.call(request, on_reply)

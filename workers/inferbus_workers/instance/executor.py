@@ -7,15 +7,16 @@ from typing import Any
 
 from inferbus.arrays import Array, from_array, to_array
 from inferbus.context import tenant_in
-from inferbus.errors import Code, InferError, quoted, sendable
+from inferbus.errors import Code, InferError, sendable
 from inferbus.memory.pool import Pool
 from inferbus.memory.segments import Segment
-from inferbus.messages import TENANT, Compute
+from inferbus.messages import Compute
 from inferbus.tensors import Tensor
 from inferbus_workers import bundles
 from inferbus_workers.backends.base import (
     Arrays,
     Backend,
+    BatchError,
     Config,
     DeviceLost,
     Item,
@@ -24,7 +25,7 @@ from inferbus_workers.backends.base import (
     WithParameters,
     describe_exception,
 )
-from inferbus_workers.instance.frames import Failure, Fatal, Results, Task, resolve_references, to_tensors
+from inferbus_workers.instance.frames import Failure, Fatal, Results, Scope, Task, resolve_references, to_tensors
 from inferbus_workers.instance.line import Line
 from inferbus_workers.instance.padded import PaddedBackend
 from inferbus_workers.instance.splitting import SplittingBackend, may_use_gpu
@@ -109,10 +110,12 @@ class Executor:
                     arrays = {}
                     for tensor in task.inputs:
                         arrays[tensor.name] = to_array(tensor)
-                    items.append(Item(arrays, task.outputs, task.rows, task.id, task.parameters, cancelled, stream))
+                    items.append(
+                        Item(arrays, task.outputs, task.rows, task.id, task.parameters, cancelled, stream, task.number)
+                    )
                 places[index] = first
             except InferError as error:
-                done.results[index] = Failure.of(error)
+                done.results[index] = Failure.of(error, Scope.SERVER)
                 if stream is not None:
                     stream.send(error, final=True)
         return items, places
@@ -137,12 +140,10 @@ class Executor:
             done.apart = (done.apart or {}) | {task.number: each}
 
     def _failed(self, items: list[Item], error: Exception) -> Results:
-        if not isinstance(error, InferError):
-            error = InferError(Code.INTERNAL, describe_exception(error, self.spec))
-        # The model's words may quote any request of the batch. One that wants no outputs only fills a sequence's slot.
-        if len({(item.parameters or {}).get(TENANT) for item in items if item.outputs}) > 1:
-            problem = f"model {quoted(self.spec.name)} failed on a batch that also held other tenants' requests"
-            error = InferError(error.code, f"{problem}; see the worker's log")
+        if isinstance(error, InferError):
+            error = BatchError(error.code, error.message)
+        else:
+            error = BatchError(Code.INTERNAL, describe_exception(error, self.spec))
         for item in items:
             if item.stream is not None and not item.stream.closed:
                 item.stream.send(error, final=True)
@@ -151,7 +152,10 @@ class Executor:
 
 def _items_of_bundle(task: Task, members: list[str], cancelled: Callable[[], bool]) -> list[Item]:
     rows = task.rows // len(members)
-    items = [Item({}, task.outputs, rows, request_id, task.parameters, cancelled) for request_id in members]
+    items = [
+        Item({}, task.outputs, rows, request_id, task.parameters, cancelled, None, task.number)
+        for request_id in members
+    ]
     for tensor in task.inputs:
         name = tensor.name
         arrays: Iterable[Array]

@@ -4,6 +4,7 @@ A frame is a length and a msgpack value. The descriptors of its shared tensors g
 own. Both ends are always of one release, so frames carry no version.
 """
 
+import enum
 import itertools
 import socket
 import struct
@@ -18,8 +19,9 @@ from inferbus.errors import Code, InferError
 from inferbus.logs import LogSettings
 from inferbus.memory.pool import SHARE_FROM_BYTES, Pool
 from inferbus.memory.segments import Handle, Segment, Shared
-from inferbus.messages import NO_COMPUTE, Compute, Parameters, Request
+from inferbus.messages import NO_COMPUTE, Compute, Parameters, Request, SequenceId
 from inferbus.tensors import Tensor
+from inferbus_workers.backends.base import BatchError
 
 _HEADER = struct.Struct("<QI")  # the bytes that follow, and the descriptors that went ahead
 _PLACE = struct.Struct("<IQ")  # a shared tensor's descriptor, by its index, and its offset
@@ -38,13 +40,22 @@ class Task(Struct, array_like=True, eq=False):
     members: list[str] | None = None  # of a bundle, whose `rows` are those of them all
 
 
+class Scope(enum.IntEnum):
+    """Whose words an error has, which decides who may read them."""
+
+    REQUEST = enum.auto()  # the model's, about one request
+    BATCH = enum.auto()  # the model's, about them all
+    SERVER = enum.auto()
+
+
 class Failure(Struct):
     code: Code
     message: str
+    scope: Scope = Scope.REQUEST
 
     @classmethod
-    def of(cls, error: InferError) -> "Failure":
-        return cls(error.code, error.message)
+    def of(cls, error: InferError, scope: Scope = Scope.REQUEST) -> "Failure":
+        return cls(error.code, error.message, Scope.BATCH if isinstance(error, BatchError) else scope)
 
     def as_error(self) -> InferError:
         return InferError(self.code, self.message)
@@ -113,6 +124,7 @@ class Loaded(_Frame):
     json: str = "{}"  # the completed config, if it was asked for
     problem: str = ""
     out_of_memory: bool = False  # on a GPU
+    calls_models: bool = False  # by the look of its code
 
 
 class Fatal(_Frame):
@@ -140,9 +152,19 @@ class Respond(_Frame):
     parameters: Parameters | None = None
 
 
+class Origin(Struct, array_like=True):
+    """A request that a call may be for. It may have ended, and its worker have forgotten it."""
+
+    number: int
+    tenant: str
+    sequence_id: SequenceId | None
+
+
 class Infer(_Frame):
     call: int
     request: Request
+    origins: list[Origin]
+    named: bool  # the model has said which request it is for
 
 
 class Abandon(_Frame):

@@ -10,10 +10,11 @@ import socket
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 import msgspec
 
+from inferbus.bus.base import Delivery
 from inferbus.context import tenant_in
 from inferbus.errors import Code, InferError, LoadError
 from inferbus.memory.pool import SHARE_FROM_BYTES, Pool
@@ -21,7 +22,7 @@ from inferbus.memory.segments import Segment
 from inferbus.tensors import Tensor
 from inferbus_workers.devices.turns import Turns
 from inferbus_workers.instance import frames
-from inferbus_workers.instance.frames import Failure, Respond, Results, Task
+from inferbus_workers.instance.frames import Failure, Respond, Results, Scope, Task
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +35,12 @@ class RanOutOfMemory(LoadError):
         self.gpu = gpu
 
 
+class OpenRequest(Protocol):
+    delivery: Delivery
+    arrived_ns: int
+    calls: dict[int, Callable[[], None]] | None  # for each call that is made for it: what to do if it is cancelled
+
+
 class Lane(asyncio.Protocol):
     def __init__(
         self,
@@ -43,9 +50,12 @@ class Lane(asyncio.Protocol):
         on_lost: Callable[[], None],
     ) -> None:
         self.streams: dict[int, Callable[[Respond], None]] = {}  # by task, until each has had its final response
+        self.requests: dict[int, OpenRequest] = {}  # by task: those that run or stream
         self.at_end: dict[object, Callable[[], None]] = {}  # undoes what the instance has asked for
         self.grants: dict[int, Callable[[int], None]] = {}  # for the streams that the instance reads
         self.model = ""
+        self.calls_models = False
+        self.runs_once = False  # its model has side effects
         self.gpu: int | None = None  # as the worker counts them
         self.turns = Turns(one_at_a_time=False)  # its device's, once it serves
         self.observers: list[Callable[[int, float], None]] = []  # of the rows and seconds of each batch that succeeds
@@ -55,7 +65,7 @@ class Lane(asyncio.Protocol):
         self._waited = False
         self.live_at = -math.inf
         self._rows = 0
-        self.background = False  # of the batch that it runs, and so of the calls that the model makes
+        self.background = False  # of the batch that it runs
         self._active_at = 0.0
         self._stalls = 0
         self._told_crowded = False
@@ -98,7 +108,7 @@ class Lane(asyncio.Protocol):
             self.send(frames.Execute(sent), self._inputs)
         except Exception as error:  # whatever it is, the batch must not wait for an answer that cannot come
             known = error if isinstance(error, InferError) else InferError(Code.INTERNAL, f"cannot send: {error!r}")
-            self._loop.call_soon(self._finish, Results([], failure=Failure.of(known)), False)
+            self._loop.call_soon(self._finish, Results([], failure=Failure.of(known, Scope.SERVER)), False)
 
     def silent_s(self) -> float:
         """How long the running batch has gone without a sign of progress."""
@@ -131,10 +141,10 @@ class Lane(asyncio.Protocol):
         self._fd_socket.close()
         if self._answer is not None and not self._answer.done():
             self._answer.set_exception(LoadError(reason))
-        self._finish(Results([], failure=Failure(Code.INTERNAL, reason)), crashed=True)
+        self._finish(Results([], failure=Failure(Code.INTERNAL, reason, Scope.SERVER)), crashed=True)
         while self.streams:
             number, respond = self.streams.popitem()
-            respond(Respond(number, Failure(Code.INTERNAL, reason), final=True))
+            respond(Respond(number, Failure(Code.INTERNAL, reason, Scope.SERVER), final=True))
         while self.at_end:
             self.at_end.popitem()[1]()
 
@@ -184,6 +194,7 @@ class Lane(asyncio.Protocol):
             self.grants.get(frame.number, lambda _: None)(frame.taken)
         elif isinstance(frame, frames.Question):
             if isinstance(frame, frames.Infer):
+                self.calls_models = True
                 _resolve(frame.request.inputs, segments)
                 self._leave_device()
             self._on_question(self, frame)
@@ -195,6 +206,7 @@ class Lane(asyncio.Protocol):
             elif frame.problem:
                 self._answer.set_exception(LoadError(frame.problem))
             else:
+                self.calls_models |= frame.calls_models
                 self._answer.set_result(frame.json)
 
     def _finish(self, results: Results, crashed: bool) -> None:

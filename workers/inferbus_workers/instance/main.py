@@ -108,7 +108,7 @@ def _load(spec: ModelSpec, line: Line) -> tuple[Backend, Config]:
         line.next_order()  # the worker reads the reason before it sees this process end
         raise _Stopped from None
     withhold_messages()
-    line.send(Loaded())
+    line.send(Loaded(calls_models=getattr(backend, "calls_models", False)))
     return backend, config
 
 

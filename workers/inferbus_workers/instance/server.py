@@ -5,12 +5,14 @@ from collections.abc import Callable
 
 from inferbus import flow
 from inferbus.arrays import to_array
+from inferbus.context import tenant_in
 from inferbus.memory.pool import Pool
 from inferbus.memory.segments import Segment
 from inferbus.messages import Request
 from inferbus_workers.backends.base import Arrays
 from inferbus_workers.instance import frames
 from inferbus_workers.instance.line import Line
+from triton_python_backend_utils import _origins
 from triton_python_backend_utils._host import Response
 
 
@@ -19,11 +21,17 @@ class WorkerServer:
         self._line = line
         self._pool = pool
 
-    def infer(self, request: Request, inputs: Arrays) -> "Call":
+    def infer(self, request: Request, inputs: Arrays, named: _origins.Origins) -> "Call":
+        origins = [
+            frames.Origin(number, tenant_in(parameters), (parameters or {}).get("sequence_id"))
+            for number, parameters in (named or _origins.current()).items()
+        ]
+        tenants = {origin.tenant for origin in origins} if _origins.has_tenants else {""}
+        tenant = tenants.pop() if len(tenants) == 1 else None
         lent: list[Segment] = []
-        request.inputs = frames.to_tensors(list(inputs), inputs, self._pool, None, lent)
+        request.inputs = frames.to_tensors(list(inputs), inputs, self._pool, tenant, lent)
         call = self._line.open_call()
-        self._line.send(frames.Infer(call, request), lent)
+        self._line.send(frames.Infer(call, request, origins, bool(named)), lent)
         return Call(self._line, call)
 
     def control(self, action: str, model: str, argument: str, files: dict[str, bytes]) -> float:

@@ -10,7 +10,7 @@ from inferbus.errors import Code, InferError, quoted
 from inferbus.memory.segments import Segment
 from inferbus.tensors import Tensor
 from inferbus_workers.backends.base import Arrays, Later, WithParameters
-from inferbus_workers.instance.frames import Failure, Respond, Stalled, Task
+from inferbus_workers.instance.frames import Failure, Respond, Scope, Stalled, Task
 from inferbus_workers.instance.line import Line
 
 MAX_AHEAD = 32 * 2**20  # for a thread that other requests need too
@@ -70,8 +70,9 @@ class ResponseStream:
         self._line.credits.pop(self._number, None)
         if not self.closed:
             problem = f"model {quoted(self._model)} dropped the request without sending a response"
+            failure = Failure(Code.INTERNAL, problem, Scope.SERVER)
             with contextlib.suppress(OSError):
-                self._line.send(Respond(self._number, None if self._sent else Failure(Code.INTERNAL, problem), True))
+                self._line.send(Respond(self._number, None if self._sent else failure, True))
 
     def _is_ahead(self, limit: int) -> bool:
         return self._paced and self._sent - self._line.credits.get(self._number, self._sent) > limit

@@ -178,11 +178,11 @@ class DynamicScheduler(InstanceScheduler):
                 batch, rows = _first_rows(batch, seating.most_rows(lane, lowest, sum(job.rows for job in batch)))
             if self._instances.reserve(lane, rows, lowest):
                 self._suspect_runs = bool(batch[0].crashes)
-                if batcher.pop(batch):
+                if batcher.pop(batch) and not batch[0].only_with:
                     self.statistics.count(counters.UNLIKE_SHAPES)
                 if batcher is self._background:
                     self._share.started(sum(job.rows for job in batch))
-                    lane.background = not self.decoupled  # whose calls may be for the streams of earlier batches
+                    lane.background = not self.decoupled  # which may still be answering earlier, live requests
                 if self._rules is not None:
                     for job in batch:
                         self._leave_place(job)
@@ -215,6 +215,13 @@ class DynamicScheduler(InstanceScheduler):
             else:
                 self._come_singly = len(batch) == 1
             self._answer(batch, outcome.results, started_ns, outcome)
+
+    def _run_alone(self, job: Job) -> bool:
+        if self.runs_once or job.task.members:
+            return False
+        self._batcher_of(job).add_alone_and_first(job)
+        self._loop.call_soon(self._dispatch)
+        return True
 
     def _rerun_or_fail(self, batch: Sequence[Job], error: InferError, crashed: bool) -> None:
         """One request may have broken the batch, so each gets a run of its own."""
@@ -255,7 +262,10 @@ def _mask_length(job: Job, padding: Padding) -> None:
     lengths = {tensor.shape[axes[tensor.name]] for tensor in inputs if tensor.name in axes}
     if len(lengths) == 1:
         job.length = lengths.pop()
-        job.shapes = frozenset(
-            (t.name, tuple(-1 if axis == axes.get(t.name) else size for axis, size in enumerate(t.shape) if axis))
-            for t in inputs
+        job.shapes = (
+            job.only_with,
+            frozenset(
+                (t.name, tuple(-1 if axis == axes.get(t.name) else size for axis, size in enumerate(t.shape) if axis))
+                for t in inputs
+            ),
         )

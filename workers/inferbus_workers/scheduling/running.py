@@ -13,14 +13,15 @@ from inferbus import counters, logs
 from inferbus.bus.base import MAX_QUEUED, Bus, Delivery, queue_full
 from inferbus.context import tenant_in
 from inferbus.errors import Code, InferError, quoted
-from inferbus.messages import NO_COMPUTE, Compute, Reply
+from inferbus.messages import NO_COMPUTE, PINS, TENANT, Compute, Reply
 from inferbus.tasks import spawn
 from inferbus.tensors import Tensor
 from inferbus_workers.backends.tracebacks import WITHHELD
-from inferbus_workers.instance.frames import Cancel, Credit, Failure, Frame, Respond, Results, Task, task_numbers
+from inferbus_workers.instance.frames import Cancel, Credit, Failure, Frame, Respond, Results, Scope, Task, task_numbers
 from inferbus_workers.instance.group import InstanceGroup
-from inferbus_workers.instance.lane import Lane
+from inferbus_workers.instance.lane import Lane, OnDone
 from inferbus_workers.reporting.statistics import Statistics
+from inferbus_workers.scheduling.tenant_errors import ErrorScreen
 from inferbus_workers.scheduling.version import CANCELLED, ServedVersion
 from inferbus_workers.signature import Accepted
 
@@ -36,11 +37,13 @@ class Job(Struct, eq=False):
     shapes: Hashable
     arrived_ns: int
     sent_ns: int  # when it joined the model's queue, which is where statistics count from
+    only_with: Hashable = None  # what its batch must have in common beside shapes, and part of `shapes` if set
     rank: int = 0  # the lowest runs first
     length: int = 0  # along the padded dimension
     crashes: int = 0
     lane: Lane | None = None  # while it runs, or streams
     timer: asyncio.TimerHandle | None = None
+    calls: dict[int, Callable[[], None]] | None = None  # see OpenRequest
     # Of a decoupled request:
     started_ns: int = 0
     compute: Compute | None = None  # once `execute` has returned
@@ -60,6 +63,8 @@ class InstanceScheduler(ServedVersion):
         self._wake_up: asyncio.Handle | None = None
         self._running = self._streaming = 0
         self._stopped_with: InferError | None = None
+        self._screen = ErrorScreen(self.config.name, self._loop.call_later)
+        self._calls_models = False
         instances.on_idle = self._dispatch
         instances.on_restart = partial(statistics.count, counters.RESTARTS)
 
@@ -74,6 +79,11 @@ class InstanceScheduler(ServedVersion):
     @property
     def trouble(self) -> str:
         return self._instances.trouble
+
+    @property
+    def calls_models(self) -> bool:
+        self._calls_models = self._calls_models or any(lane.calls_models for lane in self._instances.lanes)
+        return self._calls_models
 
     def tell_instances(self, frame: Frame) -> None:
         self._instances.tell(frame)
@@ -90,7 +100,13 @@ class InstanceScheduler(ServedVersion):
                 self.fail(delivery, queue_full(request.model), arrived_ns)
                 return
         task = Task(next(task_numbers), request.inputs, outputs, rows, request.id, request.parameters, members)
-        self._admit(Job(delivery, task, rows, shapes, arrived_ns, arrived_ns - delivery.queued_ns))
+        job = Job(delivery, task, rows, shapes, arrived_ns, arrived_ns - delivery.queued_ns)
+        if (parameters := request.parameters) and (TENANT in parameters or PINS in parameters):
+            self._screen.has_tenants |= TENANT in parameters
+            if self.calls_models:  # a call may be for any request of its batch, and has one tenant
+                job.only_with = parameters.get(TENANT), parameters.get(PINS)
+                job.shapes = job.only_with, shapes
+        self._admit(job)
 
     async def stop(self, error: InferError | None = None) -> None:
         self._stopped_with = error
@@ -107,6 +123,10 @@ class InstanceScheduler(ServedVersion):
 
     @abc.abstractmethod
     def _fail_waiting(self, error: InferError) -> None: ...
+
+    def _run_alone(self, job: Job) -> bool:
+        """Have it run again in a batch of its own, if that is safe."""
+        return False
 
     def _fail(self, job: Job, error: InferError, reason: str = "OTHER") -> None:
         if not job.started_ns:
@@ -135,19 +155,23 @@ class InstanceScheduler(ServedVersion):
         self._preparing += 1
         spawn(fetch())
 
-    def _run(self, lane: Lane, batch: Sequence[Job], tasks: list[Task], done: Callable[[Results, bool], None]) -> None:
+    def _run(self, lane: Lane, batch: Sequence[Job], tasks: list[Task], done: OnDone) -> None:
         """`lane` must have been reserved."""
         self._running += 1
+        lane.runs_once, failed_in_batch = self.runs_once, None
+        if self._screen.has_tenants:
+            done, failed_in_batch = self._screen.watch(tasks, done)
         for job in batch:
-            job.lane = lane
+            job.lane, lane.requests[job.task.number] = lane, job
             if self.decoupled and not job.started_ns:
                 job.started_ns = time.monotonic_ns()
                 self._streaming += 1
-                lane.streams[job.task.number] = partial(self._respond, job)
+                respond = partial(self._respond_unless_ended, job)
+                lane.streams[job.task.number] = self._screen.watch_stream(job.task, failed_in_batch, respond)
                 job.delivery.on_credit = partial(self._pass_credit, lane, job.task.number)
         if self.tracer.open:
             sent = {task.number: task for task in tasks}
-            self.tracer.note_batch(lane, [(j.delivery.request, sent[j.task.number]) for j in batch], self.decoupled)
+            self.tracer.note_batch([(job.delivery.request, sent[job.task.number]) for job in batch])
         lane.execute(tasks, done)
 
     def _pass_credit(self, lane: Lane, number: int, taken: int) -> None:
@@ -156,13 +180,16 @@ class InstanceScheduler(ServedVersion):
     def _came_back(self, lane: Lane, batch: Sequence[Job], crashed: bool) -> None:
         self._running -= 1
         self._instances.give_back(lane, alive=not crashed)
-        if not self.decoupled:
-            for job in batch:
+        for job in batch:
+            if job.ended or not self.decoupled:
                 job.lane = None
+                lane.requests.pop(job.task.number, None)
 
     def _tell_cancelled(self, job: Job) -> None:
         if job.lane is not None:
             job.lane.send(Cancel(job.task.number))
+        for end_if_abandoned in list(job.calls.values()) if job.calls else ():
+            end_if_abandoned()
 
     def _answer(
         self, batch: Sequence[Job], results: Sequence[list[Tensor] | Failure], started_ns: int, outcome: Results
@@ -176,6 +203,8 @@ class InstanceScheduler(ServedVersion):
                 if job.delivery.cancelled:
                     raise InferError(CANCELLED.code, CANCELLED.message)
                 if isinstance(result, Failure):
+                    if result.scope is Scope.BATCH and self._run_alone(job):
+                        continue
                     raise result.as_error()
                 self.signature.finish(result)
             except InferError as error:
@@ -227,6 +256,10 @@ class InstanceScheduler(ServedVersion):
             elif not job.ended and outcome.failure is not None:
                 self._fail_in_model(job, outcome.failure.as_error())
 
+    def _respond_unless_ended(self, job: Job, frame: Respond) -> None:
+        if not job.ended:  # its batch may have failed while the response was held
+            self._respond(job, frame)
+
     def _respond(self, job: Job, frame: Respond) -> None:
         result, reply = frame.result, Reply([], self.number, final=frame.final, bare=frame.result is None)
         try:
@@ -245,6 +278,7 @@ class InstanceScheduler(ServedVersion):
             self._streaming -= 1
             if job.lane is not None:
                 job.lane.streams.pop(job.task.number, None)
+                job.lane.requests.pop(job.task.number, None)
             job.ended, job.lane = True, None
             if job.compute is not None:
                 self._count_stream(job)

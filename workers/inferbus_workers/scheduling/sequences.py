@@ -23,6 +23,8 @@ from inferbus_workers.scheduling.sequence_inputs import SequenceInputs, State
 from inferbus_workers.scheduling.slots import Sequence, SlotPolicy, Slots
 from inferbus_workers.scheduling.version import CANCELLED
 
+STALL_S = 0.05
+
 
 @dataclass(eq=False)
 class _Open(Sequence[Job]):
@@ -136,7 +138,8 @@ class SequenceScheduler(InstanceScheduler):
         self._dispatch()
 
     def _cancel(self, sequence: _Open, job: Job) -> None:
-        if job in sequence.waiting:  # to leave one request out would give wrong answers for the rest
+        # To leave out one request, or the calls that the model makes for it, would give wrong answers for the rest.
+        if job in sequence.waiting or (job is sequence.running and self.calls_models and not self.runs_once):
             problem = f"sequence {quoted(sequence.id)} was ended, because one of its requests was cancelled"
             self._close(sequence, InferError(Code.CANCELLED, f"{problem}; start it again"))
         self._tell_cancelled(job)
@@ -185,7 +188,8 @@ class SequenceScheduler(InstanceScheduler):
         if sequence.waiting and (job := sequence.waiting[0]).shapes is not None:
             if _flag(job, "sequence_start"):
                 sequence.state = dict(self._inputs.initial_state)
-            job.shapes = frozenset((t.name, t.shape) for t in (*job.task.inputs, *sequence.state.values()))
+            inputs = *job.task.inputs, *sequence.state.values()
+            job.shapes = job.only_with, frozenset((tensor.name, tensor.shape) for tensor in inputs)
 
     def _start(self, lane: Lane, places: list[_Open | None], now_ns: int) -> None:
         running = {index: (each, each.waiting.popleft()) for index, each in enumerate(places) if each is not None}
@@ -261,7 +265,17 @@ class SequenceScheduler(InstanceScheduler):
         if self._iterative or _flag(job, "sequence_end"):
             self._close(sequence)
         else:
-            sequence.expiry = self._loop.call_later(self._idle_s, self._close, sequence)
+            self._start_idling(sequence)
+
+    def _start_idling(self, sequence: _Open) -> None:
+        sequence.expiry = self._loop.call_later(self._idle_s, self._expire, sequence, time.monotonic() + self._idle_s)
+
+    def _expire(self, sequence: _Open, due_at: float) -> None:
+        """A late timer means that this process stalled, and the next request may be waiting unread."""
+        if time.monotonic() - due_at > STALL_S:
+            self._start_idling(sequence)
+        else:
+            self._close(sequence)
 
 
 def _flag(job: Job, name: str) -> bool:

@@ -29,7 +29,6 @@ class _Open:
     visit: Visit
     with_tensors: bool
     gathered: list[Visit] = field(default_factory=list)
-    lane: object = None  # where it runs as a batch of its own
 
 
 class Tracer:
@@ -37,7 +36,6 @@ class Tracer:
         self.open: dict[str, _Open] = {}  # by traceparent
         self._settings = settings
         self._exporter = Exporter(settings.options) if settings and settings.options.exports else None
-        self._alone: dict[object, _Open] = {}  # by lane
         self._host = socket.gethostname()
 
     def follow(self, delivery: Delivery, version: int) -> Delivery:
@@ -59,21 +57,17 @@ class Tracer:
         relay.request = msgspec.structs.replace(request, trace=visit.context)
         return relay
 
-    def note_batch(self, lane: object, batch: Sequence[tuple[Request, Task]], streams: bool) -> None:
+    def note_batch(self, batch: Sequence[tuple[Request, Task]]) -> None:
         rows, now_ns = sum(task.rows for _, task in batch), time.time_ns()
-        self._alone.pop(lane, None)
         for request, task in batch:
             if request.trace and (state := self.open.get(request.trace.parent)):
                 state.visit.times.setdefault("COMPUTE_START", now_ns)
                 state.visit.facts |= {"inferbus.batch_rows": rows, "inferbus.batch_requests": len(batch)}
                 task.parameters = {**(task.parameters or {}), TRACEPARENT: request.trace.parent}
-                if len(batch) == 1 and not streams:
-                    self._forget_lane(state)
-                    self._alone[lane], state.lane = state, lane
 
-    def continue_in(self, call: Request, on_reply: OnReply, lane: object = None) -> OnReply:
-        """Make a call part of the visit that it names, or else of the only request that runs on `lane`."""
-        state = self.open.get(call.trace.parent) if call.trace else self._alone.get(lane)
+    def continue_in(self, call: Request, on_reply: OnReply) -> OnReply:
+        """Make a call part of the visit that it names."""
+        state = self.open.get(call.trace.parent) if call.trace else None
         call.trace = state.visit.context if state else None
         return partial(_gather, state, on_reply) if state else on_reply
 
@@ -95,7 +89,6 @@ class Tracer:
             visit.tensors += tensors.traced("TENSOR_BACKEND_OUTPUT", reply.outputs)
         if reply.final:
             self.open.pop(visit.context.parent, None)
-            self._forget_lane(state)
             _conclude(visit, reply)
             if self._exporter and visit.context.purpose == Purpose.EXPORT:
                 self._exporter.add([visit, *state.gathered])
@@ -103,10 +96,6 @@ class Tracer:
                 reply.visits = [visit, *state.gathered]
                 tensors.trim(reply.visits)
         delivery.respond(reply)
-
-    def _forget_lane(self, state: _Open) -> None:
-        if self._alone.get(state.lane) is state:
-            del self._alone[state.lane]
 
 
 def _gather(state: _Open, on_reply: OnReply, reply: Reply) -> None:
