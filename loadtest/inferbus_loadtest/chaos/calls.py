@@ -11,9 +11,11 @@ from tritonclient.grpc import service_pb2_grpc
 from inferbus.arrays import Array
 from inferbus.protos import Message, service_pb2
 from inferbus_loadtest import LOOPBACK
+from inferbus_loadtest.chaos.models import LATE_S
 
 PATIENCE_S = 60  # far short of the server's own deadline, so that this cannot pass for an answer
 LARGE_VALUES = 2**18  # 2 MB, past NATS's message limit
+POOLED_VALUES = 2**15  # 256 kB, which travels in pooled memory
 STREAM_RESPONSES = 8
 
 _CHANNEL_OPTIONS = {
@@ -66,6 +68,23 @@ class Line:
         x = np.arange(STREAM_RESPONSES) + number * STREAM_RESPONSES
         return await self.ask(request_for("count", x), list(x.reshape(-1, 1)), streamed=True)
 
+    async def kept(self, number: int) -> Verdict:
+        return await self.ask(request_for("keep", x := np.arange(POOLED_VALUES) + number), [x], streamed=True)
+
+    async def forked(self, number: int) -> Verdict:
+        """A branch outlives a failed one, and then a deadline. What follows each shows whether its input changed."""
+        x = np.arange(POOLED_VALUES) + number
+        for sent, deadline_s, words in ((-x, None, "refused on purpose"), (x, LATE_S / 2, "DEADLINE_EXCEEDED")):
+            outcome, detail = await self._fork(sent, deadline_s)
+            if outcome is Outcome.RIGHT and deadline_s is None:
+                return Outcome.WRONG, "a request was answered though one of its branches failed"
+            if outcome is not Outcome.RIGHT and words not in detail:
+                return outcome, detail
+            x = x + 1
+            if (verdict := await self._fork(x))[0] is not Outcome.RIGHT:
+                return verdict
+        return Outcome.RIGHT, ""
+
     async def in_sequence(self, sequence_id: int, number: int, total: int, start: bool, end: bool) -> Verdict:
         request = request_for("total", np.array([[number]]))
         request.parameters["sequence_id"].int64_param = sequence_id
@@ -73,12 +92,21 @@ class Line:
         return await self.ask(request, [np.array([[total]])])
 
     async def ask(
-        self, request: Message, expected: list[Array], streamed: bool = False, patience_s: float = PATIENCE_S
+        self,
+        request: Message,
+        expected: list[Array],
+        streamed: bool = False,
+        patience_s: float = PATIENCE_S,
+        deadline_s: float | None = None,
     ) -> Verdict:
         """Only on a stream could a second answer be seen, so ordinary requests travel both ways."""
         answers: list[bytes] = []
         errors: list[str] = []
-        call = self.stub.ModelStreamInfer(iter([request])) if streamed else self.stub.ModelInfer(request)
+        call = (
+            self.stub.ModelStreamInfer(iter([request]))
+            if streamed
+            else self.stub.ModelInfer(request, timeout=deadline_s)
+        )
         try:
             async with asyncio.timeout(patience_s):
                 if not streamed:
@@ -93,6 +121,12 @@ class Line:
             call.cancel()
             return Outcome.UNANSWERED, f"nothing more came within {patience_s:g} s"
         return judge(answers, errors, [array.tobytes() for array in expected])
+
+    async def _fork(self, x: Array, deadline_s: float | None = None) -> Verdict:
+        request = request_for("fork", x)
+        request.inputs.add(name="SMALL", datatype="INT64", shape=[1])
+        request.raw_input_contents.append(x[:1].astype("<i8").tobytes())
+        return await self.ask(request, [x, -x[:1]], deadline_s=deadline_s)
 
 
 def judge(answers: list[bytes], errors: list[str], expected: list[bytes]) -> Verdict:

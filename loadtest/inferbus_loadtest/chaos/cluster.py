@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 from redis.asyncio import Redis
 
+from inferbus.memory.pool import POISON_VARIABLE
 from inferbus_loadtest import LOOPBACK
 from inferbus_loadtest.brokers import NATS_USER, nats_server, redis_server
 from inferbus_loadtest.chaos.cable import Cable
@@ -84,6 +85,7 @@ class Cluster:
         redis, *nats = (f"{self._password}@{LOOPBACK}:{cable.port}" for cable in self.cables[member])
         member.variables = {
             "INFERBUS_ALLOW_DEBUGGERS": "true",  # or only root could count its open files
+            POISON_VARIABLE: "1",
             "INFERBUS_REDIS": f"redis://:{redis}",
             "INFERBUS_NATS": ",".join(f"nats://{NATS_USER}:{address}" for address in nats),
         }

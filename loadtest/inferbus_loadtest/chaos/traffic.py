@@ -11,11 +11,12 @@ from inferbus import tasks
 from inferbus_loadtest.chaos.calls import PATIENCE_S, Line, Outcome, Verdict
 from inferbus_loadtest.members import Member
 
-RERUNNABLE = ("plain", "ensemble", "large")
+RERUNNABLE = ("plain", "ensemble", "large", "forked")
 SEQUENCE_LENGTH = 6
 
 # For each gateway: how many callers there are of a kind, and their share of the rate.
-_MIX = {"plain": (4, 0.55), "ensemble": (2, 0.25), "large": (1, 0.01), "streamed": (1, 0.04), "sequence": (2, 0.15)}
+_MIX = {"plain": (4, 0.525), "ensemble": (2, 0.25), "large": (1, 0.01), "streamed": (1, 0.04), "sequence": (2, 0.15)}
+_MIX |= {"kept": (1, 0.02), "forked": (1, 0.005)}
 _AFTER_ERROR_S = 0.1
 
 
