@@ -5,9 +5,12 @@ import pytest
 from onnx import TensorProto, helper
 from tritonclient.utils import InferenceServerException
 
+from inferbus.arrays import DTYPES
+from inferbus.errors import Code, InferError
 from inferbus_workers.backends.base import ModelSpec
 from inferbus_workers.backends.openvino_runtime import ov
 from inferbus_workers.backends.openvino_settings import compile_properties
+from kit.backends import started
 from kit.repository import add_model, parameter, tensor
 from kit.server import floats, serving
 
@@ -107,6 +110,26 @@ def test_a_config_may_use_other_number_types_and_any_name_of_a_tensor(server):
     assert (found.dtype, found.tolist()) == (np.float64, [[-1, -2]])
 
 
+@pytest.mark.parametrize(
+    ("own", "given", "taken", "misfit", "code"),
+    [
+        (np.int64, "INT64", "INT64", 2**40, Code.INVALID_ARGUMENT),  # the runtime computes in 32 bits
+        (np.int32, "FP32", "INT32", 1.5, Code.INVALID_ARGUMENT),
+        (np.int8, "INT32", "INT32", 300, Code.INVALID_ARGUMENT),
+        (np.int32, "INT32", "INT8", 300, Code.INTERNAL),
+        (np.float32, "FP32", "INT64", 0.25, Code.INTERNAL),
+    ],
+)
+def test_a_number_that_a_conversion_would_change_is_refused(tmp_path, own, given, taken, misfit, code):
+    x = named(ops.parameter([-1], own), "X")
+    ov.save_model(ov.Model([named(ops.add(x, x), "Y")], [x]), file := tmp_path / "model.xml")
+    run = started("openvino", file, tensor("input", "X", given) + tensor("output", "Y", taken))
+    assert run({"X": np.array([7], DTYPES[given])}) == [{"Y": [14]}]
+    with pytest.raises(InferError, match="would change") as refusal:
+        run({"X": np.array([7, misfit], DTYPES[given])})
+    assert refusal.value.code is code
+
+
 def test_instances_answer_at_once_without_mixing_their_requests(server, threads):
     def subtracted(n):
         inputs = {"right": np.ones(5000, np.float32), "left": np.full(5000, n, np.float32)}
@@ -130,6 +153,8 @@ def test_strings_and_bfloat16_pass_through(server):
     halves = {"name": "H", "datatype": "BF16", "shape": [2], "data": [1.5, -2]}
     outputs = server.post("/v2/models/mirror/infer", {"inputs": [words, halves]}).json["outputs"]
     assert [each["data"] for each in outputs] == [["é", ""], [1.5, -2]]
+    cut = server.post("/v2/models/mirror/infer", {"inputs": [words | {"data": ["a\0", ""]}, halves]})
+    assert cut.status == 400 and "zero byte" in cut.json["error"]
 
 
 def test_telemetry_is_never_imported(server, folder):

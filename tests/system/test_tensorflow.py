@@ -1,10 +1,13 @@
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
+from kit.backends import started
 from kit.repository import add_model, parameter, tensor
 from kit.server import floats, serving
 
@@ -84,6 +87,7 @@ def test_an_input_that_the_graph_refuses_is_the_callers_mistake(server):
     with pytest.raises(InferenceServerException, match="not finite") as refusal:
         server.infer("bare", {"Left": floats([np.nan, 1]), "Right": floats([0, 0])})
     assert refusal.value.status() == "400" and ".py" not in refusal.value.message()
+    assert "not finite" not in server.log  # the runtime's own warning would quote the input
 
 
 def test_a_chosen_signature_takes_strings_and_bfloat16_and_finds_its_tables_filled(server):
@@ -98,6 +102,23 @@ def test_a_graphdef_is_initialised_batched_and_given_only_the_inputs_that_it_nee
     found = list(threads.map(lambda x: server.infer("graph", {"X": x, "offset": -x}), sent))
     assert [each["Y"].tolist() for each in found] == [(9 * x).tolist() for x in sent]
     assert [each["halves:1"].tolist() for each in found] == [x[:, 1:].tolist() for x in sent]
+
+
+@pytest.mark.parametrize("writes", [True, False])
+def test_instances_share_a_session_only_if_the_model_writes_to_no_variable(tmp_path, writes):
+    import tensorflow as tf
+
+    module = tf.Module()
+    module.total = tf.Variable([0.0])
+    inner = tf.function(lambda x: module.total.assign_add(x) if writes else module.total + x)
+    add = tf.function(lambda x: {"Y": inner(x)}, input_signature=[tf.TensorSpec([1], name="X")])
+    tf.saved_model.save(module, str(tmp_path), add)
+    with mock.patch("tensorflow.compat.v1.Session", wraps=tf.compat.v1.Session) as sessions:
+        run = started("tensorflow", tmp_path, tensor("input", "X", dims=[1]) + tensor("output", "Y", dims=[1]), 2)
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        turns = ((first, 1), (second, 10), (first, 1))
+        found = [instance.submit(run, {"X": floats(x)}).result()[0]["Y"] for instance, x in turns]
+    assert (found, sessions.call_count) == ([[1], [10], [1 + writes]], 1 + writes)
 
 
 def test_the_thread_parameters_size_the_pools(server):

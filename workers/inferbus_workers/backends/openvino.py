@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from inferbus.arrays import DTYPES, Array, datatype_of
+from inferbus.arrays import DTYPES, Array, datatype_of, exact_numbers
 from inferbus.config.parameters import ParameterError
-from inferbus.errors import LoadError, invalid, quoted
+from inferbus.errors import Code, InferError, LoadError, invalid, quoted
 from inferbus_workers.backends import completion
 from inferbus_workers.backends.base import Arrays, Config, Item, ModelSpec
 from inferbus_workers.backends.joining import Joiner
@@ -72,6 +72,8 @@ class OpenVinoBackend:
         # The runtime would fill the gap with what the previous caller sent.
         if missing := [name for name in model.inputs if name not in inputs]:
             raise invalid(f"the inputs {missing} are missing, and an OpenVINO model needs them all")
+        for name, datatype in model.narrowed_inputs.items():
+            _converted(f"input {quoted(name)}", inputs[name], datatype, Code.INVALID_ARGUMENT)
         if not hasattr(self._instance, "request"):
             self._instance.request = self._compiled.create_infer_request()
         request = self._instance.request
@@ -87,7 +89,19 @@ class OpenVinoBackend:
         if model.padded:
             rows = len(inputs[min(model.padded)])
             outputs |= {name: each[:rows] for name, each in outputs.items() if each.shape[:1] == (self._full_batch,)}
+        for name in model.narrowed_outputs.keys() & wanted:
+            outputs[name] = _converted(
+                f"output {quoted(name)}", outputs[name], model.narrowed_outputs[name], Code.INTERNAL
+            )
         return outputs
+
+
+def _converted(what: str, array: Array, datatype: str, code: Code) -> Array:
+    """The runtime would wrap or truncate a number that does not fit."""
+    try:
+        return exact_numbers(array, datatype)
+    except ValueError as expected:
+        raise InferError(code, f"{what} would change as it becomes {datatype}; expected {expected}") from None
 
 
 def _padded(array: Array, rows: int) -> Array:
@@ -98,6 +112,8 @@ def _padded(array: Array, rows: int) -> Array:
 def _to_runtime(name: str, array: Array) -> Any:
     """Give a copy, since the request keeps its tensors and the sender wants its memory back."""
     if array.dtype == object:
+        if any(value.endswith(b"\0") for value in array.flat):
+            raise invalid(f"input {quoted(name)} has a string that ends in a zero byte, which OpenVINO would drop")
         tensor = ov.Tensor(decode_strings(name, array).ravel().tolist())
         tensor.shape = ov.Shape(array.shape)
         return tensor

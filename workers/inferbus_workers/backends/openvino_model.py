@@ -2,6 +2,9 @@
 
 from typing import Any
 
+import numpy as np
+
+from inferbus.arrays import DTYPES
 from inferbus.errors import LoadError, quoted
 from inferbus_workers.backends.base import Config, ModelSpec, added_inputs, added_outputs, model_dims
 from inferbus_workers.backends.completion import Declared
@@ -16,6 +19,7 @@ TYPES = {
     **{f"INT{bits}": getattr(ov.Type, f"i{bits}") for bits in (8, 16, 32, 64)},
     **{f"UINT{bits}": getattr(ov.Type, f"u{bits}") for bits in (8, 16, 32, 64)},
 }
+_COMPUTED_AS = {"INT64": "INT32", "UINT64": "INT32", "FP64": "FP32"}  # by the CPU plug-in, which wraps what is larger
 DATATYPES = {element_type.get_type_name(): name for name, element_type in TYPES.items()}
 
 
@@ -31,11 +35,13 @@ class Model:
         self.inputs = _places(self.graph.inputs, "input", spec.config, added_inputs(spec.config))
         self.outputs = _places(self.graph.outputs, "output", spec.config, added_outputs(spec.config))
         self.padded: set[str] = set()  # the inputs that take only a full batch
+        self.narrowed_inputs: dict[str, str] = {}  # the type that their values must fit
+        self.narrowed_outputs: dict[str, str] = {}  # the config's type, which the runtime is not asked to convert to
 
     def describe(self) -> tuple[list[Declared], list[Declared]]:
         inputs = [self._declared(name, self.graph.input(place)) for name, place in self.inputs.items()]
         outputs = [self._declared(name, self.graph.output(place)) for name, place in self.outputs.items()]
-        return inputs, outputs
+        return inputs, [each._replace(datatype=self.narrowed_outputs.get(each.name, each.datatype)) for each in outputs]
 
     def fit_shapes(self, config: Config) -> None:
         """As in Triton, max_batch_size overrides the batch size that the model was saved with."""
@@ -72,7 +78,18 @@ class Model:
                 wanted = TYPES.get(tensor["data_type"].removeprefix("TYPE_"))
                 if wanted is None or (place := places.get(tensor["name"])) is None:
                     continue
-                if getattr(self.graph, side)(place).get_element_type() not in (wanted, ov.Type.string):
+                port, served = getattr(self.graph, side)(place), DATATYPES[wanted.get_type_name()]
+                own = DATATYPES.get(port.get_element_type().get_type_name(), "")
+                if side == "input":
+                    computes = own != served or any(
+                        each.get_node().get_type_name() != "Result" for each in port.get_target_inputs()
+                    )
+                    if computes and _narrows(served, held := _COMPUTED_AS.get(own, own)):
+                        self.narrowed_inputs[tensor["name"]] = held
+                elif _narrows(own, served):
+                    self.narrowed_outputs[tensor["name"]] = served
+                    continue
+                if own not in (served, "BYTES"):
                     getattr(steps, side)(place).tensor().set_element_type(wanted)
         self.graph = steps.build()
 
@@ -89,6 +106,13 @@ def cause_of(error: RuntimeError) -> str:
     """Leave out the lines that only say where in OpenVINO's source the error passed."""
     lines = (line.strip() for line in str(error).splitlines())
     return " ".join(line for line in lines if line and not line.startswith("Exception from ")) or str(error)
+
+
+def _narrows(source: str, target: str) -> bool:
+    """Whether some number of one type is out of the other's range, or has a fraction that it lacks."""
+    if {source, target} & {"", "BYTES"} or (target in ("FP32", "FP64", "BF16") and source != "FP64"):
+        return False
+    return not np.can_cast(DTYPES[source], DTYPES[target])
 
 
 def _places(ports: list[Any], side: str, config: Config, added: list[str]) -> dict[str, int]:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,9 @@ from inferbus_workers.backends.cuda.torch_runner import TorchRunner
 from inferbus_workers.backends.failures import device_errors
 from inferbus_workers.backends.ignored import warn_of_others
 from inferbus_workers.backends.joining import Joiner, concatenate
+from inferbus_workers.backends.per_instance import PerInstance
 from inferbus_workers.backends.strings import decode_strings
-from inferbus_workers.backends.torch_programs import Compiled, Exported, load_program
+from inferbus_workers.backends.torch_programs import Compiled, Exported, Program, load_program
 
 _PARAMETERS = ("INTRA_OP_THREAD_COUNT", "INTER_OP_THREAD_COUNT", "INFERENCE_MODE", "DISABLE_OPTIMIZED_EXECUTION")
 
@@ -36,8 +38,9 @@ class TorchBackend:
         self._optimized = not spec.switch_parameter("DISABLE_OPTIMIZED_EXECUTION", False)
         # As in Triton, a KIND_MODEL keeps its weights where they were saved, and moves its inputs itself.
         device = self._gpu.device if self._gpu else None if spec.instance_kind == "MODEL" else torch.device("cpu")
+        self._load = partial(load_program, self._file, device)
         with device_errors():
-            self._program = load_program(self._file, device)
+            self._program = self._load()
 
     def complete_config(self, config: Config) -> Config:
         if config["input"] and config["output"]:
@@ -48,11 +51,19 @@ class TorchBackend:
     def start(self, config: Config) -> None:
         self._program.bind(config)
         self._joiner = Joiner(config, self._gpu.join if self._gpu else concatenate, self._program.scalars())
+        spec, with_graphs = self._spec, bool(self._gpu and self._gpu.settings.graphs)
+        with device_errors():
+            keeps_state = (spec.instances > 1 or with_graphs) and self._program.keeps_state()
+            copies = spec.lanes if keeps_state and spec.instances > 1 else 1
+            self._programs = programs = PerInstance(self._program, partial(self._load_bound, config), copies)
+        if with_graphs and isinstance(self._program, Compiled):
+            with_graphs = False
+            warn_of_no_graphs(spec, "a compiled .pt2 waits for the GPU as it runs")
+        elif with_graphs and keeps_state:
+            with_graphs = False
+            warn_of_no_graphs(spec, "it keeps state, which the extra runs of a capture would change")
         if self._gpu:
-            if (with_graphs := self._gpu.settings.graphs) and isinstance(self._program, Compiled):
-                with_graphs = False
-                warn_of_no_graphs(self._spec, "a compiled .pt2 waits for the GPU as it runs")
-            self._gpu.start(config, self._program.run, with_graphs)
+            self._gpu.start(config, lambda values: programs.mine().run(values), with_graphs)
 
     def unchecked_tensors(self) -> tuple[list[completion.Declared], list[completion.Declared]] | None:
         """For `inferbus check`: an exported .pt2 starts on names alone, and refuses a wrong type or shape later."""
@@ -69,15 +80,19 @@ class TorchBackend:
             return results
 
     def stop(self) -> None:
-        del self._program, self._joiner, self._gpu
+        del self._program, self._programs, self._joiner, self._gpu
         torch.cuda.empty_cache()  # other models may live on in this process
+
+    def _load_bound(self, config: Config) -> Program:
+        (program := self._load()).bind(config)
+        return program
 
     def _run(self, inputs: Arrays, wanted: list[str]) -> Arrays:
         # These modes belong to a thread, so they are entered for each batch.
         without_gradients = torch.inference_mode() if self._inference_mode else torch.no_grad()
         with without_gradients, torch.jit.optimized_execution(self._optimized):  # type: ignore[attr-defined,no-untyped-call,unused-ignore]
             values = {name: _to_runtime(name, array) for name, array in inputs.items()}
-            outputs = self._gpu.run(values, wanted) if self._gpu else self._program.run(values)
+            outputs = self._gpu.run(values, wanted) if self._gpu else self._programs.mine().run(values)
             return {name: self._from_runtime(name, outputs) for name in wanted}
 
     def _from_runtime(self, name: str, outputs: dict[str, Any]) -> Array:

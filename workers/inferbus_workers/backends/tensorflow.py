@@ -14,14 +14,15 @@ from inferbus_workers.backends import completion
 from inferbus_workers.backends.base import Arrays, Config, Item, ModelSpec
 from inferbus_workers.backends.ignored import warn_of_ignored
 from inferbus_workers.backends.joining import Joiner
-from inferbus_workers.backends.tensorflow_graphs import load_graphdef, load_savedmodel
+from inferbus_workers.backends.per_instance import PerInstance
+from inferbus_workers.backends.tensorflow_graphs import Ports, keeps_state, load_graphdef, load_savedmodel
 from inferbus_workers.backends.threads import default_pool
 from inferbus_workers.files import find_file
 
 _DATATYPES = {tf.as_dtype(dtype): name for name, dtype in DTYPES.items()}
 _IGNORED = {
     "TF_USE_PER_SESSION_THREADS": "every model has threads of its own",
-    "MAX_SESSION_SHARE_COUNT": "all the instances of a model share one session",
+    "MAX_SESSION_SHARE_COUNT": "instances share one session, unless the model keeps state",
 }
 _IGNORED_BY_GRAPHDEF = dict.fromkeys(("TF_GRAPH_TAG", "TF_SIGNATURE_DEF"), "only a SavedModel has tags and signatures")
 
@@ -31,13 +32,10 @@ class TensorFlowBackend:
         self._file = spec.file
         self._is_savedmodel = Path(spec.file).is_dir()
         warn_of_ignored(spec, _IGNORED if self._is_savedmodel else _IGNORED | _IGNORED_BY_GRAPHDEF)
-        self._session = tf.compat.v1.Session(graph=tf.Graph(), config=_session_config(spec))
-        load = load_savedmodel if self._is_savedmodel else load_graphdef
-        with self._session.graph.as_default():
-            self._feeds, self._fetches = load(self._session, spec)
-        _run_init_ops(self._session, spec)
-        self._inputs = [self._declared(name, port) for name, port in self._feeds.items()]
-        self._outputs = [self._declared(name, port) for name, port in self._fetches.items() if port.dtype in _DATATYPES]
+        self._spec = spec
+        self._first = _, feeds, fetches = self._load()
+        self._inputs = [self._declared(name, port) for name, port in feeds.items()]
+        self._outputs = [self._declared(name, port) for name, port in fetches.items() if port.dtype in _DATATYPES]
 
     def complete_config(self, config: Config) -> Config:
         config["platform"] = "tensorflow_savedmodel" if self._is_savedmodel else "tensorflow_graphdef"
@@ -47,17 +45,29 @@ class TensorFlowBackend:
     def start(self, config: Config) -> None:
         completion.check(config, self._inputs, self._outputs, self._file)
         self._joiner = Joiner(config, scalars=completion.scalars(self._inputs))
+        lanes, (_, _, fetches) = self._spec.lanes, self._first
+        apart = lanes > 1 and ("sequence_batching" in config or keeps_state(fetches))
+        self._sessions = PerInstance(self._first, self._load, lanes if apart else 1)
 
     def execute(self, batch: Sequence[Item]) -> list[Arrays]:
         return self._joiner.execute(batch, self._run)
 
     def stop(self) -> None:
-        self._session.close()
+        for session, _, _ in self._sessions.copies:
+            session.close()
+
+    def _load(self) -> tuple[Any, Ports, Ports]:
+        session = tf.compat.v1.Session(graph=tf.Graph(), config=_session_config(self._spec))
+        with session.graph.as_default():
+            feeds, fetches = (load_savedmodel if self._is_savedmodel else load_graphdef)(session, self._spec)
+        _run_init_ops(session, self._spec)
+        return session, feeds, fetches
 
     def _run(self, inputs: Arrays, wanted: list[str]) -> Arrays:
-        feed = {self._feeds[name].tensor: array for name, array in inputs.items()}
+        session, feeds, fetches = self._sessions.mine()
+        feed = {feeds[name].tensor: array for name, array in inputs.items()}
         try:
-            values = self._session.run([self._fetches[name].tensor for name in wanted], feed)
+            values = session.run([fetches[name].tensor for name in wanted], feed)
         except tf.errors.InvalidArgumentError as error:
             # The session wraps the cause in a page of our own stack, which is of no use to a caller.
             cause = getattr(error.__context__, "message", error.message)

@@ -1,5 +1,6 @@
 """The two TensorFlow file formats, and how each matches a config's tensor names to those of its graph."""
 
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +10,9 @@ from inferbus.errors import LoadError, quoted
 from inferbus_workers.backends.base import ModelSpec, added_inputs, added_outputs
 
 _DEFAULT_SIGNATURE = "serving_default"
+_WRITES = re.compile(
+    r".*Assign|(Resource)?((Sparse)?Apply|CountUpTo)|(Resource)?Scatter(?!Nd$)|LookupTable(Insert|Remove)|Queue(En|De)queue"
+)
 
 
 class Port(NamedTuple):
@@ -52,6 +56,27 @@ def load_graphdef(session: Any, spec: ModelSpec) -> tuple[Ports, Ports]:
     )
     unfed = {name: _graph_port(session.graph, name, spec.file) for name in _unfed_placeholders(inputs, outputs)}
     return inputs | unfed, outputs
+
+
+def keeps_state(outputs: Ports) -> bool:
+    """Whether computing the outputs writes to a variable, a table or a queue, in the graph or in a function of it."""
+    waiting = [port.tensor.op for port in outputs.values()]
+    needed = set(waiting)
+    while waiting:
+        op = waiting.pop()
+        waiting += (earlier := {*(tensor.op for tensor in op.inputs), *op.control_inputs} - needed)
+        needed |= earlier
+    nodes = [op.node_def for op in needed if op.type != "Const"]
+    if any(map(_called_by, nodes)):
+        uncalled = {each.signature.name: each for each in op.graph.as_graph_def().library.function}
+        for node in nodes:  # which grows by the nodes of each function that is called
+            for name in _called_by(node) & uncalled.keys():
+                nodes += uncalled.pop(name).node_def
+    return any(_WRITES.match(node.op) for node in nodes)
+
+
+def _called_by(node: Any) -> set[str]:
+    return {each.name for value in node.attr.values() for each in (value.func, *value.list.func) if each.name}
 
 
 def _choose_signature(names: list[str], spec: ModelSpec) -> str:

@@ -11,10 +11,13 @@ import torch
 from torch.utils import _pytree as pytree
 
 from inferbus.arrays import DTYPES
+from inferbus.datatypes import to_config_type
 from inferbus.errors import Code, InferError, LoadError, invalid, quoted
 from inferbus_workers.backends.base import Config, added_inputs, added_outputs
 from inferbus_workers.backends.completion import Declared
+from inferbus_workers.backends.torch_checks import fitted, read_assumptions
 from inferbus_workers.backends.torch_names import keys_of, match_names, places_of
+from inferbus_workers.backends.torch_state import export_keeps_state, script_keeps_state
 
 _DATATYPES = {f"torch.{dtype.name}": name for name, dtype in DTYPES.items()}
 
@@ -24,6 +27,9 @@ class Program(Protocol):
         """The inputs and outputs, or `LoadError` if the file does not say."""
 
     def bind(self, config: Config) -> None: ...
+
+    def keeps_state(self) -> bool:
+        """Whether a run may change what the next one gives."""
 
     def scalars(self) -> list[str]:
         """The bound inputs that the file says have no dimensions."""
@@ -70,6 +76,9 @@ class Scripted:
         needed = {index for index, argument in enumerate(self._arguments) if not argument.has_default_value()}
         _check_inputs(self._file, positions, needed, arguments)
         self._keywords = {name: arguments[position] for name, position in positions.items()}
+
+    def keeps_state(self) -> bool:
+        return script_keeps_state(self._module)
 
     def scalars(self) -> list[str]:
         return []
@@ -155,6 +164,9 @@ class Exported(_Flat):
             [outputs[place]._replace(name=name) for name, place in self._outputs.items()],
         )
 
+    def keeps_state(self) -> bool:
+        return export_keeps_state(self._program)
+
     def scalars(self) -> list[str]:
         examples = map(self._examples().get, self._program.graph_signature.user_inputs)
         return [name for name, each in zip(self._inputs, examples, strict=True) if getattr(each, "ndim", None) == 0]
@@ -189,14 +201,34 @@ class Compiled(_Flat):
         index = -1 if device is None or device.type == "cpu" else device.index
         self._loader = aoti_load_package(file, device_index=index).loader
         super().__init__(file, *map(pytree.treespec_loads, self._loader.get_call_spec()))
+        assumptions = read_assumptions(file)
+        self._assumptions = assumptions if len(assumptions) == len(self._input_paths) else []
 
     def describe(self) -> tuple[list[Declared], list[Declared]]:
         raise LoadError(f"{self._file}: a compiled .pt2 does not record its tensors; list them in config.pbtxt")
 
+    def bind(self, config: Config) -> None:
+        super().bind(config)
+        self._has_sequences = "sequence_batching" in config
+        written = {tensor["name"]: tensor["data_type"] for tensor in config["input"]}
+        for name, assumed in zip(self._inputs, self._assumptions, strict=False):
+            datatype = _DATATYPES.get(str(assumed.dtype))
+            wanted = to_config_type(datatype) if datatype else str(assumed.dtype)
+            if written.get(name, wanted) != wanted:
+                raise LoadError(
+                    f"{self._file}: input {quoted(name)} is {wanted}, but config.pbtxt says {written[name]}"
+                )
+
+    def keeps_state(self) -> bool:
+        """The file does not say. Its runs take turns, so only what a sequence leaves for its next request matters."""
+        return self._has_sequences
+
     def scalars(self) -> list[str]:
-        return []
+        return [name for name, assumed in zip(self._inputs, self._assumptions, strict=False) if not assumed.sizes]
 
     def _call(self, values: list[Any]) -> list[Any]:
+        if self._assumptions:
+            values = fitted(self._inputs, values, self._assumptions)
         results: list[Any] = self._loader.run(values)
         return results
 

@@ -43,6 +43,8 @@ def keep_credentials_for(repositories: Sequence[str]) -> None:
 
 def variables_for(spec: ModelSpec) -> dict[str, str]:
     defaults = dict.fromkeys(_THREAD_VARIABLES, str(spec.threads)) | {"PYTHONUNBUFFERED": "1"} | _NO_TELEMETRY
+    if not logs.choices.error_text:
+        defaults["TF_CPP_MIN_LOG_LEVEL"] = "2"  # TensorFlow's warning of a failed run quotes the value at fault
     kept = (name for name in os.environ if not _is_credential(name) and not _is_setting(name))
     return defaults | _NO_CLUSTER | {name: os.environ[name] for name in kept} | _given
 
