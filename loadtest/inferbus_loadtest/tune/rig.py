@@ -5,6 +5,7 @@ import math
 import tempfile
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from inferbus.config.as_json import config_to_json
@@ -18,8 +19,9 @@ from inferbus_loadtest.perf.measure import measure
 from inferbus_loadtest.perf.over_http import HttpTarget
 from inferbus_loadtest.perf.runs import Load, Run
 from inferbus_loadtest.perf.target import Access, Model
-from inferbus_loadtest.perf.traffic import Inputs, configs_within, prepare_traffic
+from inferbus_loadtest.perf.traffic import Inputs, configs_within, prepare_traffic, requests_for
 from inferbus_loadtest.perf.windows import Rule
+from inferbus_loadtest.tune.answers import Answers
 from inferbus_loadtest.tune.editing import with_settings
 from inferbus_loadtest.tune.space import Point, space_for
 from inferbus_loadtest.tune.trials import Trial, climb, p99_of
@@ -64,6 +66,12 @@ class Rig:
         self.files = {name: job.config_file(name) for name in self._served}
         self.texts = {name: read_text(path) if path.exists() else "" for name, path in self.files.items()}
         self._loaded = dict(self.texts)
+        model = self.traffic.model
+        requests = requests_for(model, self.traffic.configs[model], job.inputs)
+        asks = (partial(self._target.outputs, self._target.encode(model, tensors)) for tensors in requests)
+        self._answers = await Answers.learn(asks, job.run_s)
+        if not self._answers.compared:
+            self.traffic.notes.append("no output was the same twice, so the configs' answers were not compared")
 
     def texts_at(self, point: Point) -> dict[str, str]:
         """Of the configs that it changes."""
@@ -76,6 +84,8 @@ class Rig:
             await self._load(self.texts | self.texts_at(point))
         except InferError as error:
             return Trial(point, job.limit_ms, problem=f"it does not load: {error}")
+        if changed := await self._answers.changed():
+            return Trial(point, job.limit_ms, problem=f"it changes the answers in {quoted(changed)}")
         runs = await climb(self._run_at, callers, job.limit_ms)
         memory_bytes, problem = usage.memory_bytes(self._server.family()), ""
         if memory_bytes > job.memory_bytes:
