@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import redis
 
+from kit.keys import add_key, bearer
 from kit.processes import eventually, inferbus
 from kit.repository import BATCHED, DECOUPLED, add_ensemble, add_python, parameter, step, tensor, watched
 from kit.server import floats, serving
@@ -80,6 +81,22 @@ def test_of_a_stream_only_the_first_response_is_sampled(server):
     wait_for(server, ["stream"], baseline_samples=WINDOW, recent_samples=20)
     medians = {each["side"]: (each["baseline"], each["recent"]) for each in drift_of(server, "stream")["tensors"]}
     assert medians == {"input": (5, 5), "output": (5, 5)}
+
+
+def test_only_a_key_that_may_deploy_sees_the_values_of_other_callers(tmp_path):
+    add_python(tmp_path / "models", "m", config=ONE_NUMBER + watched(20))
+    keys = {role: bearer(add_key(tmp_path / "keys", role, role)) for role in ("infer", "deploy")}
+    request = {"inputs": [{"name": "X", "datatype": "FP32", "shape": [1, 1], "data": [5]}]}
+    with serving("serve", tmp_path / "models", f"--keys-file={tmp_path / 'keys'}") as server:
+
+        def medians(role):
+            (drift,) = server.send("GET", "/v2/drift", None, keys[role]).json
+            return {each[side] for each in drift["tensors"] for side in ("baseline", "recent")}
+
+        for _ in range(40):
+            assert server.post("/v2/models/m/infer", request, headers=keys["deploy"]).status == 200
+        eventually(lambda: medians("deploy") == {5})
+        assert medians("infer") == {None}
 
 
 def test_only_a_watched_model_has_a_baseline_to_learn(server):

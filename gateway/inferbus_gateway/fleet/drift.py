@@ -10,8 +10,10 @@ from inferbus.registry.drift import ALARM_FROM, SWITCH, VersionDrift, is_watched
 from inferbus_gateway.descriptions import Json
 
 
-async def drift_of_versions(registry: Registry, sees: Callable[[str], bool] = lambda _: True) -> list[Json]:
-    """Of each loaded version that has opted in."""
+async def drift_of_versions(
+    registry: Registry, sees: Callable[[str], bool] = lambda _: True, with_medians: bool = False
+) -> list[Json]:
+    """Of each loaded version that has opted in. A median is a value that some caller, of any tenant, sent or got."""
     watched = {
         name: numbers
         for name, model in registry.catalog.models.items()
@@ -19,7 +21,7 @@ async def drift_of_versions(registry: Registry, sees: Callable[[str], bool] = la
     }
     found = await asyncio.gather(*(read_drift(registry, name) for name in watched))
     return [
-        {"model": name, "version": number, **_described(drift.versions.get(number) if drift else None)}
+        {"model": name, "version": number, **_described(drift.versions.get(number) if drift else None, with_medians)}
         for (name, numbers), drift in zip(watched.items(), found, strict=True)
         for number in numbers
     ]
@@ -42,8 +44,10 @@ def disagreement(gained: Mapping[str, int]) -> Json | None:
     }
 
 
-def _described(drift: VersionDrift | None) -> Json:
+def _described(drift: VersionDrift | None, with_medians: bool) -> Json:
     drift = drift or VersionDrift(window=0, baseline_samples=0, recent_samples=0, updated_ns=0)
+    for tensor in () if with_medians else drift.tensors:
+        tensor.baseline = tensor.recent = None
     score = max((tensor.score for tensor in drift.tensors), default=None)
     return {
         "state": "learning" if score is None else "drifted" if score > ALARM_FROM else "steady",

@@ -33,12 +33,13 @@ class Fleet:
         return self._obey(exchange, model, read_command(read_body(exchange, dict[str, Any])))
 
     def drift(self, exchange: Exchange) -> Awaitable[list[Json]]:
-        return drift_of_versions(self._service.registry, exchange.identity.sees)
+        caller = exchange.identity  # one who may deploy a model could read its requests anyway
+        return drift_of_versions(self._service.registry, caller.sees, with_medians=caller.role >= Role.DEPLOY)
 
     async def reset_baseline(self, exchange: Exchange, model: str) -> list[Json]:
         async with self._service.auditor.recording(exchange, RESET_BASELINE, model):
             await reset_baseline(self._service.registry, model)
-        return await drift_of_versions(self._service.registry, lambda name: name == model)
+        return await drift_of_versions(self._service.registry, lambda name: name == model, with_medians=True)
 
     async def _obey(self, exchange: Exchange, model: str, command: Command) -> list[Json]:
         action = ROLL_OUT._replace(action=f"rollout.{command.action}")
