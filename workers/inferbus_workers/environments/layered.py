@@ -11,6 +11,8 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
+from packaging.requirements import Requirement
+
 from inferbus.errors import LoadError
 from inferbus_workers.environments import cache, pip, supplies
 from inferbus_workers.environments.interpreter import CommandFailed, Interpreter
@@ -32,8 +34,7 @@ async def prepare(path: Path, server: Interpreter) -> Interpreter:
             _met.add(venv)
             return server
         if pip.find_runner() is None:
-            log.warning("%s is not acted on, since the server's Python has no pip; install pip beside the server", path)
-            return server
+            raise LoadError(f"{path} needs pip, which the server's Python lacks; install pip, or remove the file")
     layered = Interpreter(str(venv / "bin" / "python"), server.variables).setting(VIRTUAL_ENV=str(venv))
     layered = layered.searching_first("PATH", venv / "bin")
     # Ours go first, because requirements often list a stand-in for triton_python_backend_utils.
@@ -67,10 +68,23 @@ async def _is_met(wanted: Requirements, server: Interpreter) -> bool:
         return False
     if not wanted.named:
         return True
+    if pip.find_runner() is None:
+        return not wanted.constraints and all(map(_is_installed, wanted.named))
     constraints = [f"--constraint={path}" for path in wanted.constraints]
     try:
         return not await pip.plan(server, "--no-index", "--only-binary=:all:", *constraints, *wanted.named)
     except LoadError:
+        return False
+
+
+def _is_installed(line: str) -> bool:
+    """For a server without pip, which would also look at what the package itself requires."""
+    try:
+        wanted = Requirement(line)
+        if wanted.marker and not wanted.marker.evaluate():
+            return True
+        return wanted.specifier.contains(importlib.metadata.version(wanted.name), prereleases=True)
+    except (ValueError, importlib.metadata.PackageNotFoundError):
         return False
 
 
