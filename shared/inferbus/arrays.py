@@ -87,7 +87,7 @@ def exact_numbers(value: Any, datatype: str) -> Array:
     with contextlib.suppress(OverflowError, ValueError), np.errstate(all="ignore"):
         array = given.astype(dtype)
         if dtype.kind in "biu":
-            if array.tolist() == given.tolist():
+            if np.array_equal(array, given):
                 return array
         elif not (overflows := np.isinf(array)).any() or np.isinf(given[overflows]).all():
             return array

@@ -1,6 +1,7 @@
 """Numbers that people type or keep in files reach a model unchanged, or are refused."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from inferbus.arrays import exact_numbers
-from inferbus.errors import SetupError
+from inferbus.errors import InferError, SetupError
+from inferbus.mapping.rows import _numbers
 from inferbus.samples.requests import read_samples
 from inferbus_cli.infer import _read_input
 
@@ -60,6 +62,12 @@ def test_samples_keep_every_digit(tmp_path, values, datatype):
 def test_samples_that_would_change_are_refused(tmp_path, values, datatype):
     with pytest.raises(SetupError, match="input 'X'"):
         sample(tmp_path, values, datatype)
+
+
+@pytest.mark.parametrize(("values", "datatype"), [([1.23457e18], "INT64"), ([3.4e38], "BF16")])
+def test_so_are_the_rows_of_a_file_or_job(values, datatype):
+    with pytest.raises(InferError, match="input 'X'"):
+        _numbers(SimpleNamespace(name="X", datatype=datatype), values)
 
 
 def test_an_array_that_would_overflow_is_refused(tmp_path):

@@ -109,16 +109,23 @@ class GpuTensor(Tensor):
         return int(kind), device
 
 
+def wrapped(name: str, array: Array) -> Tensor:
+    """Around an array that the server made for this tensor alone, and so need not copy."""
+    tensor = object.__new__(Tensor)
+    tensor._name, tensor._array = name, array
+    return tensor
+
+
 def received(name: str, array: Array, gpu: int | None) -> Tensor:
     """Another model's output, on the GPU that its caller prefers if it can be there."""
     if gpu is None or array.dtype == object or not _gpu.exists(gpu):
-        return Tensor(name, array)
+        return wrapped(name, array)
     return GpuTensor(name, _gpu.upload(array, gpu))
 
 
 def snapshot(tensor: Tensor) -> Tensor:
     """A tensor that no later write to the model's array can change."""
-    return Tensor(tensor._name, tensor._array.copy())
+    return wrapped(tensor._name, tensor._array.copy())
 
 
 def _frozen_strings(array: Array) -> Array:

@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import AsyncIterable, Iterable, Mapping, Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from msgspec import Struct
 
-from inferbus.arrays import DTYPES, Array, to_array
+from inferbus.arrays import Array, exact_numbers, to_array
 from inferbus.description import Description, Port
 from inferbus.errors import InferError, invalid, quoted
 from inferbus.tensors import Shape, Tensor, join_strings
@@ -113,35 +111,10 @@ def _text(port: Port, value: object) -> bytes:
 
 
 def _numbers(port: Port, value: Any) -> Array:
-    dtype = DTYPES[port.datatype]
     try:
-        given = np.asarray(value)
-    except ValueError:
-        raise _misfit(port, value, "lists of equal length") from None
-    if given.dtype == dtype:
-        return given
-    if given.dtype.kind not in "biuf" and given.dtype != DTYPES["BF16"]:
-        raise _misfit(port, value, f"numbers that fit {port.datatype}")
-    if dtype.kind == "u" and given.dtype.kind == "f" and given is not value:
-        given = np.asarray(value, object)  # NumPy makes floats of a list that has numbers on both sides of 2**63
-    try:
-        with np.errstate(over="raise", invalid="raise"):
-            array = given.astype(dtype)
-        if dtype.kind not in "biu" or array.tolist() == given.tolist():
-            return array
-    except (FloatingPointError, OverflowError, ValueError):
-        pass
-    raise _misfit(port, value, _range_of(port.datatype))
-
-
-@cache
-def _range_of(datatype: str) -> str:
-    dtype = DTYPES[datatype]
-    if dtype.kind == "b":
-        return "true or false"
-    if dtype.kind in "iu":
-        return f"whole numbers from {np.iinfo(dtype).min} to {np.iinfo(dtype).max}"
-    return f"numbers up to {float(ml_dtypes.finfo(dtype).max):g}"  # type: ignore[no-untyped-call]
+        return exact_numbers(value, port.datatype)
+    except ValueError as expected:
+        raise _misfit(port, value, str(expected)) from None
 
 
 def _fitted(port: Port, shape: Shape) -> Shape:
