@@ -10,13 +10,18 @@ from redis import Redis as RedisClient
 
 from inferbus.errors import SetupError
 from inferbus.keys_required import STREAM
-from inferbus_cli.commands.access import warn_of_open_ports
+from inferbus.memory.pool import Pool
+from inferbus.tasks import poll_until
+from inferbus_cli.commands.access import following_keys, warn_of_open_ports
+from inferbus_cli.commands.brokers import joined
 from inferbus_cli.main import main
 from inferbus_cli.settings import GatewaySettings
+from inferbus_gateway.access.identity import ANYONE
 from inferbus_gateway.access.key_file import read_book
+from inferbus_gateway.access.key_mark import KeyMark
 from inferbus_gateway.access.keyring import Keyring
 from kit.keys import add_key, bearer
-from kit.processes import INFERBUS, Nats, Process, Redis, eventually, free_port, inferbus, is_listening
+from kit.processes import INFERBUS, PATIENCE_S, Nats, Process, Redis, eventually, free_port, inferbus, is_listening
 from kit.repository import add_python
 from kit.sequences import OLDEST
 from kit.server import Server, floats, json_request
@@ -132,6 +137,19 @@ def test_a_cluster_that_has_had_keys_stays_closed_until_its_operator_opens_it(tm
         assert closed.send("GET", "/v2", address=f"127.0.0.1:{port}").status == 503
         stack.enter_context(Nats(tmp_path, nats.port))
         eventually(lambda: closed.send("GET", "/v2", address=f"127.0.0.1:{port}").status == 401)
+
+
+async def test_an_open_gateway_that_has_lost_redis_learns_of_a_first_key_from_nats(nats, redis):
+    async with (
+        joined(settings := GatewaySettings(nats=nats.url, redis=redis.url), Pool()) as (bus, registry),
+        following_keys(settings, bus, registry) as tenancy,
+    ):
+        await poll_until(lambda: tenancy.keyring.is_known, PATIENCE_S)
+        assert tenancy.keyring.identify(None) is ANYONE
+        redis.stop()
+        await KeyMark(bus.link).set()
+        await poll_until(lambda: tenancy.keyring.is_closed, PATIENCE_S)
+        assert tenancy.keyring.is_closed
 
 
 @pytest.mark.parametrize(

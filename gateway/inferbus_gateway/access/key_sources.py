@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 POLL_S = 0.25
 FIRST_POLL_S = 0.02  # for NATS, while the gateway's start waits for it
-REMARK_S = 10  # how often a gateway makes sure that NATS still has the mark
+MARK_EVERY_S = 5  # how often a gateway makes sure that NATS agrees with Redis
 
 
 class KeySources:
@@ -85,15 +85,18 @@ class KeySources:
 
     async def follow_mark(self, mark: KeyMark, store: KeyStore, registry: "RedisRegistry") -> None:
         """A loop of its own, so that a silent NATS delays no revocation."""
-        marked_at, reported = -math.inf, False
+        set_at, read_at, reported = -math.inf, -math.inf, False
         while True:
             try:
                 if store.has_had_keys or ORDER in registry.catalog.orders:
-                    if time.monotonic() > marked_at + REMARK_S:
+                    if time.monotonic() > set_at + MARK_EVERY_S:
                         await mark.set()
-                        marked_at = time.monotonic()
-                elif not self._keyring.is_closed and not (self._keyring.is_known and self._redis_is_read):
-                    await self._read_mark(mark)
+                        set_at = time.monotonic()
+                elif not self._keyring.is_closed:
+                    is_unsure = not (self._keyring.is_known and self._redis_is_read)
+                    if is_unsure or time.monotonic() > read_at + MARK_EVERY_S:
+                        await self._read_mark(mark)
+                        read_at = time.monotonic()
                 reported = False
             except InferError as error:
                 if mark.link.connected and not reported:  # or else the link says so
@@ -103,7 +106,6 @@ class KeySources:
             await asyncio.sleep(FIRST_POLL_S if is_starting else POLL_S)
 
     async def _read_mark(self, mark: KeyMark) -> None:
-        """At the start, and whenever Redis cannot tell of a first key."""
         if await mark.is_set():
             self._owes_order = True
             self._close()
