@@ -95,6 +95,9 @@ class Front(Access, Common):
     max_queued_bytes: int = Field(
         0, ge=0, description="the most bytes of unanswered inputs for one model; 0 is a quarter of the tensor memory"
     )
+    max_total_queued_bytes: int = Field(
+        0, ge=0, description="the most bytes of all unanswered and arriving requests; 0 is the tensor memory"
+    )
     client_timeout_secs: float = Field(60, gt=0, description="how long a client may stall while it sends or reads")
     trust_peers: list[IPvAnyNetwork] = Field(
         [], description="a network, beyond loopback, that may load overrides and use shared memory; may be repeated"

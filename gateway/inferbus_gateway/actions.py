@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from contextlib import nullcontext
 
-from inferbus.errors import Code, InferError, quoted
+from inferbus.errors import Code, InferError, invalid, quoted
 from inferbus.registry import orders
 from inferbus.registry.base import Registry
 from inferbus_gateway.access import identity as may
@@ -14,6 +14,19 @@ from inferbus_gateway.live_settings import LiveSettings
 from inferbus_gateway.regions import RegionBook, Regions
 from inferbus_gateway.registrations import CUDA, SYSTEM, Registration
 from inferbus_gateway.trust import Peer
+
+MAX_OVERRIDE_FILES = 4096
+MAX_PATH_CHARS = 4096
+
+Overrides = tuple[str, dict[str, bytes]]  # a config, and files by their names
+
+
+def checked_overrides(config: str, files: dict[str, bytes]) -> Overrides:
+    if len(config) > orders.MAX_CONFIG_CHARS:
+        raise invalid(f"the config override has {len(config)} characters; the limit is {orders.MAX_CONFIG_CHARS}")
+    if len(files) > MAX_OVERRIDE_FILES or max(map(len, files), default=0) > MAX_PATH_CHARS:
+        raise invalid(f"a load takes up to {MAX_OVERRIDE_FILES} files, with names of up to {MAX_PATH_CHARS} characters")
+    return config, files
 
 
 class Actions:

@@ -11,11 +11,19 @@ from inferbus.tensors import Tensor, join_strings
 
 MAX_CLASSES = 1_000_000  # in one output, over all its rows
 
+_SCORES_PER_CLASS = 8  # that can be sorted in the time that one class takes to write
+
 
 def checked_class_count(output: str, count: object) -> int:
     if type(count) is not int or count < 0:
         raise invalid(f"output {quoted(output)} asks for {quoted(count)} classes; expected a whole number")
     return count
+
+
+def work_of(tensor: Tensor, count: int, batched: bool) -> int:
+    """As the bytes of JSON that take about as long to parse."""
+    scores = math.prod(tensor.shape)
+    return 2 * (scores + _SCORES_PER_CLASS * min(scores, count * math.prod(tensor.shape[:1] if batched else ())))
 
 
 def classify(tensor: Tensor, count: int, labels: Sequence[str], batched: bool) -> Tensor:

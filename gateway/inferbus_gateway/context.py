@@ -7,6 +7,7 @@ import re
 import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from sys import getsizeof
 from typing import TYPE_CHECKING, Protocol
 
 from inferbus.errors import Code, InferError, invalid, quoted
@@ -15,6 +16,8 @@ from inferbus.messages import PROTOCOL_PARAMETERS, Request, checked_parameters
 from inferbus_gateway.access.guard import AUTHORIZATION, Guard
 from inferbus_gateway.access.identity import ANYONE
 from inferbus_gateway.backlog import Backlog
+from inferbus_gateway.budget import Budget
+from inferbus_gateway.offload import Offload
 from inferbus_gateway.trust import Network, Peer
 
 if TYPE_CHECKING:
@@ -25,9 +28,16 @@ log = logging.getLogger(__name__)
 IDLE_S = 3600
 HOLD_AT_BYTES = 2**20  # of one stream's unsent responses, where its model is told to wait
 MAX_UNSENT_BYTES = 2**30  # of one connection's responses
+MAX_TEXT_BYTES = 8 * 2**20  # of a request's id, names and parameters
+COUNT_FROM_BYTES = 4096  # of a request that is still arriving; less is no more than its connection or stream takes
 
-_HEAVY_BYTES = 2**20
-_MARGIN_BYTES = 2**28
+# What one turn of the event loop may do for one request. At their worst, each takes some tens of milliseconds.
+QUICK_BYTES = 256 * 1024  # of JSON or protobuf to parse
+QUICK_OUTPUT_BYTES = 128 * 1024  # of tensors to write as JSON
+STEP_BYTES = 2 * 2**20  # to copy or send
+READ_STEP_S = 0.002  # for one read of a socket, of which the loop makes up to 32 in a row
+
+_ENTRY_BYTES = 128  # of the objects around a tensor or a parameter
 
 
 @dataclass(frozen=True)
@@ -41,7 +51,9 @@ class Limits:
 
     def checked_size(self, request: Request) -> int:
         """Text counts too, since it waits in memory beside the tensors."""
-        size = len(request.id) + sum(map(len, request.outputs)) if request.outputs else len(request.id)
+        size, text = 0, getsizeof(request.id) if request.id else 0
+        if request.outputs:
+            text += sum(map(getsizeof, request.outputs))
         if len(request.inputs) > self.tensors or len(request.outputs) > self.tensors:
             count = max(len(request.inputs), len(request.outputs))
             raise invalid(f"the request names {count} inputs or outputs; the limit, --max-tensors, is {self.tensors}")
@@ -50,18 +62,18 @@ class Limits:
                 raise invalid(
                     f"input {quoted(tensor.name)} has over {self.nesting} dimensions, the limit of --max-nesting"
                 )
-            size += len(tensor.name) + len(tensor.data)
+            size += len(tensor.data)
+            text += len(tensor.name) + _ENTRY_BYTES
         if request.parameters:
             for key, value in request.parameters.items():
-                size += len(key) + (len(value) if type(value) is str else 0)
-        return size
+                text += len(key) + (getsizeof(value) if type(value) is str else 0) + _ENTRY_BYTES
+        if text > MAX_TEXT_BYTES:
+            problem = f"the request's id, names and parameters take {text} bytes"
+            raise invalid(f"{problem}; the limit is {MAX_TEXT_BYTES}, so send long text as a BYTES input")
+        return size + text
 
 
 class Connection(Protocol):
-    @property
-    def buffered_bytes(self) -> int:
-        """Of requests that are not yet whole, outside the pool."""
-
     def close(self) -> None:
         """Finish answering, then close."""
 
@@ -73,6 +85,7 @@ class Connection(Protocol):
 class Context:
     pool: Pool
     limits: Limits
+    budget: Budget
     trusted_peers: Sequence[Network] = ()
     http_forwards: re.Pattern[str] | None = None  # the headers that become parameters
     grpc_forwards: re.Pattern[str] | None = None
@@ -83,17 +96,17 @@ class Context:
     connections: set[Connection] = field(default_factory=set)
     to_parse: Backlog = field(default_factory=Backlog)
     to_write: Backlog = field(default_factory=Backlog)
-    _heavy: set[Connection] = field(default_factory=set)
+    offload: Offload = field(default_factory=Offload)
 
-    def lack_of_room(self, connection: Connection) -> InferError | None:
-        """Ask as a connection's unfinished requests grow."""
-        if connection.buffered_bytes <= _HEAVY_BYTES:
-            return None
-        self._heavy = {each for each in self._heavy if each.buffered_bytes > _HEAVY_BYTES} | {connection}
-        limit = 2 * self.limits.request_bytes + _MARGIN_BYTES
-        if sum(each.buffered_bytes for each in self._heavy) <= limit:
-            return None
-        return InferError(Code.UNAVAILABLE, f"over {limit} bytes of requests are on their way here; retry later")
+
+def client_of(peer: Peer) -> str:
+    """Whose share a request takes. Without keys there is only its address to go by."""
+    return peer.identity.tenant or peer.host
+
+
+def body_too_large() -> InferError:
+    problem = f"the request has over {QUICK_BYTES} bytes"
+    return InferError(Code.RESOURCE_EXHAUSTED, f"{problem}, the limit for all but inference, jobs and loading a model")
 
 
 def peer_host(transport: asyncio.BaseTransport) -> str:

@@ -90,6 +90,7 @@ class Gateway:
         if self._metrics is not None:
             await self._metrics.resign()
         await tasks.end_loops(*self._loops)
+        self._context.offload.close()
 
     def own_figures(self) -> Figures:
         accounts = self.service.tenancy.accounts

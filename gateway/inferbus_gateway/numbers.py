@@ -33,7 +33,10 @@ UNPACKABLE = (struct.error, OverflowError, TypeError, KeyError, InferError)
 def pack_numbers(name: str, datatype: str, values: Sequence[Any]) -> bytes:
     packed = _packed(datatype, values)
     if packed is None:
-        culprit = next(value for value in values if _packed(datatype, [value]) is None)
+        while len(values) > 1:
+            first_half = values[: len(values) // 2]
+            values = first_half if _packed(datatype, first_half) is None else values[len(first_half) :]
+        culprit = values[0]
         raise invalid(f"input {quoted(name)} holds {quoted(culprit)}; {datatype} expects {_expected(datatype)}")
     if datatype == "BF16":
         return np.frombuffer(packed, np.float32).astype(DTYPES["BF16"]).tobytes()

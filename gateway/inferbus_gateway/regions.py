@@ -12,11 +12,13 @@ from inferbus.errors import Code, InferError, invalid, quoted
 from inferbus.memory.pool import SHARE_FROM_BYTES, Pool
 from inferbus.memory.segments import Shared
 from inferbus.tensors import Tensor
+from inferbus_gateway.context import STEP_BYTES
 from inferbus_gateway.cuda_regions import CudaMemory
 from inferbus_gateway.registrations import CUDA, Registration
 
 REGION = "shared_memory_region"
 MAX_REGIONS = 16384
+QUICK_REGION_BYTES = 16 * 2**20  # of one request, copied in a single turn of the event loop
 
 _FOLDER = "/dev/shm"
 
@@ -65,20 +67,40 @@ class Place(NamedTuple):
     start: int
     part: Part
 
-    def read(self, pool: Pool, tenant: str | None = None) -> memoryview | Shared:
-        size = self.part.size
-        data = pool.allocate(size, tenant) if size >= SHARE_FROM_BYTES else memoryview(bytearray(size))
-        self.memory.read_into(data.view() if isinstance(data, Shared) else data, self.start)
+    def read(self, pool: Pool, tenant: str) -> memoryview | Shared:
+        data, view = self._allocate(pool, tenant)
+        self.memory.read_into(view, self.start)
+        return data
+
+    async def read_in_steps(self, pool: Pool, tenant: str) -> memoryview | Shared:
+        data, view = self._allocate(pool, tenant)
+        for at in range(0, len(view), STEP_BYTES):
+            self.memory.read_into(view[at : at + STEP_BYTES], self.start + at)
+            await asyncio.sleep(0)
         return data
 
     def write(self, tensor: Tensor) -> None:
+        self.memory.write(self._fitting(tensor), self.start)
+
+    async def write_in_steps(self, tensor: Tensor) -> None:
+        view = self._fitting(tensor)
+        for at in range(0, len(view), STEP_BYTES):
+            self.memory.write(view[at : at + STEP_BYTES], self.start + at)
+            await asyncio.sleep(0)
+
+    def _allocate(self, pool: Pool, tenant: str) -> tuple[memoryview | Shared, memoryview]:
+        size = self.part.size
+        data = pool.allocate(size, tenant) if size >= SHARE_FROM_BYTES else memoryview(bytearray(size))
+        return data, data.view() if isinstance(data, Shared) else data
+
+    def _fitting(self, tensor: Tensor) -> memoryview:
         view = memoryview(tensor.view())
         if len(view) > self.part.size:
             raise invalid(
                 f"output {quoted(tensor.name)} has {len(view)} bytes; its shared_memory_byte_size in region "
                 f"{quoted(self.part.region)} allows {self.part.size}"
             )
-        self.memory.write(view, self.start)
+        return view
 
 
 class Regions:

@@ -6,24 +6,26 @@ from functools import partial
 
 from inferbus import tasks
 from inferbus.bus.base import Bus
-from inferbus.caller import Call, Caller, OnEnd
+from inferbus.caller import Caller, OnEnd
 from inferbus.errors import Code, InferError
 from inferbus.messages import Reply, Request, sequence_of
 from inferbus.registry.base import Registry
 from inferbus.registry.records import ModelRecord, State
-from inferbus.tensors import check_size
+from inferbus.tensors import Tensor, check_size
 from inferbus_gateway.access.auditor import Auditor
 from inferbus_gateway.access.identity import ANYONE
 from inferbus_gateway.access.tenancy import Handle, OnReply, Tenancy
 from inferbus_gateway.actions import Actions
 from inferbus_gateway.admission import Admission
-from inferbus_gateway.context import Context
+from inferbus_gateway.context import Context, client_of
 from inferbus_gateway.descriptions import Descriptions, parse_version
+from inferbus_gateway.intake import Intake
 from inferbus_gateway.live_settings import LiveSettings
 from inferbus_gateway.open_sequences import OpenSequences
+from inferbus_gateway.ordered_replies import OrderedReplies
 from inferbus_gateway.regions import Place
 from inferbus_gateway.trust import Peer
-from inferbus_gateway.wishes import Wishes, finish_reply
+from inferbus_gateway.wishes import Finishing, Wishes
 
 DEMAND_S = 60  # longer than an autoscaler takes to look
 
@@ -44,6 +46,7 @@ class Service(Descriptions):
         self.tenancy = tenancy
         self._pool = context.pool
         self._limits = context.limits
+        self._offload = context.offload
         self._admission = admission
         self.auditor = Auditor(registry)
         self.actions = Actions(registry, self.auditor, settings)
@@ -127,21 +130,39 @@ class Service(Descriptions):
         model: ModelRecord | None,
         on_done: OnReply,
         on_end: OnEnd | None,
-    ) -> Call:
+    ) -> Handle:
         if self._draining and not self._continues_sequence(request):
             raise InferError(Code.UNAVAILABLE, "this server is shutting down; retry on another")
         model = model or self._serving(request.model)
         if request.parameters and sequence_of(request) is not None:
             on_done = self._following_sequence(request, on_done)
-        if wishes.classes or wishes.sources or wishes.targets:
-            targets = self._use_regions(request, wishes, peer) if wishes.sources or wishes.targets else {}
-            on_done = partial(finish_reply, model, wishes.classes, targets, on_done)
-        leave = self._admission.enter(request.model, self._limits.checked_size(request))
+        client, replies = client_of(peer), None
+        if wishes.sources:
+            for tensor, place in self._sources(request, wishes, peer):
+                tensor.data = place.read(self._pool, peer.identity.tenant)
+        if wishes.classes or wishes.targets:
+            targets = {name: self.actions.regions_for(peer).locate(name, part) for name, part in wishes.targets.items()}
+            finishing = Finishing(model, wishes, targets, on_done)
+            slowly = partial(finishing.slowly, self._offload, client)
+            replies = OrderedReplies(finishing.is_quick, finishing.quickly, slowly)
+            on_done = replies.receive
+        leave = self._admission.enter(request.model, self._limits.checked_size(request), client)
         try:
-            return self._caller.call(request, on_done, partial(_call_both, leave, on_end) if on_end else leave)
+            call = self._caller.call(request, on_done, partial(_call_both, leave, on_end) if on_end else leave)
         except BaseException:
             leave(True)
             raise
+        if replies is None:
+            return call
+        replies.call = call
+        return replies
+
+    async def read_regions(self, intake: Intake, request: Request, wishes: Wishes, peer: Peer) -> None:
+        """Ahead of `infer`, for a request that `reads_much`."""
+        for tensor, place in self._sources(request, wishes, peer):
+            intake.count(place.part.size)
+            tensor.data = await place.read_in_steps(self._pool, peer.identity.tenant)
+        wishes.sources = {}
 
     async def drain(self, timeout_s: float) -> None:
         """Refuse new work, and see that what has been accepted gets an answer or an error."""
@@ -170,15 +191,12 @@ class Service(Descriptions):
 
         return note_and_pass_on
 
-    def _use_regions(self, request: Request, wishes: Wishes, peer: Peer) -> dict[str, Place]:
-        """Read the inputs that are in regions, and give the places of the outputs."""
-        regions = self.actions.regions_for(peer)
+    def _sources(self, request: Request, wishes: Wishes, peer: Peer) -> Iterator[tuple[Tensor, Place]]:
         for index, part in wishes.sources.items():
             tensor = request.inputs[index]
-            place = regions.locate(tensor.name, part)
+            place = self.actions.regions_for(peer).locate(tensor.name, part)
             check_size(tensor.name, tensor.datatype, tensor.shape, part.size)
-            tensor.data = place.read(self._pool)
-        return {name: regions.locate(name, part) for name, part in wishes.targets.items()}
+            yield tensor, place
 
 
 def _call_both(first: OnEnd, second: OnEnd, answered: bool) -> None:

@@ -21,7 +21,7 @@ with atheris.instrument_imports(include=["inferbus", "inferbus_gateway", "inferb
     from inferbus.memory.segments import Handle
     from inferbus.messages import Reply, Request
     from inferbus.tensors import Tensor, check_size
-    from inferbus_gateway.http.codec import decode_request, encode_response
+    from inferbus_gateway.http.codec import decode_request, outline_response, write_response
     from inferbus_gateway.http.generate import decode_prompt
 
 CONFIG = {"max_batch_size": 4, "input": [{"name": "X", "data_type": "TYPE_INT32", "dims": [-1, 2]}]}
@@ -43,7 +43,7 @@ def fuzz_http(data):
         wishes = decode_request(request, body, json_length, lambda _: CONFIG, 32)
         wire.pack_request(1, request, request.inputs)
         use(request.inputs)
-        encode_response("m", request.id, wishes, Reply(request.inputs))
+        write_response(outline_response("m", request.id, wishes, Reply(request.inputs))[0])
     with contextlib.suppress(InferError):
         decode_prompt(prompt := Request("m", []), body, CONFIG, 32)
         wire.pack_request(1, prompt, prompt.inputs)

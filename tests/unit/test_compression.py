@@ -1,11 +1,16 @@
 import gzip
+import random
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from inferbus.errors import InferError
-from inferbus_gateway.compression import best_encoding, deflate, inflate
+from inferbus_gateway.compression import best_encoding, deflate, deflate_in_steps, inflate_if_small, inflated_pieces
+
+
+def inflate(*arguments):
+    return b"".join(inflated_pieces(*arguments))
 
 
 @pytest.mark.parametrize(
@@ -33,6 +38,18 @@ def test_any_header_gives_an_encoding_that_it_names_or_none(accepted):
 def test_what_is_deflated_inflates_again_at_exactly_the_limit(parts, encoding):
     whole = b"".join(parts)
     assert inflate(b"".join(deflate(parts, encoding)), encoding, len(whole)) == whole
+
+
+async def test_a_large_body_deflates_and_inflates_in_steps():
+    whole = random.Random(1).randbytes(1_500_000) + bytes(3_000_000)
+    deflated = b"".join(await deflate_in_steps([whole[:7], b"", whole[7:]], "gzip"))
+    pieces = list(inflated_pieces(deflated, "gzip", len(whole)))
+    assert gzip.decompress(deflated) == b"".join(pieces) == whole
+    assert max(map(len, pieces)) <= 2**20
+
+
+def test_only_a_body_that_is_small_once_inflated_is_inflated_at_once():
+    assert [inflate_if_small(gzip.compress(bytes(size)), "gzip", 999, 100) for size in (100, 101)] == [bytes(100), None]
 
 
 @pytest.mark.parametrize(

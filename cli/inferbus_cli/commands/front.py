@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from inferbus import tasks
 from inferbus.bus.base import Bus
+from inferbus.bus.memory import MemoryBus
 from inferbus.memory.pool import Pool
 from inferbus.registry.base import Registry
 from inferbus_cli.commands.access import following_keys, tls_of, warn_of_open_ports
@@ -16,7 +17,8 @@ from inferbus_cli.compound_flags import read_metrics_config
 from inferbus_cli.settings import Front
 from inferbus_gateway.access.guard import Guard, grpc_restrictions, http_restrictions
 from inferbus_gateway.access.keyring import Keyring
-from inferbus_gateway.admission import Admission
+from inferbus_gateway.admission import NATS_COPIES, Admission
+from inferbus_gateway.budget import Budget
 from inferbus_gateway.context import Context, Limits
 from inferbus_gateway.gateway import Gateway
 from inferbus_gateway.live_settings import LiveSettings
@@ -44,7 +46,8 @@ async def listening(
         context = _context(settings, pool, tenancy.keyring)
         context.jobs = jobs
         queued_bytes = settings.max_queued_bytes or pool.limit_bytes // 4
-        admission = Admission(settings.max_queued_requests, queued_bytes, time.monotonic)
+        copies = 1 if isinstance(bus, MemoryBus) else NATS_COPIES
+        admission = Admission(settings.max_queued_requests, queued_bytes, context.budget, time.monotonic, copies)
         live = LiveSettings(registry, new_tracer(registry, settings.trace_options()))
         stack.push_async_callback(live.tracer.close)
         service = new_service(bus, registry, context, admission, live, min_workers, settings.strict_readiness, tenancy)
@@ -68,6 +71,7 @@ def _context(settings: Front, pool: Pool, keyring: Keyring) -> Context:
     return Context(
         pool,
         _limits(settings),
+        Budget(settings.max_total_queued_bytes or pool.limit_bytes),
         settings.trust_peers,
         http_forwards,
         grpc_forwards,

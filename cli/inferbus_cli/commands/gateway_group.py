@@ -59,9 +59,11 @@ def _of_one_member(settings: GatewaySettings, addresses: Mapping[str, Address]) 
     """Each has an equal share of the bounds that are the whole server's."""
     size, default_memory = settings.gateways, usable_memory_bytes() // 2
     queued_bytes = settings.max_queued_bytes or (settings.tensor_memory_bytes or default_memory) // 4
+    total_bytes = settings.max_total_queued_bytes or settings.tensor_memory_bytes or default_memory
     shares = {
         "max_queued_requests": max(1, settings.max_queued_requests // size),
         "max_queued_bytes": max(1, queued_bytes // size),
+        "max_total_queued_bytes": max(1, total_bytes // size),
         "tensor_memory_bytes": settings.tensor_memory_bytes or default_memory // size,
     }
     ports = {f"{protocol}_port": address.port for protocol, address in addresses.items()}

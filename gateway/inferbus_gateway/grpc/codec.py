@@ -1,6 +1,7 @@
 """Inference requests and responses as protobuf messages."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from google.protobuf.message import DecodeError
@@ -9,7 +10,10 @@ from inferbus.errors import Code, InferError, invalid, quoted
 from inferbus.messages import MAX_TENSORS, Parameters, Reply, Request, checked_parameters
 from inferbus.protos import Message
 from inferbus.tensors import Buffer, Shape, Tensor, check_declaration, join_strings
+from inferbus_gateway.context import STEP_BYTES
 from inferbus_gateway.descriptions import parse_version
+from inferbus_gateway.grpc.fields import RAW_OUTPUT, field_head
+from inferbus_gateway.intake import Body, Decoded
 from inferbus_gateway.numbers import pack_numbers
 from inferbus_gateway.regions import REGION, read_part
 from inferbus_gateway.wishes import Wishes
@@ -36,11 +40,13 @@ def parse_message(kind: Message, data: Buffer) -> Message:
         raise invalid(f"the call's {len(data)} bytes are not a {kind.DESCRIPTOR.name}") from None
 
 
-def decode_request(message: Message, timeout_s: float) -> tuple[Request, Wishes]:
-    entries, raw = message.inputs, message.raw_input_contents
+def decode_request(message: Message, timeout_s: float, cut_out: Sequence[Body] | None = None) -> Decoded:
+    """`cut_out` stands for the message's raw_input_contents."""
+    entries, raw = message.inputs, cut_out or message.raw_input_contents
     _check_count("inputs", len(entries))
     request = Request(message.model_name, [], parse_version(message.model_version), (), message.id, None, timeout_s)
     wishes, raw_used = Wishes(), 0
+    data: Body
     for entry in entries:
         name, datatype, shape = entry.name, entry.datatype, tuple(entry.shape[:])
         check_declaration(name, datatype, shape)
@@ -66,17 +72,23 @@ def decode_request(message: Message, timeout_s: float) -> tuple[Request, Wishes]
     return request, wishes
 
 
-def fill_response(message: Message, model: str, request_id: str, reply: Reply) -> None:
+def fill_response(message: Message, model: str, request_id: str, reply: Reply) -> list[Buffer]:
+    """Give the fields that must follow the message's own bytes: large outputs, which it would copy three times."""
     message.model_name, message.model_version, message.id = model, str(reply.version), request_id
     if reply.parameters:
         _fill_parameters(message.parameters, reply.parameters)
     size = 0
+    following: list[Buffer] = []
     for tensor in reply.outputs:
         size += len(tensor.data)
-        if size > MAX_RESPONSE_BYTES:
-            raise InferError(Code.RESOURCE_EXHAUSTED, "the outputs exceed the 2 GiB that gRPC can carry; use HTTP")
         message.outputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)
-        message.raw_output_contents.append(bytes(tensor.view()))
+        if size <= STEP_BYTES:
+            message.raw_output_contents.append(bytes(tensor.view()))
+        elif size <= MAX_RESPONSE_BYTES:
+            following += field_head(RAW_OUTPUT, len(tensor.data)), tensor.view()
+        else:
+            raise InferError(Code.RESOURCE_EXHAUSTED, "the outputs exceed the 2 GiB that gRPC can carry; use HTTP")
+    return following
 
 
 def _fill_parameters(target: Message, parameters: Parameters) -> None:

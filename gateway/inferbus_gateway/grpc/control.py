@@ -1,13 +1,27 @@
 """The gRPC methods that change the server. Each gives its response's fields."""
 
 from inferbus.errors import invalid, quoted
-from inferbus.protos import Message
+from inferbus.protos import Message, service_pb2
+from inferbus.tensors import Buffer
+from inferbus_gateway.actions import MAX_PATH_CHARS, Overrides, checked_overrides
 from inferbus_gateway.descriptions import Json
-from inferbus_gateway.grpc.codec import plain_parameters
+from inferbus_gateway.grpc.codec import parse_message, plain_parameters
 from inferbus_gateway.service import Service
 from inferbus_gateway.trust import Peer
 
 _LOG_VALUE_FIELDS = {bool: "bool_param", int: "uint32_param", str: "string_param"}
+
+
+def read_load(body: Buffer) -> tuple[str, Overrides]:
+    asked = parse_message(service_pb2.RepositoryModelLoadRequest, body)
+    files = plain_parameters(asked.parameters)
+    config = files.pop("config", "")
+    for key, value in [*files.items(), ("config", config)]:
+        if not isinstance(value, str if key == "config" else bytes):
+            raise invalid(f"parameter {quoted(key)} has the wrong type; config is a string, and a file is bytes")
+    if len(asked.model_name) > MAX_PATH_CHARS:
+        raise invalid(f"the model's name is {quoted(asked.model_name)}; expected that of a folder in the repository")
+    return asked.model_name, checked_overrides(config, files)
 
 
 class Control:
@@ -20,14 +34,6 @@ class Control:
 
     async def statistics(self, asked: Message, peer: Peer) -> Json:
         return await self._service.model_statistics(asked.name, asked.version, peer.identity)
-
-    async def load(self, asked: Message, peer: Peer) -> None:
-        files = plain_parameters(asked.parameters)
-        config = files.pop("config", "")
-        for key, value in [*files.items(), ("config", config)]:
-            if not isinstance(value, str if key == "config" else bytes):
-                raise invalid(f"parameter {quoted(key)} has the wrong type; config is a string, and a file is bytes")
-        await self._actions.load(asked.model_name, config, files, peer)
 
     async def unload(self, asked: Message, peer: Peer) -> None:
         with_dependents = bool(plain_parameters(asked.parameters).get("unload_dependents"))

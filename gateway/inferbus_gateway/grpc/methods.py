@@ -7,23 +7,25 @@ from functools import partial
 from google.protobuf import json_format
 
 from inferbus.errors import InferError
-from inferbus.messages import Reply
+from inferbus.messages import Reply, Request
 from inferbus.protos import Message, service_pb2
 from inferbus.tasks import spawn
-from inferbus.tensors import Buffer
 from inferbus_gateway.access import identity as may
 from inferbus_gateway.access.identity import ANYONE, Permission
-from inferbus_gateway.context import Context, forward_headers
+from inferbus_gateway.context import Context, body_too_large, forward_headers
 from inferbus_gateway.descriptions import Json
-from inferbus_gateway.grpc.codec import decode_request, fill_response, parse_message
-from inferbus_gateway.grpc.control import Control
+from inferbus_gateway.grpc.codec import fill_response, parse_message
+from inferbus_gateway.grpc.control import Control, read_load
 from inferbus_gateway.grpc.frames import Headers
-from inferbus_gateway.grpc.protocol import GrpcCall, Method
+from inferbus_gateway.grpc.protocol import BaseCall, GrpcCall, Method
+from inferbus_gateway.grpc.reading import read_quickly, read_slowly
 from inferbus_gateway.grpc.streams import InferStream
 from inferbus_gateway.grpc.transport import Receiver, Stream
+from inferbus_gateway.intake import Body, Intake, spawn_for
 from inferbus_gateway.registrations import CUDA, SYSTEM
 from inferbus_gateway.service import Service
 from inferbus_gateway.trust import Peer
+from inferbus_gateway.wishes import Wishes
 
 _Describe = Callable[[Message, Peer], Json | Awaitable[Json | None] | None]
 
@@ -40,6 +42,7 @@ class GrpcMethods:
         self.methods: dict[bytes, tuple[Permission, Method | None]] = {
             f"{_SERVICE}ModelInfer".encode(): (may.INFER, self._infer),
             _STREAM_PATH: (may.INFER, None),
+            f"{_SERVICE}RepositoryModelLoad".encode(): (may.LOAD, self._load),
             b"/grpc.health.v1.Health/Check": (may.PROBE, self._check),
         }
         for name, (permission, describe) in _descriptions(service).items():
@@ -55,22 +58,56 @@ class GrpcMethods:
             self._service.auditor.note_refusal(call, permission, "", error)
             call.fail(error)
             return call
-        return InferStream(self._context, self._service, stream, headers) if path == _STREAM_PATH else call
+        return (
+            InferStream(self._context, self._service, stream, headers, call.identity) if path == _STREAM_PATH else call
+        )
 
-    def _infer(self, call: GrpcCall, data: Buffer) -> None:
+    def _infer(self, call: GrpcCall, compressed: bool, body: Body) -> None:
         self._admit(call, call.headers, may.INFER)  # again, since a body may follow its headers at any time
-        message = parse_message(service_pb2.ModelInferRequest, data)
+        if decoded := read_quickly(call, compressed, body, self._screen):
+            self._submit(call, *decoded)
+        else:
+            call.go_on(self._infer_slowly(call, compressed, body))
+
+    async def _infer_slowly(self, call: GrpcCall, compressed: bool, body: Body) -> None:
+        self._submit(call, *await read_slowly(self._context, self._service, call, compressed, body, self._screen))
+
+    def _screen(self, call: BaseCall, message: Message) -> None:
         if call.identity is not ANYONE:
             self._service.tenancy.screen_message(call.identity, message.model_name)
-        request, wishes = decode_request(message, call.timeout_s)
+
+    def _submit(self, call: GrpcCall, request: Request, wishes: Wishes) -> None:
         if self._context.grpc_forwards:
             forward_headers(self._context.grpc_forwards, call.headers, request, call)
         answer = partial(_answer_inference, call, request.model, request.id)
         call.on_abandon = self._service.infer(request, wishes, call, answer).cancel
 
-    def _describe(self, name: str, permission: Permission, describe: _Describe, call: GrpcCall, data: Buffer) -> None:
+    def _load(self, call: GrpcCall, compressed: bool, body: Body) -> None:
+        async def load() -> None:
+            if (small := call.small_message(compressed, body)) is not None:
+                model, overrides = read_load(small)
+            else:
+                with Intake(self._context, call) as intake:
+                    whole = await intake.unpack(body, call.encoding if compressed else None)
+                    model, overrides = await intake.parse(len(whole), read_load, whole)
+            self._check_access(call, may.LOAD, model)
+            await self._service.actions.load(model, *overrides, call)
+            call.respond(b"")
+
+        spawn_for(load(), call.fail)
+
+    def _describe(
+        self, name: str, permission: Permission, describe: _Describe, call: GrpcCall, compressed: bool, body: Body
+    ) -> None:
+        if (data := call.small_message(compressed, body)) is None:
+            raise body_too_large()
         asked = parse_message(getattr(service_pb2, f"{name}Request"), data)
-        model = asked.name if name.startswith("Model") else getattr(asked, "model_name", "")
+        self._check_access(
+            call, permission, asked.name if name.startswith("Model") else getattr(asked, "model_name", "")
+        )
+        spawn(_answer_description(name, describe, call, asked))
+
+    def _check_access(self, call: GrpcCall, permission: Permission, model: str) -> None:
         try:
             self._admit(call, call.headers, permission)
             if model:
@@ -78,9 +115,8 @@ class GrpcMethods:
         except InferError as error:
             self._service.auditor.note_refusal(call, permission, model, error)
             raise
-        spawn(_answer_description(name, describe, call, asked))
 
-    def _check(self, call: GrpcCall, _: Buffer) -> None:
+    def _check(self, call: GrpcCall, _compressed: bool, _body: Body) -> None:
         call.respond(_SERVING if self._service.is_ready() else _NOT_SERVING)
 
 
@@ -89,8 +125,10 @@ def _answer_inference(call: GrpcCall, model: str, request_id: str, reply: Reply)
         call.fail(reply.error)
         return
     try:
-        fill_response(message := service_pb2.ModelInferResponse(), model, request_id, reply)
-        call.respond(message.SerializeToString())
+        if following := fill_response(message := service_pb2.ModelInferResponse(), model, request_id, reply):
+            call.respond_in_parts([message.SerializeToString(), *following])
+        else:
+            call.respond(message.SerializeToString())
     except Exception as error:
         call.fail(error)
 
@@ -116,7 +154,6 @@ def _descriptions(service: Service) -> dict[str, tuple[Permission, _Describe]]:
         "ModelConfig": (may.CONFIG, lambda asked, _: {"config": service.model_config(asked.name, asked.version)}),
         "ModelStatistics": (may.STATISTICS, control.statistics),
         "RepositoryIndex": (may.INDEX, control.index),
-        "RepositoryModelLoad": (may.LOAD, control.load),
         "RepositoryModelUnload": (may.UNLOAD, control.unload),
         "LogSettings": (may.LOGGING, control.log_settings),
         "TraceSetting": (may.TRACE, control.trace_settings),

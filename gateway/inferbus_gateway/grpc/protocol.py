@@ -2,25 +2,28 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from functools import lru_cache
+from typing import Any
 from urllib.parse import quote_from_bytes
 
 from inferbus.errors import Code, InferError, OverLimitError, invalid, quoted
+from inferbus.memory.segments import view_of
 from inferbus.messages import MAX_TIMEOUT_S
 from inferbus.tensors import Buffer
 from inferbus_gateway.access.identity import NOBODY
-from inferbus_gateway.compression import inflate, too_large
-from inferbus_gateway.context import MAX_UNSENT_BYTES, Context, as_infer_error
+from inferbus_gateway.compression import inflate_if_small
+from inferbus_gateway.context import COUNT_FROM_BYTES, MAX_UNSENT_BYTES, QUICK_BYTES, Context, as_infer_error
 from inferbus_gateway.grpc.frames import Headers, encode_headers, encode_quickly
+from inferbus_gateway.grpc.messages import PREFIX_BYTES, MessageReader
 from inferbus_gateway.grpc.transport import Stream
+from inferbus_gateway.intake import Body, spawn_for
 from inferbus_gateway.trust import require_trust
 
 MAX_STATUS_CHARS = 6000  # clients refuse metadata past 8 kB
 
-Method = Callable[["GrpcCall", Buffer], None]
+Method = Callable[["GrpcCall", bool, Body], None]  # given whether the message is compressed
 
-PREFIX_BYTES = 5
 _WORTH_COUNTING_BYTES = 64 * 1024
 _HEADERS = [(":status", "200"), ("content-type", "application/grpc"), ("grpc-accept-encoding", "identity,deflate,gzip")]
 RESPONSE_HEADERS = encode_headers(_HEADERS)
@@ -47,6 +50,17 @@ class BaseCall:
         header = self.headers.get(b"grpc-timeout")
         return self._context.limits.timeout_s if header is None else _parse_timeout(header)
 
+    @property
+    def encoding(self) -> str:
+        """Of the messages that are compressed."""
+        return self.headers.get(b"grpc-encoding", b"identity").decode("latin-1")
+
+    def small_message(self, compressed: bool, body: Body) -> Buffer | None:
+        """Inflated, unless it is too large to parse at once."""
+        if compressed:
+            return inflate_if_small(view_of(body), self.encoding, self._context.limits.inflated_bytes, QUICK_BYTES)
+        return view_of(body) if len(body) <= QUICK_BYTES else None
+
     def require_trust(self, action: str) -> None:
         require_trust(action, self.host, self.headers, self._context.trusted_peers)
 
@@ -56,25 +70,18 @@ class BaseCall:
         problem = f"over {MAX_UNSENT_BYTES} bytes of responses wait on this connection"
         return InferError(Code.RESOURCE_EXHAUSTED, f"{problem}; read faster, or send less at once")
 
-    def _unframed(self, body: Buffer) -> Buffer:
-        message = memoryview(body)[PREFIX_BYTES:]
-        if not body[0]:
-            return message
-        encoding = self.headers.get(b"grpc-encoding", b"identity").decode("latin-1")
-        return inflate(message, encoding, self._context.limits.inflated_bytes)
-
 
 class GrpcCall(BaseCall):
     """One request and one response."""
 
-    __slots__ = ("_buffered", "_method", "_parts", "on_abandon")
+    __slots__ = ("_first", "_method", "_reader", "on_abandon")
 
     def __init__(self, context: Context, method: Method | None, stream: Stream, headers: Headers) -> None:
         super().__init__(context, stream, headers)
         self.on_abandon: Callable[[], object] | None = None
         self._method = method
-        self._parts: list[bytes] = []
-        self._buffered = 0
+        self._first = b""  # most messages are small and come in one piece, so they need no reader
+        self._reader: MessageReader | None = None
 
     def respond(self, message: bytes) -> None:
         if error := self._too_much_unsent(len(message)):
@@ -83,34 +90,52 @@ class GrpcCall(BaseCall):
         self.on_abandon = None
         self._stream.connection.answer(self._stream, RESPONSE_HEADERS, framed(message), _ENCODED_OK)
 
+    def respond_in_parts(self, parts: list[Buffer]) -> None:
+        if error := self._too_much_unsent(sum(map(len, parts))):
+            self.fail(error)
+            return
+        self.on_abandon = None
+        self._stream.connection.begin(self._stream, RESPONSE_HEADERS)
+        for part in framed_parts(parts):
+            self._stream.connection.push(self._stream, part)
+        self._stream.connection.finish(self._stream, _ENCODED_OK)
+
+    def go_on(self, work: Coroutine[Any, Any, None]) -> None:
+        """Handle the rest in a task, which ends if the client leaves."""
+        self.on_abandon = spawn_for(work, self.fail).cancel
+
     def fail(self, error: Exception) -> None:
         self.on_abandon = None
-        self._take_parts()
+        self._forget_input()
         block = RESPONSE_HEADERS + status_trailers(as_infer_error(self.identity.shown(error)))
         self._stream.connection.answer(self._stream, block, b"", b"")
 
     def data_received(self, data: bytes) -> None:
-        connection, limit = self._stream.connection, self._context.limits.request_bytes
-        self._parts.append(data)
-        self._buffered += len(data)
-        connection.buffered_bytes += len(data)
-        size = max(self._buffered - PREFIX_BYTES, int.from_bytes(self._parts[0][1:PREFIX_BYTES]))
         if self._method is None:  # a streaming caller would wait for ever
             self.request_ended()
-        elif size > limit:
-            self.fail(too_large(f"{size} bytes", limit))
-        elif error := self._context.lack_of_room(connection):
-            self.fail(error)
+        elif self._reader is None and not self._first and self._is_one_small_message(data):
+            self._first = data
+            self._stream.connection.buffered_bytes += len(data)
+        else:
+            try:
+                self._read_more(data)
+            except InferError as error:
+                self.fail(error)
 
     def request_ended(self) -> None:
         try:
             if self._method is None:
                 name = quoted(self.headers.get(b":path", b"").decode("latin-1"))
                 raise InferError(Code.UNIMPLEMENTED, f"this server has no method {name}")
-            body = b"".join(self._take_parts())
-            if len(body) != PREFIX_BYTES + int.from_bytes(body[1:PREFIX_BYTES]):
-                raise invalid(f"the call carries {len(body)} bytes that are not one gRPC message")
-            self._method(self, self._unframed(body))
+            if first := self._first:
+                self._forget_input()
+                self._method(self, first[0] != 0, first[PREFIX_BYTES:])
+            elif (reader := self._reader) is not None and reader.whole and not reader.unfinished_bytes:
+                message = reader.take()
+                self._forget_input()
+                self._method(self, *message)
+            else:
+                raise _not_one_message()
         except Exception as error:
             self.fail(error)
 
@@ -121,19 +146,46 @@ class GrpcCall(BaseCall):
         """Its answer is on the way."""
 
     def abandoned(self) -> None:
-        self._take_parts()
+        self._forget_input()
         on_abandon, self.on_abandon = self.on_abandon, None
         if on_abandon is not None:
             on_abandon()
 
-    def _take_parts(self) -> list[bytes]:
-        self._stream.connection.buffered_bytes -= self._buffered
-        parts, self._parts, self._buffered = self._parts, [], 0
-        return parts
+    def _is_one_small_message(self, data: bytes) -> bool:
+        size = int.from_bytes(data[1:PREFIX_BYTES])
+        return len(data) == PREFIX_BYTES + size < COUNT_FROM_BYTES and size <= self._context.limits.request_bytes
+
+    def _read_more(self, data: bytes) -> None:
+        if not data:
+            return
+        if self._first or (self._reader is not None and self._reader.whole):
+            raise _not_one_message()
+        if self._reader is None:
+            self._reader = MessageReader(self._context, self._stream.connection, self)
+            self._stream.connection.buffered_bytes += 1  # until the call ends, even if its message has
+        self._reader.feed(data)
+        if len(self._reader.whole) > 1:
+            raise _not_one_message()
+
+    def _forget_input(self) -> None:
+        self._stream.connection.buffered_bytes -= len(self._first)
+        self._first = b""
+        if self._reader is not None:
+            self._stream.connection.buffered_bytes -= 1
+            self._reader.clear()
+            self._reader = None
+
+
+def _not_one_message() -> InferError:
+    return invalid("the call carries bytes that are not one gRPC message")
 
 
 def framed(message: bytes) -> bytes:
     return b"".join((b"\0", len(message).to_bytes(4), message))
+
+
+def framed_parts(parts: list[Buffer]) -> list[Buffer]:
+    return [b"\0" + sum(map(len, parts)).to_bytes(4), *filter(len, parts)]
 
 
 def status_trailers(error: InferError | None) -> bytes:

@@ -1,22 +1,32 @@
 """ModelStreamInfer: any number of requests and responses on one call."""
 
+import asyncio
+import time
 from collections import deque
+from collections.abc import Sequence
 from functools import partial
 
 from inferbus.errors import Code, InferError, invalid
 from inferbus.messages import Reply, Request
-from inferbus.protos import service_pb2
+from inferbus.protos import Message, service_pb2
+from inferbus.tasks import spawn
 from inferbus.tensors import Buffer
-from inferbus_gateway.access.identity import ANYONE, INFER
+from inferbus_gateway.access.identity import ANYONE, INFER, Identity
 from inferbus_gateway.access.tenancy import Handle
-from inferbus_gateway.compression import too_large
 from inferbus_gateway.context import HOLD_AT_BYTES, MAX_UNSENT_BYTES, Context, as_infer_error, forward_headers
 from inferbus_gateway.descriptions import is_decoupled
-from inferbus_gateway.grpc.codec import decode_request, fill_response, parse_message
+from inferbus_gateway.grpc.codec import fill_response
+from inferbus_gateway.grpc.fields import INFER_RESPONSE, field_head
 from inferbus_gateway.grpc.frames import Headers
-from inferbus_gateway.grpc.protocol import PREFIX_BYTES, RESPONSE_HEADERS, BaseCall, framed, status_trailers
+from inferbus_gateway.grpc.messages import MessageReader
+from inferbus_gateway.grpc.protocol import RESPONSE_HEADERS, BaseCall, framed, framed_parts, status_trailers
+from inferbus_gateway.grpc.reading import read_quickly, read_slowly
 from inferbus_gateway.grpc.transport import Stream
+from inferbus_gateway.intake import Body
 from inferbus_gateway.service import Service
+from inferbus_gateway.wishes import Wishes
+
+_STEP_S = 0.01  # of reading one stream's requests, before others have a turn
 
 
 class _Turn:
@@ -28,16 +38,20 @@ class _Turn:
         self.model = self.id = ""
         self.ordered, self.wants_empty_final = True, False
         self.call: Handle | None = None
-        self.withheld = b""
+        self.withheld: Sequence[Buffer] = ()
 
 
 class InferStream(BaseCall):
     """As in Triton, ordinary models answer in the order of the requests, and decoupled ones as they please."""
 
-    def __init__(self, context: Context, service: Service, stream: Stream, headers: Headers) -> None:
+    def __init__(
+        self, context: Context, service: Service, stream: Stream, headers: Headers, identity: Identity
+    ) -> None:
         super().__init__(context, stream, headers)
+        self.identity = identity
         self._service = service
-        self._unread = bytearray()
+        self._reader = MessageReader(context, stream.connection, self)
+        self._reading: asyncio.Task[None] | None = None  # what later messages wait for, so that they keep their order
         self._open: set[_Turn] = set()
         self._in_order: deque[_Turn] = deque()
         self._held: set[Handle] = set()
@@ -47,28 +61,19 @@ class InferStream(BaseCall):
         stream.connection.begin(stream, RESPONSE_HEADERS)
 
     def data_received(self, data: bytes) -> None:
-        unread, connection, limit = self._unread, self._stream.connection, self._context.limits.request_bytes
-        unread += data
-        connection.buffered_bytes += len(data)
-        while len(unread) >= PREFIX_BYTES:
-            end = PREFIX_BYTES + int.from_bytes(unread[1:PREFIX_BYTES])
-            if end - PREFIX_BYTES > limit:
-                self._end(too_large(f"{end - PREFIX_BYTES} bytes", limit))
-            elif len(unread) >= end:
-                message = unread[:end]
-                del unread[:end]
-                connection.buffered_bytes -= end
-                self._ask(memoryview(message))
-                continue
-            elif error := self._context.lack_of_room(connection):
-                self._end(error)
-            break
+        try:
+            self._reader.feed(data)
+        except InferError as error:
+            self._end(error)
+            return
+        if self._reading is None:
+            self._read_messages()
 
     def request_ended(self) -> None:
         self._asking = False
-        if self._unread:
-            self._end(invalid(f"the stream ends with {len(self._unread)} bytes that are not a whole message"))
-        elif not self._open:
+        if unfinished := self._reader.unfinished_bytes:
+            self._end(invalid(f"the stream ends with {unfinished} bytes that are not a whole message"))
+        elif self._is_idle():
             self._end(None)
 
     def drained(self) -> None:
@@ -76,47 +81,75 @@ class InferStream(BaseCall):
             self._held.pop().hold(False)
 
     def closing(self) -> None:
-        if not self._open:
+        if self._is_idle():
             self._end(InferError(Code.UNAVAILABLE, "this server is closing the connection; open a new stream"))
 
     def abandoned(self) -> None:
-        self._stream.connection.buffered_bytes -= len(self._unread)
-        self._unread.clear()
+        self._reader.clear()
+        if self._reading is not None:
+            self._reading.cancel()
         self._in_order.clear()
         turns, self._open = self._open, set()
         for turn in turns:
             if turn.call is not None:
                 turn.call.cancel()
 
-    def _ask(self, framed_message: Buffer) -> None:
+    def _is_idle(self) -> bool:
+        return not (self._open or self._reader.whole)
+
+    def _read_messages(self) -> None:
+        self._reading, whole = None, self._reader.whole
+        stop_at = time.monotonic() + _STEP_S if len(whole) > 1 else None
+        while whole and self._reading is None:
+            self._ask(*self._reader.take())
+            if stop_at and whole and self._reading is None and time.monotonic() > stop_at:
+                self._reading = spawn(self._read_later())
+
+    async def _read_later(self) -> None:
+        self._read_messages()
+
+    def _ask(self, compressed: bool, body: Body) -> None:
         try:
             self._context.grpc_guard.admit(self, self.headers, INFER)  # a stream may outlast its key
         except InferError as error:
             self._end(error)
             return
         self._open.add(turn := _Turn())
-        refusal = None
         try:
-            message = parse_message(service_pb2.ModelInferRequest, self._unframed(framed_message))
-            turn.model, turn.id = message.model_name, message.id
-            if self.identity is not ANYONE:
-                self._service.tenancy.screen_message(self.identity, turn.model)
-            request, wishes = decode_request(message, self.timeout_s)
-            self._prepare(turn, request)
-            turn.call = self._service.infer(request, wishes, self, partial(self._receive, turn))
+            if decoded := read_quickly(self, compressed, body, partial(self._note_names, turn)):
+                self._submit(turn, *decoded)
+            else:
+                self._reading = spawn(self._ask_slowly(turn, compressed, body))
         except Exception as error:
-            refusal = Reply.failure(as_infer_error(self.identity.shown(error)))
+            self._refuse(turn, error)
+
+    async def _ask_slowly(self, turn: _Turn, compressed: bool, body: Body) -> None:
+        try:
+            on_named = partial(self._note_names, turn)
+            self._submit(turn, *await read_slowly(self._context, self._service, self, compressed, body, on_named))
+        except Exception as error:
+            self._refuse(turn, error)
+        self._read_messages()
+
+    def _note_names(self, turn: _Turn, _call: BaseCall, message: Message) -> None:
+        turn.model, turn.id = message.model_name, message.id
+        if self.identity is not ANYONE:
+            self._service.tenancy.screen_message(self.identity, turn.model)
+
+    def _refuse(self, turn: _Turn, error: Exception) -> None:
         if turn.ordered:
             self._in_order.append(turn)
-        if refusal is not None:
-            self._receive(turn, refusal)
+        self._receive(turn, Reply.failure(as_infer_error(self.identity.shown(error))))
 
-    def _prepare(self, turn: _Turn, request: Request) -> None:
+    def _submit(self, turn: _Turn, request: Request, wishes: Wishes) -> None:
         request.streamed = is_decoupled(self._service.config_for(request))
         turn.ordered = not request.streamed
         turn.wants_empty_final = bool((request.parameters or {}).get("triton_enable_empty_final_response"))
         if self._context.grpc_forwards:
             forward_headers(self._context.grpc_forwards, self.headers, request, self)
+        turn.call = self._service.infer(request, wishes, self, partial(self._receive, turn))
+        if turn.ordered:
+            self._in_order.append(turn)
 
     def _receive(self, turn: _Turn, reply: Reply) -> None:
         if turn not in self._open:
@@ -136,13 +169,15 @@ class InferStream(BaseCall):
             return
         if turn.ordered:
             turn.withheld = _encode(turn, reply)
-            self._withheld_bytes += len(turn.withheld)
+            self._withheld_bytes += sum(map(len, turn.withheld))
             while self._in_order and (message := self._in_order[0].withheld):
                 self._in_order.popleft()
-                self._withheld_bytes -= len(message)
-                connection.push(stream, message)
+                for part in message:
+                    self._withheld_bytes -= len(part)
+                    connection.push(stream, part)
         elif not reply.bare or (reply.final and turn.wants_empty_final):
-            connection.push(stream, _encode(turn, reply))
+            for part in _encode(turn, reply):
+                connection.push(stream, part)
             if turn.call is not None and stream.backlog_bytes + len(stream.unsent) > HOLD_AT_BYTES:
                 self._held.add(turn.call)
                 turn.call.hold(True)
@@ -151,7 +186,7 @@ class InferStream(BaseCall):
             if turn.call is not None:  # its inputs no longer count towards any limit, so they must go
                 self._held.discard(turn.call)
                 turn.call = None
-            if not (self._open or self._asking):
+            if not self._asking and self._is_idle():
                 self._end(None)
 
     def _end(self, error: InferError | None) -> None:
@@ -159,16 +194,19 @@ class InferStream(BaseCall):
         self._stream.connection.finish(self._stream, status_trailers(error))
 
 
-def _encode(turn: _Turn, reply: Reply) -> bytes:
-    message = service_pb2.ModelStreamInferResponse()
+def _encode(turn: _Turn, reply: Reply) -> Sequence[Buffer]:
+    message, following = service_pb2.ModelStreamInferResponse(), []
     try:
         if reply.error is not None:
             raise reply.error
-        fill_response(message.infer_response, turn.model, turn.id, reply)
+        following = fill_response(message.infer_response, turn.model, turn.id, reply)
     except Exception as error:
         message.Clear()
         message.error_message = as_infer_error(error).message or "the model failed, and gave no reason"
         message.infer_response.id = turn.id
         error.__traceback__ = None
     message.infer_response.parameters["triton_final_response"].bool_param = reply.final
-    return framed(message.SerializeToString())
+    if not following:
+        return (framed(message.SerializeToString()),)
+    response = [message.infer_response.SerializeToString(), *following]
+    return framed_parts([field_head(INFER_RESPONSE, sum(map(len, response))), *response])

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Protocol, cast
 
-from inferbus_gateway.context import IDLE_S, Context, hang_up, peer_host
+from inferbus_gateway.context import IDLE_S, READ_STEP_S, Context, hang_up, peer_host
 from inferbus_gateway.grpc import frames as h2
 from inferbus_gateway.grpc.frames import Headers, ProtocolError, Reason, Setting
 
@@ -22,6 +22,7 @@ _OUR_SETTINGS = {
 }
 _WRITE_AT_BYTES = 2**20
 _MAX_UNREAD_BYTES = 64 * 2**20
+_LONG_READ_BYTES = 64 * 1024
 _NOT_HTTP2 = (
     b"HTTP/1.1 400 Bad Request\r\nConnection: close\r\n\r\nThis port serves gRPC; HTTP has a port of its own.\n"
 )
@@ -64,7 +65,7 @@ class Stream:
         self.uncredited = 0  # received, and not yet given back to the peer's window
         self.window = window  # what the peer will take
         self.unsent = memoryview(b"")
-        self.backlog: deque[bytes] | None = None  # messages that wait behind `unsent`
+        self.backlog: deque[bytes | memoryview] | None = None  # messages that wait behind `unsent`
         self.backlog_bytes = 0
         self.trailers = b""  # until they are given, the response is not whole
 
@@ -90,6 +91,7 @@ class Http2Connection(asyncio.Protocol):
         self._out: list[bytes | memoryview] = []
         self._out_bytes = 0
         self._write_paused = self._closing = self._took_data = False
+        self._yielding = False  # it has sent its share of this turn of the loop
         self._active_at = self._reading_at = time.monotonic()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -152,7 +154,7 @@ class Http2Connection(asyncio.Protocol):
         stream.backlog = deque()
         self._send_headers(stream.id, headers, h2.END_HEADERS)
 
-    def push(self, stream: Stream, message: bytes) -> None:
+    def push(self, stream: Stream, message: bytes | memoryview) -> None:
         if stream.backlog is not None and stream.id in self._streams:
             stream.backlog.append(message)
             stream.backlog_bytes += len(message)
@@ -178,6 +180,18 @@ class Http2Connection(asyncio.Protocol):
             self._say_goodbye(error.reason, str(error))
             self._flush()
             self._transport.close()
+            return
+        if len(data) >= _LONG_READ_BYTES and time.monotonic() - self._active_at > READ_STEP_S:
+            self._transport.pause_reading()
+            self._loop.call_soon(self._read_on)
+
+    def _read_on(self) -> None:
+        if not self._transport.is_closing():
+            self._transport.resume_reading()
+
+    def _send_on(self) -> None:
+        self._yielding = False
+        self._send_blocked()
 
     def _greet(self, data: bytes) -> bytes:
         if not data.startswith(h2.PREFACE):
@@ -293,7 +307,7 @@ class Http2Connection(asyncio.Protocol):
 
     def _send_blocked(self) -> None:
         for stream in list(self._blocked.values()):
-            if self._window <= 0 or self._write_paused:
+            if self._window <= 0 or self._write_paused or self._yielding:
                 return
             if self._blocked.pop(stream.id, None):  # it goes to the back if it is blocked again
                 self._send_data(stream)
@@ -304,7 +318,7 @@ class Http2Connection(asyncio.Protocol):
                 stream.unsent = memoryview(stream.backlog.popleft())
                 stream.backlog_bytes -= len(stream.unsent)
             size = min(len(stream.unsent), stream.window, self._window, self._frame_bytes)
-            if size <= 0 or self._write_paused:
+            if size <= 0 or self._write_paused or self._yielding:
                 self._blocked[stream.id] = stream
                 return
             self._send(h2.frame_head(h2.DATA, 0, stream.id, size))
@@ -355,6 +369,9 @@ class Http2Connection(asyncio.Protocol):
         self._out_bytes += len(data)
         if self._out_bytes >= _WRITE_AT_BYTES:
             self._flush()
+            if not self._yielding:
+                self._yielding = True
+                self._loop.call_soon(self._send_on)
 
     def _flush(self) -> None:
         out, self._out, self._out_bytes = self._out, [], 0

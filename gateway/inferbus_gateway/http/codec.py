@@ -13,13 +13,13 @@ from inferbus.errors import invalid, quoted
 from inferbus.memory.segments import Shared, view_of
 from inferbus.messages import MAX_TENSORS, Parameters, Reply, Request, checked_parameters
 from inferbus.tensors import Buffer, Tensor, check_declaration, join_strings
+from inferbus_gateway.context import QUICK_BYTES
 from inferbus_gateway.http.exchange import JSON_TYPE
 from inferbus_gateway.http.json_tensors import MAX_JSON_BYTES, encode_json, parse_leniently, read_data, written_data
+from inferbus_gateway.intake import Body, Decoded, worth_keeping
 from inferbus_gateway.numbers import UNPACKABLE, packer_of
 from inferbus_gateway.regions import REGION, read_part
 from inferbus_gateway.wishes import Wishes
-
-Body = Buffer | Shared
 
 _BINARY_SIZE = "binary_data_size"
 _BINARY_HEADERS = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
@@ -64,6 +64,22 @@ class InferResponse(Struct, omit_defaults=True):
 _decode = msgspec.json.Decoder(InferRequest).decode
 
 
+def is_quick(body: Body, json_length: bytes | None, config_of: Callable[[], Any]) -> bool:
+    """Whether there is little to parse, and the tensors can stay where they are."""
+    if len(body) <= QUICK_BYTES:
+        return True
+    if json_length is None or not isinstance(body, Shared):
+        return False
+    if length := _checked_json_length(json_length, len(body)):
+        return length <= QUICK_BYTES
+    return all(entry["data_type"] != "TYPE_STRING" for entry in config_of()["input"])
+
+
+def decode_apart(request: Request, body: Body, json_length: bytes | None, config: Any, nesting: int) -> Decoded:
+    """For another process, which has no configs and cannot fill in the caller's request."""
+    return request, decode_request(request, body, json_length, lambda _: config, nesting)
+
+
 def decode_request(
     request: Request, body: Body, json_length: bytes | None, config_of: Callable[[Request], Any], nesting: int
 ) -> Wishes:
@@ -75,6 +91,8 @@ def decode_request(
     if offset > MAX_JSON_BYTES:
         raise invalid(f"the request has {offset} bytes of JSON; the limit is {MAX_JSON_BYTES}, so use binary tensors")
     text = body if type(body) is bytes and offset == size else view_of(body)[:offset]
+    if type(body) is Shared and not worth_keeping(size, offset):
+        body = body.view()
     try:
         fields = _decode(text)
     except (ValueError, RecursionError, msgspec.DecodeError):
@@ -110,9 +128,11 @@ def decode_request(
     return wishes
 
 
-def encode_response(model: str, request_id: str, wishes: Wishes, reply: Reply) -> tuple[bytes, list[Buffer]]:
-    """Give the headers and the parts of the body."""
-    results, binary = [], []
+def outline_response(
+    model: str, request_id: str, wishes: Wishes, reply: Reply
+) -> tuple[InferResponse, list[Buffer], int]:
+    """Give a response with tensors in place of its lists, the binary outputs, and the bytes of those tensors."""
+    results, binary, json_bytes = [], [], 0
     for tensor in reply.outputs:
         if tensor.name in wishes.targets:
             results.append(ResponseOutput(tensor.name, tensor.datatype, tensor.shape))
@@ -122,8 +142,19 @@ def encode_response(model: str, request_id: str, wishes: Wishes, reply: Reply) -
             )
             binary.append(tensor.view())
         else:
-            results.append(ResponseOutput(tensor.name, tensor.datatype, tensor.shape, written_data(tensor)))
-    text = encode_json(InferResponse(model, str(reply.version), results, request_id, reply.parameters))
+            results.append(ResponseOutput(tensor.name, tensor.datatype, tensor.shape, tensor))
+            json_bytes += len(tensor.data)
+    return InferResponse(model, str(reply.version), results, request_id, reply.parameters), binary, json_bytes
+
+
+def write_response(outline: InferResponse) -> bytes:
+    for output in outline.outputs:
+        if output.data is not None:
+            output.data = written_data(output.data)
+    return encode_json(outline)
+
+
+def with_binary(text: bytes, binary: list[Buffer]) -> tuple[bytes, list[Buffer]]:
     return (_BINARY_HEADERS % len(text), [text, *binary]) if binary else (JSON_TYPE, [text])
 
 

@@ -10,10 +10,22 @@ from inferbus.errors import Code, InferError
 from inferbus.memory.pool import SHARE_FROM_BYTES
 from inferbus.memory.segments import Shared
 from inferbus.tensors import Buffer
+from inferbus_gateway.budget import Reservation
 from inferbus_gateway.compression import too_large
-from inferbus_gateway.context import IDLE_S, MAX_UNSENT_BYTES, Context, hang_up, peer_host
+from inferbus_gateway.context import (
+    COUNT_FROM_BYTES,
+    IDLE_S,
+    MAX_UNSENT_BYTES,
+    READ_STEP_S,
+    STEP_BYTES,
+    Context,
+    client_of,
+    hang_up,
+    peer_host,
+)
 from inferbus_gateway.http.exchange import JSON_LENGTH, STATUS_LINES, Exchange, Router, describe_error
 from inferbus_gateway.http.framing import ChunkedBody, Head, take_head
+from inferbus_gateway.http.outbox import Outbox
 
 MAX_READ_AHEAD_BYTES = 256 * 1024  # of pipelined requests; more than any one that is read this way
 LINGER_S = 5
@@ -38,6 +50,7 @@ class HttpConnection(asyncio.BufferedProtocol):
         self._unfilled: memoryview | None = None  # the rest of `_large`
         self._charge: Callable[[int], None] = lambda _: None
         self._chunked: ChunkedBody | None = None
+        self._reservation: Reservation | None = None  # for the body that is being read
         self._exchange: Exchange | None = None
         self._response: Sequence[Buffer] = ()  # to `_exchange`, until it is written
         self._refused = self._closing = self._write_paused = self._read_paused = False
@@ -47,12 +60,9 @@ class HttpConnection(asyncio.BufferedProtocol):
         self._arriving: tuple[int, float] | None = None  # which request was seen unfinished, and since when
         self._requests = 0
 
-    @property
-    def buffered_bytes(self) -> int:
-        return len(self._chunked.body) if self._chunked else 0
-
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._outbox = Outbox(self._transport, self._outbox_emptied)
         self.peer_host = peer_host(transport)
         self.context.connections.add(self)
 
@@ -60,6 +70,7 @@ class HttpConnection(asyncio.BufferedProtocol):
         self.context.connections.discard(self)
         exchange, self._exchange = self._exchange, None
         self._forget_input()
+        self._outbox.close()
         if exchange is not None:
             exchange.abandon()
 
@@ -69,7 +80,7 @@ class HttpConnection(asyncio.BufferedProtocol):
             hang_up(self._transport)
 
     def check_progress(self) -> None:
-        unwritten, now, limits = self._transport.get_write_buffer_size(), time.monotonic(), self.context.limits
+        unwritten, now, limits = self._unwritten_bytes(), time.monotonic(), self.context.limits
         if (self._reads, unwritten) != self._progress or (self._exchange is not None and not unwritten):
             self._progress, self._progressed_at = (self._reads, unwritten), now
         if unwritten or self._exchange is not None or not (self._head or self._unread):
@@ -87,10 +98,12 @@ class HttpConnection(asyncio.BufferedProtocol):
 
     def pause_writing(self) -> None:
         self._write_paused = True
+        self._outbox.pause(True)
         self._tell_of_pressure()
 
     def resume_writing(self) -> None:
         self._write_paused = False
+        self._outbox.pause(False)
         self._tell_of_pressure()
         self.context.to_parse.add(self._catch_up)
 
@@ -112,9 +125,8 @@ class HttpConnection(asyncio.BufferedProtocol):
                 self.context.to_parse.hurry(self._catch_up)
             else:  # at once, or the next read of a large body could not go to shared memory
                 self._read_request()
-        if len(self._unread) > MAX_READ_AHEAD_BYTES and not self._read_paused:
-            self._read_paused = True
-            self._transport.pause_reading()
+        if len(self._unread) > MAX_READ_AHEAD_BYTES:
+            self._pause_reading()
 
     def respond(self, exchange: Exchange, status: int, headers: bytes, body: Sequence[Buffer]) -> None:
         if exchange is not self._exchange or self._response:
@@ -124,25 +136,44 @@ class HttpConnection(asyncio.BufferedProtocol):
         self._response = (start,) if head.method == b"HEAD" else (start, *body)
         if length < _JOIN_BELOW_BYTES:
             self._response = (b"".join(self._response),)
+        elif length > STEP_BYTES:
+            self._outbox.add(self._response)
+            self._response = (b"",)
+            return
         self.context.to_write.hurry(self._write_response)
 
-    def push(self, exchange: Exchange, data: bytes) -> None:
-        if exchange is self._exchange and not self._transport.is_closing():
-            if self._transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
-                self._transport.abort()
-            else:
-                self._transport.write(data)
+    def push(self, exchange: Exchange, parts: Sequence[bytes]) -> None:
+        if exchange is not self._exchange or self._transport.is_closing():
+            return
+        if self._unwritten_bytes() > MAX_UNSENT_BYTES:
+            self._transport.abort()
+        elif self._outbox.size or sum(map(len, parts)) > STEP_BYTES:
+            self._outbox.add(parts)
+            self._tell_of_pressure()
+        else:
+            self._transport.write(b"".join(parts))
 
     def end_stream(self, exchange: Exchange) -> None:
-        if exchange is self._exchange and not exchange.head.knows_chunks:
-            hang_up(self._transport)
-        elif exchange is self._exchange:
-            self._response = (b"0\r\n\r\n",)
-            self._write_response()
+        if exchange is self._exchange:
+            self._closing |= not exchange.head.knows_chunks
+            self._response = (b"0\r\n\r\n" if exchange.head.knows_chunks else b"",)
+            if not self._outbox.size:
+                self._write_response()
+
+    def _unwritten_bytes(self) -> int:
+        return self._transport.get_write_buffer_size() + self._outbox.size
+
+    def _outbox_emptied(self) -> None:
+        self._write_response() if self._response else self._tell_of_pressure()
 
     def _tell_of_pressure(self) -> None:
         if self._exchange is not None and self._exchange.on_pressure is not None:
-            self._exchange.on_pressure(self._write_paused)
+            self._exchange.on_pressure(self._write_paused or self._outbox.size > 0)
+
+    def _pause_reading(self) -> None:
+        if not self._read_paused:
+            self._read_paused = True
+            self._transport.pause_reading()
 
     def _write_response(self) -> None:
         exchange, response = self._exchange, self._response
@@ -202,6 +233,8 @@ class HttpConnection(asyncio.BufferedProtocol):
         exchange = Exchange(self, head, b"")
         if head.chunked or head.length >= SHARE_FROM_BYTES:
             self._screen(exchange)
+        if head.chunked or head.length >= COUNT_FROM_BYTES:
+            self._reservation = Reservation(self.context.budget, client_of(exchange))
         if head.chunked:
             self._chunked = ChunkedBody()
         elif head.length >= SHARE_FROM_BYTES:
@@ -220,20 +253,34 @@ class HttpConnection(asyncio.BufferedProtocol):
     def _take_body(self, head: Head) -> Buffer | Shared | None:
         body: Buffer | Shared | None = None
         if self._large is not None:
+            arrived = len(self._large) - len(self._unfilled or b"")
             if not self._unfilled:
                 body, self._large, self._unfilled = self._large, None, None
         elif self._chunked is not None:
-            whole, size = self._chunked.take(self._unread), len(self._chunked.body)
-            if size > self.context.limits.request_bytes:
-                raise too_large(f"at least {size} bytes", self.context.limits.request_bytes)
-            if error := self.context.lack_of_room(self):
-                raise error
+            whole, arrived = self._take_chunks(self._chunked), len(self._chunked.body)
+            if arrived > self.context.limits.request_bytes:
+                raise too_large(f"at least {arrived} bytes", self.context.limits.request_bytes)
             if whole:
                 body, self._chunked = memoryview(self._chunked.body), None
-        elif len(self._unread) >= head.length:
+        elif (arrived := len(self._unread)) >= head.length:
             body = bytes(self._unread[: head.length])
             del self._unread[: head.length]
+        if self._reservation is not None:
+            self._reservation.resize(arrived) if body is None else self._end_reservation()
         return body
+
+    def _take_chunks(self, chunked: ChunkedBody) -> bool:
+        began_at = time.monotonic()
+        whole = chunked.take(self._unread)
+        if not whole and time.monotonic() - began_at > READ_STEP_S and not self._read_paused:  # tiny chunks
+            self._pause_reading()
+            self.context.to_parse.add(self._catch_up)
+        return whole
+
+    def _end_reservation(self) -> None:
+        if self._reservation is not None:
+            self._reservation.resize(0)
+            self._reservation = None
 
     def _refuse(self, error: InferError, status: int | None = None) -> None:
         """Answer a request that cannot be read. Nothing after it can be either."""
@@ -249,4 +296,5 @@ class HttpConnection(asyncio.BufferedProtocol):
 
     def _forget_input(self) -> None:
         self._unread.clear()
+        self._end_reservation()
         self._head = self._usual_head = self._large = self._unfilled = self._chunked = None

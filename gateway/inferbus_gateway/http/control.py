@@ -11,7 +11,9 @@ import msgspec
 from msgspec import Meta, Struct, field
 
 from inferbus.errors import invalid, quoted
-from inferbus.memory.segments import view_of
+from inferbus.tensors import Buffer
+from inferbus_gateway.actions import Overrides, checked_overrides
+from inferbus_gateway.context import body_too_large
 from inferbus_gateway.descriptions import Json
 from inferbus_gateway.http.exchange import Exchange
 from inferbus_gateway.http.json_tensors import parse_object
@@ -60,11 +62,12 @@ class Control:
         return self._service.repository_index(read_body(exchange, IndexRequest).ready, exchange.identity)
 
     def load(self, exchange: Exchange, model: str) -> Awaitable[None]:
-        parameters = read_body(exchange, LoadRequest).parameters
-        config = parameters.pop("config", "")
-        return self._actions.load(
-            model, config, {key: _decoded(key, text) for key, text in parameters.items()}, exchange
-        )
+        parsing = exchange.parsed_body(_read_overrides)
+
+        async def load() -> None:
+            await self._actions.load(model, *await parsing, exchange)
+
+        return load()
 
     def unload(self, exchange: Exchange, model: str) -> Awaitable[None]:
         with_dependents = read_body(exchange, UnloadRequest).parameters.get("unload_dependents", False)
@@ -96,11 +99,23 @@ class Control:
 
 
 def read_body(exchange: Exchange, kind: type[T]) -> T:
-    body = view_of(exchange.inflated_body()) if exchange.head.method == b"POST" else b""
+    body = exchange.small_body() if exchange.head.method == b"POST" else b""
+    if body is None:
+        raise body_too_large()
+    return parse_body(kind, body)
+
+
+def parse_body(kind: type[T], body: Buffer) -> T:
     try:
         return msgspec.convert(parse_object(body) if len(body) else {}, kind)
     except msgspec.ValidationError as error:
         raise invalid(f"the body does not fit this address: {error}") from None
+
+
+def _read_overrides(body: Buffer) -> Overrides:
+    parameters = parse_body(LoadRequest, body).parameters
+    config = parameters.pop("config", "")
+    return checked_overrides(config, {key: _decoded(key, text) for key, text in parameters.items()})
 
 
 def _decoded(key: str, text: str) -> bytes:

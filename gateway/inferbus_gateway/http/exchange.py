@@ -1,23 +1,26 @@
 """One HTTP request as a route sees it, and the statuses of its errors."""
 
 import math
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from http import HTTPStatus
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from inferbus.errors import Code, OverLimitError
 from inferbus.memory.segments import Shared, view_of
 from inferbus.tasks import spawn
 from inferbus.tensors import Buffer
 from inferbus_gateway.access.identity import NOBODY
-from inferbus_gateway.compression import inflate
-from inferbus_gateway.context import as_infer_error
+from inferbus_gateway.compression import inflate_if_small
+from inferbus_gateway.context import QUICK_BYTES, as_infer_error
 from inferbus_gateway.http.framing import Head
 from inferbus_gateway.http.json_tensors import encode_json
+from inferbus_gateway.intake import Body, Intake, spawn_for
 from inferbus_gateway.trust import require_trust
 
 if TYPE_CHECKING:
     from inferbus_gateway.http.connection import HttpConnection
+
+T = TypeVar("T")
 
 JSON_LENGTH = b"inference-header-content-length"
 JSON_TYPE = b"Content-Type: application/json\r\n"
@@ -75,13 +78,18 @@ class Exchange:
 
         spawn(answer())
 
+    def go_on(self, work: Coroutine[Any, Any, None]) -> None:
+        """Handle the rest in a task, which ends if the client leaves."""
+        self.on_abandon = spawn_for(work, self.fail).cancel
+
     def begin_stream(self, headers: bytes) -> None:
         framing = b"Transfer-Encoding: chunked\r\n" + self.head.connection_header
         start = STATUS_LINES[200] + headers + (framing if self.head.knows_chunks else b"Connection: close\r\n")
-        self._connection.push(self, start + b"\r\n")
+        self._connection.push(self, (start, b"\r\n"))
 
-    def push(self, data: bytes) -> None:
-        self._connection.push(self, b"%x\r\n%s\r\n" % (len(data), data) if self.head.knows_chunks else data)
+    def push(self, *parts: bytes) -> None:
+        chunk = (b"%x\r\n" % sum(map(len, parts)), *parts, b"\r\n") if self.head.knows_chunks else parts
+        self._connection.push(self, chunk)
 
     def end_stream(self) -> None:
         self.on_abandon = self.on_pressure = None
@@ -92,11 +100,33 @@ class Exchange:
         if on_abandon is not None:
             on_abandon()
 
-    def inflated_body(self) -> Buffer | Shared:
-        encoding, body = self.head.headers.get(b"content-encoding", b"identity").decode("latin-1").lower(), self.body
-        if encoding == "identity":
-            return body
-        return inflate(view_of(body), encoding, self._connection.context.limits.inflated_bytes)
+    @property
+    def encoding(self) -> str | None:
+        encoding = self.head.headers.get(b"content-encoding", b"identity").decode("latin-1").lower()
+        return None if encoding == "identity" else encoding
+
+    def small_body(self, small_bytes: int = QUICK_BYTES) -> Buffer | None:
+        """The body, inflated, unless it is larger than this."""
+        if (encoding := self.encoding) is None:
+            return view_of(self.body) if len(self.body) <= small_bytes else None
+        limit_bytes = self._connection.context.limits.inflated_bytes
+        return inflate_if_small(view_of(self.body), encoding, limit_bytes, small_bytes)
+
+    def intake(self) -> Intake:
+        return Intake(self._connection.context, self)
+
+    def parsed_body(self, parse: Callable[[Buffer], T], small_bytes: int = QUICK_BYTES) -> Awaitable[T]:
+        """Of any size. `parse` must be importable, and give few objects and little text."""
+        small = self.small_body(small_bytes)
+
+        async def parsed(body: Body) -> T:
+            if small is not None:
+                return parse(small)
+            with self.intake() as intake:
+                body = await intake.unpack(body, self.encoding)
+                return await intake.parse(len(body), parse, body)
+
+        return parsed(self.body)
 
     def require_trust(self, action: str) -> None:
         require_trust(action, self.host, self.head.headers, self._connection.context.trusted_peers)

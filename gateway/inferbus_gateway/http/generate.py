@@ -1,6 +1,7 @@
 """Triton's generate endpoints: flat JSON in, and flat JSON or server-sent events out."""
 
 import math
+from abc import ABC, abstractmethod
 from http import HTTPStatus
 from typing import Any
 
@@ -10,16 +11,19 @@ from inferbus.datatypes import from_config_type
 from inferbus.errors import invalid, quoted
 from inferbus.messages import Reply, Request, checked_parameters
 from inferbus.tensors import Buffer, Tensor
-from inferbus_gateway.context import as_infer_error
+from inferbus_gateway.context import QUICK_OUTPUT_BYTES, as_infer_error, client_of
 from inferbus_gateway.http.exchange import JSON_TYPE, Exchange
 from inferbus_gateway.http.json_tensors import encode_json, flattened, parse_object, read_data, written_data
+from inferbus_gateway.intake import Decoded
+from inferbus_gateway.offload import Offload
+from inferbus_gateway.wishes import Wishes
 
 _EVENT_HEADERS = (
     b"Content-Type: text/event-stream; charset=utf-8\r\nCache-Control: no-cache\r\nX-Accel-Buffering: no\r\n"
 )
 
 
-def decode_prompt(request: Request, body: Buffer, config: dict[str, Any], nesting: int) -> None:
+def decode_prompt(request: Request, body: Buffer, config: dict[str, Any], nesting: int) -> Decoded:
     """Keys that name inputs become tensors, and the others parameters."""
     fields, inputs = parse_object(body), {entry["name"]: entry for entry in config["input"]}
     if "parameters" not in inputs and isinstance(fields.get("parameters"), dict):
@@ -40,61 +44,83 @@ def decode_prompt(request: Request, body: Buffer, config: dict[str, Any], nestin
         else:
             parameters[key] = value
     request.parameters = checked_parameters(parameters) or None
+    return request, Wishes()
 
 
-class OneAnswer:
-    """A decoupled model may answer too, if it gives exactly one response."""
+class Form(ABC):
+    """Turns a call's replies into JSON, and sends that in its own way."""
 
-    def __init__(self, exchange: Exchange, request: Request) -> None:
+    def __init__(self, exchange: Exchange, request: Request, offload: Offload) -> None:
         self._exchange = exchange
         self._model, self._id = request.model, request.id
-        self._body = b""
+        self._offload = offload
 
-    def receive(self, reply: Reply) -> None:
+    def is_quick(self, reply: Reply) -> bool:
+        return _size(reply) <= QUICK_OUTPUT_BYTES
+
+    def quickly(self, reply: Reply) -> None:
         try:
             if reply.error is not None:
                 raise reply.error
-            if not reply.bare:
-                if self._body:
-                    raise invalid(f"model {quoted(self._model)} gave several responses; call generate_stream instead")
-                self._body = _encode(self._model, self._id, reply)
-            if reply.final and not self._body:
-                raise invalid(f"model {quoted(self._model)} gave no response; generate_stream allows that")
+            self._send(b"" if reply.bare else _encode(self._model, self._id, reply), reply.final)
         except Exception as error:
-            self._exchange.abandon()
-            self._exchange.fail(error)
-            return
-        if reply.final:
+            self._fail(error, reply.final)
+
+    async def slowly(self, reply: Reply) -> None:
+        try:
+            client, answer = client_of(self._exchange), Reply(reply.outputs, reply.version, parameters=reply.parameters)
+            self._send(
+                await self._offload.run(client, _size(reply), _encode, self._model, self._id, answer), reply.final
+            )
+        except Exception as error:
+            self._fail(error, reply.final)
+
+    @abstractmethod
+    def _send(self, text: bytes, final: bool) -> None: ...
+
+    def _fail(self, error: Exception, final: bool) -> None:
+        self._exchange.abandon()
+        self._exchange.fail(error)
+
+
+class OneAnswer(Form):
+    """A decoupled model may answer too, if it gives exactly one response."""
+
+    _body = b""
+
+    def _send(self, text: bytes, final: bool) -> None:
+        if text and self._body:
+            raise invalid(f"model {quoted(self._model)} gave several responses; call generate_stream instead")
+        self._body = text or self._body
+        if final and not self._body:
+            raise invalid(f"model {quoted(self._model)} gave no response; generate_stream allows that")
+        if final:
             self._exchange.respond(HTTPStatus.OK, JSON_TYPE, [self._body])
 
 
-class Events:
+class Events(Form):
     """An error before the first event is a status; after it, an event."""
 
-    def __init__(self, exchange: Exchange, request: Request) -> None:
-        self._exchange = exchange
-        self._model, self._id = request.model, request.id
-        self._begun = False
+    _begun = False
 
-    def receive(self, reply: Reply) -> None:
-        exchange = self._exchange
-        try:
-            if reply.error is not None:
-                raise reply.error
-            event = b"" if reply.bare else _encode(self._model, self._id, reply)
-        except Exception as error:
-            if not self._begun:
-                exchange.abandon()
-                exchange.fail(error)
-                return
-            event = encode_json({"error": as_infer_error(error).message})
-        if not self._begun and (event or reply.final):
+    def _send(self, text: bytes, final: bool) -> None:
+        if not self._begun and (text or final):
             self._begun = True
-            exchange.begin_stream(_EVENT_HEADERS)
-        if event:
-            exchange.push(b"data: %s\n\n" % event)
-        if reply.final:
-            exchange.end_stream()
+            self._exchange.begin_stream(_EVENT_HEADERS)
+        if text:
+            self._exchange.push(b"data: ", text, b"\n\n")
+        if final:
+            self._exchange.end_stream()
+
+    def _fail(self, error: Exception, final: bool) -> None:
+        if self._begun:
+            self._send(encode_json({"error": as_infer_error(error).message}), final)
+        else:
+            super()._fail(error, final)
+
+
+def _size(reply: Reply) -> int:
+    return sum([len(tensor.data) for tensor in reply.outputs])
 
 
 def _tensor(name: str, datatype: str, dims: list[int], value: object, nesting: int) -> Tensor:

@@ -1,16 +1,25 @@
 """The HTTP routes that run a model."""
 
-import asyncio
 from functools import partial
 
-from inferbus.memory.segments import view_of
 from inferbus.messages import Reply, Request
-from inferbus_gateway.compression import best_encoding, deflate
-from inferbus_gateway.context import Context, forward_headers
-from inferbus_gateway.descriptions import is_decoupled, parse_version
-from inferbus_gateway.http.codec import decode_request, encode_response
+from inferbus.tensors import Buffer
+from inferbus_gateway.compression import best_encoding, deflate, deflate_in_steps
+from inferbus_gateway.context import QUICK_BYTES, QUICK_OUTPUT_BYTES, Context, client_of, forward_headers
+from inferbus_gateway.descriptions import Json, is_decoupled, parse_version
+from inferbus_gateway.http.codec import (
+    InferResponse,
+    decode_apart,
+    decode_request,
+    is_quick,
+    outline_response,
+    with_binary,
+    write_response,
+)
 from inferbus_gateway.http.exchange import JSON_LENGTH, Exchange
-from inferbus_gateway.http.generate import Events, OneAnswer, decode_prompt
+from inferbus_gateway.http.generate import Form, decode_prompt
+from inferbus_gateway.intake import Body
+from inferbus_gateway.ordered_replies import OrderedReplies
 from inferbus_gateway.service import Service
 from inferbus_gateway.wishes import Wishes
 
@@ -27,39 +36,96 @@ class Inference:
             self._service.tenancy.screen(exchange.identity, model)
         service, context, headers = self._service, self._context, exchange.head.headers
         request = Request(model, [], parse_version(version) if version else None, timeout_s=context.limits.timeout_s)
-        body = exchange.inflated_body() if b"content-encoding" in headers else exchange.body
-        wishes = decode_request(request, body, headers.get(JSON_LENGTH), service.config_for, context.limits.nesting)
-        if context.http_forwards:
-            forward_headers(context.http_forwards, headers, request, exchange)
-        answer = partial(_answer, exchange, model, request.id, wishes)
-        exchange.on_abandon = service.infer(request, wishes, exchange, answer).cancel
+        body: Body | None = exchange.body
+        json_length = headers.get(JSON_LENGTH)
+        if b"content-encoding" in headers and exchange.encoding is not None:
+            body = exchange.small_body()
+        elif len(exchange.body) > QUICK_BYTES:
+            body = body if is_quick(exchange.body, json_length, partial(service.config_for, request)) else None
+        if body is None:
+            exchange.go_on(self._read_slowly(exchange, request, exchange.body))
+            return
+        wishes = decode_request(request, body, json_length, service.config_for, context.limits.nesting)
+        if wishes.sources and wishes.reads_much():
+            request.inputs = []
+            exchange.go_on(self._read_slowly(exchange, request, exchange.body))
+        else:
+            self._submit(exchange, request, wishes)
 
-    def generate(self, form: type[OneAnswer | Events], exchange: Exchange, model: str, version: str) -> None:
+    def generate(self, form: type[Form], exchange: Exchange, model: str, version: str) -> None:
         if exchange.identity.was_over_limit:
             self._service.tenancy.screen(exchange.identity, model)
         request = Request(model, [], parse_version(version), timeout_s=self._context.limits.timeout_s)
         config = self._service.config_for(request)
         request.streamed = is_decoupled(config)
-        decode_prompt(request, view_of(exchange.inflated_body()), config, self._context.limits.nesting)
+        if (body := exchange.small_body()) is None:
+            exchange.go_on(self._read_prompt_slowly(form, exchange, request, config, exchange.body))
+        else:
+            self._submit_prompt(form, exchange, *decode_prompt(request, body, config, self._context.limits.nesting))
+
+    async def _read_slowly(self, exchange: Exchange, request: Request, body: Body) -> None:
+        json_length, nesting = exchange.head.headers.get(JSON_LENGTH), self._context.limits.nesting
+        config = self._service.config_for(request) if json_length and not json_length.strip(b"0") else None
+        with exchange.intake() as intake:
+            body = await intake.unpack(body, exchange.encoding)
+            if is_quick(body, json_length, lambda: config):
+                wishes = decode_request(request, body, json_length, lambda _: config, nesting)
+            else:
+                request, wishes = await intake.decode(
+                    len(body), decode_apart, request, body, json_length, config, nesting
+                )
+            await self._service.read_regions(intake, request, wishes, exchange)
+        self._submit(exchange, request, wishes)
+
+    async def _read_prompt_slowly(
+        self, form: type[Form], exchange: Exchange, request: Request, config: Json, body: Body
+    ) -> None:
+        with exchange.intake() as intake:
+            body = await intake.unpack(body, exchange.encoding)
+            decoded = await intake.decode(len(body), decode_prompt, request, body, config, self._context.limits.nesting)
+        self._submit_prompt(form, exchange, *decoded)
+
+    def _submit(self, exchange: Exchange, request: Request, wishes: Wishes) -> None:
         if self._context.http_forwards:
             forward_headers(self._context.http_forwards, exchange.head.headers, request, exchange)
-        call = self._service.infer(request, Wishes(), exchange, form(exchange, request).receive)
-        exchange.on_abandon, exchange.on_pressure = call.cancel, call.hold
+        answer = partial(self._answer, exchange, request.model, request.id, wishes)
+        exchange.on_abandon = self._service.infer(request, wishes, exchange, answer).cancel
+
+    def _submit_prompt(self, form: type[Form], exchange: Exchange, request: Request, wishes: Wishes) -> None:
+        if self._context.http_forwards:
+            forward_headers(self._context.http_forwards, exchange.head.headers, request, exchange)
+        writer = form(exchange, request, self._context.offload)
+        replies = OrderedReplies(writer.is_quick, writer.quickly, writer.slowly)
+        replies.call = self._service.infer(request, wishes, exchange, replies.receive)
+        exchange.on_abandon, exchange.on_pressure = replies.cancel, replies.hold
+
+    def _answer(self, exchange: Exchange, model: str, request_id: str, wishes: Wishes, reply: Reply) -> None:
+        if reply.error is not None:
+            exchange.fail(reply.error)
+            return
+        try:
+            outline, binary, json_bytes = outline_response(model, request_id, wishes, reply)
+            if json_bytes > QUICK_OUTPUT_BYTES:
+                exchange.go_on(self._answer_slowly(exchange, outline, binary, json_bytes))
+            else:
+                _respond(exchange, write_response(outline), binary)
+        except Exception as error:
+            exchange.fail(error)
+
+    async def _answer_slowly(self, exchange: Exchange, outline: InferResponse, binary: list[Buffer], size: int) -> None:
+        _respond(exchange, await self._context.offload.run(client_of(exchange), size, write_response, outline), binary)
 
 
-def _answer(exchange: Exchange, model: str, request_id: str, wishes: Wishes, reply: Reply) -> None:
-    if reply.error is not None:
-        exchange.fail(reply.error)
-        return
-    try:
-        headers, body = encode_response(model, request_id, wishes, reply)
-    except Exception as error:
-        exchange.fail(error)
-        return
+def _respond(exchange: Exchange, text: bytes, binary: list[Buffer]) -> None:
+    headers, body = with_binary(text, binary)
     if (accepted := exchange.head.headers.get(b"accept-encoding")) and (encoding := best_encoding(accepted)):
         headers += b"Content-Encoding: %s\r\nVary: Accept-Encoding\r\n" % encoding.encode()
         if sum(map(len, body)) >= _DEFLATE_ON_THREAD_BYTES:
-            exchange.respond_later(headers, asyncio.to_thread(deflate, body, encoding))
+            exchange.go_on(_respond_deflated(exchange, headers, body, encoding))
             return
         body = deflate(body, encoding)
     exchange.respond(200, headers, body)
+
+
+async def _respond_deflated(exchange: Exchange, headers: bytes, body: list[Buffer], encoding: str) -> None:
+    exchange.respond(200, headers, await deflate_in_steps(body, encoding))

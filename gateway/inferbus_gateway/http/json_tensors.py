@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from typing import Any
 
 import msgspec
@@ -12,14 +13,18 @@ from inferbus_gateway.numbers import pack_numbers, unpack_numbers
 
 MAX_JSON_BYTES = 256 * 2**20  # parsed, JSON takes ten times its size
 
+_STEP_BYTES = 2**20  # a list of numbers takes up to 32 times its tensor's size
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+
 encode_json = msgspec.json.Encoder().encode
 
 
 def parse_leniently(text: Buffer) -> Any:
     """Triton's clients write NaN and Infinity, and editors a byte order mark, which strict JSON lacks."""
     try:
-        value = json.loads(bytes(text).decode("utf-8-sig"))
-        json.dumps(value, ensure_ascii=False).encode()  # no half of a surrogate pair may get further
+        value = json.loads(decoded := str(text, "utf-8-sig"))
+        if _SURROGATE.search(decoded):
+            json.dumps(value, ensure_ascii=False).encode()  # no half of a pair may get further
     except (ValueError, RecursionError) as error:
         raise invalid(f"the body is not valid JSON: {error}") from None
     return value
@@ -66,8 +71,16 @@ def written_data(tensor: Tensor) -> object:
             raise invalid(
                 f"output {quoted(tensor.name)} is not UTF-8, so JSON cannot carry it; ask for it with binary_data"
             ) from None
+    if len(tensor.data) <= _STEP_BYTES:
+        return msgspec.Raw(_written_numbers(tensor))
+    view = memoryview(tensor.view())
+    steps = (Tensor("", tensor.datatype, (), view[at : at + _STEP_BYTES]) for at in range(0, len(view), _STEP_BYTES))
+    return msgspec.Raw(b"[%s]" % b",".join(_written_numbers(step)[1:-1] for step in steps))
+
+
+def _written_numbers(tensor: Tensor) -> bytes:
     values = unpack_numbers(tensor)
     text = encode_json(values)
     if b"null" in text:  # strict JSON's word for NaN and the infinities
         text = json.dumps(values, separators=(",", ":")).encode()
-    return msgspec.Raw(text)
+    return text

@@ -177,6 +177,6 @@ def _description(describe: Callable[..., object]) -> _Handler:
 def _as_json(act: Callable[..., object]) -> _Handler:
     async def render(result: object) -> list[bytes]:
         result = await result if inspect.isawaitable(result) else result
-        return [b"" if result is None else encode_json(result)]
+        return [b"" if result is None else result if isinstance(result, bytes) else encode_json(result)]
 
     return lambda exchange, *arguments: exchange.respond_later(JSON_TYPE, render(act(exchange, *arguments)))
