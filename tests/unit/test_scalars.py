@@ -3,9 +3,12 @@
 import numpy as np
 import pytest
 import torch
-from onnx import TensorProto, helper
+from hypothesis import given
+from hypothesis import strategies as st
+from onnx import TensorProto, helper, numpy_helper
 
 from inferbus.errors import InferError, LoadError
+from inferbus_workers.backends.onnx_ranks import inputs_of_unknown_rank
 from kit.backends import started
 from kit.repository import tensor
 from kit.server import floats
@@ -64,6 +67,15 @@ def test_one_value_goes_in_as_a_scalar_and_a_scalar_comes_out_as_one_value(tmp_p
 def test_an_onnx_input_of_unknown_rank_keeps_its_dimensions(tmp_path):
     run = started("onnxruntime", picker(tmp_path, index=None), PICKS)
     assert run({"X": floats([1, 2], [3, 4]), "I": np.array([1])})[0]["row"] == [[3, 4]]
+
+
+@given(st.lists(st.none() | st.lists(st.integers(1, 300), max_size=2), max_size=4), st.integers(0, 20_000))
+def test_ranks_are_read_past_any_weights(tmp_path_factory, shapes, weights):
+    inputs = [helper.make_tensor_value_info(f"é{n}", TensorProto.FLOAT, shape) for n, shape in enumerate(shapes)]
+    graph = helper.make_graph([], "graph", inputs, [], [numpy_helper.from_array(np.ones(weights), "W")])
+    file = tmp_path_factory.getbasetemp() / "ranks.onnx"
+    file.write_bytes(helper.make_model(graph, model_version=2**40).SerializeToString())
+    assert inputs_of_unknown_rank(str(file)) == {f"é{n}" for n, shape in enumerate(shapes) if shape is None}
 
 
 def test_a_scalar_cannot_be_given_several_values(tmp_path):

@@ -1,29 +1,46 @@
-"""Tells an ONNX input of unknown rank from a scalar, which the runtime reports alike. It needs no `onnx` package."""
+"""Tells an ONNX input of unknown rank from a scalar, which the runtime reports alike.
+
+A model's process has no protobuf library, and one would copy all the weights only to pass over them.
+"""
 
 import mmap
-from typing import Any
+from collections.abc import Iterator
 
-# The way from a model to its inputs' shapes, by the field numbers of onnx.proto. All other fields are passed over.
-_FIELDS = {
-    "Model": "field { name: 'graph' number: 7 type_name: 'Graph' }",
-    "Graph": "field { name: 'input' number: 11 type_name: 'Value' label: LABEL_REPEATED }",
-    "Value": "field { name: 'name' number: 1 type: TYPE_STRING } field { name: 'type' number: 2 type_name: 'Type' }",
-    "Type": "field { name: 'tensor_type' number: 1 type_name: 'Tensor' }",
-    "Tensor": "field { name: 'shape' number: 2 type: TYPE_BYTES }",
-}
+Span = tuple[int, int]  # where a message begins and ends
+
+# The field numbers of onnx.proto.
+_GRAPH, _INPUT, _NAME, _TYPE, _TENSOR_TYPE, _SHAPE = 7, 11, 1, 2, 1, 2
+_VARINT, _DELIMITED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}
 
 
 def inputs_of_unknown_rank(file: str) -> set[str]:
-    """A file in the runtime's own format is taken to have none, as every file is by Triton."""
-    # Only the few models that have such an input pay for these imports.
-    from google.protobuf import descriptor_pb2, message, message_factory, text_format
-
-    schema = "name: 'ranks' " + "".join(f"message_type {{ name: '{name}' {body} }}" for name, body in _FIELDS.items())
-    classes: Any = message_factory.GetMessages([text_format.Parse(schema, descriptor_pb2.FileDescriptorProto())])
-    with open(file, "rb") as source, mmap.mmap(source.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
-        try:
-            with memoryview(mapped) as content:
-                model = classes["Model"].FromString(content)
-        except message.DecodeError:
+    """For a file that the runtime has loaded. One in its own format is taken to have none, as by Triton."""
+    with open(file, "rb") as source, mmap.mmap(source.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        if data[4:8] == b"ORTM":
             return set()
-    return {value.name for value in model.graph.input if not value.type.tensor_type.HasField("shape")}
+        return {
+            data[start:end].decode()
+            for value in _find(data, (0, len(data)), _GRAPH, _INPUT)
+            if not any(_find(data, value, _TYPE, _TENSOR_TYPE, _SHAPE))
+            for start, end in _find(data, value, _NAME)
+        }
+
+
+def _find(data: mmap.mmap, message: Span, field: int, *inner: int) -> Iterator[Span]:
+    at, end = message
+    while at < end:
+        tag, at = _varint(data, at)
+        if tag & 7 == _DELIMITED:
+            length, start = _varint(data, at)
+            at = start + length
+            if tag >> 3 == field:
+                yield from _find(data, (start, at), *inner) if inner else [(start, at)]
+        else:
+            at = _varint(data, at)[1] if tag & 7 == _VARINT else at + _FIXED_BYTES.get(tag & 7, 0)
+
+
+def _varint(data: mmap.mmap, at: int) -> tuple[int, int]:
+    value = shift = 0
+    while data[at] & 0x80:
+        value, shift, at = value | (data[at] & 0x7F) << shift, shift + 7, at + 1
+    return value | data[at] << shift, at + 1
