@@ -27,6 +27,7 @@ def padding(parameters, scheduler="dynamic_batching {}"):
         ({PAD: "S"}, "names 'S'"),
         ({PAD: "X", TRIM: "X"}, "trim names 'X'"),
         ({PAD: "X=zero"}, "'X=zero'; expected inputs"),
+        ({PAD: "X=1e60"}, "fills 'X' with 1e.60; expected numbers up to"),
         ({PAD: "X", MAX_WASTE: "nan"}, "expected 0 or more"),
     ],
 )

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
+from inferbus.arrays import exact_numbers
 from inferbus.config.parameters import ParameterError, number, read_parameter
+from inferbus.datatypes import from_config_type
 from inferbus.errors import quoted
 from inferbus_workers.backends.base import Config, model_dims
 
@@ -37,6 +39,12 @@ def read_padding(config: Config) -> Padding | None:
             raise ParameterError(
                 key, f"names {quoted(stray[0])}; expected tensors with a dimension of -1: {list(known)}"
             )
+    for tensor in (tensor for tensor in config["input"] if tensor["name"] in fills):
+        try:
+            exact_numbers(fills[tensor["name"]], from_config_type(tensor["data_type"]))
+        except ValueError as expected:
+            problem = f"fills {quoted(tensor['name'])} with {fills[tensor['name']]:g}; expected {expected}"
+            raise ParameterError(PAD, problem) from None
     max_waste = read_parameter(config, MAX_WASTE, DEFAULT_MAX_WASTE, number(), "0 or more, such as 0.1")
     return Padding(fills, {name: inputs[name] for name in fills}, {name: outputs[name] for name in trimmed}, max_waste)
 
@@ -52,4 +60,6 @@ def _entries(text: str) -> list[str]:
 
 def _fills(text: str) -> dict[str, float]:
     pairs = [entry.partition("=") for entry in _entries(text)]
-    return {name.strip(): float(fill or 0) for name, _, fill in pairs}
+    return {
+        name.strip(): int(fill) if fill.strip().lstrip("-").isdecimal() else float(fill or 0) for name, _, fill in pairs
+    }
