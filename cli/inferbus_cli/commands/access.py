@@ -17,7 +17,6 @@ from inferbus_cli.access_settings import Access
 from inferbus_cli.commands.addresses import addresses_of
 from inferbus_cli.settings import Front
 from inferbus_gateway.access.accounts import Accounts
-from inferbus_gateway.access.key_mark import KeyMark
 from inferbus_gateway.access.key_sources import POLL_S, KeySources
 from inferbus_gateway.access.key_store import KeyStore
 from inferbus_gateway.access.keyring import Keyring
@@ -56,8 +55,10 @@ async def following_keys(settings: Access, bus: Bus, registry: Registry) -> Asyn
         if redis is None:
             keyring.open()
         else:
+            from inferbus_gateway.access.key_mark import KeyMark  # `serve` loads no NATS client
+
             await sources.read_redis(store := KeyStore(redis), redis)
-            mark = KeyMark(cast("NatsBus", bus).link)
+            mark = KeyMark(cast("NatsBus", bus).storage_link)
             following = sources.follow_redis(store, redis), sources.follow_mark(mark, store, redis), limiter.run()
             loops += map(tasks.spawn, following)
         yield Tenancy(keyring, accounts, limiter)

@@ -14,13 +14,13 @@ from typing import TYPE_CHECKING
 from inferbus.errors import InferError, SetupError
 from inferbus.keys_required import ORDER
 from inferbus_gateway.access.key_file import read_book
-from inferbus_gateway.access.key_mark import KeyMark
 from inferbus_gateway.access.key_store import KeyStore
 from inferbus_gateway.access.keyring import Keyring
 from inferbus_gateway.access.records import Book, Quota
 
-if TYPE_CHECKING:  # `serve` loads no Redis client
+if TYPE_CHECKING:  # `serve` loads no client of NATS or Redis
     from inferbus.registry.redis import RedisRegistry
+    from inferbus_gateway.access.key_mark import KeyMark
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +83,7 @@ class KeySources:
                     "`inferbus keys create`, or go without with `inferbus keys open` and a restart"
                 )
 
-    async def follow_mark(self, mark: KeyMark, store: KeyStore, registry: "RedisRegistry") -> None:
+    async def follow_mark(self, mark: "KeyMark", store: KeyStore, registry: "RedisRegistry") -> None:
         """A loop of its own, so that a silent NATS delays no revocation."""
         set_at, read_at, reported = -math.inf, -math.inf, False
         while True:
@@ -105,7 +105,7 @@ class KeySources:
             is_starting = not self._keyring.is_known and self._redis_is_read and not reported
             await asyncio.sleep(FIRST_POLL_S if is_starting else POLL_S)
 
-    async def _read_mark(self, mark: KeyMark) -> None:
+    async def _read_mark(self, mark: "KeyMark") -> None:
         if await mark.is_set():
             self._owes_order = True
             self._close()
