@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import secrets
 import tempfile
 from collections.abc import Iterable, Mapping
@@ -23,9 +24,15 @@ def nats_users(producers: Iterable[str]) -> list[str]:
 
 
 def nats_config(
-    passwords: Mapping[str, str], store: Path, *, storage_key: str, sync_each_write: bool, listen: str = ""
+    passwords: Mapping[str, str],
+    store: Path,
+    *,
+    storage_key: str,
+    sync_each_write: bool,
+    listen: str = "",
+    store_limit_variable: str = "",
 ) -> str:
-    """JSON, which nats-server reads as it does its own format."""
+    """JSON, which nats-server reads as it does its own format. Only the name of a variable is not JSON."""
     _adopt_default_account(store)
     _check_storage_key(store, storage_key)
     jetstream = {"store_dir": str(store)}
@@ -33,8 +40,11 @@ def nats_config(
         jetstream["key"] = storage_key
     if sync_each_write:
         jetstream["sync_interval"] = "always"
+    if store_limit_variable:
+        jetstream["max_file_store"] = f"${store_limit_variable}"
     options = {"accounts": accounts(passwords), "jetstream": jetstream} | ({"listen": listen} if listen else {})
-    return json.dumps(options, indent=1, ensure_ascii=False)
+    text = json.dumps(options, indent=1, ensure_ascii=False)
+    return re.sub(r'(?m)^( *"max_file_store": )"(.*)"', r"\1\2", text)
 
 
 def redis_config(password: str) -> str:

@@ -18,6 +18,7 @@ from inferbus.errors import SetupError
 from inferbus.host import usable_cores
 from inferbus_cli.broker_configs import kept_secret, kept_storage_key, nats_config, nats_users, new_secret, redis_config
 from inferbus_cli.data_dir import DataDir, syncs_each_write
+from inferbus_cli.nats_store import LIMIT_VARIABLE, NatsStore
 from inferbus_cli.settings import LOOPBACK, UpSettings
 from inferbus_cli.supervisor import Program
 
@@ -131,12 +132,24 @@ def _nats(executable: str, settings: UpSettings, folder: Path, data: Path | None
         for user in nats_users(settings.producer)
     }
     key = kept_storage_key(Path(settings.storage_key_file).expanduser()) if settings.storage_key_file else ""
-    store, syncs = (data or folder) / "jetstream", bool(data) and syncs_each_write(executable)
-    config.write_text(nats_config(passwords, store, storage_key=key, sync_each_write=syncs, listen=address))
+    store, is_recent = (data or folder) / "jetstream", syncs_each_write(executable)
+    config.write_text(
+        nats_config(
+            passwords,
+            store,
+            storage_key=key,
+            sync_each_write=is_recent and bool(data),
+            listen=address,
+            store_limit_variable=LIMIT_VARIABLE,
+        )
+    )
     # Go's idle threads spin, and here the cores are shared with the models.
     environment = {"GOMAXPROCS": str(max(1, usable_cores() // 4))} | dict(os.environ)
-    program = Program("nats-server", [executable, "--config", str(config)], environment, folder / "nats.log")
     urls = {user: f"nats://{user}:{quote(password, safe='')}@{address}" for user, password in passwords.items()}
+    disk, command = NatsStore(store, urls[OPERATOR], may_lock_up=not is_recent), [executable, "--config", str(config)]
+    program = Program(
+        "nats-server", command, environment, folder / "nats.log", new_variables=disk.variables, watch=disk.watch
+    )
     return LocalBroker(program, settings.nats_port, urls[OPERATOR], urls)
 
 

@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
+import os
 import socket
 import subprocess
 import time
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,6 +32,8 @@ class Program:
     log_file: Path | None = None  # for a program whose output matters only if it fails
     new_input: Callable[[], socket.socket] | None = None  # called for each start
     descriptors: Sequence[int] = ()  # that it inherits
+    new_variables: Callable[[], Mapping[str, str]] = dict  # called for each start, and added to its environment
+    watch: "Callable[[subprocess.Popen[bytes]], Coroutine[None, None, None]] | None" = None  # runs while it does
 
 
 class Supervisor:
@@ -78,6 +81,7 @@ class Supervisor:
 
 async def _run(program: Program, stop_patience_s: float) -> int:
     child = _start(program)
+    watcher = tasks.spawn(program.watch(child)) if program.watch else None
     try:
         return await wait_for_exit(child)
     except asyncio.CancelledError:
@@ -89,6 +93,9 @@ async def _run(program: Program, stop_patience_s: float) -> int:
             child.kill()
             await wait_for_exit(child)
         raise
+    finally:
+        if watcher is not None:
+            watcher.cancel()
 
 
 def _start(program: Program) -> "subprocess.Popen[bytes]":
@@ -100,7 +107,7 @@ def _start(program: Program) -> "subprocess.Popen[bytes]":
             stdout=output,
             stderr=output,
             pass_fds=program.descriptors,
-            env=program.environment,
+            env={**(program.environment or os.environ), **program.new_variables()},
             start_new_session=True,  # or Ctrl-C would stop the brokers under a gateway that is still draining
         )
 

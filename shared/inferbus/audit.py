@@ -96,7 +96,8 @@ async def record(
             await registry.append_audit(shelf, msgspec.json.encode(entry).decode(), KEPT)
     except (InferError, TimeoutError) as error:
         reason = str(error) or "it is too slow"
-        logging.getLogger(__name__).warning("the registry does not have the audit record of %s: %s", action, reason)
+        if reason not in detail:  # if the action failed for that reason, its own error has said so
+            logging.getLogger(__name__).warning("the registry lacks the audit record of %s: %s", action, reason)
 
 
 async def read(registry: Registry) -> list[Record]:

@@ -14,6 +14,7 @@ from inferbus.bus.nats import jetstream, subjects
 from inferbus.bus.nats_users import sent_by
 from inferbus.memory import handover
 from inferbus_cli.broker_settings import NatsSettings
+from inferbus_cli.nats_store import LIMIT_VARIABLE
 from kit.links import connected_link
 from kit.repository import BATCHED, add_python, parameter
 from kit.sequences import DIRECT
@@ -36,7 +37,8 @@ def server(tmp_path_factory):
 
 
 def url_of(server, user):
-    users = [one for each in json.loads(server.nats_config.read_text())["accounts"].values() for one in each["users"]]
+    config = json.loads(server.nats_config.read_text().replace(f"${LIMIT_VARIABLE}", "0"))
+    users = [one for each in config["accounts"].values() for one in each["users"]]
     (password,) = (each["password"] for each in users if each["user"] == user)
     return f"nats://{user}:{password}@{server.nats_url.rpartition('@')[2]}"
 
