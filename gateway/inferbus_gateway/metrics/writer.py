@@ -30,8 +30,10 @@ class Writer:
     def write(self, figures: Figures, fleet: FleetReading | None) -> bytes:
         """`fleet` is none where another gateway exports it."""
         families = [*(host_families() if self._options.host else ()), *usage_families(figures)]
-        refuses = [({}, float(bool(self._server.registry.refusal)))]
-        families.append(family_of("inferbus_redis_refuses_writes", "Whether Redis refuses writes", "gauge", refuses))
+        refuses = float(bool(self._server.registry.refusal))
+        families.append(
+            family_of("inferbus_redis_refuses_writes", "Whether Redis refuses writes", "gauge", [({}, refuses)])
+        )
         if fleet is not None:
             families += [*self._version_families(fleet), *queue_families(fleet, figures.wants_a_worker)]
             families += custom_families(fleet.custom, taken={family.name for family in families})
