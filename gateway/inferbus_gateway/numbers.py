@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from inferbus.arrays import DTYPES
+from inferbus.arrays import DTYPES, exact_numbers
 from inferbus.errors import InferError, invalid, quoted
 from inferbus.tensors import Shape, Tensor, check_declaration
 
@@ -38,8 +38,6 @@ def pack_numbers(name: str, datatype: str, values: Sequence[Any]) -> bytes:
             values = first_half if _packed(datatype, first_half) is None else values[len(first_half) :]
         culprit = values[0]
         raise invalid(f"input {quoted(name)} holds {quoted(culprit)}; {datatype} expects {_expected(datatype)}")
-    if datatype == "BF16":
-        return np.frombuffer(packed, np.float32).astype(DTYPES["BF16"]).tobytes()
     return packed
 
 
@@ -62,8 +60,9 @@ def _packed(datatype: str, values: Sequence[Any]) -> bytes | None:
     if datatype == "BOOL" and not all(value in (0, 1) for value in values):
         return None
     try:
-        return struct.pack(f"<{len(values)}{_FORMATS[datatype]}", *values)
-    except (struct.error, OverflowError, TypeError):
+        packed = struct.pack(f"<{len(values)}{_FORMATS[datatype]}", *values)
+        return exact_numbers(np.frombuffer(packed, np.float32), datatype).tobytes() if datatype == "BF16" else packed
+    except (struct.error, OverflowError, TypeError, ValueError):
         return None
 
 

@@ -1,6 +1,8 @@
 """Numbers that people type or keep in files reach a model unchanged, or are refused."""
 
+import contextlib
 import json
+import math
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,8 +13,11 @@ from hypothesis import strategies as st
 from inferbus.arrays import exact_numbers
 from inferbus.errors import InferError, SetupError
 from inferbus.mapping.rows import _numbers
+from inferbus.messages import Request
 from inferbus.samples.requests import read_samples
 from inferbus_cli.infer import _read_input
+from inferbus_gateway.http.generate import decode_prompt
+from inferbus_gateway.http.json_tensors import read_data
 
 
 def config(datatype, dims=(-1,)):
@@ -82,3 +87,42 @@ def test_an_array_that_would_overflow_is_refused(tmp_path):
 def test_infer_refuses_uneven_lists(typed, datatype):
     with pytest.raises(SetupError, match="unequal length"):
         _read_input(f"X={typed}", config(datatype))
+
+
+@pytest.mark.parametrize(
+    ("data", "shape", "datatype", "words"),
+    [
+        ([[1, 2], [3], [4, 5, 6]], (3, 2), "FP32", "unequal length"),
+        ([[["a"], ["b"]], [["c", "d"], []]], (2, 2, 1), "BYTES", "unequal length"),
+        ([[1, 2, 3], [4, 5, 6]], (3, 2), "FP32", r"lists of shape \[2, 3\]"),
+        ([1, 3.4e38], (2,), "BF16", r"holds 3.4e\+38"),
+    ],
+)
+def test_json_that_would_be_regrouped_or_changed_is_refused(data, shape, datatype, words):
+    with pytest.raises(InferError, match=words):
+        read_data("X", datatype, shape, math.prod(shape), data, 32)
+
+
+@pytest.mark.parametrize("shape", [(6,), (1, 6), (1, 2, 3), (2, 3, 1)])
+def test_json_lists_may_join_or_divide_dimensions(shape):
+    assert read_data("X", "UINT8", shape, 6, [[1, 2, 3], [4, 5, 6]], 32) == bytes(range(1, 7))
+
+
+@pytest.mark.parametrize(
+    ("dims", "value", "shape"),
+    [
+        ([-1, -1], [[1, 2], [3, 4]], (2, 2)),
+        ([-1, -1], [[1], [2]], (2, 1)),
+        ([-1, -1], [1, 2], (1, 2)),
+        ([-1, 2, 1], [[1, 2], [3, 4]], (2, 2, 1)),
+        ([-1], [[1, 2]], (2,)),
+        ([-1, 2], [[1, 2, 3], [4, 5, 6]], None),
+        ([-1], [[1, 2], [3, 4]], None),
+        ([-1, -1], [[1, 2], [3]], None),
+    ],
+)
+def test_generate_keeps_the_rows_that_it_is_given(dims, value, shape):
+    request = Request("m", [])
+    with contextlib.nullcontext() if shape else pytest.raises(InferError, match="lists of"):
+        decode_prompt(request, json.dumps({"X": value}).encode(), config("FP32", dims), 32)
+        assert request.inputs[0].shape == shape

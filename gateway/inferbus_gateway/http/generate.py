@@ -124,14 +124,23 @@ def _size(reply: Reply) -> int:
 
 
 def _tensor(name: str, datatype: str, dims: list[int], value: object, nesting: int) -> Tensor:
+    values, nested = flattened(name, value if isinstance(value, list) else [value], nesting)
+    shape = [1] * (len(dims) - len(nested)) + nested
+    if len(nested) == 1 or len(shape) > len(dims) or any(d not in (-1, n) for d, n in zip(dims, shape, strict=True)):
+        shape = _filled(dims, len(values))
+        if math.prod(shape) != len(values):
+            raise invalid(f"input {quoted(name)} has {len(values)} values, which do not fill its shape {dims}")
+        if len(rows := [size for size in nested if size != 1]) > 1 and rows != [size for size in shape if size != 1]:
+            raise invalid(f"input {quoted(name)} has lists of shape {nested}; expected {dims}, or one list")
+    return Tensor(name, datatype, tuple(shape), read_data(name, datatype, tuple(shape), len(values), values, nesting))
+
+
+def _filled(dims: list[int], count: int) -> list[int]:
     """The innermost variable dimension takes the values that the fixed ones leave, and any other is 1."""
-    values = flattened(name, value if isinstance(value, list) else [value], nesting)
     shape, fixed = [abs(size) for size in dims], abs(math.prod(dims))
     if -1 in dims and fixed:
-        shape[len(dims) - 1 - dims[::-1].index(-1)] = len(values) // fixed
-    if math.prod(shape) != len(values):
-        raise invalid(f"input {quoted(name)} has {len(values)} values, which do not fill its shape {dims}")
-    return Tensor(name, datatype, tuple(shape), read_data(name, datatype, tuple(shape), len(values), values, nesting))
+        shape[len(dims) - 1 - dims[::-1].index(-1)] = count // fixed
+    return shape
 
 
 def _encode(model: str, request_id: str, reply: Reply) -> bytes:

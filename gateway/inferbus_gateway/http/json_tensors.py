@@ -2,7 +2,9 @@
 
 import itertools
 import json
+import operator
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -38,20 +40,33 @@ def parse_object(text: Buffer) -> dict[str, Any]:
     return value
 
 
-def flattened(name: str, data: list[Any], nesting: int) -> list[Any]:
-    depth = 1
+def flattened(name: str, data: list[Any], nesting: int) -> tuple[list[Any], list[int]]:
+    """Give the values, and the shape of their lists."""
+    shape = [len(data)]
     while data and type(data[0]) is list and all(type(row) is list for row in data):
-        if depth == nesting:
+        if len(shape) == nesting:
             raise invalid(f"input {quoted(name)} has lists nested over {nesting} deep, the limit of --max-nesting")
-        data, depth = list(itertools.chain.from_iterable(data)), depth + 1
-    return data
+        if len(set(map(len, data))) > 1:
+            raise invalid(f"input {quoted(name)} has lists of unequal length; nest them evenly, or send one list")
+        shape.append(len(data[0]))
+        data = list(itertools.chain.from_iterable(data))
+    return data, shape
+
+
+def _check_grouping(name: str, nested: Sequence[int], shape: Sequence[int]) -> None:
+    """Lists may join or divide a shape's dimensions, but two rows of three are not three rows of two."""
+    written, declared = ({1, *itertools.accumulate(sizes, operator.mul)} for sizes in (nested, shape))
+    if not (written <= declared or declared <= written or 0 in written):
+        raise invalid(f"input {quoted(name)} has lists of shape {list(nested)}; expected {list(shape)}, or one list")
 
 
 def read_data(name: str, datatype: str, shape: Shape, count: int, data: object, nesting: int) -> bytes:
     if type(data) is not list:
         raise invalid(f"input {quoted(name)} has data {quoted(data)}; expected a list, or a binary_data_size parameter")
     if data and type(data[0]) is list:
-        data = flattened(name, data, nesting)
+        data, nested = flattened(name, data, nesting)
+        if len(data) == count:
+            _check_grouping(name, nested, shape)
     if len(data) != count:
         raise invalid(f"input {quoted(name)} has {len(data)} values; its shape {list(shape)} expects {count}")
     if datatype != "BYTES":
