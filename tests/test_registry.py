@@ -122,3 +122,43 @@ async def test_orders_outlive_a_wipe_of_redis(redis):
     assert newcomer.catalog.orders == survivor.catalog.orders == {"model:m": "load"}
     for registry in (survivor, newcomer):
         await registry.close()
+
+
+@pytest.mark.parametrize("latest", ["rolled back", None])
+@pytest.mark.parametrize("first_back", [0, 1])
+async def test_a_stale_copy_does_not_undo_an_order_after_a_wipe(redis, latest, first_back):
+    stale, current = both = RedisRegistry(redis.url), RedisRegistry(redis.url)
+    await stale.put_order("rollout:m", "trying"), await current.put_order("rollout:m", latest)
+    with Redis.from_url(redis.url) as raw:
+        raw.flushall()
+    for turn in range(3):
+        await both[(first_back + turn) % 2].refresh()
+        assert current.catalog.orders.get("rollout:m") == latest
+    assert stale.catalog.orders.get("rollout:m") == latest
+    await stale.close(), await current.close()
+
+
+async def test_a_redis_that_goes_back_in_time_is_brought_forward(redis):
+    survivor, newcomer = RedisRegistry(redis.url), RedisRegistry(redis.url)
+    with Redis.from_url(redis.url) as raw:
+        await survivor.put_order("rollout:m", "trying")
+        lagging = {key: raw.dump(key) for key in raw.scan_iter()}
+        await survivor.put_order("rollout:m", "rolled back")
+        for key, value in lagging.items():
+            raw.restore(key, 0, value, replace=True)
+    await survivor.refresh(), await newcomer.refresh()
+    assert survivor.catalog.orders == newcomer.catalog.orders == {"rollout:m": "rolled back"}
+    await survivor.close(), await newcomer.close()
+
+
+async def test_what_release_0_1_0_writes_and_removes_is_followed(redis):
+    registry = RedisRegistry(redis.url)
+    await registry.put_order("rollout:stamped", "trying")
+    with Redis.from_url(redis.url) as raw:
+        for revision, orders in enumerate([{"rollout:stamped": "held", "rollout:bare": "held"}, {}]):
+            raw.delete(key := "{inferbus:v1}:orders"), raw.set(f"{key}-revision", revision)
+            for name, text in orders.items():
+                raw.hset(key, name, text)
+            await registry.refresh()
+            assert registry.catalog.orders == orders
+    await registry.close()

@@ -21,6 +21,7 @@ from inferbus.bus.nats.credentials import connection_options
 from inferbus.cluster_file import read_cluster_file
 from inferbus.errors import SetupError
 from inferbus.memory.pool import Pool
+from inferbus.registry.backup import backing_up
 from inferbus.registry.orders import follow_log_settings
 from inferbus.registry.redis import RedisRegistry
 from inferbus_cli.broker_settings import Brokers, NatsSettings, RedisSettings
@@ -92,7 +93,8 @@ async def joined(settings: Brokers, pool: Pool) -> AsyncIterator[tuple[NatsBus, 
     await bus.start()
     registry.follow()
     try:
-        yield bus, registry
+        async with backing_up(registry, bus.storage_link, bus.link):
+            yield bus, registry
     finally:
         await bus.close()
         await registry.close()

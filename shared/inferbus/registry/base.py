@@ -6,6 +6,7 @@ from typing import Protocol
 
 from inferbus.registry.catalog import Catalog
 from inferbus.registry.records import Counts, WorkerRecord
+from inferbus.registry.stamps import Contact
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +19,7 @@ class Registry(Protocol):
 
     on_change: list[Callable[[], None]]  # called when the catalog has changed
     is_read: bool  # until then, an empty catalog says nothing of the fleet
+    contact: Contact
     refusal: str  # why the store refused writes at the last reading, if it did
 
     @property

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from inferbus.registry.base import tell_all
 from inferbus.registry.catalog import Catalog
 from inferbus.registry.records import LATEST, WAITING, Counts, WorkerRecord
+from inferbus.registry.stamps import Contact
 
 
 class MemoryRegistry:
@@ -15,6 +16,7 @@ class MemoryRegistry:
 
     def __init__(self) -> None:
         self.catalog = Catalog()
+        self.contact = Contact()
         self.on_change: list[Callable[[], None]] = []
         self._orders: dict[str, str] = {}
         self._files: dict[str, bytes] = {}

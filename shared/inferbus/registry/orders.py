@@ -16,6 +16,7 @@ from inferbus.registry.records import ModelOrder, ModelRecord, Outcome
 
 LOG = "log"
 MODEL_PREFIX = "model:"
+PUSHED, PUSH_TRIAL = "pushed", "pushed-trial"
 MAX_CONFIG_CHARS = 2**20
 PATIENCE_S = 3600  # a load may have to build an environment
 AWAY_PATIENCE_S = 30  # without the registry, nothing can be heard of the workers

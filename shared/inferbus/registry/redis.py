@@ -6,7 +6,7 @@ import json
 import logging
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, Generic, TypeVar
 
@@ -19,6 +19,7 @@ from inferbus.registry.base import LEASE_S, REMEMBER_S, tell_all
 from inferbus.registry.catalog import Catalog
 from inferbus.registry.records import LATEST, WAITING, Counter, Counts, WorkerRecord
 from inferbus.registry.redis_client import RedisClient
+from inferbus.registry.stamps import Contact, Stamped, newer, texts_of
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,10 @@ class RedisRegistry:
         self.is_read = False
         self.on_change: list[Callable[[], None]] = []
         self.refusal = ""
+        self.contact = Contact(read_at=time.monotonic())
+        self.stamped: Mapping[str, Stamped] = {}  # the orders, with those that were removed
+        self._cataloged: Mapping[str, Stamped] = self.stamped
+        self._knows_better = False  # than Redis, of some order
         self._lease_s = lease_s
         self._redis = RedisClient(url)
         self._follower: asyncio.Task[None] | None = None
@@ -89,8 +94,16 @@ class RedisRegistry:
         return [text.decode() for text in await self.run(scripts.METRICS)]
 
     async def put_order(self, key: str, text: str | None) -> None:
-        await self.run(scripts.PUT_ORDER, key, text or "", secrets.token_hex(8), scripts.CHANGES)
+        known = self.stamped[key].stamp if key in self.stamped else 0
+        await self.run(scripts.PUT_ORDER, key, text or "", known, secrets.token_hex(8), scripts.CHANGES)
         await self.refresh()
+
+    def adopt(self, orders: Mapping[str, Stamped]) -> None:
+        """Take what is newer in another copy. Redis gets it at the next reading."""
+        if news := newer(orders, self.stamped):
+            self.stamped, self._knows_better = {**self.stamped, **news}, True
+            self.contact.is_late = self.contact.is_silent
+            self._update_catalog()
 
     async def put_files(self, key: str, packed: bytes) -> None:
         await self.run(scripts.PUT_FIRST_PIECE, packed[:PIECE_BYTES], keys=[scripts.files_key(key)])
@@ -142,17 +155,12 @@ class RedisRegistry:
         self.is_read = True
 
     async def _read_catalog(self) -> None:
+        began_at = time.monotonic()
         epoch, orders_revision, roll, refusal = await self.run(scripts.ROLL, _ms(REMEMBER_S))
         self._note_refusal(refusal.decode(errors="replace"))
-        orders = self.catalog.orders
         if (self._epoch and epoch != self._epoch) or (self._orders_revision and not orders_revision):
             self._doubt_until = time.monotonic() + self._lease_s
-            if orders:
-                orders_revision = (revision_text := secrets.token_hex(8)).encode()
-                await self.run(scripts.RESTORE_ORDERS, json.dumps(orders), revision_text, scripts.CHANGES)
-        if orders_revision != self._orders_revision:
-            stored = await self._redis.ask("HGETALL", scripts.ORDERS_KEY)
-            orders = {key.decode(): text.decode() for key, text in stored.items()}
+        stored = await self._read_orders() if orders_revision != self._orders_revision or self._knows_better else None
         self._epoch = epoch
         records, live = {}, {worker for worker, _, is_live in roll if is_live}
         for worker, revision, _ in roll:
@@ -166,14 +174,31 @@ class RedisRegistry:
         if time.monotonic() < self._doubt_until:
             # A missing lease may only mean that its worker has yet to get a renewal through.
             records, live = self._records | records, self._live | live
-        if (records, live, orders_revision) != (self._records, self._live, self._orders_revision):
-            self._records, self._live, self._orders_revision = records, live, orders_revision
-            self.catalog = Catalog(
-                [record for worker, (_, record) in records.items() if worker in live],
-                [record for worker, (_, record) in records.items() if worker not in live],
-                orders,
-            )
-            tell_all(self.on_change)
+        lacking = {} if stored is None else newer(self.stamped, stored)
+        if stored is not None and stored | lacking != self.stamped:
+            self.stamped, self.contact.is_late = stored | lacking, self.contact.is_absent
+        self._orders_revision, self.contact.read_at = orders_revision, began_at
+        if (records, live) != (self._records, self._live) or self.stamped is not self._cataloged:
+            self._records, self._live = records, live
+            self._update_catalog()
+        if stored is not None:
+            self._knows_better = bool(lacking)
+        if lacking and not self.refusal:
+            await self.run(scripts.RESTORE_ORDERS, json.dumps(lacking), secrets.token_hex(8), scripts.CHANGES)
+
+    async def _read_orders(self) -> dict[str, Stamped]:
+        texts, stamps = (dict(zip(each[::2], each[1::2], strict=True)) for each in await self.run(scripts.READ_ORDERS))
+        return {key.decode(): Stamped(int(stamps.get(key, 0)), texts.get(key, b"").decode()) for key in texts | stamps}
+
+    def _update_catalog(self) -> None:
+        orders = self.catalog.orders if self.stamped is self._cataloged else texts_of(self.stamped)
+        self._cataloged = self.stamped
+        self.catalog = Catalog(
+            [record for worker, (_, record) in self._records.items() if worker in self._live],
+            [record for worker, (_, record) in self._records.items() if worker not in self._live],
+            orders,
+        )
+        tell_all(self.on_change)
 
     def _note_refusal(self, words: str) -> None:
         earlier, self.refusal = self.refusal, words and self._redis.note_refusal(words)

@@ -17,13 +17,14 @@ KEYS = [
         "orders",
         "orders-revision",
         "written-at",
+        "order-stamps",
     )
 ]
-WORKERS_KEY, ORDERS_KEY = KEYS[1], KEYS[8]
+WORKERS_KEY = KEYS[1]
 
 _PRELUDE = """
 local epoch, workers, revisions, leases, totals, waiting, sequences, metrics, orders, orders_revision = unpack(KEYS)
-local written_at = KEYS[11]
+local written_at, stamps = KEYS[11], KEYS[12]
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 """
@@ -105,16 +106,32 @@ end
 return texts
 """
 
-# ARGV: key, text (none removes it), revision, channel
+# ARGV: key, text (none removes it), the stamp that the caller knows for it, revision, channel
 PUT_ORDER = f"""{_PRELUDE}
+local last = math.max(tonumber(redis.call('HGET', stamps, ARGV[1]) or 0), tonumber(ARGV[3]))
+redis.call('HSET', stamps, ARGV[1], math.max(now, last + 1))
 if ARGV[2] == '' then redis.call('HDEL', orders, ARGV[1]) else redis.call('HSET', orders, ARGV[1], ARGV[2]) end
-redis.call('SET', orders_revision, ARGV[3])
-redis.call('PUBLISH', ARGV[4], '')
+redis.call('SET', orders_revision, ARGV[4])
+redis.call('PUBLISH', ARGV[5], '')
 """
 
-# ARGV: a JSON map of orders, revision, channel. What has been put since the wipe stands.
+# Gives the orders and their stamps. One of release 0.1.0 gets a stamp, so that its removal can be told from a loss.
+READ_ORDERS = f"""{_PRELUDE}
+for _, key in ipairs(redis.call('HKEYS', orders)) do
+    if redis.call('HEXISTS', stamps, key) == 0 then redis.pcall('HSET', stamps, key, 0) end
+end
+return {{redis.call('HGETALL', orders), redis.call('HGETALL', stamps)}}
+"""
+
+# ARGV: a JSON map of each key's stamp and text, revision, channel. What Redis has stands, unless it is older.
 RESTORE_ORDERS = f"""{_PRELUDE}
-for key, text in pairs(cjson.decode(ARGV[1])) do redis.call('HSETNX', orders, key, text) end
+for key, order in pairs(cjson.decode(ARGV[1])) do
+    local stored = redis.call('HGET', stamps, key) or redis.call('HEXISTS', orders, key) - 1
+    if order[1] > tonumber(stored) then
+        redis.call('HSET', stamps, key, order[1])
+        if order[2] == '' then redis.call('HDEL', orders, key) else redis.call('HSET', orders, key, order[2]) end
+    end
+end
 redis.call('SET', orders_revision, ARGV[2])
 redis.call('PUBLISH', ARGV[3], '')
 """
