@@ -29,6 +29,7 @@ def step(model, inputs, outputs, version=-1):
 
 X_TO_Y = tensor("input", "X") + tensor("output", "Y")
 BATCHED = f"max_batch_size: 8\n{X_TO_Y}"
+IN_PLACE = parameter("inferbus.in_place", "true")  # for a model that shares files with its test
 DECOUPLED = "model_transaction_policy { decoupled: true }\n"
 
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from kit.processes import eventually
-from kit.repository import X_TO_Y, add_ensemble, add_python, step, tensor
+from kit.repository import IN_PLACE, X_TO_Y, add_ensemble, add_python, step, tensor
 from kit.server import Server, json_request, serving
 
 CALLERS = 48
@@ -26,7 +26,7 @@ class Callers(list):
 def repository(command, tmp_path_factory):
     repository = tmp_path_factory.mktemp(command) / "models"
     for name in STEPS:
-        add_python(repository, name, "obeyer", PORTS + "dynamic_batching {}")
+        add_python(repository, name, "obeyer", PORTS + "dynamic_batching {}" + IN_PLACE)
     head, left = step("head", {"X": "X"}, {"Y": "a", "B": "B"}), step("left", {"X": "a"}, {"Y": "Y"})
     right = step("right", {"X": "a"}, {"Y": "Z"})
     add_ensemble(repository, "fork", head, left, right, config=PORTS + tensor("output", "Z"))

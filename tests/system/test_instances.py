@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from kit.processes import eventually, is_running
-from kit.repository import BATCHED, DECOUPLED, add_model, add_python, parameter
+from kit.repository import BATCHED, DECOUPLED, IN_PLACE, add_model, add_python, parameter
 from kit.server import json_request, serving
 
 HANGS_SOON = parameter("inferbus.hang_timeout_secs", 1)
@@ -76,7 +76,7 @@ def test_a_load_a_warm_up_or_a_restart_that_hangs_is_ended(repository, threads):
         return server.post(f"/v2/repository/models/{name}/load")
 
     for name, config in {"loading": BATCHED, "warming": BATCHED + WARMS_UP, "restarting": BATCHED}.items():
-        add_source(repository, name, HANGS_WHILE_TOLD, config)
+        add_source(repository, name, HANGS_WHILE_TOLD, config + IN_PLACE)
     (repository / "loading/initialize").touch(), (repository / "warming/execute").touch()
     flags = "--model-control-mode=explicit", "--load-model=restarting", "--load-timeout-secs=4"
     with serving("serve", repository, *flags) as server:

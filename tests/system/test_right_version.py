@@ -1,13 +1,18 @@
 """A version that was rolled back, replaced or unloaded stays out, whatever restarts or is down."""
 
+import asyncio
 import json
+import shutil
+import signal
 from types import SimpleNamespace
 
 import pytest
 
+from inferbus_loadtest.chaos.cable import Cable
 from kit.fleet import Fleet
 from kit.processes import Redis, eventually
 from kit.repository import BATCHED, add_ensemble, add_python, parameter, step
+from kit.server import floats, serving
 
 ON_DEMAND = "--load-on-demand"  # so that only the models that are asked start a process
 X_TO_Y = {"X": "X"}, {"Y": "Y"}
@@ -26,7 +31,7 @@ def order(server, model, action, expected=200, **fields):
 
 @pytest.fixture(scope="module")
 def restarted(tmp_path_factory):
-    """A fleet whose only worker was replaced while Redis was away. Redis then came back empty."""
+    """A fleet that was stopped, and whose worker started again before Redis, which came back empty."""
     folder = tmp_path_factory.mktemp("restarted")
     repository = folder / "models"
     for name in ("pushed", "overridden", "unloaded"):
@@ -41,12 +46,12 @@ def restarted(tmp_path_factory):
         order(gateway, "overridden", "load", parameters={"config": json.dumps(config)})
         order(gateway, "unloaded", "unload")
         order(gateway, "held", "hold", version=1), order(gateway, "lost", "hold", version=1)
-        fleet.redis.stop(), first.stop()
+        gateway.stop(), first.stop(), fleet.redis.stop()
         (repository / "lost/1").rename(folder / "lost-1")
         with fleet.worker(*flags) as second:
             second.wait_for_log("the models wait for Redis")
             early = second.log
-            with Redis(folder, fleet.redis.port):
+            with Redis(folder, fleet.redis.port), fleet.gateway() as gateway:
                 second.wait_for_log("the worker is ready")
                 eventually(lambda: gateway.get("/v2/health/ready").status == 200 and fleet.status("pushed") == 200)
                 yield SimpleNamespace(fleet=fleet, gateway=gateway, worker=second, early=early)
@@ -83,3 +88,59 @@ def test_a_push_must_bring_the_version_that_a_rollout_has_answer(restarted, repo
     refusal = restarted.fleet.models("push", scaling(repository, "held", 30, versions=[2]), status=1).stderr
     assert "its rollout has version 1 answer" in refusal
     assert restarted.fleet.y("held") == 10
+
+
+async def test_a_worker_that_missed_a_rollback_and_a_push_gives_no_old_answer(repository, tmp_path):
+    """One worker is frozen meanwhile, and another has NATS but no Redis. The push cannot load on either at first."""
+
+    def change_and_ask():
+        with (
+            fleet.worker(*flags) as present,
+            fleet.worker(*flags, SLOW="1") as frozen,
+            fleet.worker(*flags, f"--redis=redis://127.0.0.1:{cable.port}", SLOW="1") as cut_off,
+            fleet.gateway("--min-workers=3") as gateway,
+        ):
+            order(gateway, "rolled", "hold", version=2)
+            frozen.child.send_signal(signal.SIGSTOP), cable.cut()
+            try:
+                gateway.post("/v2/repository/models/rolled/rollout", {"action": "hold", "version": 1})
+                fleet.models("push", newer)
+            finally:
+                frozen.child.send_signal(signal.SIGCONT)
+            cut_off.wait_for_log("model 'pushed' changed while this worker was cut off")
+            answers = set()
+            eventually(lambda: answers.add(ask()) or "'pushed' changed while this worker was cut off" in frozen.log)
+            answers.update(ask() for _ in range(10))
+            gate.touch(), loop.call_soon_threadsafe(cable.mend)
+            present.stop(), cut_off.stop()
+            eventually(lambda: fleet.status("pushed") == fleet.status("rolled") == 200)
+            return answers | {ask()}
+
+    def ask():
+        return fleet.y("rolled"), fleet.y("pushed")
+
+    scaling(repository, "rolled", 10, versions=[1, 2]), scaling(repository, "pushed", 10)
+    with ((newer := scaling(tmp_path / "new", "pushed", 20)) / "1/model.py").open("a") as source:
+        source.write(f"while 'SLOW' in os.environ and not Path('{(gate := tmp_path / 'open')}').exists():\n")
+        source.write("    time.sleep(0.01)\n")
+    flags, loop = [f"--model-repository={repository}"], asyncio.get_running_loop()
+    with Fleet(tmp_path) as fleet:
+        await (cable := Cable(fleet.redis.port)).lay()
+        try:
+            assert await asyncio.to_thread(change_and_ask) == {(10, 20)}
+        finally:
+            cable.remove()
+
+
+def test_a_rollback_outlasts_a_restart_of_serve(repository, tmp_path):
+    def answer(server):
+        return server.infer("m", {"X": floats([1])})["Y"].item()
+
+    scaling(repository, "m", 10)
+    with serving("serve", repository, ON_DEMAND, XDG_STATE_HOME=str(tmp_path / "state")) as server:
+        shutil.copytree(repository / "m/1", repository / "m/2")
+        order(server, "m", "start", version=2), order(server, "m", "rollback")
+    with serving("serve", repository, ON_DEMAND, XDG_STATE_HOME=str(tmp_path / "state")) as server:
+        assert answer(server) == 10
+        order(server, "m", "clear")
+        assert (answer(server), list(tmp_path.glob("state/**/*.json"))) == (11, [])

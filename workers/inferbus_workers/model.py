@@ -46,10 +46,11 @@ class Model:
         self.newest = 0  # the highest version in the repository then
         self.memory_bytes = 0  # what a version took when it last loaded
         self.lock = asyncio.Lock()  # held while it loads or unloads
+        self.paused = False  # it stays off its queue, as what it has loaded may have been replaced
         self._state = State.LOADING
         self._view: View | None = None
         self._canary: Canary | None = None
-        self._settling = self._has_several = False
+        self._settling = self._has_several = self._is_off_queue = False
         self._consumer: Consumer | None = None
         self._draining: asyncio.Task[None] | None = None
 
@@ -84,10 +85,25 @@ class Model:
         for version in versions:
             version.on_window_change = self.resize
         self._choose(view)
-        if self._consumer is None:
-            self._consumer = await bus.consume(self.name, self._window, self._deliver)
+        if self._consumer is None and not self._is_off_queue:
+            await self._join_queue(bus)
         self.resize()
         self._state, self.wanted, self.problem = State.READY, True, ""
+
+    def pause(self) -> None:
+        self.paused = self._is_off_queue = True
+        self._begin_draining()
+
+    async def resume(self, bus: Bus) -> None:
+        """Once `paused` has been cleared."""
+        if self._draining is not None:  # a process has one consumer of a model at a time
+            await asyncio.wait([self._draining])
+        async with self.lock:
+            if self._is_off_queue and not self.paused:
+                self._is_off_queue = False
+                if self.serving:
+                    await self._join_queue(bus)
+                    self.resize()
 
     def follow(self) -> bool:
         """Act on what the rest of the fleet has done. Says whether anything changed."""
@@ -121,9 +137,7 @@ class Model:
 
     async def drain(self) -> None:
         """A worker that stops waits here too, for an unload that is under way."""
-        consumer, self._consumer = self._consumer, None
-        if consumer is not None:
-            self._draining = tasks.spawn(consumer.drain())
+        self._begin_draining()
         if self._draining is not None and not self._draining.done():
             await self._draining
 
@@ -136,7 +150,7 @@ class Model:
     def resize(self) -> None:
         if self._consumer is not None:
             sweeps = any(version.sweeps and version.window for version in self.versions.values())
-            self._consumer.resize(self._window, sweeps)
+            self._consumer.resize(window := self._window, sweeps and bool(window))
 
     def record(self) -> ModelRecord:
         default = self.default if self.serving else None
@@ -146,8 +160,8 @@ class Model:
         numbers = self.versions if self._state in (State.READY, State.UNLOADING) else self.expected_versions
         return ModelRecord(
             wanted=self.wanted and not (broken or left),
-            pulling=self.serving and not broken,
-            reason=broken or ("" if self.serving else self.problem),
+            pulling=self.serving and not (broken or self._is_off_queue),
+            reason=broken or ("" if self.serving and not self.paused else self.problem),
             versions={number: self._version_record(number) for number in numbers},
             default=default.number if default else 0,
             newest=self.newest,
@@ -174,6 +188,7 @@ class Model:
             labels=version.labels,
             load_s=version.load_s,
             token=version.token,
+            digest=version.short_digest,
             asleep=bool(dormant and not dormant.awake),
             memory_bytes=sum(each.memory_bytes for each in version.loaded),
             keeps_state=version.keeps_state,
@@ -182,12 +197,24 @@ class Model:
 
     @property
     def _window(self) -> int:
+        if self._view is not None and self._view.registry.contact.in_doubt:
+            return 0
         return sum(version.window for version in self.all_versions)
 
     @property
     def _takes_more(self) -> bool:
         waking = any(isinstance(version, Dormant) and version.waking for version in self.versions.values())
         return self.pulling and (waking or self._window > 0)
+
+    async def _join_queue(self, bus: Bus) -> None:
+        self._consumer = await bus.consume(self.name, self._window, self._deliver)
+        if self.paused:  # meanwhile
+            self._begin_draining()
+
+    def _begin_draining(self) -> None:
+        consumer, self._consumer = self._consumer, None
+        if consumer is not None:
+            self._draining = tasks.spawn(consumer.drain())
 
     def _choose(self, view: View) -> None:
         """Set the default version and the candidate, and retire what neither this worker nor the fleet needs."""

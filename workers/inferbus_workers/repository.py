@@ -109,6 +109,10 @@ def read_model(
     return sources
 
 
+def is_version(name: str) -> bool:
+    return _VERSION.fullmatch(name) is not None
+
+
 def name_problems(config: Message, name: str) -> Iterator[Problem]:
     if config.name not in ("", name):
         yield Problem(f"name is {quoted(config.name)}", f"write the folder's name, {quoted(name)}", ("name",))
@@ -139,7 +143,7 @@ def stamp_of(folder: Path, version: int | None = None) -> int:
     for path in files_of(folder, version):
         with suppress(OSError):
             status = path.stat()
-            stamps.append((path, status.st_size, status.st_mtime_ns, status.st_ino))
+            stamps.append((path, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino))
     return int.from_bytes(hashlib.sha256(ascii(stamps).encode()).digest()[:6])  # the same in every process
 
 

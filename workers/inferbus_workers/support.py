@@ -18,6 +18,7 @@ from inferbus_workers.fleet import terms
 from inferbus_workers.padding import PAD
 from inferbus_workers.safety import AT_MOST_ONCE, HANG_TIMEOUT, hang_timeout_s, runs_at_most_once
 from inferbus_workers.scheduling.background import BATCH_MS, MIN_SHARE, read_background_policy
+from inferbus_workers.sources.snapshots import IN_PLACE, runs_in_place
 
 _IGNORED = (
     "model_operations",
@@ -36,6 +37,7 @@ _IGNORED_IN_GROUPS = ("secondary_devices", "host_policy")
 _OWN_PARAMETERS = (
     terms.LABELS,
     *terms.OF_INSTANCES,
+    IN_PLACE,
     PAD,
     f"{RUN_IF}STEP",
     BATCH_MS,
@@ -48,6 +50,7 @@ _OWN_PARAMETERS = (
 _READERS: tuple[Callable[[Message], object], ...] = (
     runs_at_most_once,
     terms.read_terms,
+    runs_in_place,
     read_background_policy,
     read_device_parameters,
     read_drift_policy,
@@ -93,7 +96,7 @@ def ignored_fields(config: Message) -> Iterator[str]:
     if is_ensemble(config) and config.optimization.priority:
         yield "optimization.priority"
     misplaced = (
-        (*terms.OF_INSTANCES, BATCH_MS, MIN_SHARE, PAD, HANG_TIMEOUT, *DEVICE_PARAMETERS)
+        (*terms.OF_INSTANCES, IN_PLACE, BATCH_MS, MIN_SHARE, PAD, HANG_TIMEOUT, *DEVICE_PARAMETERS)
         if is_ensemble(config)
         else RUN_IF
     )

@@ -18,6 +18,7 @@ from inferbus_workers.cache.stores import Store
 from inferbus_workers.devices.inventory import DeviceOptions, Devices
 from inferbus_workers.devices.monitor import GpuMonitor
 from inferbus_workers.facilities import Facilities
+from inferbus_workers.fleet.absence import Absence
 from inferbus_workers.fleet.follower import Follower
 from inferbus_workers.fleet.keeper import Keeper
 from inferbus_workers.fleet.placement import why_unfit
@@ -34,6 +35,7 @@ from inferbus_workers.reporting.reporter import Reporter
 from inferbus_workers.scheduling.version import ServedVersion
 from inferbus_workers.services import Services
 from inferbus_workers.sources.merged import SourceOptions, Sources
+from inferbus_workers.sources.snapshots import Snapshots
 from inferbus_workers.tracing.tracer import Tracer
 
 log = logging.getLogger(__name__)
@@ -100,9 +102,11 @@ class Worker:
         keeper = Keeper(self._models, bus, view, fleet.idle_unload_s)
         self._builder = Builder(facilities, options.loading, residency, self._reporter.tally, keeper.role_of, registry)
         judge = partial(why_unfit, fleet.labels, devices) if fleet.places else None
-        self._loader = Loader(self._models, facilities, options.loading, self._builder, view, judge)
-        self._control = Control(self._models, self._sources, self._loader, registry, self._reporter)
-        self._follower = Follower(self._models, view, self._loader, keeper, residency, self._control.rescan)
+        self._snapshots = Snapshots(options.sources.cache)
+        self._loader = Loader(self._models, facilities, options.loading, self._builder, self._snapshots, view, judge)
+        self._control = control = Control(self._models, self._sources, self._loader, registry, self._reporter)
+        absence = Absence(self._models, bus, view, self._loader.steps, control.wish_for, control.is_as_wished)
+        self._follower = Follower(self._models, view, self._loader, keeper, residency, absence, control.rescan)
         self._log_settings = logs.current
         registry.on_change.append(self._pass_log_settings_on)
 
@@ -142,6 +146,7 @@ class Worker:
         await self._gpu_monitor.stop()
         await self._reporter.leave()
         await asyncio.gather(*(model.stop() for model in self._models.values()))
+        await self._snapshots.release([*self._snapshots.taken])
         await self._tracer.close()
 
     async def _drain(self) -> None:

@@ -10,6 +10,7 @@ class Share(BaseModel, frozen=True):
     stamp: int
     size: int
     load: bool  # its worker loads it without an order
+    asked_stamp: int = 0  # `stamp` when its files were last asked for, which a rollout does not do
 
 
 class Ask(BaseModel, frozen=True):
@@ -20,6 +21,7 @@ class Ask(BaseModel, frozen=True):
     outline: bool = False
     rescan: bool = False  # look at the repository again first
     versions: tuple[int, ...] | None = None
+    stamp: int = 0  # of that one version, as the outline gave it; 0 takes the files as they are
 
 
 class Answer(BaseModel, frozen=True):

@@ -26,6 +26,7 @@ class VersionRecord(BaseModel):
     labels: dict[str, list[str]] = {}  # by output
     load_s: float = 0
     token: str = ""  # new with each load
+    digest: str = ""  # of its files and config, once it has loaded
     asleep: bool = False  # it loads when it is needed
     memory_bytes: int = 0
     keeps_state: bool = False

@@ -5,6 +5,7 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 
 from inferbus import tasks
+from inferbus_workers.fleet.absence import Absence
 from inferbus_workers.fleet.keeper import Keeper
 from inferbus_workers.fleet.residency import Residency
 from inferbus_workers.fleet.view import View
@@ -23,6 +24,7 @@ class Follower:
         loader: Loader,
         keeper: Keeper,
         residency: Residency,
+        absence: Absence,
         rescan: Callable[[str], Awaitable[None]],
     ) -> None:
         self._models = models
@@ -30,6 +32,7 @@ class Follower:
         self._loader = loader
         self._keeper = keeper
         self._residency = residency
+        self._absence = absence
         self._rescan = rescan
         self._reloads: dict[Model, asyncio.Task[None]] = {}
         self._candidates: dict[Model, int] = {}  # that those are loading
@@ -44,6 +47,7 @@ class Follower:
             self._view.registry.on_change.remove(self._follow)
             await tasks.end_loops(self._ticking)
             await tasks.cancel(*self._reloads.values())
+            await self._absence.stop()
 
     def _follow(self) -> None:
         changed = False
@@ -54,6 +58,7 @@ class Follower:
         for model in [model for model, number in self._candidates.items() if self._is_called_off(model, number)]:
             del self._candidates[model]
             self._reloads[model].cancel()  # it may never finish, and the rollback would wait for it
+        changed |= self._absence.look()
         self._keeper.look()
         self._loader.steps.follow(changed)
 
@@ -98,6 +103,7 @@ class Follower:
             self._follow()
             self._view.tell_rollbacks()
             await self._keeper.help_out()
+            await self._loader.tidy()
             if time.monotonic() - measured_at > MEASURE_EVERY_S:
                 await self._residency.review()
                 measured_at = time.monotonic()

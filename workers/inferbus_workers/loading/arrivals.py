@@ -47,6 +47,9 @@ class Arrivals:
         while self._rounds:
             await asyncio.wait(list(self._rounds))
 
+    def is_busy_with(self, name: str) -> bool:
+        return any(name in names for names in self._rounds.values())
+
     async def stop(self) -> None:
         if self._retrying is not None:
             self._fleet.on_change.remove(self._notice)

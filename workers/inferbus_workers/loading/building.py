@@ -32,7 +32,7 @@ from inferbus_workers.repository import ModelSource, files_of, labels_of
 from inferbus_workers.scheduling.dynamic import DynamicScheduler
 from inferbus_workers.scheduling.sequences import SequenceScheduler
 from inferbus_workers.scheduling.version import ServedVersion
-from inferbus_workers.sources.base import Checkout, Offer
+from inferbus_workers.sources.base import Checkout, Files
 from inferbus_workers.support import ignored_fields, refuse_unsupported
 
 log = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ class Builder:
         self._overheads: dict[str, int] = {}  # by backend
 
     async def build(
-        self, model: Model, offer: Offer, source: ModelSource, find_part: FindPart, on_change: Callable[[], None]
+        self, model: Model, offer: Files, source: ModelSource, find_part: FindPart, on_change: Callable[[], None]
     ) -> ServedVersion:
         """`source` may be from an outline. `on_change` tells when the result has loaded or unloaded by itself."""
         for path in ignored_fields(source.config):
@@ -98,7 +98,7 @@ class Builder:
         return dormant
 
     async def _load(
-        self, model: Model, offer: Offer, outlined: ModelSource, statistics: Statistics, find_part: FindPart
+        self, model: Model, offer: Files, outlined: ModelSource, statistics: Statistics, find_part: FindPart
     ) -> ServedVersion:
         began, store = time.monotonic(), self._facilities.cache
         checkout = await offer.fetch([outlined.version])

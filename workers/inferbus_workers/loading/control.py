@@ -36,7 +36,8 @@ class Control:
         self._orders = loader.orders = Obedience(models, stock, loader, registry, reporter)
         wishes = Wishes(self._wants, self._orders.standing_override)
         self._arrivals = Arrivals(models, loader, fleet, wishes, reporter.note_state_change) if fleet else None
-        reporter.fleet = fleet.record if fleet else None
+        if fleet is not None:
+            reporter.fleet, fleet.sharer.copy_of = fleet.record, loader.copy_of
 
     async def start(self, mode: str, asked: Sequence[str] | None) -> Sequence[str]:
         """Find the models, and give the names of those to load first. The fleet's begin to load by themselves."""
@@ -72,10 +73,19 @@ class Control:
         if self._arrivals is not None:
             await self._arrivals.caught_up()
 
+    def wish_for(self, name: str) -> object:
+        """What pushes and orders say of a model, if anything."""
+        order, pushed = self._orders.standing_order(name), self._fleet and self._fleet.pushed.offers.get(name)
+        return (order, pushed) if order or pushed else None
+
+    def is_as_wished(self, name: str) -> bool:
+        """Whether those have been acted on."""
+        return self._orders.has_obeyed(name) and not (self._arrivals and self._arrivals.is_busy_with(name))
+
     async def rescan(self, name: str) -> None:
         """Look again for a model's files, wherever they come from, since it is about to load."""
         await self._sources.refresh()
-        await self._share([name])
+        await self._share([name], asked=False)
         if self._fleet is not None:
             await self._fleet.shared.rescan(name)
 
@@ -102,10 +112,11 @@ class Control:
     def _loads_unasked(self, name: str) -> bool:
         return self._mode == "poll" or name in self._first
 
-    async def _share(self, names: Collection[str]) -> None:
+    async def _share(self, names: Collection[str], asked: bool = True) -> None:
         if self._fleet is not None and names:
             own = self._sources.own
-            await self._fleet.sharer.share({x: (own[x], self._loads_unasked(x)) if x in own else None for x in names})
+            offers = {name: (own[name], self._loads_unasked(name)) if name in own else None for name in names}
+            await self._fleet.sharer.share(offers, asked)
 
     async def _scan(self, buckets: bool) -> None:
         await self._sources.refresh(buckets)

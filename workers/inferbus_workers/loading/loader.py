@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from inferbus import tasks
 from inferbus.config.rules import is_ensemble
@@ -22,6 +22,7 @@ from inferbus_workers.backends.catalog import UnknownBackendError
 from inferbus_workers.devices.memory import DoesNotFit
 from inferbus_workers.ensemble.graph import Step, steps_of
 from inferbus_workers.facilities import Facilities
+from inferbus_workers.fleet.dormant import Dormant
 from inferbus_workers.fleet.placement import NoRoomError, UnfitError
 from inferbus_workers.fleet.versions import WithheldError, pick_for
 from inferbus_workers.fleet.view import View
@@ -30,8 +31,9 @@ from inferbus_workers.loading.steps import Steps
 from inferbus_workers.model import Model
 from inferbus_workers.repository import ModelSource, layout_of, read_model
 from inferbus_workers.scheduling.version import ServedVersion
-from inferbus_workers.sources.base import Offer
+from inferbus_workers.sources.base import Files, Offer
 from inferbus_workers.sources.folder import FolderOffer
+from inferbus_workers.sources.snapshots import Snapshot, Snapshots, runs_in_place
 
 log = logging.getLogger(__name__)
 
@@ -54,12 +56,21 @@ class Orders(Protocol):
     async def standing_override(self, name: str) -> Override | None: ...
 
 
+class _Origin(NamedTuple):
+    stamp: int
+    configs: list[bytes]
+    scratch: object  # which this keeps on the disk
+    offer: Offer
+    override: Override | None
+
+
 @dataclass
 class _Attempt:
     """Loads that were asked for together. Each model is tried once, however many ensembles need it."""
 
     loads: dict[str, "asyncio.Task[str]"] = field(default_factory=dict)
     overrides: Mapping[str, Override | None] = field(default_factory=dict)
+    rereads: bool = True  # a folder's versions that are loaded already
 
 
 class Loader:
@@ -71,6 +82,7 @@ class Loader:
         facilities: Facilities,
         options: LoadOptions,
         builder: Builder,
+        snapshots: Snapshots,
         view: View,
         why_unfit: Callable[[Message], str] | None,
     ) -> None:
@@ -79,11 +91,13 @@ class Loader:
         self._facilities = facilities
         self._options = options
         self._builder = builder
+        self._snapshots = snapshots
+        self._readers: dict[Snapshot, tuple[Model, ServedVersion]] = {}
         self._view = view
         self._why_unfit = why_unfit
         self.steps = Steps(models, view, why_unfit is not None, facilities.on_state_change)
         self._overrides: dict[str, Override | None] = {}
-        self._origins = weakref.WeakKeyDictionary[ServedVersion, tuple[object, ...]]()  # also keeps scratch files
+        self._origins = weakref.WeakKeyDictionary[ServedVersion, _Origin]()
         self._unloads = tasks.Pending()
 
     async def load(
@@ -101,9 +115,9 @@ class Loader:
         return {name: load.result() for name, load in attempt.loads.items() if load.result()}
 
     async def reload(self, model: Model) -> None:
-        """Load it again, unless it has been unloaded meanwhile."""
+        """Choose its versions again, unless it has been unloaded meanwhile. Nobody has asked for changed files."""
         if model.wanted:
-            await self._load_model(model, _Attempt(), only_if_wanted=True)
+            await self._load_model(model, _Attempt(rereads=False), only_if_wanted=True)
 
     async def hand_over(self, model: Model) -> None:
         """Stop serving a model that no longer fits this host, now that others serve it."""
@@ -127,6 +141,24 @@ class Loader:
 
     async def cancel(self) -> None:
         await tasks.cancel(*self._unloads)
+
+    async def tidy(self) -> None:
+        """Remove the copies of versions that have gone."""
+        readers = self._readers.items()
+        gone = [
+            each for each, (model, version) in readers if not (model.lock.locked() or version in model.all_versions)
+        ]
+        await self._snapshots.release(gone)
+        for snapshot in gone:
+            del self._readers[snapshot]
+        await self._snapshots.trim()
+
+    def copy_of(self, name: str, stamp: int) -> Path | None:
+        """Of a version that was loaded when its files had that stamp."""
+        for snapshot, (model, version) in self._readers.items():
+            if model.name == name and snapshot.copy and self._origins[version].stamp == stamp:
+                return snapshot.copy
+        return None
 
     async def _finish_unloading(self, model: Model, steps: set[str]) -> None:
         try:
@@ -195,7 +227,8 @@ class Loader:
             await self._load_steps(model, sources, attempt)
             for source in sources:
                 model.last_built = source.version
-                versions.append(await self._reuse_or_build(model, offer, source, override))
+                kept = self._not_asked_for(model.versions.get(source.version), offer, override, attempt)
+                versions.append(kept or await self._reuse_or_build(model, offer, source, override))
             del outline  # it has kept the folder until now
             if self._was_overtaken(model, rollout):
                 await asyncio.gather(*(version.stop() for version in versions))
@@ -240,6 +273,7 @@ class Loader:
             return ""
         expected = isinstance(error, LoadError)
         problem = str(error) if expected else f"{model.offer and model.offer.where}: {error!r}"
+        problem = self._snapshots.with_original_paths(problem)
         log.error("cannot load model %s: %s", quoted(model.name), problem, exc_info=not expected)
         model.declined = ""
         return problem
@@ -270,19 +304,47 @@ class Loader:
         later = (order for order in map(self.orders.standing_order, around) if order and order.load)
         return not any(order.placed_ns > unload.placed_ns for order in later)
 
+    def _not_asked_for(
+        self, current: ServedVersion | None, offer: Offer, override: Override | None, attempt: _Attempt
+    ) -> ServedVersion | None:
+        """The loaded version, if nobody has asked for its files as they are now."""
+        if current is None or current.trouble or is_ensemble(current.config):
+            return None
+        origin = self._origins[current]
+        if offer.asked_stamp:
+            return current if (origin.offer.asked_stamp, origin.override) == (offer.asked_stamp, override) else None
+        return current if offer == origin.offer and not attempt.rereads else None
+
     async def _reuse_or_build(
         self, model: Model, offer: Offer, source: ModelSource, override: Override | None
     ) -> ServedVersion:
         stamp = await offer.stamp(source.version)
         configs = [each.SerializeToString(deterministic=True) for each in (source.config, *source.written_groups)]
-        origin = stamp, configs, override and override.scratch
+        origin = _Origin(stamp, configs, override and override.scratch, offer, override)
         current = model.versions.get(source.version)
-        if current and self._origins[current] == origin and not (current.trouble or is_ensemble(source.config)):
+        if current and self._origins[current][:3] == origin[:3] and not (current.trouble or is_ensemble(source.config)):
+            self._origins[current] = origin
             return current
-        version = await self._builder.build(
-            model, offer, source, self.steps.find_part, partial(self._note_waking, model)
-        )
+        with source.blamed():
+            may_change = isinstance(offer, FolderOffer) and not (override and override.scratch)
+            is_copied = may_change and not (is_ensemble(source.config) or runs_in_place(source.config))
+        version = await (self._build_from_copy(model, source) if is_copied else self._build(model, offer, source))
         self._origins[version] = origin
+        return version
+
+    async def _build(self, model: Model, files: Files, source: ModelSource) -> ServedVersion:
+        return await self._builder.build(model, files, source, self.steps.find_part, partial(self._note_waking, model))
+
+    async def _build_from_copy(self, model: Model, source: ModelSource) -> ServedVersion:
+        snapshot = await self._snapshots.take(source)
+        try:
+            if isinstance(version := await self._build(model, snapshot, source), Dormant):
+                snapshot.is_in_use = lambda: version.waking or bool(version.loaded)
+                await self._snapshots.copy_ahead(snapshot)
+        except BaseException:
+            await self._snapshots.release([snapshot])
+            raise
+        self._readers[snapshot] = model, version
         return version
 
     def _note_waking(self, model: Model) -> None:

@@ -60,6 +60,12 @@ class Obedience:
         self._reporter.takes_orders = False
         await tasks.cancel(*self._obeying)
 
+    def has_obeyed(self, name: str) -> bool:
+        if (order := self.standing_order(name)) is None:
+            return not self._obeying
+        outcome = self._reporter.outcomes.get(name)
+        return outcome is not None and outcome.revision == order.revision and not (outcome.found and outcome.problem)
+
     def standing_order(self, name: str) -> ModelOrder | None:
         text = self._registry.catalog.orders.get(orders.MODEL_PREFIX + name) if self._reporter.takes_orders else None
         return ModelOrder.model_validate_json(text) if text else None

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from inferbus.errors import LoadError
+from inferbus.registry.orders import PUSH_TRIAL
 from inferbus_workers.ensemble.graph import Step
 from inferbus_workers.ensemble.part import Part
 from inferbus_workers.ensemble.scheduler import EnsembleScheduler
@@ -18,12 +19,18 @@ class Steps:
         self.names: dict[str, set[str]] = {}  # by ensemble, also one that waits for its steps
         self.remote = RemoteParts(view)
         self._models = models
+        self._view = view
         self._spans_hosts = spans_hosts
         self._on_state_change = on_state_change
 
     def follow(self, changed_here: bool) -> None:
         if self.remote.refresh() or changed_here:
             self.rewire()
+        for name in self.names.keys() & self._models.keys():
+            for ensemble in self._models[name].ensembles:
+                if ensemble.cache is not None:
+                    steps = sorted(self.reachable_from(name) - {name})
+                    ensemble.steps_elsewhere = ascii([self._elsewhere(step) for step in steps]).encode()
 
     def depth_of(self, name: str) -> int:
         """An ensemble is one deeper than its deepest step."""
@@ -60,3 +67,12 @@ class Steps:
             reached |= frontier
             frontier = {step for each in frontier for step in self.names.get(each, ())} - reached
         return reached
+
+    def _elsewhere(self, step: str) -> object:
+        """Workers change over one by one. What an ensemble caches meanwhile must not outlast a rollback."""
+        own = self._models[step].default if step in self._models else None
+        peers = [peer for peer in self._view.peers(step) if peer.default in peer.versions]
+        others = {(peer.default, peer.versions[peer.default].digest) for peer in peers}
+        unlike = sorted(each for each in others if each[1] and not (own and each == (own.number, own.short_digest)))
+        rollout = self._view.rollout(step)
+        return unlike, rollout and rollout.revision, self._view.registry.catalog.orders.get(PUSH_TRIAL)

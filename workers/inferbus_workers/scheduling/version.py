@@ -1,6 +1,7 @@
 """What every scheduler of a loaded model version has in common."""
 
 import abc
+import hashlib
 import secrets
 import time
 from collections.abc import Callable
@@ -52,6 +53,7 @@ class ServedVersion(abc.ABC):
         self.digest = b""  # the fingerprint, and its whole config
         self.callees: Callees | None = None
         self.trial = b""  # while a candidate answers some of its requests
+        self.steps_elsewhere = b""  # what other workers may answer an ensemble's steps with
         self.token = secrets.token_hex(8)
         self.load_s = 0.0
         self.memory_bytes, self.memory_is_stated = 0, False
@@ -96,7 +98,11 @@ class ServedVersion(abc.ABC):
     def identity(self) -> bytes:
         """Changes whenever its answers might."""
         called = self.callees.identity if self.callees else b""
-        return f"{self.number} {self.config.name} ".encode() + self.digest + self.trial + called
+        return f"{self.number} {self.config.name} ".encode() + self.digest + self.trial + called + self.steps_elsewhere
+
+    @property
+    def short_digest(self) -> str:
+        return hashlib.sha256(self.digest).hexdigest()[:16] if self.digest else ""
 
     @property
     def config_json(self) -> dict[str, Any]:

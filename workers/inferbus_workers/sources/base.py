@@ -15,7 +15,12 @@ class Checkout:
     folder: Path
 
 
-class Offer(Protocol):
+class Files(Protocol):
+    async def fetch(self, versions: Collection[int] | None = None) -> Checkout:
+        """The model, whole and verified. With `versions`, the others' folders may be empty."""
+
+
+class Offer(Files, Protocol):
     """One model, as a source has it now. `outline` and `fetch` raise `LoadError`."""
 
     @property
@@ -33,6 +38,10 @@ class Offer(Protocol):
     def stalled(self) -> bool:
         """Its files last failed to arrive, so trying again may help."""
 
+    @property
+    def asked_stamp(self) -> int:
+        """While this is the same and not 0, versions that are loaded stay as they are, though their files change."""
+
     async def size(self) -> int:
         """In bytes."""
 
@@ -41,9 +50,6 @@ class Offer(Protocol):
 
     async def outline(self) -> Checkout:
         """Enough for `read_model` and `labels_of`, at little cost: other files may be there in name only."""
-
-    async def fetch(self, versions: Collection[int] | None = None) -> Checkout:
-        """The model, whole and verified. With `versions`, the others' folders may be empty."""
 
 
 class Source(Protocol):

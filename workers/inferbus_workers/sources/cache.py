@@ -30,8 +30,9 @@ _LEDGER, _BUILD_LOCK = ".ledger", ".lock"
 
 class ModelCache:
     def __init__(self, folder: Path, max_bytes: int) -> None:
-        self._root = folder.absolute() / "v1"
-        self._max_bytes = max_bytes
+        self.folder = folder.absolute()
+        self._root = self.folder / "v1"
+        self.max_bytes = max_bytes
 
     async def checkout(
         self, name: str, files: Sequence[File], folders: Sequence[str], read: Read, blanks: Sequence[File] = ()
@@ -41,10 +42,8 @@ class ModelCache:
         tree = self._root / f"{fingerprint(name)[:12]}-{fingerprint(contents)[:20]}"
         try:
             checkout = Checkout(tree / name)
-            weakref.finalize(checkout, os.close, await _hold(tree))
-            with (tree / _BUILD_LOCK).open("ab") as lock:
-                while not _try_lock(lock.fileno(), fcntl.LOCK_EX):
-                    await asyncio.sleep(_LOCK_POLL_S)
+            weakref.finalize(checkout, os.close, await hold(tree))
+            async with building(tree):
                 ledger, missing = await asyncio.to_thread(self._prepare, checkout.folder, files, folders, blanks)
                 try:
                     await tasks.each(
@@ -53,7 +52,7 @@ class ModelCache:
                 finally:  # what has arrived is kept for the next try
                     (tree / _LEDGER).write_text(json.dumps(ledger))
         except OSError as error:
-            message = f"cannot write to the model cache {self._root.parent}: {error.strerror}; see --model-cache-dir"
+            message = f"cannot write to the model cache {self.folder}: {error.strerror}; see --model-cache-dir"
             raise LoadError(message) from None
         return checkout
 
@@ -95,13 +94,23 @@ class ModelCache:
                 trees[tree] = tree.stat().st_mtime_ns, _disk_use(tree)
         for tree in sorted(trees, key=lambda tree: trees[tree][0]):
             distinct = {inode: size for _, use in trees.values() for inode, size in use.items()}
-            if sum(distinct.values()) + needed <= self._max_bytes:
+            if sum(distinct.values()) + needed <= self.max_bytes:
                 return
-            if _evict(tree):
+            if evict(tree):
                 del trees[tree]
 
 
-async def _hold(tree: Path) -> int:
+@contextlib.asynccontextmanager
+async def building(tree: Path) -> AsyncIterator[None]:
+    """One process at a time."""
+    with (tree / _BUILD_LOCK).open("ab") as lock:
+        while not _try_lock(lock.fileno(), fcntl.LOCK_EX):
+            await asyncio.sleep(_LOCK_POLL_S)
+        yield
+
+
+async def hold(tree: Path) -> int:
+    """Nobody evicts it until the descriptor is closed."""
     while True:
         tree.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as on_failure:
@@ -113,7 +122,7 @@ async def _hold(tree: Path) -> int:
         await asyncio.sleep(_LOCK_POLL_S)  # it is being evicted
 
 
-def _evict(tree: Path) -> bool:
+def evict(tree: Path) -> bool:
     with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
         stack.callback(os.close, held := os.open(tree, os.O_RDONLY))
         if _try_lock(held, fcntl.LOCK_EX) and os.path.samestat(os.fstat(held), tree.stat()):

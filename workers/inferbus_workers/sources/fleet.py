@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 from inferbus import tasks
@@ -88,6 +89,7 @@ class Fleet:
 
     async def _keep_tidying(self) -> None:
         while not self._recovered.is_set():
+            await tasks.poll_until(lambda: not self._registry.contact.in_doubt, math.inf)
             try:
                 await self.pushed.recover()
                 self._recovered.set()

@@ -1,4 +1,4 @@
-"""A repository on this host's disk, whose models are served where they lie."""
+"""A repository on this host's disk."""
 
 import asyncio
 from collections.abc import Collection, Mapping
@@ -16,6 +16,7 @@ class FolderOffer:
     name: str
     folder: Path
     from_fleet = stalled = False
+    asked_stamp = 0
 
     @property
     def where(self) -> str:

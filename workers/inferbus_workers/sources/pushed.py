@@ -31,7 +31,7 @@ from inferbus_workers.sources.transfer import STORE_TURN, pieces_of
 
 log = logging.getLogger(__name__)
 
-INDEX, TRIAL = "pushed", "pushed-trial"  # keys of the registry's orders
+INDEX, TRIAL = orders.PUSHED, orders.PUSH_TRIAL
 PUSH_TURN = "push"  # held by whoever changes either
 
 
@@ -150,6 +150,7 @@ class PushedModels:
         if (stored := await self._content.read_index()) and stored != self._registry.catalog.orders.get(INDEX):
             async with orders.turn(self._registry, PUSH_TURN):
                 await restore(self._registry, self._content)
+        await self.end_abandoned_trial()
 
     async def end_abandoned_trial(self) -> None:
         with contextlib.suppress(InferError):

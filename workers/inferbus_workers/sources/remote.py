@@ -15,6 +15,7 @@ class RemoteOffer(ABC):
 
     from_fleet = True
     stalled = False
+    asked_stamp = 0
 
     def __init__(self, name: str, where: str, size: int, stamp: int, cache: ModelCache) -> None:
         self.name, self.where = name, where

@@ -139,6 +139,7 @@ class SharedOffer(RemoteOffer):
         where = f"{share.repository}/{name} of the worker on {quoted(taken.host)}"
         super().__init__(name, where, share.size, share.stamp, source.cache)
         self.taken, self.owner, self.share = taken, taken.owner, share
+        self.asked_stamp = share.asked_stamp
         self._source = source
         self._manifests: dict[Ask, Manifest] = {}
         self._stamps: dict[int, int] = {}
@@ -183,10 +184,11 @@ class SharedOffer(RemoteOffer):
             if _covers(ask, versions, outline):
                 return manifest
         numbers = None if versions is None else tuple(versions)
+        stamp = self._stamps.get(numbers[0], 0) if numbers and len(numbers) == 1 else 0
         owner = self._source.offers.get(self.name, self).owner  # a cold version may outlive the first
-        ask = Ask(owner=owner, model=self.name, outline=outline, versions=numbers)
+        ask = Ask(owner=owner, model=self.name, outline=outline, versions=numbers, stamp=stamp)
         answer = await self._source.answer_to(ask, self.taken)
-        self._stamps = self._stamps or answer.stamps
+        self._stamps = answer.stamps or self._stamps
         manifest = self._manifests[ask] = read_manifest(await self._source.content.get(answer.manifest))
         return manifest
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Mapping
+from pathlib import Path
 
 from inferbus import tasks
 from inferbus.bus.nats.content import ContentStore
@@ -12,6 +13,8 @@ from inferbus.registry.base import LEASE_S, Registry
 from inferbus.registry.fleet_records import Answer, Ask, FleetRecord, Share
 from inferbus_workers.repository import layout_of
 from inferbus_workers.sources.base import SETTLE_S, Offer
+from inferbus_workers.sources.copying import drop_broken_links
+from inferbus_workers.sources.folder import FolderOffer
 from inferbus_workers.sources.manifest import File, describe
 from inferbus_workers.sources.pushed import collect
 from inferbus_workers.sources.transfer import STORE_TURN, upload
@@ -31,17 +34,18 @@ class Sharer:
         self._listing = asyncio.Lock()
         self._left_garbage = True  # an earlier worker may have
         self.wake = asyncio.Event()
+        self.copy_of: Callable[[str, int], Path | None] = lambda _name, _stamp: None  # what this worker has loaded
 
     @property
     def names(self) -> set[str]:
         return set(self._offers)
 
-    async def share(self, offers: Mapping[str, tuple[Offer, bool] | None]) -> None:
+    async def share(self, offers: Mapping[str, tuple[Offer, bool] | None], asked: bool) -> None:
         """The fleet should have these as they are now, each with whether it loads unasked; or no longer have them."""
         async with self._listing:
             self._offers = {name: each for name, each in {**self._offers, **offers}.items() if each}
             if self._record.shares is not None:
-                await self._list(set(offers))
+                await self._list(set(offers), asked)
 
     async def run(self, rescan: Callable[[str], Awaitable[None]]) -> None:
         """`rescan` leads to a call of `share` for that model."""
@@ -62,7 +66,7 @@ class Sharer:
         bare = [each.fleet for each in self._registry.catalog.workers if each.fleet and not each.fleet.repositories]
         if bare and self._record.shares is None:
             async with self._listing:
-                await self._list(set(self._offers))
+                await self._list(set(self._offers), asked=True)
         asks = {key: ask for record in bare for key, ask in record.asks.items() if ask.owner == self._id}
         self._record.answers = {key: answer for key, answer in self._record.answers.items() if key in asks}
         if not (unanswered := [key for key in asks if key not in self._record.answers]):
@@ -79,14 +83,21 @@ class Sharer:
         records = (worker.fleet for worker in self._registry.catalog.workers if worker.id == self._id)
         return any(record and record.published == self._record.published for record in records)
 
-    async def _list(self, names: set[str]) -> None:
+    async def _list(self, names: set[str], asked: bool) -> None:
         shares = dict(self._record.shares or {})
         for name in names:
             earlier = shares.pop(name, None)
             if name in self._offers:
                 offer, load = self._offers[name]
                 stamp, size = await offer.stamp(), await offer.size()
-                shares[name] = Share(repository=offer.where.rpartition("/")[0], stamp=stamp, size=size, load=load)
+                keeps = earlier and not asked and isinstance(offer, FolderOffer)
+                shares[name] = Share(
+                    repository=offer.where.rpartition("/")[0],
+                    stamp=stamp,
+                    size=size,
+                    load=load,
+                    asked_stamp=earlier.asked_stamp if earlier and keeps else stamp,
+                )
             if earlier != shares.get(name) and name in self._record.published:
                 del self._record.published[name]
                 self._sent.pop(name, None)
@@ -102,6 +113,11 @@ class Sharer:
             if ask.model not in self._offers:
                 raise LoadError("it has left the repository")
             offer = self._offers[ask.model][0]
+            if ask.stamp and ask.versions and await offer.stamp(ask.versions[0]) != ask.stamp:
+                if (copy := self.copy_of(ask.model, ask.stamp)) is None:
+                    raise LoadError("its files have changed since the load began; load the model again")
+                await asyncio.to_thread(drop_broken_links, copy)
+                offer = FolderOffer(ask.model, copy)
             checkout = await (offer.outline() if ask.outline else offer.fetch(ask.versions))
             listing = await asyncio.to_thread(describe, checkout.folder)
             with contextlib.suppress(KeyError):

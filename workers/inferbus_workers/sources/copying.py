@@ -1,0 +1,135 @@
+"""Copies one version of a model's folder exactly as it was listed. All of this blocks."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import shutil
+import stat
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from inferbus_workers.repository import is_version
+from inferbus_workers.sources.manifest import is_litter
+
+STEP_BYTES = 32 * 2**20  # between looks at whether the load was called off
+
+_FICLONE = 0x40049409
+
+
+class ChangedError(Exception):
+    """A file is no longer as it was listed. The argument is its path."""
+
+
+class Original(NamedTuple):
+    path: str  # with links followed
+    size: int
+    modified_ns: int
+    changed_ns: int  # since `cp -p` sets the other
+
+
+@dataclass
+class Listing:
+    """By paths within the model's folder."""
+
+    folder: Path
+    folders: list[str] = field(default_factory=list)
+    files: dict[str, Original] = field(default_factory=dict)
+    links: list[str] = field(default_factory=list)  # to what stays where it is
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in set(self.files.values()))
+
+
+def list_version(folder: Path, version: int, left_out: Path) -> Listing:
+    """The other versions are only linked to. So are environments, which hold their own path, and `left_out`."""
+    listing = Listing(folder)
+
+    def walk(prefix: str, above: set[str]) -> None:
+        for name in sorted(os.listdir(folder / prefix)):
+            real = os.path.realpath(folder / (path := prefix + name))
+            is_other = not prefix and is_version(name) and int(name) != version
+            status = None if is_other or is_litter(name) or not os.access(real, os.R_OK) else os.stat(real)
+            if status and stat.S_ISREG(status.st_mode):
+                listing.files[path] = _original(real, status)
+            elif status and stat.S_ISDIR(status.st_mode) and real not in above and not _is_environment(real):
+                listing.folders.append(path)
+                walk(f"{path}/", above | {real})
+            else:
+                listing.links.append(path)
+
+    real = folder.resolve()
+    walk("", {*map(str, (real, *real.parents, left_out.resolve()))})
+    return listing
+
+
+def copy(listing: Listing, target: Path, known: Mapping[Original, Path], called_off: threading.Event) -> None:
+    """`known` has earlier copies, whose room is shared. Raises `ChangedError` or `OSError`."""
+    for each in ("", *listing.folders):
+        (target / each).mkdir(parents=True)
+    for path in listing.links:
+        (target / path).symlink_to(listing.folder / path)
+    known = dict(known)
+    for path, file in listing.files.items():
+        if not (file in known and _link(known[file], target / path, file)):
+            _copy_file(file, target / path, called_off)
+            known[file] = target / path
+
+
+def link_surroundings(folder: Path, target: Path) -> None:
+    """Lets a path that leaves the copy by `..` reach what it would from the original."""
+    for parent, mirror in zip(folder.parents, target.parents, strict=False):
+        with contextlib.suppress(OSError):
+            for name in {*os.listdir(parent)} - {*os.listdir(mirror)}:
+                with contextlib.suppress(FileExistsError):
+                    (mirror / name).symlink_to(parent / name)
+
+
+def drop_broken_links(target: Path) -> None:
+    """To the versions that have left the original since."""
+    with contextlib.suppress(OSError):
+        for entry in target.iterdir():
+            if not entry.exists():
+                entry.unlink()
+
+
+def _original(path: str, status: os.stat_result) -> Original:
+    return Original(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def _is_environment(folder: str) -> bool:
+    return any(os.path.lexists(f"{folder}/bin/{name}") for name in ("python", "python3"))
+
+
+def _link(earlier: Path, target: Path, file: Original) -> bool:
+    with contextlib.suppress(OSError):
+        if _original(file.path, earlier.stat())[:3] == file[:3]:  # unless its model has written to it
+            os.link(earlier, target)
+            return True
+    return False
+
+
+def _copy_file(file: Original, target: Path, called_off: threading.Event) -> None:
+    try:
+        source = open(file.path, "rb", buffering=0)  # noqa: SIM115
+    except FileNotFoundError:
+        raise ChangedError(file.path) from None
+    with source, target.open("wb", buffering=0) as written:
+        if _original(file.path, status := os.fstat(source.fileno())) == file:
+            try:
+                fcntl.ioctl(written, _FICLONE, source.fileno())  # on XFS, Btrfs and ZFS this takes no time or room
+            except OSError:
+                if file.size > STEP_BYTES and file.size > shutil.disk_usage(target).free:
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from None
+                while not called_off.is_set() and os.sendfile(written.fileno(), source.fileno(), None, STEP_BYTES):
+                    pass
+        if called_off.is_set():
+            raise InterruptedError
+        if _original(file.path, os.fstat(source.fileno())) != file:
+            raise ChangedError(file.path)
+    target.chmod(status.st_mode & 0o777 | stat.S_IRUSR)
+    os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
