@@ -10,8 +10,9 @@ from inferbus_loadtest.bench.kit.simulated import write_simulated
 from inferbus_loadtest.perf.traffic import Inputs
 from inferbus_loadtest.tune import search
 from inferbus_loadtest.tune.rig import Job, running
+from inferbus_loadtest.tune.space import BATCH, DELAY
 from kit.processes import INFERBUS, Process, eventually, is_running
-from kit.repository import add_ensemble, step, tensor
+from kit.repository import BATCHED, add_ensemble, add_model, step, tensor
 
 
 @pytest.fixture
@@ -77,6 +78,23 @@ async def test_a_config_that_does_not_load_or_is_over_the_memory_budget_is_a_pro
         too_many = rig.space.moved(rig.space.original, {rig.space.index_of("m", "instances"): 4})
         assert "does not load" in (await rig.trial(too_many, 1)).problem
         assert "over the budget of 1 MiB" in (await rig.trial(rig.space.original, 1)).problem
+
+
+async def test_batching_is_rejected_for_a_model_that_mixes_its_rows(repository):
+    source = """
+import triton_python_backend_utils as pb_utils
+
+class TritonPythonModel:
+    def execute(self, requests):
+        total = sum(request.inputs()[0].as_numpy() for request in requests)
+        return [pb_utils.InferenceResponse([pb_utils.Tensor("Y", total)]) for _ in requests]
+"""
+    file = add_model(repository, "m", f'backend: "python"\n{BATCHED}', {"model.py": source}) / "config.pbtxt"
+    serve = [*OWN_COMMAND, "serve", f"--model-repository={repository}"]
+    async with running(Job("m", serve, lambda name: file, Inputs(), 30_000, 1, values={DELAY: [10**6]})) as rig:
+        batched = {rig.space.index_of("m", BATCH): 2, rig.space.index_of("m", DELAY): 10**6}
+        trial = await rig.trial(rig.space.moved(rig.space.original, batched), 1)
+    assert trial.problem == "it changes the answers in ['Y']"
 
 
 def test_mistakes_are_named_before_a_server_starts(config, repository, capsys):

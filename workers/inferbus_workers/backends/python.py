@@ -32,6 +32,7 @@ from inferbus_workers.backends.base import (
 )
 from inferbus_workers.backends.tracebacks import log_exception
 from triton_python_backend_utils import _host, _origins
+from triton_python_backend_utils._tensor import wrapped
 
 MAX_FILES_SEARCHED = 1000  # for calls to other models; any further one shows itself by its first call
 
@@ -123,7 +124,7 @@ class PythonBackend:
                     item.stream.send(failure, final=True)
 
     def _request(self, item: Item) -> pb_utils.InferenceRequest:
-        tensors = list(map(pb_utils.Tensor, item.inputs, item.inputs.values()))
+        tensors = list(map(wrapped, item.inputs, item.inputs.values()))
         request = pb_utils.InferenceRequest(item.id, 0, tensors, item.outputs, self._spec.name)
         if parameters := item.parameters:
             request._parameters = {k: v for k, v in parameters.items() if k not in PROTOCOL_PARAMETERS}
