@@ -112,6 +112,18 @@ async def test_shares_shrink_as_queues_are_made_and_grow_again_as_they_go(bus, c
     assert list((await limits(bus)).values()) == [8 * MIB]
 
 
+async def test_a_busy_queue_among_many_idle_ones_gets_half_of_their_room_until_it_rests(bus, monkeypatch):
+    for number in range(40):
+        await jetstream.ensure_queue(bus.link, str(number))
+    await bus.link.request(subjects.requests("0"), b"", 30)
+    await api(bus, f"STREAM.MSG.DELETE.{subjects.stream('0')}", {"seq": 1})
+    await (keeper := Upkeep(bus.link)).tend()
+    assert list((await limits(bus)).values()) == [4 * MIB] + [MIB // 8] * 39
+    monkeypatch.setattr(upkeep, "BUSY_FOR_S", 0)
+    await keeper.tend()
+    assert list((await limits(bus)).values()) == [MIB // 4] * 40
+
+
 async def test_queues_beyond_the_first_page_get_limits_too(bus, monkeypatch):
     monkeypatch.setattr(upkeep, "MIN_QUEUE_BYTES", 1)
     for number in range(300):

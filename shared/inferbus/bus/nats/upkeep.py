@@ -7,7 +7,9 @@ many there are, and a stream that is made while a server is down gets one replic
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
+from datetime import datetime
 from typing import Any
 
 from inferbus import tasks
@@ -25,6 +27,8 @@ MAX_BACK_OFF_S = 60
 TIMEOUT_S = 10  # a cluster waits for its missing servers, and for elections
 MAX_QUEUE_BYTES = 8 * 2**30  # as many of the largest requests as a queue takes
 MIN_QUEUE_BYTES = 2**16
+AMPLE_BYTES = 2**28  # with less for each, idle queues give half of theirs to those that are busy
+BUSY_FOR_S = 600  # after its last request
 QUEUES_PART = 0.75  # of NATS's memory; the rest is left for new queues, and for other applications
 
 _OURS = "inferbus chose this limit: "  # begins a description. With any other, a stream is the operator's
@@ -80,7 +84,11 @@ class Upkeep:
             await self._ask(f"STREAM.DELETE.{ROOM_PROBE}")
         streams = [each for each in streams if _is_ours(each)]
         # Limits first, as a server takes no replica of a queue that it has no room for.
-        await self._share_memory(list(filter(_has_our_limit, streams)), sum(map(subjects.is_queue, silent)))
+        try:
+            await self._share_memory(list(filter(_has_our_limit, streams)), sum(map(subjects.is_queue, silent)))
+        except JetStreamError:
+            await self._replicate(streams)
+            raise
         await self._replicate(streams)
 
     async def _list(self) -> tuple[list[Info], set[str]]:
@@ -98,24 +106,31 @@ class Upkeep:
     async def _share_memory(self, queues: list[Info], silent: int) -> None:
         # In a cluster that is not whole, the probe finds the emptiest server, which may have none of these queues.
         replicas = jetstream.REPLICAS if all(map(_is_whole, queues)) else 1
-        basis = (self._link.generation, len(queues) + silent, replicas)
-        if not queues or self._settled == (basis, set(map(_limit, queues))):
+        count, busy = len(queues) + silent, set(map(_name, filter(_is_busy, queues)))
+        basis = (self._link.generation, count, replicas, busy, {_name(each): _limit(each) for each in queues})
+        if not queues or self._settled == basis:
             return
-        everywhere = [each for each in queues if not _is_clustered(each) or each["config"]["num_replicas"] > 1]
-        share = await self._find_share(len(queues) + silent, sum(map(_limit, everywhere)), replicas)
-        changing = sorted((each for each in queues if _limit(each) != share), key=_limit, reverse=True)
-        for queue in changing:  # those that shrink make room for the rest
-            jetstream.checked(await self._update(_name(queue), max_bytes=share, description=f"{_OURS}{share}"))
-        if changing and share < self._link.max_message_bytes:
-            problem = f"NATS has memory for only {share} bytes in each of {len(queues)} queues"
+        reserved = sum(_limit(each) for each in queues if not _is_clustered(each) or each["config"]["num_replicas"] > 1)
+        idle_share = busy_share = await self._find_share(count, 0, reserved, replicas)
+        if idle_share < AMPLE_BYTES and 0 < len(busy) < count / 2:
+            idle_share = max(idle_share // 2, MIN_QUEUE_BYTES)
+            busy_share = await self._find_share(len(busy), (count - len(busy)) * idle_share, reserved, replicas)
+        shares = {_name(each): busy_share if _name(each) in busy else idle_share for each in queues}
+        growths = {name: shares[name] - _limit(each) for each in queues if shares[name := _name(each)] != _limit(each)}
+        for name in sorted(growths, key=growths.__getitem__):  # those that shrink make room for the rest
+            jetstream.checked(await self._update(name, max_bytes=shares[name], description=f"{_OURS}{shares[name]}"))
+        if growths and idle_share < self._link.max_message_bytes:
+            problem = f"NATS has memory for only {idle_share} bytes in most of its {count} queues"
             log.warning("%s, so requests may be refused; raise its max_memory_store", problem)
-        if not changing:  # after a change, another process's probe may have been in the way, so look once more
-            self._settled = basis, {share}
+        if not growths:  # after a change, another process's probe may have been in the way, so look once more
+            self._settled = basis
 
-    async def _find_share(self, queues: int, reserved: int, replicas: int) -> int:
+    async def _find_share(self, queues: int, for_others: int, reserved: int, replicas: int) -> int:
         """The largest power of two that fits, so that limits seldom change."""
         share = MAX_QUEUE_BYTES
-        while share > MIN_QUEUE_BYTES and not await self._has_room(queues * share / QUEUES_PART - reserved, replicas):
+        while share > MIN_QUEUE_BYTES:
+            if await self._has_room((queues * share + for_others) / QUEUES_PART - reserved, replicas):
+                break
             share //= 2
         return share
 
@@ -168,6 +183,13 @@ def _has_our_limit(stream: Info) -> bool:
     config = stream["config"]
     is_queue = subjects.is_queue(_name(stream)) and config["storage"] == "memory"
     return is_queue and (not _limit(stream) or config.get("description") == f"{_OURS}{_limit(stream)}")
+
+
+def _is_busy(queue: Info) -> bool:
+    state = queue["state"]
+    if state["messages"] or not state["last_seq"]:
+        return bool(state["messages"])
+    return time.time() - datetime.fromisoformat(state["last_ts"]).timestamp() < BUSY_FOR_S
 
 
 def _is_clustered(stream: Info) -> bool:
