@@ -1,6 +1,7 @@
 """A file, a map or a job is scored by one version, whatever happens to its model meanwhile."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from inferbus.jobs.shelf import Shelf
 from inferbus.mapping import mapper
 from inferbus_cli.broker_settings import NatsSettings
 from kit.links import connected_link
-from kit.processes import eventually, inferbus
+from kit.processes import INFERBUS, Process, eventually, inferbus
 from kit.repository import BATCHED, add_ensemble, add_model, add_python, step
 from kit.server import floats, json_request, serving
 
@@ -143,3 +144,17 @@ def test_pins_that_cannot_be_read_are_refused(server, pins):
     for model in ("tried", "callee"):
         answer = server.post(f"/v2/models/{model}/infer", json_request(0, parameters={"inferbus.pins": pins}))
         assert answer.status == 400 and "inferbus.pins" in answer.json["error"]
+
+
+def test_while_workers_have_different_files_bulk_work_keeps_to_one_set(server, client, tmp_path):
+    before = answer_of(server, "changing")
+    job = server.post("/v2/models/changing/jobs", {"rows": [0] * 8, "more": True}).json["id"]
+    eventually(lambda: client.jobs.status(job).answered == 8)
+    shutil.copytree(server.repository / "changing", tmp_path / "models/changing")
+    retrain(server, "changing")
+    command = [*INFERBUS, "worker", f"--model-repository={tmp_path / 'models'}", "--exit-timeout-secs=1"]
+    with Process(command, tmp_path / "log", INFERBUS_CLUSTER_FILE=str(server.cluster_file)):
+        eventually(lambda: answer_of(server, "changing") == before)
+        server.post(f"/v2/jobs/{job}/rows", {"first": 8, "rows": [0] * 100})
+        assert scores(client.jobs.results(job)) == {(before, client.jobs.status(job).version)}
+        assert len(scores(client.map("changing", [0] * 40))) == 1

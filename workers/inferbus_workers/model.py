@@ -188,6 +188,8 @@ class Model:
             labels=version.labels,
             load_s=version.load_s,
             token=version.token,
+            fingerprint=version.fingerprint,
+            callees=version.callees.served if version.callees else (),
             digest=version.short_digest,
             asleep=bool(dormant and not dormant.awake),
             memory_bytes=sum(each.memory_bytes for each in version.loaded),

@@ -26,6 +26,8 @@ class VersionRecord(BaseModel):
     labels: dict[str, list[str]] = {}  # by output
     load_s: float = 0
     token: str = ""  # new with each load
+    fingerprint: str = ""  # empty until the version has loaded
+    callees: tuple[str, ...] = ()  # the served models that it may run
     digest: str = ""  # of its files and config, once it has loaded
     asleep: bool = False  # it loads when it is needed
     memory_bytes: int = 0

@@ -118,7 +118,7 @@ class Dormant(ServedVersion):
         self.decoupled, self.keeps_state, self.sweeps = awake.decoupled, awake.keeps_state, awake.sweeps
         if self.digest not in (b"", awake.digest):  # its files changed while it slept
             self.token = awake.token
-        self.digest, self.callees = awake.digest, awake.callees
+        self.digest, self.fingerprint, self.callees = awake.digest, awake.fingerprint, awake.callees
         awake.on_window_change = self._on_change
         self.problem, self.load_s, self.used_at = "", awake.load_s, time.monotonic()
 

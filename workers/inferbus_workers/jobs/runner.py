@@ -12,6 +12,7 @@ from inferbus.caller import Caller
 from inferbus.errors import InferError, quoted
 from inferbus.jobs import queue, subjects
 from inferbus.jobs.store import JobStore
+from inferbus.pins import Pins
 from inferbus.registry.base import Registry
 from inferbus_workers.jobs.shift import Shift
 
@@ -57,6 +58,19 @@ class JobRunner:
     def _serves(self, model: str) -> bool:
         record = self._registry.catalog.models.get(model)
         return record is not None and record.pulling and self._bus.consumes(model)
+
+    def _anyone_has(self, pins: Pins) -> bool:
+        """Whether each of these versions is served by some worker, which may only be too busy to take its rows."""
+        return all(
+            any(
+                (model := worker.models.get(key.partition("/")[0]))
+                and model.pulling
+                and (version := model.versions.get(pin.version))
+                and pin.fingerprint in ("", version.fingerprint)
+                for worker in self._registry.catalog.workers
+            )
+            for key, pin in pins.items()
+        )
 
     def _note(self, cancelled: bytes) -> None:
         self._news.set()
@@ -104,7 +118,7 @@ class JobRunner:
                 oldest = min(self._shifts, key=self._began_at.__getitem__)
                 self._shifts[oldest][0].winding_down |= time.monotonic() - self._began_at[oldest] > TURN_S
                 return
-            shift = Shift(self._caller, self._store, *key, self._serves)
+            shift = Shift(self._caller, self._store, *key, self._serves, self._anyone_has)
             self._shifts[key], self._began_at[key] = (shift, tasks.spawn(self._work(key, shift))), time.monotonic()
 
     async def _work(self, key: _Key, shift: Shift) -> None:

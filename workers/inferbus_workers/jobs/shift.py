@@ -32,7 +32,15 @@ _LOST = InferError(Code.INTERNAL, f"{MAX_TRIES} workers began this row and were 
 
 
 class Shift:
-    def __init__(self, caller: Caller, store: JobStore, model: str, owner: str, serves: Callable[[str], bool]) -> None:
+    def __init__(
+        self,
+        caller: Caller,
+        store: JobStore,
+        model: str,
+        owner: str,
+        serves: Callable[[str], bool],
+        anyone_has: Callable[[Pins], bool],
+    ) -> None:
         self.interrupted = self.winding_down = False
         self._caller = caller
         self._store = store
@@ -40,6 +48,7 @@ class Shift:
         self._model = model
         self._owner = owner
         self._serves = serves
+        self._anyone_has = anyone_has
         self._taker = Taker(store.shelf, model, owner)
         self._hands: dict[tuple[str, int], Hand] = {}
         self._next: Hand | None = None
@@ -98,6 +107,8 @@ class Shift:
             else:
                 await self._score(hand)
         except ReplacedError as refusal:
+            if hand.job.pins and self._anyone_has(hand.job.pins):
+                raise InferError(Code.UNAVAILABLE, "the workers that have their version are busy") from None
             error = InferError(refusal.code, f"{refusal}; submit the rows again to score them with the new one")
             for held in list(self._hands.values()):
                 if held is not self._next:
@@ -129,9 +140,8 @@ class Shift:
 
     async def _open(self, job: Record) -> Mapper:
         order, parameters = job.order, job.order.parameters or {}
-        if (
-            owner_of(tenant_in(parameters)) != self._owner
-        ):  # a gateway stores the whole name, which may not fit a subject
+        # A gateway stores the tenant's whole name, which may be too long for a subject.
+        if owner_of(tenant_in(parameters)) != self._owner:
             parameters = parameters | {TENANT: tenant_of(self._owner)}
         options = MapOptions(
             ordered=False,

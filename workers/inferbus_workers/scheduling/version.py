@@ -181,7 +181,7 @@ class ServedVersion(abc.ABC):
         steps = (
             tuple((step.model, step.version) for step in steps_of(config)) if config.ensemble_scheduling.step else ()
         )
-        calls = self.callees.served if self.callees else ()
+        calls = self.callees.served if self.callees and not steps else ()
         facts = *kinds, self.fingerprint, steps, calls, self.number, self.sample
         return Description(config.name, config.max_batch_size, inputs, outputs, *facts).as_reply()
 

@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable
+from functools import partial
 
 from nats.aio.msg import Msg
 
@@ -19,11 +20,13 @@ from inferbus.bus.nats.puller import Puller
 from inferbus.bus.nats.replier import Replier
 from inferbus.bus.nats_users import FROM, tenant_of
 from inferbus.errors import Code, InferError, invalid, quoted
-from inferbus.messages import TENANT, Reply, Request, sequence_of
+from inferbus.messages import PINS, TENANT, Reply, Request, sequence_of
+from inferbus.pins import is_refusal
 
 log = logging.getLogger(__name__)
 
 MAX_DELIVERIES = 2
+MAX_REFUSED_PINS = 64
 TICK_S = 1
 
 
@@ -51,6 +54,7 @@ class PullConsumer:
         self._held: set[Held] = set()
         self._streams: dict[tuple[str, int], NatsDelivery] = {}
         self._cancelled: OrderedDict[tuple[str, int], None] = OrderedDict()  # by sender and number
+        self._refused_pins = deque[int](maxlen=MAX_REFUSED_PINS)  # their hashes
         self._broadcasts = {
             subjects.cancellations(model): self._receive_cancellation,
             subjects.credits(model): self._receive_credit,
@@ -96,9 +100,19 @@ class PullConsumer:
         puller = self._background if request.background else self._puller
         if not puller.waits_for_work or sequence_of(request) is not None:
             return None
+        if request.parameters and (pins := request.parameters.get(PINS)):
+            if hash(pins) in self._refused_pins:
+                return None
+            on_reply = partial(self._note_refusal, hash(pins), on_reply)
         delivery = LocalDelivery(request, on_reply)
         delivery.hand_to(self._on_delivery, puller.holdings)
         return delivery
+
+    def _note_refusal(self, pins: int, on_reply: OnReply, reply: Reply) -> None:
+        """Another worker may have the pinned version, so such requests go to the queue from now on."""
+        if reply.error is not None and is_refusal(reply.error):
+            self._refused_pins.append(pins)
+        on_reply(reply)
 
     def claim(self, subject: str, on_lost: Callable[[], None]) -> Callable[[], None]:
         """A sequence takes room in the window, and keeps a draining worker waiting, as a request does."""
