@@ -1,19 +1,24 @@
 """Rollouts, pushes and unloads, while workers and Redis come and go."""
 
 import asyncio
+import contextlib
 import time
 
 import pytest
 
+from inferbus import tasks
+from inferbus.bus.nats.link import Link
 from inferbus.errors import InferError
 from inferbus.registry import orders
+from inferbus.registry.backup import backing_up
 from inferbus.registry.records import WorkerRecord
 from inferbus.registry.redis import RedisRegistry
 from inferbus.registry.rollouts import PREFIX, Rollout
+from inferbus.registry.stamps import SILENT_AFTER_S
 from inferbus_gateway.fleet.rollouts import Command, Rollouts
 from inferbus_workers.fleet.view import View
 from kit.fleet import Fleet
-from kit.processes import eventually, free_port
+from kit.processes import PATIENCE_S, eventually, free_port
 from kit.repository import BATCHED, MODELS, add_model, parameter
 from kit.server import json_request
 
@@ -109,6 +114,30 @@ async def test_a_worker_that_was_cut_off_does_not_roll_back_what_the_operator_ha
         operator, "m", lambda: view.rollout("m").revision == worker.catalog.rollout("m").revision
     )
     assert view.rollout("m") == held
+
+
+async def test_a_rollback_while_redis_is_away_outlasts_the_worker_that_made_it(redis, nats):
+    @contextlib.asynccontextmanager
+    async def process():
+        registry, link = RedisRegistry(redis.url), Link(nats.url)
+        link.start()
+        async with backing_up(registry, link, link):
+            yield registry
+        await link.close(), await registry.close()
+
+    def phase_in(registry):
+        return (rollout := registry.catalog.rollout("m")) and rollout.phase
+
+    async with process() as finder:
+        await finder.put_order(PREFIX + "m", TRYING.model_dump_json())
+        redis.stop()
+        View(finder, "w").roll_back("m", TRYING, 2, "it failed")
+        async with process() as other:
+            other.contact.read_at -= SILENT_AFTER_S
+            await tasks.poll_until(lambda: phase_in(other) == "rolled back", PATIENCE_S)
+    async with process() as successor:
+        await tasks.poll_until(lambda: not successor.contact.in_doubt, PATIENCE_S)
+        assert phase_in(successor) == "rolled back"
 
 
 async def test_a_command_does_not_undo_a_rollback_that_its_gateway_has_yet_to_hear_of(registries):

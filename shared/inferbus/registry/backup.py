@@ -97,7 +97,8 @@ class _Backup:
             return
         generation = self._link.generation
         due = self._registry.stamped is not self._saved and time.monotonic() >= self._retry_at
-        if queues_in is not None or generation != self._read_in or self._contact.is_silent or (due and self._lacking()):
+        may_have_news = self._contact.is_silent or self._registry.refusal or generation != self._read_in
+        if queues_in is not None or may_have_news or (due and self._lacking()):
             await self._read()
             self._read_in = generation
             if queues_in is not None:

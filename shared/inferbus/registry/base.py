@@ -52,6 +52,9 @@ class Registry(Protocol):
     async def put_order(self, key: str, text: str | None) -> None:
         """Store or remove an entry of `catalog.orders`. This process's catalog has it on return."""
 
+    def amend_order(self, key: str, text: str) -> None:
+        """While the store takes no writes: replace an order here, and elsewhere in time, unless a later one exists."""
+
     async def put_files(self, key: str, packed: bytes) -> None:
         """No bytes remove the entry."""
 

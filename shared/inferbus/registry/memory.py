@@ -75,6 +75,10 @@ class MemoryRegistry:
         self._orders.update({key: text} if text else {})
         self._update_catalog()
 
+    def amend_order(self, key: str, text: str) -> None:
+        self._orders[key] = text
+        self._update_catalog()
+
     async def put_files(self, key: str, packed: bytes) -> None:
         self._files.pop(key, None)
         self._files.update({key: packed} if packed else {})

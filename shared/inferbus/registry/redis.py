@@ -98,6 +98,9 @@ class RedisRegistry:
         await self.run(scripts.PUT_ORDER, key, text or "", known, secrets.token_hex(8), scripts.CHANGES)
         await self.refresh()
 
+    def amend_order(self, key: str, text: str) -> None:
+        self.adopt({key: Stamped(self.stamped[key].stamp + 1, text)})
+
     def adopt(self, orders: Mapping[str, Stamped]) -> None:
         """Take what is newer in another copy. Redis gets it at the next reading."""
         if news := newer(orders, self.stamped):

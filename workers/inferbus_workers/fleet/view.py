@@ -1,6 +1,5 @@
 """The rest of the fleet, as one worker sees it."""
 
-import contextlib
 import logging
 
 from inferbus import audit, tasks
@@ -35,7 +34,7 @@ class View:
         return stored
 
     def roll_back(self, model: str, rollout: Rollout, newest: int, reason: str) -> None:
-        """Here at once, and in the rest of the fleet as soon as the registry can be told."""
+        """Here at once, and in the rest of the fleet as soon as Redis or NATS can be told."""
         log.warning("rolling model %s back to version %d: %s", quoted(model), rollout.stable, reason)
         self._rolled_back[model] = rollout.revision, rollout.ended("rolled back", newest, reason)
         self.tell_rollbacks()
@@ -48,14 +47,21 @@ class View:
     async def _tell(self, model: str) -> None:
         key, (failed, ended) = rollouts.PREFIX + model, self._rolled_back[model]
         try:
-            with contextlib.suppress(InferError):
-                async with orders.turn(self.registry, key):
-                    await self.registry.refresh()  # after an outage, the copy may lack what the operator has done
-                    if (stored := self.registry.catalog.rollout(model)) and stored.revision == failed:
-                        await self.registry.put_order(key, ended.model_dump_json())
-                        actor = audit.Actor("automatic", f"worker {self.worker_id}")
-                        await audit.record(self.registry, actor, "rollout.rollback", model, detail=ended.reason)
-                if self._rolled_back[model][1] is ended:
-                    del self._rolled_back[model]
+            async with orders.turn(self.registry, key):
+                await self.registry.refresh()  # after an outage, the copy may lack what the operator has done
+                if self._revision_of(model) == failed:
+                    await self.registry.put_order(key, ended.model_dump_json())
+                if self._revision_of(model) == ended.revision:
+                    actor = audit.Actor("automatic", f"worker {self.worker_id}")
+                    await audit.record(self.registry, actor, "rollout.rollback", model, detail=ended.reason)
+            if self._rolled_back[model][1] is ended:
+                del self._rolled_back[model]
+        except InferError:
+            if self._revision_of(model) == failed:  # so that it reaches NATS, and outlasts this worker
+                self.registry.amend_order(key, ended.model_dump_json())
         finally:
             self._telling.remove(model)
+
+    def _revision_of(self, model: str) -> str:
+        stored = self.registry.catalog.rollout(model)
+        return stored.revision if stored else ""

@@ -151,6 +151,8 @@ class PushedModels:
             async with orders.turn(self._registry, PUSH_TURN):
                 await restore(self._registry, self._content)
         await self.end_abandoned_trial()
+        for key in (INDEX, TRIAL):  # one that cannot be read might name any model
+            read_index(self._registry.catalog.orders.get(key, ""))
 
     async def end_abandoned_trial(self) -> None:
         with contextlib.suppress(InferError):
