@@ -39,6 +39,7 @@ def repository(tmp_path_factory):
     repository = tmp_path_factory.mktemp("overwritten") / "models"
     for name, config in CONFIGS.items():
         add_reader(repository, name, config)
+    (add_reader(repository, "failing") / "1/factor").write_text("two")
     (repository.parent / "unit").write_text("10")
     x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [WIDTH]) for name in "XY")
     weights = numpy_helper.from_array(np.full(WIDTH, 2, np.float32), "W")
@@ -77,6 +78,11 @@ def test_onnx_weights_that_are_written_over_change_nothing_until_a_load(server, 
 def test_a_file_that_is_read_late_is_the_one_that_was_loaded(server, repository, model, y):
     (repository / model / "1/factor").write_text("3")
     assert y_of(server, model) == y
+
+
+def test_an_error_names_the_file_in_the_repository(server, repository):
+    error = server.post("/v2/models/failing/infer", json_request(1)).json["error"]
+    assert f"{repository}/failing/1/model.py:" in error and "copies" not in error
 
 
 def test_an_instance_that_is_replaced_has_the_files_of_the_first(server, repository):

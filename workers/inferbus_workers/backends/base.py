@@ -1,6 +1,7 @@
 """What a backend is. It sees arrays, never queues or transports."""
 
 import enum
+import re
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -147,5 +148,10 @@ def describe_exception(error: BaseException, spec: ModelSpec) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     own = [f"{frame.filename}:{frame.lineno}" for frame in frames if frame.filename.startswith(f"{spec.folder}/")]
     if isinstance(error, SyntaxError) and error.filename and error.lineno:
-        return f"{error.filename}:{error.lineno}: {type(error).__name__}: {error.msg}"
-    return f"{own[-1] if own else spec.file}: {type(error).__name__}: {error}"
+        return f"{_original(error.filename)}:{error.lineno}: {type(error).__name__}: {error.msg}"
+    return f"{_original(own[-1] if own else spec.file)}: {type(error).__name__}: {error}"
+
+
+def _original(path: str) -> str:
+    """A folder's model runs from a copy, which lies below the original's whole path."""
+    return re.sub(r"^.*?/copies/[0-9a-f]{20}/", "/", path)

@@ -7,6 +7,7 @@ demand. The workers of a host share each copy, and the last to let go of it remo
 import asyncio
 import atexit
 import contextlib
+import logging
 import os
 import re
 import shutil
@@ -18,7 +19,7 @@ from functools import cached_property
 from pathlib import Path
 
 from inferbus.config.parameters import read_switch
-from inferbus.errors import LoadError
+from inferbus.errors import LoadError, quoted
 from inferbus.protos import Message
 from inferbus.sizes import shown_size
 from inferbus_workers.repository import ModelSource
@@ -27,11 +28,14 @@ from inferbus_workers.sources.base import Checkout
 from inferbus_workers.sources.cache import ModelCache, building, evict, hold
 from inferbus_workers.sources.manifest import fingerprint
 
+log = logging.getLogger(__name__)
+
 IN_PLACE = "inferbus.in_place"
 AHEAD_BYTES = 2**30  # of the models that no request has needed yet, only so much is copied
 COPIES_AT_ONCE = 3
 
 _WHOLE = ".whole"
+_ADVICE = f"give --model-cache-dir a writable disk with room, or let the model run in place with {IN_PLACE}"
 
 
 def runs_in_place(config: Message) -> bool:
@@ -82,8 +86,8 @@ class Snapshots:
             (root := self._cache.folder / "copies").mkdir(mode=0o700, parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=root).close()
         except OSError:
-            root = Path(tempfile.mkdtemp(prefix="inferbus-copies-"))
-            atexit.register(shutil.rmtree, root, ignore_errors=True)
+            (root := Path(tempfile.mkdtemp(prefix="inferbus-"), "copies")).mkdir()
+            atexit.register(shutil.rmtree, root.parent, ignore_errors=True)
         for tree in root.iterdir():  # of workers that were killed
             evict(tree)
         return root.resolve()
@@ -93,9 +97,6 @@ class Snapshots:
 
     def _idle_bytes(self) -> int:
         return sum(each.size for each in self._idle())
-
-
-_ADVICE = f"give --model-cache-dir a writable disk with room, or let the model run in place with {IN_PLACE}"
 
 
 class Snapshot:
@@ -135,7 +136,10 @@ class Snapshot:
 
     async def drop_copy(self) -> None:
         async with self._changing:
-            self.copy = None
+            copy, self.copy = self.copy, None
+            if copy and self._runs_code and (written := await asyncio.to_thread(self._written_in, copy)):
+                advice = f"to keep it, write to another folder, or set {IN_PLACE}"
+                log.warning("model %s wrote %s in its copy, which goes now; %s", quoted(copy.name), written, advice)
             await self._let_go()
 
     async def _build(self) -> Path:
@@ -160,6 +164,15 @@ class Snapshot:
                         await asyncio.gather(work, return_exceptions=True)
                 (self._tree / _WHOLE).touch()
         return target
+
+    def _written_in(self, copy: Path) -> str:
+        with contextlib.suppress(OSError):
+            for parent, _, names in os.walk(copy):
+                for path in (Path(parent, name) for name in names):
+                    listed, status = self.listing.files.get(relative := str(path.relative_to(copy))), path.lstat()
+                    if not path.is_symlink() and (listed is None or status.st_mtime_ns > listed.modified_ns):
+                        return quoted(relative)
+        return ""
 
     async def _let_go(self) -> None:
         held, self._held = self._held, None
