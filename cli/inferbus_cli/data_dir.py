@@ -57,6 +57,11 @@ class DataDir:
         mark = self.path / "jetstream/jetstream" / SERVERS_ACCOUNT / "streams" / keys_required.STREAM
         return self.record.to_close or mark.exists()
 
+    def holds_anything(self) -> bool:
+        """Pushes, jobs and a copy of each rollout are messages in JetStream's files."""
+        has_messages = any(block.stat().st_size for block in self.path.glob("jetstream/**/*.blk"))
+        return has_messages or self.has_had_keys() or any(self.path.glob("producer-*"))
+
     def is_in_use(self) -> bool:
         with contextlib.suppress(FileNotFoundError), (self.path / _MARKER).open() as marker:
             try:

@@ -10,7 +10,7 @@ import hashlib
 import logging
 import os
 import re
-import socket
+import shutil
 import tempfile
 import time
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ from pathlib import Path
 from inferbus.cluster_file import state_folder
 from inferbus.errors import SetupError
 from inferbus_cli.data_dir import ALTERNATIVES, DataDir, Record, claimed
-from inferbus_cli.settings import Front, ServeSettings, UpSettings
+from inferbus_cli.settings import UpSettings
 from inferbus_workers.sources.addresses import is_bucket
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,8 @@ log = logging.getLogger(__name__)
 @contextlib.contextmanager
 def kept_state(settings: UpSettings) -> Iterator[DataDir]:
     """The cluster's folder, which no other can use meanwhile."""
-    wanted = Record(repositories=[_names_of(each) for each in settings.model_repository], port=_port_of(settings))
+    port = settings.http_port if settings.allow_http else settings.grpc_port
+    wanted = Record(repositories=[_names_of(each) for each in settings.model_repository], port=port)
     with contextlib.ExitStack() as claim:
         with contextlib.ExitStack() as choosing:
             home, known, folder = None, [], _given(settings)
@@ -40,49 +41,16 @@ def kept_state(settings: UpSettings) -> Iterator[DataDir]:
                 if not folder:
                     raise SetupError(f"cannot use the state folder ({error}); {ALTERNATIVES}") from None
             data = claim.enter_context(claimed(folder))
-            _take_over(data, wanted, [each for each in known if each.path.resolve() != folder.resolve()])
+            others = [each for each in known if each.path.resolve() != folder.resolve()]
+            for abandoned in filter(_is_abandoned, others):
+                shutil.rmtree(abandoned.path, ignore_errors=True)
+            _take_over(data, wanted, [each for each in others if each.path.exists()])
             if (settings.keys_file or settings.jwt_key_set) and not data.has_had_keys():
                 data.record.to_close = True  # or a start without the flag would be open
             data.save()
             if home and folder.resolve().parent != home.resolve():
                 _link(home, folder)
         yield data
-
-
-def folder_for(settings: ServeSettings) -> Path | None:
-    """That of `inferbus serve`, which is made only once there is something to keep, so that any home will do."""
-    if settings.ephemeral:
-        return None
-    names = sorted(
-        {each.rstrip("/") if is_bucket(each) else os.path.abspath(each) for each in settings.model_repository}
-    )
-    try:
-        home = state_folder() / "servers" / f"{_label(names[0])}-{_digest(os.pathsep.join(names))}"
-        ports = [int(path.name) for path in home.glob("*") if path.name.isdecimal()]
-    except (OSError, RuntimeError):
-        return None
-    has_changed_port = len(ports) == 1 and _is_free(ports[0])
-    return home / str(ports[0] if has_changed_port else _port_of(settings))
-
-
-def _is_free(port: int) -> bool:
-    with contextlib.suppress(OSError), socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        probe.bind(("", port))
-        return True
-    return False
-
-
-def _port_of(settings: Front) -> int:
-    return settings.http_port if settings.allow_http else settings.grpc_port
-
-
-def _label(repository: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_-]", "_", os.path.basename(repository))[:40]
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]
 
 
 def _given(settings: UpSettings) -> Path | None:
@@ -115,17 +83,25 @@ def _clusters_in(home: Path) -> list[DataDir]:
     return sorted(found, key=lambda data: -data.record.started_at)
 
 
+def _is_abandoned(data: DataDir) -> bool:
+    """Such as a cluster that served a temporary folder. What a user has stored is never removed."""
+    names = [name for names in data.record.repositories for name in names]
+    if not names or any(is_bucket(name) or os.path.lexists(name) for name in names):
+        return False
+    return not (data.path.is_symlink() or data.is_in_use() or data.holds_anything())
+
+
 def _link(home: Path, folder: Path) -> None:
     """Only so that a cluster that takes the port of this --data-dir learns whether it had keys."""
     with contextlib.suppress(OSError):
-        (home / f"link-{_digest(str(folder.resolve()))}").symlink_to(folder)
+        (home / f"link-{hashlib.sha256(bytes(folder.resolve())).hexdigest()[:16]}").symlink_to(folder)
 
 
 def _own_folder(wanted: Record, known: list[DataDir], home: Path) -> Path:
     if data := _continued(wanted, [each for each in known if not each.path.is_symlink()]):
         return data.path
-    name = _label(min(wanted.repositories[0])) if wanted.repositories else "cluster"
-    return Path(tempfile.mkdtemp(prefix=f"{name}-", dir=home))
+    name = os.path.basename(min(wanted.repositories[0])) if wanted.repositories else "cluster"
+    return Path(tempfile.mkdtemp(prefix=f"{re.sub(r'[^A-Za-z0-9_-]', '_', name)[:40]}-", dir=home))
 
 
 def _continued(wanted: Record, known: list[DataDir]) -> DataDir | None:

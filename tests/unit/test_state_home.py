@@ -1,6 +1,7 @@
 """Which folder each `inferbus up` gets. No broker runs."""
 
 import socket
+from contextlib import nullcontext
 
 import pydantic
 import pytest
@@ -8,15 +9,16 @@ import pytest
 from inferbus.errors import SetupError
 from inferbus.keys_required import STREAM
 from inferbus_cli.local_brokers import with_ports_chosen
-from inferbus_cli.settings import ServeSettings, UpSettings
-from inferbus_cli.state_home import folder_for, kept_state
+from inferbus_cli.settings import UpSettings
+from inferbus_cli.state_home import kept_state
 
 
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     monkeypatch.chdir(tmp_path)
-    return tmp_path / "state/inferbus/clusters"
+    for name in ("a", "b", "common", "moved"):
+        (tmp_path / name).mkdir()
 
 
 def running(repositories="a", port=8000, **settings):
@@ -153,13 +155,14 @@ def test_the_brokers_keep_their_ports_unless_one_is_taken(caplog):
     assert moved[0] != nats and moved[1] == redis and "restart added workers" in caplog.text
 
 
-def test_serve_finds_its_folder_on_another_port_unless_its_own_is_in_use(tmp_path):
-    def folder(repository, port, **settings):
-        return folder_for(ServeSettings(model_repository=[repository], http_port=port, **settings))
-
-    with socket.create_server(("127.0.0.1", 0)) as running_server:
-        first = folder("a", port := running_server.getsockname()[1])
-        assert not (tmp_path / "state").exists()
-        first.mkdir(parents=True)
-        assert folder("./a", port) == first and first not in (folder("a", 9000), folder("b", port))
-    assert (folder("a", 9000), folder("a", port, ephemeral=True)) == (first, None)
+@pytest.mark.parametrize("reason", [None, "repository", "bucket", "keys", "messages", "producer", "running", "given"])
+def test_a_cluster_is_cleared_away_only_if_its_repository_is_gone_and_it_has_stored_nothing(reason):
+    repository = {"repository": "a", "bucket": "s3://bucket/a"}.get(reason, "gone")
+    old = ran(repository, keys=reason == "keys", data_dir="own" * (reason == "given"))
+    (blocks := old.path / "jetstream/jetstream/inferbus/streams/some/msgs").mkdir(parents=True)
+    (blocks / "1.blk").write_bytes(b"x" * (reason == "messages"))
+    if reason == "producer":
+        (old.path / "producer-red").mkdir()
+    with running(repository) if reason == "running" else nullcontext():
+        ran("b", 9000)
+    assert old.path.exists() == bool(reason)
