@@ -103,7 +103,7 @@ async def test_a_worker_that_missed_a_rollback_and_a_push_gives_no_old_answer(re
             order(gateway, "rolled", "hold", version=2)
             frozen.child.send_signal(signal.SIGSTOP), cable.cut()
             try:
-                gateway.post("/v2/repository/models/rolled/rollout", {"action": "hold", "version": 1})
+                order(gateway, "rolled", "hold", version=1)
                 fleet.models("push", newer)
             finally:
                 frozen.child.send_signal(signal.SIGCONT)

@@ -5,11 +5,14 @@ cut off, so it leaves each model that has changed to the others until it has cau
 """
 
 import logging
+import math
 from collections.abc import Callable, Mapping
 
 from inferbus import tasks
 from inferbus.bus.base import Bus
 from inferbus.errors import quoted
+from inferbus.registry.orders import MODEL_PREFIX
+from inferbus.registry.stamps import ABSENT_AFTER_S
 from inferbus_workers.fleet.view import View
 from inferbus_workers.loading.steps import Steps
 from inferbus_workers.model import Model
@@ -31,7 +34,7 @@ class Absence:
         self._models, self._bus, self._view, self._steps = models, bus, view, steps
         self._wish_for, self._is_as_wished = wish_for, is_as_wished
         self._contact = view.registry.contact
-        self._in_doubt = False
+        self._in_doubt, self._read_at = False, math.inf
         self._orders: object = None
         self._wishes: dict[str, object] = {}
         self._behind: set[str] = set()
@@ -71,10 +74,23 @@ class Absence:
             before, self._wishes = self._wishes, {name: self._wish_for(name) for name in self._models}
             is_late, self._orders = self._contact.is_late and self._orders is not None, orders
             changed = {name for name, wish in self._wishes.items() if is_late and before.get(name) != wish}
-        if not (is_late or self._contact.is_absent):
+        has_returned, self._read_at = self._contact.read_at - self._read_at > ABSENT_AFTER_S, self._contact.read_at
+        if has_returned:
+            changed |= self._obeyed_elsewhere()
+        if not (is_late or has_returned or self._contact.is_absent):
             return set()
         models = (model for model in self._models.values() if model.versions or model.lock.locked())
         return {model.name for model in models if model.name in changed or self._defies_rollout(model)}
+
+    def _obeyed_elsewhere(self) -> set[str]:
+        """This worker may have been cut off in the middle of such a load."""
+        catalog = self._view.registry.catalog
+        return {
+            name
+            for worker in catalog.workers
+            for name, outcome in worker.outcomes.items()
+            if outcome.revision in catalog.orders.get(MODEL_PREFIX + name, "") and not self._is_as_wished(name)
+        }
 
     def _defies_rollout(self, model: Model) -> bool:
         if (rollout := self._view.rollout(model.name)) is None or model.default is None:

@@ -76,7 +76,8 @@ class Control:
     def wish_for(self, name: str) -> object:
         """What pushes and orders say of a model, if anything."""
         order, pushed = self._orders.standing_order(name), self._fleet and self._fleet.pushed.offers.get(name)
-        return (order, pushed) if order or pushed else None
+        is_on_trial = self._fleet is not None and name in self._fleet.pushed.trial.models
+        return (order, pushed, is_on_trial) if order or pushed else None
 
     def is_as_wished(self, name: str) -> bool:
         """Whether those have been acted on."""
