@@ -22,18 +22,19 @@ class Budget:
 
     def take(self, holder: Holder, size: int, taken: int = 0) -> None:
         """`taken` is what the same request has already. A request that is alone is never refused."""
-        held = self.held_bytes.get(holder, 0)
-        if self.used_bytes + size > self._open_bytes and self.used_bytes > taken:
+        held, used = self.held_bytes.get(holder, 0), self.used_bytes + size
+        if used > self._open_bytes and self.used_bytes > taken:
             free = self.limit_bytes - self.used_bytes + taken
             if held + size > free // (_HOLDERS_PART if held > taken else _FIRST_REQUESTS_PART):
                 raise self._refusal(holder, held, size)
-        self.used_bytes += size
-        self.held_bytes[holder] = held + size
+        self.used_bytes, self.held_bytes[holder] = used, held + size
 
     def give_back(self, holder: Holder, size: int) -> None:
         self.used_bytes -= size
-        if left := self.held_bytes.pop(holder) - size:
+        if left := self.held_bytes[holder] - size:
             self.held_bytes[holder] = left
+        else:
+            del self.held_bytes[holder]
 
     def _refusal(self, holder: Holder, held: int, size: int) -> InferError:
         where = f"for model {quoted(holder[1])}" if holder[1] else "on their way here"

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Protocol
 from inferbus.errors import Code, InferError, invalid, quoted
 from inferbus.memory.pool import Pool
 from inferbus.messages import PROTOCOL_PARAMETERS, Request, checked_parameters
+from inferbus.offload import Offload
 from inferbus_gateway.access.guard import AUTHORIZATION, Guard
 from inferbus_gateway.access.identity import ANYONE
 from inferbus_gateway.backlog import Backlog
 from inferbus_gateway.budget import Budget
-from inferbus_gateway.offload import Offload
 from inferbus_gateway.trust import Network, Peer
 
 if TYPE_CHECKING:

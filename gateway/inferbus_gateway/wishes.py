@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from msgspec import Struct, field
 
 from inferbus.messages import Reply
+from inferbus.offload import Offload
 from inferbus.registry.records import ModelRecord
 from inferbus.tensors import Tensor
 from inferbus_gateway.classification import checked_class_count, classify, work_of
 from inferbus_gateway.context import QUICK_BYTES, as_infer_error
 from inferbus_gateway.descriptions import loaded_versions
-from inferbus_gateway.offload import Offload
 from inferbus_gateway.regions import QUICK_REGION_BYTES, REGION, Part, Place, read_part
 
 

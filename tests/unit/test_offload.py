@@ -6,8 +6,8 @@ import pytest
 
 from inferbus.errors import InferError
 from inferbus.messages import Reply
+from inferbus.offload import Offload
 from inferbus_gateway.descriptions import parse_version
-from inferbus_gateway.offload import Offload
 from inferbus_gateway.ordered_replies import OrderedReplies
 
 

@@ -13,9 +13,9 @@ from inferbus.messages import MAX_TIMEOUT_S
 from inferbus.tensors import Buffer
 from inferbus_gateway.access.identity import NOBODY
 from inferbus_gateway.compression import inflate_if_small
-from inferbus_gateway.context import COUNT_FROM_BYTES, MAX_UNSENT_BYTES, QUICK_BYTES, Context, as_infer_error
+from inferbus_gateway.context import MAX_UNSENT_BYTES, QUICK_BYTES, Context, as_infer_error
 from inferbus_gateway.grpc.frames import Headers, encode_headers, encode_quickly
-from inferbus_gateway.grpc.messages import PREFIX_BYTES, MessageReader
+from inferbus_gateway.grpc.messages import PREFIX_BYTES, MessageReader, is_one_small_message
 from inferbus_gateway.grpc.transport import Stream
 from inferbus_gateway.intake import Body, spawn_for
 from inferbus_gateway.trust import require_trust
@@ -80,7 +80,7 @@ class GrpcCall(BaseCall):
         super().__init__(context, stream, headers)
         self.on_abandon: Callable[[], object] | None = None
         self._method = method
-        self._first = b""  # most messages are small and come in one piece, so they need no reader
+        self._first = b""  # if it is the whole message
         self._reader: MessageReader | None = None
 
     def respond(self, message: bytes) -> None:
@@ -113,7 +113,9 @@ class GrpcCall(BaseCall):
     def data_received(self, data: bytes) -> None:
         if self._method is None:  # a streaming caller would wait for ever
             self.request_ended()
-        elif self._reader is None and not self._first and self._is_one_small_message(data):
+        elif (
+            self._reader is None and not self._first and is_one_small_message(data, self._context.limits.request_bytes)
+        ):
             self._first = data
             self._stream.connection.buffered_bytes += len(data)
         else:
@@ -150,10 +152,6 @@ class GrpcCall(BaseCall):
         on_abandon, self.on_abandon = self.on_abandon, None
         if on_abandon is not None:
             on_abandon()
-
-    def _is_one_small_message(self, data: bytes) -> bool:
-        size = int.from_bytes(data[1:PREFIX_BYTES])
-        return len(data) == PREFIX_BYTES + size < COUNT_FROM_BYTES and size <= self._context.limits.request_bytes
 
     def _read_more(self, data: bytes) -> None:
         if not data:

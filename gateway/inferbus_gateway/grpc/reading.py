@@ -15,9 +15,8 @@ OnNamed = Callable[[BaseCall, Message], None]  # given the model's name and the 
 
 
 def read_quickly(call: BaseCall, compressed: bool, body: Body, on_named: OnNamed) -> Decoded | None:
-    if compressed and (body := call.small_message(compressed, body)) is None:  # type: ignore[assignment]
-        return None
-    decoded = _decode_if_quick(call, body, on_named)
+    message = call.small_message(compressed, body) if compressed else body
+    decoded = None if message is None else _decode_if_quick(call, message, on_named)
     return None if decoded is None or (decoded[1].sources and decoded[1].reads_much()) else decoded
 
 

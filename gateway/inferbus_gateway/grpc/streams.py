@@ -18,7 +18,7 @@ from inferbus_gateway.descriptions import is_decoupled
 from inferbus_gateway.grpc.codec import fill_response
 from inferbus_gateway.grpc.fields import INFER_RESPONSE, field_head
 from inferbus_gateway.grpc.frames import Headers
-from inferbus_gateway.grpc.messages import MessageReader
+from inferbus_gateway.grpc.messages import PREFIX_BYTES, MessageReader, is_one_small_message
 from inferbus_gateway.grpc.protocol import RESPONSE_HEADERS, BaseCall, framed, framed_parts, status_trailers
 from inferbus_gateway.grpc.reading import read_quickly, read_slowly
 from inferbus_gateway.grpc.transport import Stream
@@ -61,6 +61,10 @@ class InferStream(BaseCall):
         stream.connection.begin(stream, RESPONSE_HEADERS)
 
     def data_received(self, data: bytes) -> None:
+        is_next = self._reading is None and not self._reader.unfinished_bytes
+        if is_next and is_one_small_message(data, self._context.limits.request_bytes):
+            self._ask(data[0] != 0, data[PREFIX_BYTES:])
+            return
         try:
             self._reader.feed(data)
         except InferError as error:
@@ -169,7 +173,8 @@ class InferStream(BaseCall):
             return
         if turn.ordered:
             turn.withheld = _encode(turn, reply)
-            self._withheld_bytes += sum(map(len, turn.withheld))
+            for part in turn.withheld:
+                self._withheld_bytes += len(part)
             while self._in_order and (message := self._in_order[0].withheld):
                 self._in_order.popleft()
                 for part in message:

@@ -14,7 +14,6 @@ from inferbus.memory.segments import Shared, view_of
 from inferbus.messages import MAX_TENSORS, Parameters, Reply, Request, checked_parameters
 from inferbus.tensors import Buffer, Tensor, check_declaration, join_strings
 from inferbus_gateway.context import QUICK_BYTES
-from inferbus_gateway.http.exchange import JSON_TYPE
 from inferbus_gateway.http.json_tensors import MAX_JSON_BYTES, encode_json, parse_leniently, read_data, written_data
 from inferbus_gateway.intake import Body, Decoded, worth_keeping
 from inferbus_gateway.numbers import UNPACKABLE, packer_of
@@ -22,7 +21,7 @@ from inferbus_gateway.regions import REGION, read_part
 from inferbus_gateway.wishes import Wishes
 
 _BINARY_SIZE = "binary_data_size"
-_BINARY_HEADERS = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
+BINARY_HEADERS = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
 
 
 class RequestInput(Struct):
@@ -152,10 +151,6 @@ def write_response(outline: InferResponse) -> bytes:
         if output.data is not None:
             output.data = written_data(output.data)
     return encode_json(outline)
-
-
-def with_binary(text: bytes, binary: list[Buffer]) -> tuple[bytes, list[Buffer]]:
-    return (_BINARY_HEADERS % len(text), [text, *binary]) if binary else (JSON_TYPE, [text])
 
 
 def _decode_leniently(text: Buffer) -> InferRequest:

@@ -257,11 +257,11 @@ class HttpConnection(asyncio.BufferedProtocol):
             if not self._unfilled:
                 body, self._large, self._unfilled = self._large, None, None
         elif self._chunked is not None:
-            whole, arrived = self._take_chunks(self._chunked), len(self._chunked.body)
+            whole, arrived = self._take_chunks(self._chunked), self._chunked.size
             if arrived > self.context.limits.request_bytes:
                 raise too_large(f"at least {arrived} bytes", self.context.limits.request_bytes)
             if whole:
-                body, self._chunked = memoryview(self._chunked.body), None
+                body, self._chunked = self._chunked.body, None
         elif (arrived := len(self._unread)) >= head.length:
             body = bytes(self._unread[: head.length])
             del self._unread[: head.length]

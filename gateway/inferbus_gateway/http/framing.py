@@ -1,16 +1,19 @@
 """Where an HTTP/1.1 request's head and body end. No I/O."""
 
 import contextlib
+import mmap
 import re
 from functools import lru_cache
 
 import httptools
 
 from inferbus.errors import invalid, quoted
+from inferbus.memory.mappings import LARGE_BYTES, new_mapping
 
 MAX_HEAD_BYTES = 64 * 1024
 
 _MAX_REMEMBERED_BYTES = 2048
+_MAP_FROM_BYTES = 4 * 2**20
 _CHUNK_LINE = re.compile(rb"([0-9A-Fa-f]{1,15})(?:[ \t]*;[^\r\n]*)?")
 
 
@@ -66,9 +69,14 @@ def take_head(unread: bytearray) -> Head | None:
 
 class ChunkedBody:
     def __init__(self) -> None:
-        self.body = bytearray()
+        self.size = 0
+        self._body: bytearray | mmap.mmap = bytearray()
         self._left_in_chunk = 0
         self._after_data = self._in_trailers = False
+
+    @property
+    def body(self) -> memoryview:
+        return memoryview(self._body)[: self.size]
 
     def take(self, unread: bytearray) -> bool:
         """Take what belongs to the body off the front of what has been read. Says whether that was all of it."""
@@ -76,7 +84,7 @@ class ChunkedBody:
             if self._left_in_chunk:
                 piece = unread[: self._left_in_chunk]
                 del unread[: len(piece)]
-                self.body += piece
+                self._append(piece)
                 self._left_in_chunk -= len(piece)
                 continue
             end = unread.find(b"\r\n")
@@ -95,3 +103,13 @@ class ChunkedBody:
             else:
                 raise invalid(f"the chunked body has {quoted(line[:40])} where a chunk's size or end was expected")
         return False
+
+    def _append(self, piece: bytearray) -> None:
+        end = self.size + len(piece)
+        if isinstance(self._body, bytearray) and end > _MAP_FROM_BYTES:  # so that it is not freed on the event loop
+            begun, self._body = self._body, new_mapping(-1, max(LARGE_BYTES, end), private=True)
+            self._body[: self.size] = begun
+        elif isinstance(self._body, mmap.mmap) and end > len(self._body):
+            self._body.resize(2 * end)
+        self._body[self.size : end] = piece
+        self.size = end

@@ -10,12 +10,12 @@ from msgspec import Raw
 from inferbus.datatypes import from_config_type
 from inferbus.errors import invalid, quoted
 from inferbus.messages import Reply, Request, checked_parameters
+from inferbus.offload import Offload
 from inferbus.tensors import Buffer, Tensor
 from inferbus_gateway.context import QUICK_OUTPUT_BYTES, as_infer_error, client_of
 from inferbus_gateway.http.exchange import JSON_TYPE, Exchange
 from inferbus_gateway.http.json_tensors import encode_json, flattened, parse_object, read_data, written_data
 from inferbus_gateway.intake import Decoded
-from inferbus_gateway.offload import Offload
 from inferbus_gateway.wishes import Wishes
 
 _EVENT_HEADERS = (

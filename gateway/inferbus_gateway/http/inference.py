@@ -8,15 +8,15 @@ from inferbus_gateway.compression import best_encoding, deflate, deflate_in_step
 from inferbus_gateway.context import QUICK_BYTES, QUICK_OUTPUT_BYTES, Context, client_of, forward_headers
 from inferbus_gateway.descriptions import Json, is_decoupled, parse_version
 from inferbus_gateway.http.codec import (
+    BINARY_HEADERS,
     InferResponse,
     decode_apart,
     decode_request,
     is_quick,
     outline_response,
-    with_binary,
     write_response,
 )
-from inferbus_gateway.http.exchange import JSON_LENGTH, Exchange
+from inferbus_gateway.http.exchange import JSON_LENGTH, JSON_TYPE, Exchange
 from inferbus_gateway.http.generate import Form, decode_prompt
 from inferbus_gateway.intake import Body
 from inferbus_gateway.ordered_replies import OrderedReplies
@@ -117,7 +117,8 @@ class Inference:
 
 
 def _respond(exchange: Exchange, text: bytes, binary: list[Buffer]) -> None:
-    headers, body = with_binary(text, binary)
+    body: list[Buffer]
+    headers, body = (BINARY_HEADERS % len(text), [text, *binary]) if binary else (JSON_TYPE, [text])
     if (accepted := exchange.head.headers.get(b"accept-encoding")) and (encoding := best_encoding(accepted)):
         headers += b"Content-Encoding: %s\r\nVary: Accept-Encoding\r\n" % encoding.encode()
         if sum(map(len, body)) >= _DEFLATE_ON_THREAD_BYTES:

@@ -16,6 +16,7 @@ from inferbus_gateway.numbers import pack_numbers, unpack_numbers
 MAX_JSON_BYTES = 256 * 2**20  # parsed, JSON takes ten times its size
 
 _STEP_BYTES = 2**20  # a list of numbers takes up to 32 times its tensor's size
+_N = ord("n")  # a byte is found far sooner than a word
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 encode_json = msgspec.json.Encoder().encode
@@ -96,6 +97,6 @@ def written_data(tensor: Tensor) -> object:
 def _written_numbers(tensor: Tensor) -> bytes:
     values = unpack_numbers(tensor)
     text = encode_json(values)
-    if b"null" in text:  # strict JSON's word for NaN and the infinities
+    if _N in text:  # of null, strict JSON's word for NaN and the infinities
         text = json.dumps(values, separators=(",", ":")).encode()
     return text

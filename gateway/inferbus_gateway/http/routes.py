@@ -9,6 +9,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from inferbus.errors import Code, InferError, invalid, quoted
+from inferbus.tensors import Buffer
 from inferbus_gateway.access import identity as may
 from inferbus_gateway.access.identity import ANYONE, Permission
 from inferbus_gateway.activity.watcher import Watcher
@@ -175,8 +176,8 @@ def _description(describe: Callable[..., object]) -> _Handler:
 
 
 def _as_json(act: Callable[..., object]) -> _Handler:
-    async def render(result: object) -> list[bytes]:
+    async def render(result: object) -> list[Buffer]:
         result = await result if inspect.isawaitable(result) else result
-        return [b"" if result is None else result if isinstance(result, bytes) else encode_json(result)]
+        return [b"" if result is None else result if isinstance(result, Buffer) else encode_json(result)]
 
     return lambda exchange, *arguments: exchange.respond_later(JSON_TYPE, render(act(exchange, *arguments)))

@@ -6,6 +6,7 @@ from inferbus.errors import Code, InferError
 from inferbus.jobs import records, subjects
 from inferbus.jobs.records import Content, Part
 from inferbus.jobs.shelf import FullError, Shelf
+from inferbus.memory.packing import pack_in_steps
 
 _decode_content = msgspec.msgpack.Decoder(Content).decode
 
@@ -22,7 +23,8 @@ class Parts:
 
     async def put(self, job_id: str, first: int, part: Part, content: Content, replacing: int) -> int | None:
         """The new revision, or None if another process was first."""
-        old, part.content = part.content, await self._shelf.stow(job_id, msgspec.msgpack.encode(content))
+        packed = await pack_in_steps(content, sum(map(len, content.rows)))
+        old, part.content = part.content, await self._shelf.stow(job_id, packed)
         try:
             revision = await self._shelf.put(subjects.data(job_id, first), part, replacing)
         except FullError:

@@ -74,15 +74,17 @@ class Shelf:
         """The new revision, or None if another has come since `replacing`."""
         return await self._publish(subject, msgspec.msgpack.encode((FORMAT, value)), replacing)
 
-    async def stow(self, job_id: str, content: bytes, inline_bytes: int = PIECE_BYTES) -> bytes | list[int]:
+    async def stow(
+        self, job_id: str, content: bytes | memoryview, inline_bytes: int = PIECE_BYTES
+    ) -> bytes | list[int]:
         """The content itself if it is small, or else the numbers of the messages that now hold it."""
         size, name = min(PIECE_BYTES, self.link.max_message_bytes - 1024), secrets.token_hex(8)
         if len(content) <= min(size, inline_bytes):
-            return content
+            return bytes(content)
         numbers: list[int] = []
         try:
             for at in range(0, len(content), size):
-                piece = content[at : at + size]
+                piece = bytes(content[at : at + size])
                 numbers.append(await self._publish(subjects.data(job_id, f"{name}-{at}"), piece, None) or NEW)
         except FullError:  # or each attempt would take what room has been made
             await self.drop(numbers)

@@ -22,6 +22,8 @@ PAGE_JOBS = 200
 PAGE_ROWS = 4096
 PAGE_BYTES = 512 * 1024
 
+_THREAD_FROM_BYTES = 8 * 2**20
+
 
 class JobStore:
     def __init__(self, shelf: Shelf, clock: Callable[[], float] = time.time, owner_bytes: int = 0) -> None:
@@ -51,7 +53,7 @@ class JobStore:
         """Store rows from number `first` on. Those that the job has already are passed over."""
         record, _ = await self.read(owner, job_id)
         end, stored, checksum = first + len(rows), record.rows, record.checksum
-        _check_addition(record, first, rows, more)
+        await _check_addition(record, first, rows, more)
         await self.quota.spend(owner, sum(map(len, rows[stored - first :])))
         sizes: dict[int, int] = {}  # of the parts, by their first rows
         while stored < end:
@@ -201,12 +203,12 @@ class JobStore:
 
     async def _add_part(self, owner: str, record: Record, first: int, rows: Sequence[bytes], checksum: int) -> Part:
         """An attempt that was cut short may have left a part here, of another length. That one stands."""
-        part = Part(len(rows), records.checksum_of(rows, checksum), row_bytes=sum(map(len, rows)))
+        part = Part(len(rows), await _checksum_of(rows, checksum), row_bytes=sum(map(len, rows)))
         if not await self.parts.put(record.id, first, part, Content([], list(rows)), NEW):
             if (found := await self.parts.get(record.id, first)) is None:
                 raise InferError(Code.ABORTED, "the job was being changed by another process; retry")
             part, _ = found
-            if part.count <= len(rows) and part.checksum != records.checksum_of(rows[: part.count], checksum):
+            if part.count <= len(rows) and part.checksum != await _checksum_of(rows[: part.count], checksum):
                 raise records.key_taken(record.key, "other rows")
         await queue.enqueue(self.shelf, owner, record, first, part.count)
         return part
@@ -223,11 +225,17 @@ def _check_takes(record: Record, end: int, more: bool) -> None:
         raise records.key_taken(record.key, f"{record.rows} rows in all, not {end}")
 
 
-def _check_addition(record: Record, first: int, rows: Sequence[bytes], more: bool) -> None:
+async def _checksum_of(rows: Sequence[bytes], before: int = 0) -> int:
+    if sum(map(len, rows)) < _THREAD_FROM_BYTES:
+        return records.checksum_of(rows, before)
+    return await asyncio.to_thread(records.checksum_of, rows, before)
+
+
+async def _check_addition(record: Record, first: int, rows: Sequence[bytes], more: bool) -> None:
     _check_takes(record, end := first + len(rows), more)
     if not 0 <= first <= record.rows:
         raise invalid(f"these rows begin at number {first}, but job {record.id} has {record.rows}; send those between")
-    if not first and end >= record.rows and records.checksum_of(rows[: record.rows]) != record.checksum:
+    if not first and end >= record.rows and await _checksum_of(rows[: record.rows]) != record.checksum:
         raise records.key_taken(record.key, "other rows")
     for number, row in enumerate(rows, first):
         if len(row) > records.MAX_ROW_BYTES:

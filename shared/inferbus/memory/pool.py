@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from inferbus.errors import Code, InferError
 from inferbus.host import usable_memory_bytes
+from inferbus.memory.mappings import new_mapping
 from inferbus.memory.segments import Readers, Segment, Shared
 
 SHARE_FROM_BYTES = 128 * 1024  # smaller tensors are cheaper to copy
@@ -103,7 +104,7 @@ def _create_block(capacity: int, tenant: str | None) -> _Block:
     try:
         fd = os.memfd_create("inferbus-tensor")
         os.ftruncate(fd, capacity)
-        return _Block(fd, mmap.mmap(fd, capacity), tenant)
+        return _Block(fd, new_mapping(fd, capacity, private=False), tenant)
     except OSError as error:
         if fd is not None:
             os.close(fd)

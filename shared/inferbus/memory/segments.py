@@ -14,6 +14,8 @@ from typing import TYPE_CHECKING, Annotated
 import numpy as np
 from msgspec import Meta, Struct
 
+from inferbus.memory.mappings import new_mapping
+
 # Names a process, perhaps after its NATS user and a dot. It is safe in a subject.
 Token = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_-]{1,64}(\.[A-Za-z0-9_-]{1,64})?\Z")]
 Key = Annotated[bytes, Meta(min_length=1, max_length=64)]
@@ -90,7 +92,7 @@ class Segment(Lease):
 
     def view(self, offset: int, length: int) -> memoryview:
         if self._mapping is None:
-            self._mapping = mmap.mmap(self._fd, 0, access=mmap.ACCESS_COPY)
+            self._mapping = new_mapping(self._fd, os.fstat(self._fd).st_size, private=True)
         leased = _LeasedBytes(length, np.uint8, self._mapping, offset)
         leased.lease = self
         return leased.data

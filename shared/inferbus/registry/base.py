@@ -55,10 +55,10 @@ class Registry(Protocol):
     def amend_order(self, key: str, text: str) -> None:
         """While the store takes no writes: replace an order here, and elsewhere in time, unless a later one exists."""
 
-    async def put_files(self, key: str, packed: bytes) -> None:
+    async def put_files(self, key: str, packed: bytes | memoryview) -> None:
         """No bytes remove the entry."""
 
-    async def read_files(self, key: str) -> bytes: ...
+    async def read_files(self, key: str) -> bytes | memoryview: ...
 
     async def append_audit(self, shelf: str, text: str, kept: int) -> None:
         """Add to a list, of which the last `kept` entries stay."""

@@ -50,7 +50,7 @@ def key_of(model: str, version: int | None = None) -> str:
 async def read_drift(registry: Registry, model: str) -> ModelDrift | None:
     """One in a later format is passed over."""
     try:
-        return ModelDrift.model_validate_json(await registry.read_files(key_of(model)))
+        return ModelDrift.model_validate_json(bytes(await registry.read_files(key_of(model))))
     except pydantic.ValidationError:
         return None
 

@@ -19,7 +19,7 @@ class MemoryRegistry:
         self.contact = Contact()
         self.on_change: list[Callable[[], None]] = []
         self._orders: dict[str, str] = {}
-        self._files: dict[str, bytes] = {}
+        self._files: dict[str, bytes | memoryview] = {}
         self._metrics: dict[str, str] = {}
         self._live: dict[str, WorkerRecord] = {}
         self._departed: list[WorkerRecord] = []
@@ -79,11 +79,11 @@ class MemoryRegistry:
         self._orders[key] = text
         self._update_catalog()
 
-    async def put_files(self, key: str, packed: bytes) -> None:
+    async def put_files(self, key: str, packed: bytes | memoryview) -> None:
         self._files.pop(key, None)
         self._files.update({key: packed} if packed else {})
 
-    async def read_files(self, key: str) -> bytes:
+    async def read_files(self, key: str) -> bytes | memoryview:
         return self._files.get(key, b"")
 
     async def append_audit(self, shelf: str, text: str, kept: int) -> None:

@@ -11,6 +11,7 @@ import msgspec
 
 from inferbus import logs, tasks
 from inferbus.errors import Code, InferError, invalid, quoted
+from inferbus.memory.packing import pack_in_steps
 from inferbus.registry.base import Registry
 from inferbus.registry.records import ModelOrder, ModelRecord, Outcome
 
@@ -31,7 +32,8 @@ async def load_model(registry: Registry, name: str, config: str = "", files: Map
         raise invalid(f"the config override has {len(config)} characters; the limit is {MAX_CONFIG_CHARS}")
     if files and not config:
         raise invalid("a load with files needs a config too")
-    packed = msgspec.msgpack.encode({_checked_path(key): data for key, data in files.items()}) if files else None
+    by_path = {_checked_path(key): data for key, data in (files or {}).items()}
+    packed = await pack_in_steps(by_path, sum(map(len, by_path.values()))) if by_path else None
     await _place(registry, name, ModelOrder(load=True, config=config, has_files=bool(files)), packed)
 
 
@@ -53,10 +55,11 @@ async def is_free(registry: Registry, key: str) -> bool:
     return await registry.claim(key, secrets.token_hex(8), 0.001)
 
 
-async def read_files(registry: Registry, order: ModelOrder) -> dict[str, bytes]:
+async def read_files(registry: Registry, order: ModelOrder) -> dict[str, memoryview]:
     if not (packed := await registry.read_files(order.revision)):
         raise InferError(Code.UNAVAILABLE, "the files of this load are no longer in the registry; load it again")
-    return {_checked_path(f"file:{key}"): data for key, data in msgspec.msgpack.decode(packed).items()}
+    files = msgspec.msgpack.decode(packed, type=dict[str, memoryview])
+    return {_checked_path(f"file:{key}"): data for key, data in files.items()}
 
 
 def follow_log_settings(registry: Registry) -> None:
@@ -70,7 +73,7 @@ def follow_log_settings(registry: Registry) -> None:
     registry.on_change.append(update)
 
 
-async def _place(registry: Registry, name: str, order: ModelOrder, files: bytes | None) -> None:
+async def _place(registry: Registry, name: str, order: ModelOrder, files: bytes | memoryview | None) -> None:
     _check_mode(registry)
     if name.startswith(".") or not 0 < len(name.encode()) < 256 or "/" in name or "\0" in name:
         raise invalid(f"the model's name is {quoted(name)}; expected that of a folder in the repository")

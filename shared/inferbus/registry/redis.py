@@ -108,16 +108,16 @@ class RedisRegistry:
             self.contact.is_late = self.contact.is_silent
             self._update_catalog()
 
-    async def put_files(self, key: str, packed: bytes) -> None:
-        await self.run(scripts.PUT_FIRST_PIECE, packed[:PIECE_BYTES], keys=[scripts.files_key(key)])
+    async def put_files(self, key: str, packed: bytes | memoryview) -> None:
+        await self.run(scripts.PUT_FIRST_PIECE, bytes(packed[:PIECE_BYTES]), keys=[scripts.files_key(key)])
         for index, start in enumerate(range(PIECE_BYTES, len(packed), PIECE_BYTES), 1):
-            await self._redis.ask("HSET", scripts.files_key(key), index, packed[start : start + PIECE_BYTES])
+            await self._redis.ask("HSET", scripts.files_key(key), index, bytes(packed[start : start + PIECE_BYTES]))
 
     async def read_files(self, key: str) -> bytes:
         pieces: list[bytes] = []
         while piece := await self._redis.ask("HGET", scripts.files_key(key), len(pieces)):
             pieces.append(piece)
-        return b"".join(pieces)
+        return await asyncio.to_thread(b"".join, pieces) if len(pieces) > 1 else b"".join(pieces)
 
     async def append_audit(self, shelf: str, text: str, kept: int) -> None:
         await self.run(scripts.APPEND, text, kept, keys=[scripts.audit_key(shelf)])

@@ -80,7 +80,7 @@ class DriftMonitor:
         registry, model, key = self._registry, self._model, key_of(self._model, self._version)
         async with orders.turn(registry, key_of(model)):
             drift, stored = await read_drift(registry, model), await registry.read_files(key) or self._copy
-            history = History.unpack(stored)
+            history = History.unpack(bytes(stored))
             drift = drift or ModelDrift(since_ns=history.since_ns if history else 0)
             if history is None or history.since_ns != drift.since_ns:
                 history = History(1, drift.since_ns)

@@ -30,7 +30,7 @@ async def override_of(registry: Registry, name: str, order: ModelOrder) -> Overr
     return Override(config, scratch)
 
 
-def _write_files(folder: Path, files: dict[str, bytes]) -> None:
+def _write_files(folder: Path, files: dict[str, memoryview]) -> None:
     for relative, data in files.items():
         (folder / relative).parent.mkdir(parents=True, exist_ok=True)
         (folder / relative).write_bytes(data)

@@ -21,6 +21,7 @@ from typing import Any, ClassVar, TypeVar, cast
 from weakref import WeakValueDictionary
 
 from inferbus.errors import Code, InferError
+from inferbus.memory.mappings import LARGE_BYTES, new_mapping
 from inferbus.memory.segments import Shared, view_of
 
 T = TypeVar("T")
@@ -35,7 +36,10 @@ class Offload:
         self._children = {most_bytes: _Child() for most_bytes in _CLASS_BYTES}
 
     async def run(self, client: str, size: int, function: Callable[..., T], *arguments: object) -> T:
-        """`function` must be importable. It gets every buffer as bytes, and its `InferError` is raised here."""
+        """`function` must be importable. It gets every buffer as bytes, and its `InferError` is raised here.
+
+        Huge bytes in its result come as memoryviews, whose memory is not freed on the event loop.
+        """
         child = next(child for most_bytes, child in self._children.items() if size <= most_bytes)
         return cast(T, await child.run(client, (function, arguments)))
 
@@ -75,7 +79,7 @@ class _Child:
         try:
             _, channel = self._running = self._running or _start()
             channel.send(job)
-            result, failure = channel.receive()
+            result, failure = channel.receive_result()
         except (OSError, EOFError, MemoryError, pickle.UnpicklingError):
             self._stop()
             problem = "the process that converts large requests and responses failed, perhaps for lack of memory"
@@ -106,6 +110,26 @@ class _Pickler(pickle.Pickler):
     dispatch_table: ClassVar[Any] = {memoryview: _as_bytes, Shared: _as_bytes}  # type: ignore[misc]
 
 
+class _ResultPickler(_Pickler):
+    """Leaves out huge bytes, which are to follow the pickle."""
+
+    huge: list[bytes]
+
+    def persistent_id(self, value: object) -> int | None:
+        if type(value) is not bytes or len(value) < LARGE_BYTES:
+            return None
+        self.huge.append(value)
+        return len(value)
+
+
+class _ResultUnpickler(pickle.Unpickler):
+    huge: list[memoryview]
+
+    def persistent_load(self, length: int) -> memoryview:
+        self.huge.append(memoryview(new_mapping(-1, length, private=True)))
+        return self.huge[-1]
+
+
 class _Channel:
     """A socket as pickle's file. Pickle hands it large buffers uncopied, so they move while the GIL is released."""
 
@@ -118,6 +142,21 @@ class _Channel:
 
     def receive(self) -> Any:
         return pickle.load(self)
+
+    def send_result(self, value: object) -> None:
+        pickler = _ResultPickler(self, protocol=5)
+        pickler.huge = []
+        pickler.dump(value)
+        for data in pickler.huge:
+            self.write(data)
+
+    def receive_result(self) -> Any:
+        unpickler = _ResultUnpickler(self)
+        unpickler.huge = []
+        value = unpickler.load()
+        for view in unpickler.huge:
+            self.readinto(view)
+        return value
 
     def readinto(self, buffer: memoryview) -> int:
         done = 0
@@ -145,16 +184,16 @@ def _outcome(function: Callable[..., object], arguments: tuple[object, ...]) -> 
 
 
 def _serve() -> None:
-    """Until the gateway's end of the socket closes. A signal to the whole group must not cut a drain short."""
+    """Until the parent's end of the socket closes. A signal to the whole group must not cut a drain short."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    with contextlib.suppress(OSError):  # if memory runs out, the kernel ends this process and not the gateway
+    with contextlib.suppress(OSError):  # if memory runs out, the kernel ends this process and not the server
         Path("/proc/self/oom_score_adj").write_text("1000")
     channel = _Channel(socket.socket(fileno=sys.stdin.fileno()))
     gc.disable()  # it would walk a document's millions of lists again and again
     with contextlib.suppress(EOFError, OSError):
         while True:
-            channel.send(_outcome(*channel.receive()))
+            channel.send_result(_outcome(*channel.receive()))
             gc.collect()
             gc.freeze()
 
