@@ -1,4 +1,7 @@
+import asyncio
+import itertools
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 from hypothesis import given
@@ -10,6 +13,7 @@ from inferbus.memory.pool import Pool
 from inferbus.memory.segments import view_of
 from inferbus_gateway.access.identity import ANYONE
 from inferbus_gateway.budget import Budget
+from inferbus_gateway.grpc import frames, transport
 from inferbus_gateway.grpc.fields import RAW_INPUT, field_head, fields_of
 from inferbus_gateway.grpc.messages import MessageReader
 from inferbus_gateway.grpc.protocol import framed
@@ -42,6 +46,19 @@ def test_unfinished_messages_are_refused_past_the_budget_and_give_their_room_bac
     first.clear()
     second.clear()
     assert budget.used_bytes == 0
+
+
+async def test_a_connection_whose_calls_take_long_lets_the_loop_turn_between_them(monkeypatch):
+    monkeypatch.setattr(transport, "time", SimpleNamespace(monotonic=itertools.count().__next__))
+    accepted, socket = [], MagicMock(**{"is_closing.return_value": False, "get_write_buffer_size.return_value": 0})
+    connection = transport.Http2Connection(MagicMock(), lambda stream, _: accepted.append(stream.id))
+    connection.connection_made(socket)
+    calls = [frames.frame(frames.HEADERS, frames.END_HEADERS, number, b"") for number in (1, 3, 5)]
+    connection.data_received(frames.PREFACE + b"".join(calls))
+    for expected in ([1], [1, 3], [1, 3, 5]):
+        assert accepted == expected
+        assert socket.resume_reading.called == (len(expected) == 3)
+        await asyncio.sleep(0)
 
 
 @given(st.text(), st.lists(st.integers(0, 20_000).map(bytes), max_size=4))

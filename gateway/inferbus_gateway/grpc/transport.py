@@ -23,6 +23,7 @@ _OUR_SETTINGS = {
 _WRITE_AT_BYTES = 2**20
 _MAX_UNREAD_BYTES = 64 * 2**20
 _LONG_READ_BYTES = 64 * 1024
+_TURN_S = 0.02  # of work on one read's frames, before other connections have theirs
 _NOT_HTTP2 = (
     b"HTTP/1.1 400 Bad Request\r\nConnection: close\r\n\r\nThis port serves gRPC; HTTP has a port of its own.\n"
 )
@@ -91,6 +92,7 @@ class Http2Connection(asyncio.Protocol):
         self._out: list[bytes | memoryview] = []
         self._out_bytes = 0
         self._write_paused = self._closing = self._took_data = False
+        self._read_paused = False
         self._yielding = False  # it has sent its share of this turn of the loop
         self._active_at = self._reading_at = time.monotonic()
 
@@ -182,11 +184,19 @@ class Http2Connection(asyncio.Protocol):
             self._transport.close()
             return
         if len(data) >= _LONG_READ_BYTES and time.monotonic() - self._active_at > READ_STEP_S:
+            self._read_later()
+
+    def _read_later(self) -> None:
+        if not (self._read_paused or self._transport.is_closing()):
+            self._read_paused = True
             self._transport.pause_reading()
             self._loop.call_soon(self._read_on)
 
     def _read_on(self) -> None:
-        if not self._transport.is_closing():
+        self._read_paused = False
+        if self._partial and not self._transport.is_closing():
+            self.data_received(b"")
+        if not (self._read_paused or self._transport.is_closing()):
             self._transport.resume_reading()
 
     def _send_on(self) -> None:
@@ -216,6 +226,9 @@ class Http2Connection(asyncio.Protocol):
                 break
             self._receive(length_and_kind & 0xFF, flags, stream_id & h2.STREAM_MASK, data[end - length : end])
             start = end
+            if start < len(data) and time.monotonic() - self._active_at > _TURN_S:
+                self._read_later()
+                break
         self._partial += memoryview(data)[start:]
 
     def _receive(self, kind: int, flags: int, stream_id: int, payload: bytes) -> None:

@@ -117,8 +117,8 @@ class Inference:
 
 
 def _respond(exchange: Exchange, text: bytes, binary: list[Buffer]) -> None:
-    body: list[Buffer]
-    headers, body = (BINARY_HEADERS % len(text), [text, *binary]) if binary else (JSON_TYPE, [text])
+    body: list[Buffer] = [text, *binary]
+    headers = BINARY_HEADERS % len(text) if binary else JSON_TYPE
     if (accepted := exchange.head.headers.get(b"accept-encoding")) and (encoding := best_encoding(accepted)):
         headers += b"Content-Encoding: %s\r\nVary: Accept-Encoding\r\n" % encoding.encode()
         if sum(map(len, body)) >= _DEFLATE_ON_THREAD_BYTES:
