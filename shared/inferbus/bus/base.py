@@ -1,6 +1,7 @@
 """What a bus promises. tests/test_bus.py holds both implementations to it."""
 
 import asyncio
+import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
@@ -11,6 +12,8 @@ from inferbus.tensors import Tensor
 MAX_QUEUED = 65536  # unanswered requests for one model
 
 OnReply = Callable[[Reply], None]
+
+_OUTAGE = re.compile("no worker is serving model | is full; retry later, or add workers|NATS did not queue the request")
 
 
 class Delivery:
@@ -141,3 +144,12 @@ def timed_out(request: Request) -> InferError:
 
 def queue_full(model: str) -> InferError:
     return InferError(Code.UNAVAILABLE, f"the queue of model {quoted(model)} is full; retry later, or add workers")
+
+
+def not_queued(model: str, reason: str) -> InferError:
+    return InferError(Code.UNAVAILABLE, f"NATS did not queue the request for model {quoted(model)}: {reason}")
+
+
+def is_outage(error: InferError) -> bool:
+    """Whether it never reached a model. Ensembles and BLS calls pass on only the words, so these are what tells."""
+    return _OUTAGE.search(error.message) is not None

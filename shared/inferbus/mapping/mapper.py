@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from inferbus import tasks
+from inferbus.bus.base import is_outage
 from inferbus.caller import Call, Caller
 from inferbus.description import Description, describe, describe_all, pins_of
 from inferbus.errors import Code, InferError, quoted
@@ -43,6 +44,7 @@ class _Chunk:
     rows: list[Row]
     sent_at: float = field(default=0, kw_only=True)
     strikes: int = 0  # passing errors while a worker served the model
+    outages: int = field(default=0, kw_only=True)  # which are never its fault
     answers_before: int | None = None  # how many others had been answered when it first failed
 
     @property
@@ -221,7 +223,7 @@ class Mapper:
     def _handle_error(self, chunk: _Chunk, error: InferError) -> None:
         if is_refusal(error):
             self._refused_since = self._refused_since or time.monotonic()
-        elif error.code not in _PASSING:
+        elif error.code not in _PASSING and not is_outage(error):
             self._answers, self._stalled_since = self._answers + 1, None
             self._blame(chunk, error)
             return
@@ -243,7 +245,8 @@ class Mapper:
         """Send failed requests again once a worker answers for the model."""
         while self._failed:
             self._pace.back_off()
-            await asyncio.sleep(min(MAX_PAUSE_S, FIRST_PAUSE_S * 2 ** min(chunk.strikes for chunk, _ in self._failed)))
+            setbacks = min(MAX_STRIKES, *(chunk.strikes + chunk.outages for chunk, _ in self._failed))
+            await asyncio.sleep(min(MAX_PAUSE_S, FIRST_PAUSE_S * 2**setbacks))
             trouble = self._failed[-1][1]
             if is_refusal(trouble) and self._is_replaced():
                 self.stop(ReplacedError(trouble))
@@ -274,7 +277,8 @@ class Mapper:
     def _judge(self, failed: Sequence[tuple[_Chunk, InferError]]) -> None:
         """A row is at fault if it keeps failing while others are answered, or when no others are left to try."""
         for chunk, error in failed:
-            if is_refusal(error) and not self.model.at_most_once:
+            if (is_refusal(error) or is_outage(error)) and not self.model.at_most_once:
+                chunk.outages += is_outage(error)
                 self._again.append(chunk)
                 continue
             chunk.strikes += MAX_STRIKES // 2 if error.code is Code.DEADLINE_EXCEEDED else 1

@@ -11,7 +11,7 @@ from operator import attrgetter
 from nats.aio.msg import Msg
 
 from inferbus import tasks, wire
-from inferbus.bus.base import MAX_QUEUED, OnReply, queue_full, unknown_model
+from inferbus.bus.base import MAX_QUEUED, OnReply, not_queued, queue_full, unknown_model
 from inferbus.bus.nats import jetstream, subjects
 from inferbus.bus.nats.lender import Lender
 from inferbus.bus.nats.link import Link
@@ -187,8 +187,7 @@ class Submitter:
         elif refusal.error_code == jetstream.LEADERLESS:
             self._loop.call_later(RESEND_S, self._resend, message)
         else:
-            reason = f"NATS did not queue the request for model {quoted(queue.model)}: {refusal.description}"
-            self._refuse(message, InferError(Code.UNAVAILABLE, reason))
+            self._refuse(message, not_queued(queue.model, refusal.description))
 
     def _receive_replies(self, message: Msg) -> None:
         try:
