@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from hypothesis import settings
 
-from inferbus.errors import SetupError
-from inferbus.memory.pool import POISON_VARIABLE
+from inferbus.system.errors import SetupError
+from inferbus.transfer.pool import POISON_VARIABLE
 from inferbus_loadtest.bench.kit import other_host as namespaces
 from kit.processes import Nats, Redis
 from kit.repository import Gate

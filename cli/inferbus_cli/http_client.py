@@ -12,10 +12,10 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from inferbus.broker_urls import tls_context
-from inferbus.cluster_file import read_cluster_file
-from inferbus.errors import SetupError, quoted
-from inferbus_cli.flags import add_flags, read_settings
+from inferbus.system.broker_urls import tls_context
+from inferbus.system.cluster_file import read_cluster_file
+from inferbus.system.errors import SetupError, quoted
+from inferbus_cli.settings.flags import add_flags, read_settings
 
 DEFAULT_URL = "127.0.0.1:8000"
 TIMEOUT_S = 330  # past the server's own, whose error says more

@@ -10,14 +10,15 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from inferbus import __version__, logs
-from inferbus.errors import InferError, SetupError
-from inferbus.redaction import redacted
-from inferbus_cli.concealment import conceal_credentials
-from inferbus_cli.flags import add_flags, read_settings
-from inferbus_cli.lifecycle import CANNOT_START, CRASHED, run_until_signalled, start_logging
-from inferbus_cli.settings import Common, GatewaySettings, ServeSettings, UpSettings, WorkerSettings
-from inferbus_cli.triton_flags import add_triton_flags, warnings_for
+from inferbus import __version__
+from inferbus.system import logs
+from inferbus.system.errors import InferError, SetupError
+from inferbus.system.redaction import redacted
+from inferbus_cli.launch.concealment import conceal_credentials
+from inferbus_cli.launch.lifecycle import CANNOT_START, CRASHED, run_until_signalled, start_logging
+from inferbus_cli.settings.flags import add_flags, read_settings
+from inferbus_cli.settings.server import Common, GatewaySettings, ServeSettings, UpSettings, WorkerSettings
+from inferbus_cli.settings.triton_flags import add_triton_flags, warnings_for
 
 _SERVERS: dict[str, tuple[type[Common], str]] = {
     "serve": (ServeSettings, "inferbus_cli.commands.serve"),
@@ -27,29 +28,47 @@ _SERVERS: dict[str, tuple[type[Common], str]] = {
 }
 # Each module has `add_arguments(parser)` and `run(flags)`.
 _TOOLS = {
-    "infer": ("inferbus_cli.infer", "Call a model, and print its outputs as JSON."),
-    "batch": ("inferbus_cli.batch.command", "Run a model on every row of a file, and resume if interrupted."),
-    "keys": ("inferbus_cli.keys", "Make, list and revoke API keys, and set tenants' limits."),
+    "infer": ("inferbus_cli.commands.infer", "Call a model, and print its outputs as JSON."),
+    "batch": ("inferbus_cli.commands.batch", "Run a model on every row of a file, and resume if interrupted."),
+    "keys": ("inferbus_cli.commands.keys", "Make, list and revoke API keys, and set tenants' limits."),
     "jobs": (
-        "inferbus_cli.jobs",
+        "inferbus_cli.commands.jobs",
         "Submit rows that a cluster keeps on disk and works through, and read their results.",
     ),
     "check": (
-        "inferbus_cli.check",
+        "inferbus_cli.commands.check",
         "Find the mistakes in a model repository, a model or a config, without serving it.",
     ),
-    "optimize": ("inferbus_cli.optimize.command", "Add a version of an ONNX model in FP16 or INT8, or as a plan."),
-    "doctor": ("inferbus_cli.doctor", "Show versions, GPUs and clashing packages, and try every installed backend."),
-    "models": ("inferbus_cli.models", "Push models to a cluster, list them, or remove them."),
-    "status": ("inferbus_cli.status", "Show a server's workers, models and queues, and why anything is not ready."),
-    "rollout": ("inferbus_cli.rollout", "Try a model's new version on some requests, then promote it or roll it back."),
-    "audit": ("inferbus_cli.audit", "List who loaded, unloaded or changed what in a cluster."),
-    "brokers": ("inferbus_cli.broker_setup", "Write passwords, users and configuration for a NATS and a Redis."),
-    "demo": ("inferbus_cli.demo.run", "Serve a pretrained text model, and send it a sentence."),
-    "perf": ("inferbus_cli.perf", "Measure models' throughput and latency under load, on any KServe v2 server."),
-    "tune": ("inferbus_cli.tune", "Search for the batching, instances and threads that serve a model best."),
-    "bench": ("inferbus_cli.bench", "Run one of the project's benchmarks on this machine."),
-    "chaos": ("inferbus_cli.chaos", "Break a cluster on loopback under traffic, and account for every request."),
+    "optimize": (
+        "inferbus_cli.commands.optimize.command",
+        "Add a version of an ONNX model in FP16 or INT8, or as a plan.",
+    ),
+    "doctor": (
+        "inferbus_cli.commands.doctor",
+        "Show versions, GPUs and clashing packages, and try every installed backend.",
+    ),
+    "models": ("inferbus_cli.commands.models", "Push models to a cluster, list them, or remove them."),
+    "status": (
+        "inferbus_cli.commands.status",
+        "Show a server's workers, models and queues, and why anything is not ready.",
+    ),
+    "rollout": (
+        "inferbus_cli.commands.rollout",
+        "Try a model's new version on some requests, then promote it or roll it back.",
+    ),
+    "audit": ("inferbus_cli.commands.audit", "List who loaded, unloaded or changed what in a cluster."),
+    "brokers": ("inferbus_cli.commands.brokers", "Write passwords, users and configuration for a NATS and a Redis."),
+    "demo": ("inferbus_cli.commands.demo.run", "Serve a pretrained text model, and send it a sentence."),
+    "perf": (
+        "inferbus_cli.commands.perf",
+        "Measure models' throughput and latency under load, on any KServe v2 server.",
+    ),
+    "tune": ("inferbus_cli.commands.tune", "Search for the batching, instances and threads that serve a model best."),
+    "bench": ("inferbus_cli.commands.bench", "Run one of the project's benchmarks on this machine."),
+    "chaos": (
+        "inferbus_cli.commands.chaos",
+        "Break a cluster on loopback under traffic, and account for every request.",
+    ),
 }
 
 

@@ -6,8 +6,8 @@ import socket
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from inferbus.errors import SetupError
-from inferbus.urls import host_and_port
+from inferbus.system.errors import SetupError
+from inferbus.system.urls import host_and_port
 
 
 class Address(NamedTuple):

@@ -5,7 +5,7 @@ import os
 import ssl
 from dataclasses import dataclass
 
-from inferbus.errors import SetupError
+from inferbus.system.errors import SetupError
 
 log = logging.getLogger(__name__)
 

@@ -16,8 +16,8 @@ from subprocess import DEVNULL, PIPE
 
 import psutil
 
-from inferbus.errors import SetupError, quoted
-from inferbus.host import tethered
+from inferbus.system.errors import SetupError, quoted
+from inferbus.system.host import tethered
 from inferbus_loadtest import LOOPBACK
 from inferbus_loadtest.usage import family_of
 

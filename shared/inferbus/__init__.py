@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from inferbus.errors import Code, InferError
+from inferbus.system.errors import Code, InferError
 
 if TYPE_CHECKING:
     from inferbus.client import AsyncClient, Client

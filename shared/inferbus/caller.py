@@ -8,13 +8,13 @@ from collections.abc import Callable
 
 import msgspec
 
-from inferbus import flow
 from inferbus.bus.base import Bus, timed_out
-from inferbus.context import tenant_in
-from inferbus.errors import Code, InferError
-from inferbus.messages import Reply, Request, sequence_of
-from inferbus.tasks import spawn
-from inferbus.tensors import has_handles
+from inferbus.protocol import flow
+from inferbus.protocol.context import tenant_in
+from inferbus.protocol.messages import Reply, Request, sequence_of
+from inferbus.protocol.tensors import has_handles
+from inferbus.system.errors import Code, InferError
+from inferbus.system.tasks import spawn
 
 log = logging.getLogger(__name__)
 

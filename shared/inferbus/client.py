@@ -10,24 +10,24 @@ from typing import Self, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from inferbus.arrays import Array, from_array, to_array
-from inferbus.broker_urls import nats_urls
 from inferbus.bus.nats import NatsBus
 from inferbus.caller import Caller
-from inferbus.cluster_file import read_cluster_file
-from inferbus.errors import Code, InferError, SetupError, invalid
 from inferbus.jobs.clients import AsyncJobs, Jobs
 from inferbus.jobs.producer import Producer
 from inferbus.jobs.records import Job as Job
-from inferbus.loop_thread import LoopThread
 from inferbus.mapping.feeding import feed, feed_async
 from inferbus.mapping.mapper import Mapper
 from inferbus.mapping.options import MapOptions, checked_timeout, output_names, version_number
 from inferbus.mapping.rows import RowResult
-from inferbus.memory.pool import Pool
-from inferbus.messages import DEFAULT_TIMEOUT_S, Parameters, Request, checked_parameters
-from inferbus.tensors import Tensor
-from inferbus.tracing.records import Trace
+from inferbus.protocol.arrays import Array, from_array, to_array
+from inferbus.protocol.messages import DEFAULT_TIMEOUT_S, Parameters, Request, checked_parameters
+from inferbus.protocol.tensors import Tensor
+from inferbus.protocol.traces import Trace
+from inferbus.system.broker_urls import nats_urls
+from inferbus.system.cluster_file import read_cluster_file
+from inferbus.system.errors import Code, InferError, SetupError, invalid
+from inferbus.system.loop_thread import LoopThread
+from inferbus.transfer.pool import Pool
 
 
 class AsyncClient:

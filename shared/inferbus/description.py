@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from msgspec import Struct
 
-from inferbus.datatypes import from_config_type
-from inferbus.errors import Code, InferError, quoted
-from inferbus.messages import PINS, Reply, Request
-from inferbus.pins import Pin, Pins, as_parameter, key_of
-from inferbus.tensors import Shape, Tensor, join_strings, split_strings
+from inferbus.protocol.datatypes import from_config_type
+from inferbus.protocol.messages import PINS, Reply, Request
+from inferbus.protocol.pins import Pin, Pins, as_parameter, key_of
+from inferbus.protocol.tensors import Shape, Tensor, join_strings, split_strings
+from inferbus.system.errors import Code, InferError, quoted
 
 if TYPE_CHECKING:
     from inferbus.caller import Caller

@@ -14,13 +14,13 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["inferbus", "inferbus_gateway", "inferbus_workers"]):
-    from inferbus import wire
-    from inferbus.arrays import to_array
-    from inferbus.datatypes import DATATYPES
-    from inferbus.errors import InferError
-    from inferbus.memory.segments import Handle
-    from inferbus.messages import Reply, Request
-    from inferbus.tensors import Tensor, check_size
+    from inferbus.protocol import wire
+    from inferbus.protocol.arrays import to_array
+    from inferbus.protocol.datatypes import DATATYPES
+    from inferbus.protocol.messages import Reply, Request
+    from inferbus.protocol.segments import Handle
+    from inferbus.protocol.tensors import Tensor, check_size
+    from inferbus.system.errors import InferError
     from inferbus_gateway.http.codec import decode_request, outline_response, write_response
     from inferbus_gateway.http.generate import decode_prompt
 

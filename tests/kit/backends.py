@@ -9,7 +9,7 @@ from inferbus.config.rules import fill_defaults
 from inferbus.config.text import parse_config
 from inferbus_workers.backends.base import Item
 from inferbus_workers.backends.catalog import create_backend
-from inferbus_workers.trial import lone_spec
+from inferbus_workers.tools.trial import lone_spec
 
 
 def started(backend, file, text, instances=1):

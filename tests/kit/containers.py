@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from inferbus_cli.data_dir import syncs_each_write
-from inferbus_cli.local_brokers import find_program
+from inferbus_cli.launch.data_dir import syncs_each_write
+from inferbus_cli.launch.local_brokers import find_program
 from kit.processes import INFERBUS, Process, free_port
 
 ROOT = Path(__file__).parents[2]

@@ -3,12 +3,12 @@
 import pytest
 
 from inferbus.bus.nats import jetstream
-from inferbus.errors import InferError
 from inferbus.jobs import queue
 from inferbus.jobs.records import Order
 from inferbus.jobs.rows import pack_row, unpack_answer
 from inferbus.mapping.rows import RowResult
-from inferbus_workers.jobs.hand import Hand
+from inferbus.system.errors import InferError
+from inferbus_workers.jobs.claimed_part import Hand
 from kit.server import floats
 
 ROWS = [pack_row(number) for number in range(20)]

@@ -3,7 +3,7 @@
 from contextlib import asynccontextmanager
 
 from inferbus.bus.nats.link import Link
-from inferbus_cli.commands.brokers import nats_url
+from inferbus_cli.launch.connect import nats_url
 
 
 @asynccontextmanager

@@ -8,8 +8,8 @@ import time
 
 import psutil
 
-from inferbus.host import tethered
-from inferbus_cli.local_brokers import find_program
+from inferbus.system.host import tethered
+from inferbus_cli.launch.local_brokers import find_program
 from inferbus_loadtest.members import free_ports
 
 INFERBUS = [sys.executable, "-m", "inferbus_cli"]

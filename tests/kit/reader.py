@@ -9,7 +9,7 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-from inferbus_cli.local_brokers import find_program
+from inferbus_cli.launch.local_brokers import find_program
 from kit.manual import blocks_of
 from kit.processes import INFERBUS, Process, free_port
 from kit.server import Server

@@ -1,7 +1,7 @@
 import shutil
 from pathlib import Path
 
-from inferbus.datatypes import to_config_type
+from inferbus.protocol.datatypes import to_config_type
 from kit.processes import eventually
 
 MODELS = Path(__file__).with_name("models")

@@ -9,7 +9,7 @@ from unittest.mock import MagicMock
 import grpc
 import pytest
 
-from inferbus.protos import service_pb2
+from inferbus.protocol.protos import service_pb2
 from inferbus_gateway.access.identity import Api
 from inferbus_gateway.grpc.methods import GrpcMethods
 from kit.keys import add_key, bearer

@@ -4,14 +4,14 @@ import asyncio
 
 import pytest
 
-from inferbus.arrays import from_array, to_array
 from inferbus.bus.memory import MemoryBus
 from inferbus.caller import Caller
-from inferbus.memory.pool import Pool
-from inferbus.messages import Request
+from inferbus.protocol.arrays import from_array, to_array
+from inferbus.protocol.messages import Request
 from inferbus.registry.memory import MemoryRegistry
-from inferbus_cli.commands.back import new_worker
-from inferbus_cli.settings import Models
+from inferbus.transfer.pool import Pool
+from inferbus_cli.launch.build_worker import new_worker
+from inferbus_cli.settings.server import Models
 from kit.repository import BATCHED, add_ensemble, add_python, parameter, step
 from kit.server import floats
 

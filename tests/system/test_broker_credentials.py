@@ -9,14 +9,14 @@ import pytest
 import trustme
 
 import inferbus
-from inferbus.broker_urls import nats_urls
 from inferbus.bus.nats.link import Link
-from inferbus.errors import InferError, SetupError
-from inferbus_cli.broker_settings import Brokers
-from inferbus_cli.commands import back
-from inferbus_cli.commands.brokers import connected_registry, nats_url, redis_url
-from inferbus_cli.compound_flags import RedisCache
-from inferbus_cli.local_brokers import find_program
+from inferbus.system.broker_urls import nats_urls
+from inferbus.system.errors import InferError, SetupError
+from inferbus_cli.launch import build_worker
+from inferbus_cli.launch.connect import connected_registry, nats_url, redis_url
+from inferbus_cli.launch.local_brokers import find_program
+from inferbus_cli.settings.brokers import Brokers
+from inferbus_cli.settings.compound_flags import RedisCache
 from inferbus_workers.cache import stores
 from kit import processes
 from kit.containers import ROOT
@@ -135,11 +135,11 @@ async def test_the_response_cache_uses_tls_and_checks_its_server(mutual, pem, mo
     monkeypatch.setattr(stores, "REDIS_TIMEOUT_S", 30)
     options = {"host": host, "port": mutual["redis"].rpartition(":")[2], "user": "me", "password": AWKWARD}
     options |= {"cacert": pem[authority], "cert": pem["client"], "key": pem["client-key"]}
-    store = back._store(RedisCache(**options))
+    store = build_worker._store(RedisCache(**options))
     await store.put(b"inferbus:cached", b"1")
     assert await store.get(b"inferbus:cached") == kept
     with pytest.raises(SetupError, match="PEM certificate and its own key"):
-        back._store(RedisCache(**options | {"key": pem["server-key"]}))
+        build_worker._store(RedisCache(**options | {"key": pem["server-key"]}))
 
 
 async def test_a_url_that_asks_for_tls_never_falls_back_on_plain_text(nats, pem):

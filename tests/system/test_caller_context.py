@@ -5,7 +5,7 @@ import json
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from inferbus.errors import Code
+from inferbus.system.errors import Code
 from kit.keys import add_key, bearer
 from kit.processes import eventually
 from kit.repository import BATCHED, DECOUPLED, Gate, add_ensemble, add_python, parameter, step

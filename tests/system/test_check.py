@@ -8,7 +8,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from inferbus_workers.backends.catalog import BACKENDS
-from inferbus_workers.checking.paths import check_path
+from inferbus_workers.tools.check.paths import check_path
 from kit.processes import inferbus
 from kit.repository import BATCHED, X_TO_Y, add_ensemble, add_model, add_python, parameter, step, tensor
 

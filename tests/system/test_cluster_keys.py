@@ -8,14 +8,14 @@ from contextlib import ExitStack
 import pytest
 from redis import Redis as RedisClient
 
-from inferbus.errors import SetupError
-from inferbus.keys_required import STREAM
-from inferbus.memory.pool import Pool
-from inferbus.tasks import poll_until
-from inferbus_cli.commands.access import following_keys, warn_of_open_ports
-from inferbus_cli.commands.brokers import joined
+from inferbus.registry.keys_required import STREAM
+from inferbus.system.errors import SetupError
+from inferbus.system.tasks import poll_until
+from inferbus.transfer.pool import Pool
+from inferbus_cli.launch.build_access import following_keys, warn_of_open_ports
+from inferbus_cli.launch.connect import joined
 from inferbus_cli.main import main
-from inferbus_cli.settings import GatewaySettings
+from inferbus_cli.settings.server import GatewaySettings
 from inferbus_gateway.access.identity import ANYONE
 from inferbus_gateway.access.key_file import read_book
 from inferbus_gateway.access.key_mark import KeyMark

@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from inferbus.errors import LoadError, SetupError
-from inferbus_cli.demo.repository import build_pretrained
+from inferbus.system.errors import LoadError, SetupError
+from inferbus_cli.commands.demo.repository import build_pretrained
 from inferbus_workers.backends.base import ModelSpec
 from inferbus_workers.backends.catalog import create_backend
 from kit.processes import free_port, inferbus

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from inferbus_workers.diagnosis.packages import Package, clashes, installed, unfit_for_gpus
+from inferbus_workers.tools.doctor.packages import Package, clashes, installed, unfit_for_gpus
 from kit.processes import inferbus
 from kit.wheels import add_wheel
 

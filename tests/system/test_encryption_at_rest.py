@@ -3,8 +3,8 @@
 import pytest
 
 from inferbus import Client
-from inferbus.errors import SetupError
-from inferbus_cli.broker_configs import kept_storage_key, nats_config
+from inferbus.system.errors import SetupError
+from inferbus_cli.launch.broker_configs import kept_storage_key, nats_config
 from kit.processes import inferbus
 from kit.repository import add_python, tensor
 from kit.server import serving

@@ -6,15 +6,15 @@ import time
 
 import pytest
 
-from inferbus import tasks
 from inferbus.bus.nats.link import Link
-from inferbus.errors import InferError
 from inferbus.registry import orders
 from inferbus.registry.backup import backing_up
 from inferbus.registry.records import WorkerRecord
 from inferbus.registry.redis import RedisRegistry
 from inferbus.registry.rollouts import PREFIX, Rollout
 from inferbus.registry.stamps import SILENT_AFTER_S
+from inferbus.system import tasks
+from inferbus.system.errors import InferError
 from inferbus_gateway.fleet.rollouts import Command, Rollouts
 from inferbus_workers.fleet.view import View
 from kit.fleet import Fleet

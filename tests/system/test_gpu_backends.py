@@ -11,7 +11,7 @@ from onnx import TensorProto, numpy_helper
 from tritonclient.utils import InferenceServerException
 
 from inferbus.config.as_json import config_from_json, config_to_json
-from inferbus.errors import LoadError
+from inferbus.system.errors import LoadError
 from inferbus_workers.backends.base import ModelSpec
 from inferbus_workers.backends.catalog import create_backend
 from inferbus_workers.backends.cuda.graphs import MAX_GRAPHS, Graphs
@@ -129,10 +129,10 @@ def test_a_runtime_built_for_the_cpu_refuses_a_gpu(backend, library, words):
 
 
 def test_two_users_to_whom_pytorch_gives_the_same_stream_take_turns_on_it(monkeypatch, threads):
-    from inferbus_workers.backends.cuda import torch_runner
+    from inferbus_workers.backends.pytorch import cuda_runner
 
-    monkeypatch.setattr(torch_runner, "torch", mock.MagicMock())  # whose every stream is the same
-    first, second = (torch_runner._Stream(None, read_settings(spec_for().config)) for _ in range(2))
+    monkeypatch.setattr(cuda_runner, "torch", mock.MagicMock())  # whose every stream is the same
+    first, second = (cuda_runner._Stream(None, read_settings(spec_for().config)) for _ in range(2))
     entered = threading.Event()
 
     def use_second():

@@ -10,8 +10,8 @@ from contextlib import ExitStack, suppress
 import pytest
 import yaml
 
-from inferbus_cli.flags import add_flags, read_settings
-from inferbus_cli.settings import GatewaySettings, WorkerSettings
+from inferbus_cli.settings.flags import add_flags, read_settings
+from inferbus_cli.settings.server import GatewaySettings, WorkerSettings
 from kit.containers import CAN_SYNC, ROOT, Container, Network, tool
 from kit.processes import eventually
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from inferbus.arrays import DTYPES
+from inferbus.protocol.arrays import DTYPES
 from kit.processes import eventually
 from kit.repository import BATCHED, add_python, tensor
 from kit.server import as_inputs, floats, json_request, serving

@@ -8,11 +8,11 @@ import pytest
 
 from inferbus import AsyncClient, Client, Code, InferError
 from inferbus.jobs.queue import GIVE_BACK, Taker
-from inferbus.jobs.shelf import Shelf
+from inferbus.jobs.storage import Shelf
 from inferbus.jobs.store import JobStore
-from inferbus_cli.broker_settings import NatsSettings
-from inferbus_workers.jobs.hand import Hand
-from inferbus_workers.jobs.shift import MAX_TRIES
+from inferbus_cli.settings.brokers import NatsSettings
+from inferbus_workers.jobs.claimed_part import Hand
+from inferbus_workers.jobs.consumer import MAX_TRIES
 from kit.links import connected_link
 from kit.processes import eventually, inferbus
 from kit.repository import BATCHED, X_TO_Y, add_ensemble, add_model, add_python, parameter, step, tensor

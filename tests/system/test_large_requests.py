@@ -45,7 +45,7 @@ def stub(server):
 
 def converter(server):
     assert server.post(INFER("echo"), json_request(*VALUES)).status == 200
-    return min(server.descendants("inferbus.offload"), key=lambda process: process.create_time())
+    return min(server.descendants("inferbus.transfer.offload"), key=lambda process: process.create_time())
 
 
 def message_of(x, raw=True, model="echo", **fields):

@@ -14,10 +14,10 @@ import pytest
 import yaml
 
 from inferbus_cli import main
-from inferbus_cli.flags import add_flags
-from inferbus_cli.settings import GatewaySettings, UpSettings, WorkerSettings
+from inferbus_cli.settings.flags import add_flags
+from inferbus_cli.settings.server import GatewaySettings, UpSettings, WorkerSettings
 from inferbus_loadtest import bench
-from inferbus_workers.checking.paths import check_path
+from inferbus_workers.tools.check.paths import check_path
 from kit.containers import tool
 from kit.manual import PAGES, ROOT, blocks_of, calls_in, inline_code_of, prose_of
 from kit.repository import X_TO_Y

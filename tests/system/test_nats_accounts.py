@@ -6,14 +6,15 @@ import json
 import nats as nats_py
 import pytest
 
-from inferbus import AsyncClient, Client, Code, InferError, wire
+from inferbus import AsyncClient, Client, Code, InferError
 from inferbus.bus.nats import subjects
 from inferbus.bus.nats.watcher import WORKER_GRACE_S
-from inferbus.errors import SetupError
-from inferbus.messages import TENANT, Request
-from inferbus.tensors import Tensor
-from inferbus_cli.broker_configs import nats_config
-from inferbus_cli.local_brokers import find_program
+from inferbus.protocol import wire
+from inferbus.protocol.messages import TENANT, Request
+from inferbus.protocol.tensors import Tensor
+from inferbus.system.errors import SetupError
+from inferbus_cli.launch.broker_configs import nats_config
+from inferbus_cli.launch.local_brokers import find_program
 from kit.keys import bearer
 from kit.processes import PATIENCE_S, Nats, Process, eventually, free_port, inferbus, is_running
 from kit.repository import DECOUPLED, X_TO_Y, add_python

@@ -9,12 +9,13 @@ import nats as nats_py
 import numpy as np
 import pytest
 
-from inferbus import AsyncClient, Client, Code, InferError, wire
+from inferbus import AsyncClient, Client, Code, InferError
 from inferbus.bus.nats import jetstream, subjects
 from inferbus.bus.nats_users import sent_by
-from inferbus.memory import handover
-from inferbus_cli.broker_settings import NatsSettings
-from inferbus_cli.nats_store import LIMIT_VARIABLE
+from inferbus.protocol import wire
+from inferbus.transfer import handover
+from inferbus_cli.launch.nats_store import LIMIT_VARIABLE
+from inferbus_cli.settings.brokers import NatsSettings
 from kit.links import connected_link
 from kit.repository import BATCHED, add_python, parameter
 from kit.sequences import DIRECT

@@ -9,9 +9,9 @@ import pytest
 from inferbus import Client, Code, InferError
 from inferbus.jobs import subjects
 from inferbus.jobs.records import Record
-from inferbus.jobs.shelf import Shelf
+from inferbus.jobs.storage import Shelf
 from inferbus.mapping import mapper
-from inferbus_cli.broker_settings import NatsSettings
+from inferbus_cli.settings.brokers import NatsSettings
 from kit.links import connected_link
 from kit.processes import INFERBUS, Process, eventually, inferbus
 from kit.repository import BATCHED, add_ensemble, add_model, add_python, step

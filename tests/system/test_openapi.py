@@ -5,7 +5,7 @@ import pytest
 from jsonschema import Draft202012Validator
 from openapi_spec_validator import OpenAPIV31SpecValidator
 
-from inferbus_gateway.openapi.document import document
+from inferbus_gateway.http.openapi.document import document
 from kit.processes import eventually
 from kit.repository import BATCHED, add_ensemble, add_python, parameter, step
 from kit.routes import every_route
@@ -29,7 +29,7 @@ def test_it_has_every_route_and_no_other_with_the_role_that_each_needs():
         if not path.startswith(("/ui", "/openapi"))
     }
     described = {(method, re.sub(r"{\w+}", "1", path), it.get("x-role")) for method, path, it in operations()}
-    assert described == routed, "the operations are in inferbus_gateway/openapi/operations.py"
+    assert described == routed, "the operations are in inferbus_gateway/http/openapi/operations.py"
 
 
 @pytest.fixture(scope="module")

@@ -5,11 +5,11 @@ import pytest
 from onnx import TensorProto, helper
 from tritonclient.utils import InferenceServerException
 
-from inferbus.arrays import DTYPES
-from inferbus.errors import Code, InferError
+from inferbus.protocol.arrays import DTYPES
+from inferbus.system.errors import Code, InferError
 from inferbus_workers.backends.base import ModelSpec
-from inferbus_workers.backends.openvino_runtime import ov
-from inferbus_workers.backends.openvino_settings import compile_properties
+from inferbus_workers.backends.openvino.runtime import ov
+from inferbus_workers.backends.openvino.settings import compile_properties
 from kit.backends import started
 from kit.repository import add_model, parameter, tensor
 from kit.server import floats, serving

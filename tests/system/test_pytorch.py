@@ -6,7 +6,7 @@ import pytest
 import torch
 from tritonclient.utils import InferenceServerException
 
-from inferbus_workers.backends.torch_checks import Assumed, fitted
+from inferbus_workers.backends.pytorch.checks import Assumed, fitted
 from kit.repository import add_model, tensor
 from kit.server import floats, serving
 

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from inferbus.errors import SetupError
+from inferbus.system.errors import SetupError
 from inferbus_cli.main import main
 from inferbus_loadtest.bench.racing.cases import CASES
 from inferbus_loadtest.bench.racing.entrant import reached

@@ -19,7 +19,7 @@ import trustme
 from geventhttpclient.response import HTTPParseError
 from tritonclient.utils import InferenceServerException
 
-from inferbus.errors import SetupError
+from inferbus.system.errors import SetupError
 from inferbus_gateway.tls import Tls, TlsFiles
 from kit.keys import bearer
 from kit.processes import inferbus

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from inferbus import Client
-from inferbus.errors import SetupError
+from inferbus.system.errors import SetupError
 from inferbus.tracing.exporter import Exporter
 from inferbus.tracing.settings import TraceOptions
 from kit.collector import Collector

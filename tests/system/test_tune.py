@@ -4,7 +4,8 @@ import signal
 
 import pytest
 
-from inferbus_cli import OWN_COMMAND, tune
+from inferbus_cli import OWN_COMMAND
+from inferbus_cli.commands import tune
 from inferbus_cli.main import main
 from inferbus_loadtest.bench.kit.simulated import write_simulated
 from inferbus_loadtest.perf.traffic import Inputs
@@ -28,7 +29,7 @@ def config(repository):
 @pytest.mark.parametrize("applies", [False, True])
 def test_an_ensemble_s_step_is_tuned_and_replaced_only_when_asked(config, tmp_path, capsys, monkeypatch, applies):
     # Short runs within a long budget, so that a slow machine still ends its search.
-    monkeypatch.setattr("inferbus_cli.tune.run_s_for", lambda budget_s: 0.1)
+    monkeypatch.setattr("inferbus_cli.commands.tune.run_s_for", lambda budget_s: 0.1)
     monkeypatch.setattr("inferbus_loadtest.tune.trials.MAX_CONCURRENCY", 8)
     monkeypatch.setattr(search, "ROUNDS", 1)
     monkeypatch.chdir(tmp_path)

@@ -7,36 +7,36 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal
 
-from inferbus import logs
 from inferbus.bus.base import Bus
-from inferbus.errors import SetupError, quoted
-from inferbus.memory.pool import Pool
-from inferbus.messages import DEFAULT_TIMEOUT_S
+from inferbus.protocol.messages import DEFAULT_TIMEOUT_S
 from inferbus.registry.base import Registry
+from inferbus.system import logs
+from inferbus.system.errors import SetupError, quoted
 from inferbus.tracing.settings import TraceOptions, TraceSettings
+from inferbus.transfer.pool import Pool
 from inferbus_workers.cache.stores import Store
 from inferbus_workers.devices.inventory import DeviceOptions, Devices
 from inferbus_workers.devices.monitor import GpuMonitor
-from inferbus_workers.facilities import Facilities
-from inferbus_workers.fleet.absence import Absence
-from inferbus_workers.fleet.follower import Follower
-from inferbus_workers.fleet.keeper import Keeper
+from inferbus_workers.executor.rate_limiter import RateLimiter
+from inferbus_workers.executor.services import Services
+from inferbus_workers.executor.worker_context import Facilities
+from inferbus_workers.fleet.idle_policy import Keeper
+from inferbus_workers.fleet.memory_budget import Residency
+from inferbus_workers.fleet.model import Model
 from inferbus_workers.fleet.placement import why_unfit
-from inferbus_workers.fleet.residency import Residency
+from inferbus_workers.fleet.reporter import Reporter
 from inferbus_workers.fleet.view import View
 from inferbus_workers.instance.frames import Configure
+from inferbus_workers.loading.absence import Absence
 from inferbus_workers.loading.building import Builder, LoadOptions
 from inferbus_workers.loading.control import Control
+from inferbus_workers.loading.follower import Follower
 from inferbus_workers.loading.loader import Loader
-from inferbus_workers.model import Model
-from inferbus_workers.rate_limiter import RateLimiter
-from inferbus_workers.reporting.custom_metrics import CustomMetrics
-from inferbus_workers.reporting.reporter import Reporter
 from inferbus_workers.scheduling.version import ServedVersion
-from inferbus_workers.services import Services
 from inferbus_workers.sources.merged import SourceOptions, Sources
 from inferbus_workers.sources.snapshots import Snapshots
-from inferbus_workers.tracing.tracer import Tracer
+from inferbus_workers.telemetry.custom_metrics import CustomMetrics
+from inferbus_workers.telemetry.tracing.tracer import Tracer
 
 log = logging.getLogger(__name__)
 

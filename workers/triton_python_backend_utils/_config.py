@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from inferbus.arrays import DTYPES
-from inferbus.datatypes import to_config_type
+from inferbus.protocol.arrays import DTYPES
+from inferbus.protocol.datatypes import to_config_type
 
 Json = dict[str, Any]
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from inferbus.arrays import DTYPES, Array
+from inferbus.protocol.arrays import DTYPES, Array
 from triton_python_backend_utils._errors import TritonModelException
 
 CPU = (1, 0)

@@ -1,6 +1,6 @@
 """How a model reports failure."""
 
-from inferbus.errors import Code
+from inferbus.system.errors import Code
 
 
 class TritonModelException(Exception):

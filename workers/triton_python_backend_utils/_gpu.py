@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from inferbus.arrays import DTYPES, Array
-from inferbus.extras import install_command
+from inferbus.protocol.arrays import DTYPES, Array
+from inferbus.system.extras import install_command
 from triton_python_backend_utils._errors import TritonModelException
 
 

@@ -4,10 +4,10 @@ import enum
 import logging
 from typing import NamedTuple, Protocol
 
-from inferbus import logs
-from inferbus.arrays import Array
-from inferbus.errors import InferError
-from inferbus.messages import Parameters, Request
+from inferbus.protocol.arrays import Array
+from inferbus.protocol.messages import Parameters, Request
+from inferbus.system import logs
+from inferbus.system.errors import InferError
 from triton_python_backend_utils._errors import TritonModelException
 from triton_python_backend_utils._origins import Origins
 

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 
-from inferbus.errors import InferError
+from inferbus.system.errors import InferError
 from triton_python_backend_utils import _host
 from triton_python_backend_utils._errors import TritonModelException
 

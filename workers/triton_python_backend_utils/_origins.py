@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import Any
 
-from inferbus.messages import Parameters
+from inferbus.protocol.messages import Parameters
 
 Origins = Mapping[int, Parameters | None]  # each request's parameters, by its number
 

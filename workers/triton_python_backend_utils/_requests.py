@@ -6,9 +6,9 @@ from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from inferbus.errors import InferError
-from inferbus.messages import Parameters, Request, checked_parameters
-from inferbus.tracing.records import Trace
+from inferbus.protocol.messages import Parameters, Request, checked_parameters
+from inferbus.protocol.traces import Trace
+from inferbus.system.errors import InferError
 from triton_python_backend_utils import _host
 from triton_python_backend_utils._errors import TritonModelException
 from triton_python_backend_utils._responses import Forward, InferenceResponse, InferenceResponseSender, ResponseIterator

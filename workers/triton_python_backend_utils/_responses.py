@@ -4,8 +4,8 @@ import json
 from collections.abc import Callable, Iterable
 from typing import Self
 
-from inferbus.errors import InferError
-from inferbus.messages import Parameters, checked_parameters
+from inferbus.protocol.messages import Parameters, checked_parameters
+from inferbus.system.errors import InferError
 from triton_python_backend_utils._errors import TritonError, TritonModelException
 from triton_python_backend_utils._host import Call
 from triton_python_backend_utils._tensor import Tensor, received, snapshot

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from inferbus import tensors
-from inferbus.arrays import DTYPES, Array, datatype_of, encode_string, from_array
-from inferbus.datatypes import to_config_type
-from inferbus.errors import InferError
+from inferbus.protocol import tensors
+from inferbus.protocol.arrays import DTYPES, Array, datatype_of, encode_string, from_array
+from inferbus.protocol.datatypes import to_config_type
+from inferbus.system.errors import InferError
 from triton_python_backend_utils import _dlpack, _gpu
 from triton_python_backend_utils._config import TYPE_NUMBERS
 from triton_python_backend_utils._errors import TritonModelException

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from inferbus.errors import SetupError, quoted
 from inferbus.samples.files import is_litter
+from inferbus.system.errors import SetupError, quoted
 from inferbus_cli.batch.arrow import import_arrow, plain_type
 from inferbus_cli.batch.tables import Hints, Record, Table
 from inferbus_cli.batch.text_files import marked_encoding

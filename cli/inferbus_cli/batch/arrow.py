@@ -3,8 +3,8 @@
 import os
 from typing import Any
 
-from inferbus.errors import SetupError
-from inferbus.extras import install_command
+from inferbus.system.errors import SetupError
+from inferbus.system.extras import install_command
 
 
 def import_arrow() -> tuple[Any, Any]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from inferbus.description import Description, Port
-from inferbus.errors import SetupError, invalid, quoted
+from inferbus.system.errors import SetupError, invalid, quoted
 from inferbus_cli.batch.numbers import ambiguity, find_decimal_mark, holds_one, parse_cell
 from inferbus_cli.batch.tables import Record, Table, folded
 

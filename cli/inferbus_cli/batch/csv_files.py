@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from inferbus.errors import SetupError, quoted
+from inferbus.system.errors import SetupError, quoted
 from inferbus_cli.batch.tables import Hints, Record, Table, folded, unused_name
 from inferbus_cli.batch.text_files import MAX_COLUMNS, TextFile
 

@@ -8,16 +8,16 @@ from typing import TypeVar
 
 import uvloop
 
-from inferbus import tasks
 from inferbus.bus.base import Bus
 from inferbus.bus.memory import MemoryBus
-from inferbus.errors import SetupError, quoted
-from inferbus.loop_thread import LoopThread
-from inferbus.memory.pool import Pool
 from inferbus.registry.memory import MemoryRegistry
-from inferbus_cli.flags import read_settings
-from inferbus_cli.lifecycle import start_logging
-from inferbus_cli.settings import ABANDONED_WORK_S, Models
+from inferbus.system import tasks
+from inferbus.system.errors import SetupError, quoted
+from inferbus.system.loop_thread import LoopThread
+from inferbus.transfer.pool import Pool
+from inferbus_cli.launch.lifecycle import start_logging
+from inferbus_cli.settings.flags import read_settings
+from inferbus_cli.settings.server import ABANDONED_WORK_S, Models
 
 CATALOG_WAIT_S = 60
 
@@ -36,7 +36,7 @@ def on_thread(opening: contextlib.AbstractAsyncContextManager[B]) -> Iterator[tu
 def chosen_bus(flags: argparse.Namespace) -> contextlib.AbstractAsyncContextManager[Bus]:
     if flags.model_repository:
         return _own_worker(flags)
-    from inferbus_cli.commands.brokers import connected_bus, nats_url
+    from inferbus_cli.launch.connect import connected_bus, nats_url
 
     try:
         nats_url(flags)
@@ -48,7 +48,7 @@ def chosen_bus(flags: argparse.Namespace) -> contextlib.AbstractAsyncContextMana
 
 @contextlib.asynccontextmanager
 async def _own_worker(flags: argparse.Namespace) -> AsyncIterator[Bus]:
-    from inferbus_cli.commands.back import new_worker
+    from inferbus_cli.launch.build_worker import new_worker
 
     chosen = argparse.Namespace(model_repository=flags.model_repository, model_control_mode="explicit", log_info=False)
     settings = read_settings(Models, chosen)

@@ -8,9 +8,9 @@ import msgspec
 import numpy as np
 import orjson
 
-from inferbus.arrays import DTYPES, Array
 from inferbus.description import Description, Port
 from inferbus.jobs.rows import bytes_as_json
+from inferbus.protocol.arrays import DTYPES, Array
 from inferbus_cli.batch.columns import Columns
 from inferbus_cli.batch.numbers import is_scalar
 from inferbus_cli.batch.tables import Table, unused_name

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from inferbus.description import Port
-from inferbus.errors import invalid, quoted
+from inferbus.system.errors import invalid, quoted
 
 ENOUGH_EVIDENCE = 1000
 

@@ -19,8 +19,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from inferbus.description import Description, pins_of
-from inferbus.errors import SetupError, quoted
-from inferbus.pins import Pins
+from inferbus.protocol.pins import Pins
+from inferbus.system.errors import SetupError, quoted
 from inferbus_cli.batch.layout import Layout, Line
 from inferbus_cli.batch.parquet_writer import ParquetWriter
 from inferbus_cli.batch.writers import CsvWriter, JsonLinesWriter, Writer

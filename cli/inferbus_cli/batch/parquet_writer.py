@@ -8,9 +8,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from inferbus.arrays import DTYPES
 from inferbus.description import Port
-from inferbus.errors import SetupError, quoted
+from inferbus.protocol.arrays import DTYPES
+from inferbus.system.errors import SetupError, quoted
 from inferbus_cli.batch.arrow import import_arrow, plain_type
 from inferbus_cli.batch.layout import Layout, Line, jsonable, output_value, to_json
 from inferbus_cli.batch.numbers import is_scalar

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from inferbus.description import Description
-from inferbus.errors import SetupError, quoted
+from inferbus.system.errors import SetupError, quoted
 from inferbus_cli.batch.array_files import FolderTable, NpyTable, ParquetTable, files_under, is_parquet
 from inferbus_cli.batch.columns import Columns, expected_columns, read_choices
 from inferbus_cli.batch.csv_files import CsvTable

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 import msgspec
 
-from inferbus.errors import SetupError, quoted
+from inferbus.system.errors import SetupError, quoted
 from inferbus_cli.batch.tables import Hints, Record, Table
 
 MAX_LINE_CHARS = 64 * 2**20

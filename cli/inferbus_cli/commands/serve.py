@@ -3,14 +3,14 @@
 import asyncio
 
 from inferbus.bus.memory import MemoryBus
-from inferbus.memory.pool import Pool
 from inferbus.registry.orders import follow_log_settings
-from inferbus_cli.commands.announcement import announce_when_started
-from inferbus_cli.commands.back import new_worker
-from inferbus_cli.commands.front import listening
-from inferbus_cli.kept_rollouts import RegistryWithRollouts
-from inferbus_cli.lifecycle import unless_stopped
-from inferbus_cli.settings import ABANDONED_WORK_S, ServeSettings
+from inferbus.transfer.pool import Pool
+from inferbus_cli.launch.announcement import announce_when_started
+from inferbus_cli.launch.build_gateway import listening
+from inferbus_cli.launch.build_worker import new_worker
+from inferbus_cli.launch.kept_rollouts import RegistryWithRollouts
+from inferbus_cli.launch.lifecycle import unless_stopped
+from inferbus_cli.settings.server import ABANDONED_WORK_S, ServeSettings
 
 
 async def run(settings: ServeSettings, stopping: asyncio.Event) -> None:

@@ -10,20 +10,27 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from pathlib import Path
 
 from inferbus.bus.nats_users import GATEWAY, WORKER, is_producer
-from inferbus.cluster_file import Cluster, announced, cluster_file_path
-from inferbus.errors import SetupError
-from inferbus.host import describe_exit, tethered, usable_cores
-from inferbus.processes import wait_for_exit
-from inferbus.urls import host_and_port
+from inferbus.system.cluster_file import Cluster, announced, cluster_file_path
+from inferbus.system.errors import SetupError
+from inferbus.system.host import describe_exit, tethered, usable_cores
+from inferbus.system.processes import wait_for_exit
+from inferbus.system.urls import host_and_port
 from inferbus_cli import OWN_COMMAND
-from inferbus_cli.broker_settings import Brokers
-from inferbus_cli.data_dir import DataDir
-from inferbus_cli.flags import as_variables
-from inferbus_cli.lifecycle import settle_heap, unless_stopped
-from inferbus_cli.local_brokers import LocalBroker, prepare_brokers, with_ports_chosen
-from inferbus_cli.settings import ABANDONED_WORK_S, LOOPBACK, STOP_MARGIN_S, GatewaySettings, UpSettings, WorkerSettings
-from inferbus_cli.state_home import kept_state
-from inferbus_cli.supervisor import Program, Supervisor
+from inferbus_cli.launch.data_dir import DataDir
+from inferbus_cli.launch.lifecycle import settle_heap, unless_stopped
+from inferbus_cli.launch.local_brokers import LocalBroker, prepare_brokers, with_ports_chosen
+from inferbus_cli.launch.state_home import kept_state
+from inferbus_cli.launch.supervisor import Program, Supervisor
+from inferbus_cli.settings.brokers import Brokers
+from inferbus_cli.settings.flags import as_variables
+from inferbus_cli.settings.server import (
+    ABANDONED_WORK_S,
+    LOOPBACK,
+    STOP_MARGIN_S,
+    GatewaySettings,
+    UpSettings,
+    WorkerSettings,
+)
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +75,7 @@ async def _brokers_ready(nats: LocalBroker, redis: LocalBroker, steps: list[str]
     await nats.wait_until_listening()
     await redis.wait_until_listening()
     if steps:
-        command = tethered([sys.executable, "-P", "-m", "inferbus_cli.last_run", *steps])
+        command = tethered([sys.executable, "-P", "-m", "inferbus_cli.launch.last_run", *steps])
         variables = os.environ | as_variables(Brokers.model_validate({"nats": nats.url, "redis": redis.url}))
         with subprocess.Popen(command, env=variables, start_new_session=True) as child:
             try:
@@ -103,7 +110,7 @@ def _running_gateway(
     settings: GatewaySettings, supervisor: Supervisor, stopping: asyncio.Event
 ) -> AbstractAsyncContextManager[None]:
     if settings.gateways > 1:
-        from inferbus_cli.commands.gateway_group import running_group
+        from inferbus_cli.launch.gateway_group import running_group
 
         return running_group(settings, supervisor, stopping)
     gateway = Program("the gateway", [*OWN_COMMAND, "gateway"], os.environ | as_variables(settings))

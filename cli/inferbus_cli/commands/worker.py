@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from inferbus.bus.nats.content import ContentStore
 from inferbus.bus.nats.upkeep import tending_streams
 from inferbus.jobs.office import keeping_jobs
-from inferbus.memory.pool import Pool
-from inferbus_cli.commands.back import new_worker
-from inferbus_cli.commands.brokers import joined
-from inferbus_cli.health import answering_probes
-from inferbus_cli.lifecycle import settle_heap, unless_stopped
-from inferbus_cli.settings import WorkerSettings
+from inferbus.transfer.pool import Pool
+from inferbus_cli.launch.build_worker import new_worker
+from inferbus_cli.launch.connect import joined
+from inferbus_cli.launch.health import answering_probes
+from inferbus_cli.launch.lifecycle import settle_heap, unless_stopped
+from inferbus_cli.settings.server import WorkerSettings
 from inferbus_workers.jobs.runner import JobRunner
 
 log = logging.getLogger(__name__)

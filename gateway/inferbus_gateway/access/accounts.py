@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
 from weakref import WeakValueDictionary
 
-from inferbus.errors import quoted
+from inferbus.system.errors import quoted
 from inferbus_gateway.access.allowances import Purse, Slots
 from inferbus_gateway.access.limiter import Account, Tenant
 from inferbus_gateway.access.records import EVERYONE, Quota

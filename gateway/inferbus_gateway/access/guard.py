@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, get_args
 
-from inferbus.errors import Code, InferError, SetupError
+from inferbus.system.errors import Code, InferError, SetupError
 from inferbus_gateway.access.identity import ANYONE, Api, Identity, Permission
-from inferbus_gateway.trust import Peer
+from inferbus_gateway.access.trust import Peer
 
 AUTHORIZATION = b"authorization"
 

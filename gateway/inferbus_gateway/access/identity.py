@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from inferbus.errors import Code, InferError, UnknownModelError, quoted
+from inferbus.system.errors import Code, InferError, UnknownModelError, quoted
 
 
 class Role(enum.IntEnum):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pydantic
 
-from inferbus.errors import SetupError
+from inferbus.system.errors import SetupError
 from inferbus_gateway.access.records import Book, describe
 
 MAX_BYTES = 64 * 2**20

@@ -2,8 +2,8 @@
 
 from inferbus.bus.nats import jetstream
 from inferbus.bus.nats.link import Link
-from inferbus.errors import Code, InferError
-from inferbus.keys_required import STREAM
+from inferbus.registry.keys_required import STREAM
+from inferbus.system.errors import Code, InferError
 
 _NO_STREAM = 10059
 _CONFIG = {"name": STREAM, "storage": "file", "max_msgs": 1}

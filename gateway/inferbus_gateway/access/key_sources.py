@@ -11,8 +11,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from inferbus.errors import InferError, SetupError
-from inferbus.keys_required import ORDER
+from inferbus.registry.keys_required import ORDER
+from inferbus.system.errors import InferError, SetupError
 from inferbus_gateway.access.key_file import read_book
 from inferbus_gateway.access.key_store import KeyStore
 from inferbus_gateway.access.keyring import Keyring

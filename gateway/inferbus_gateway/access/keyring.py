@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 
-from inferbus.errors import Code, InferError
+from inferbus.system.errors import Code, InferError
 from inferbus_gateway.access.identity import ANYONE, Identity
 from inferbus_gateway.access.records import Key, digest_of
 

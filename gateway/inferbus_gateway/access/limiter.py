@@ -7,9 +7,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from inferbus import tasks
 from inferbus.caller import OnEnd
-from inferbus.errors import InferError, OverLimitError, quoted
+from inferbus.system import tasks
+from inferbus.system.errors import InferError, OverLimitError, quoted
 from inferbus_gateway.access.allowances import SLOT_RETRY_S, Purse, Slots
 from inferbus_gateway.access.ledger import Ledger
 

@@ -9,7 +9,7 @@ from typing import Annotated, Literal, Self
 import pydantic
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
 
-from inferbus.errors import quoted
+from inferbus.system.errors import quoted
 from inferbus_gateway.access.identity import Identity, Role
 
 FORMAT: Literal[1] = 1

@@ -6,15 +6,15 @@ from functools import partial
 from typing import Protocol
 
 from inferbus.caller import OnEnd
-from inferbus.context import confine_sequence
-from inferbus.errors import InferError, OverLimitError
-from inferbus.messages import TENANT, Parameters, Reply, Request
+from inferbus.protocol.context import confine_sequence
+from inferbus.protocol.messages import TENANT, Parameters, Reply, Request
 from inferbus.registry.records import ModelRecord
+from inferbus.system.errors import InferError, OverLimitError
 from inferbus_gateway.access.accounts import Accounts
 from inferbus_gateway.access.identity import Identity
 from inferbus_gateway.access.keyring import Keyring, revoked
 from inferbus_gateway.access.limiter import Account, Limiter, Waiter
-from inferbus_gateway.context import as_infer_error
+from inferbus_gateway.core.context import as_infer_error
 
 OnReply = Callable[[Reply], None]
 

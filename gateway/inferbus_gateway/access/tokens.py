@@ -13,9 +13,9 @@ from urllib.parse import urlsplit
 
 import jwt
 
-from inferbus import tasks
-from inferbus.errors import Code, InferError, SetupError, quoted
-from inferbus.urls import without_credentials
+from inferbus.system import tasks
+from inferbus.system.errors import Code, InferError, SetupError, quoted
+from inferbus.system.urls import without_credentials
 from inferbus_gateway.access.identity import Identity, Role
 from inferbus_gateway.access.keyring import unauthenticated
 from inferbus_gateway.access.records import MAX_NAME_CHARS, MAX_PATTERNS, is_name

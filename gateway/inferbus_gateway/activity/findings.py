@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from inferbus.errors import quoted
+from inferbus.system.errors import quoted
 from inferbus_gateway.activity.measures import Activity, StepTime
-from inferbus_gateway.descriptions import is_decoupled
+from inferbus_gateway.core.descriptions import is_decoupled
 
 ENOUGH_REQUESTS = 20
 NOTICEABLE_MS = 2  # a shorter wait may be only the way through NATS

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from inferbus import counters
-from inferbus_gateway import statistics
+from inferbus.protocol import counters
 from inferbus_gateway.activity.window import Recent
-from inferbus_gateway.statistics import VersionCounts
+from inferbus_gateway.core import statistics
+from inferbus_gateway.core.statistics import VersionCounts
 
 
 @dataclass(frozen=True)

@@ -4,15 +4,15 @@ import asyncio
 import contextlib
 import time
 
-from inferbus import counters
-from inferbus.errors import InferError
+from inferbus.protocol import counters
 from inferbus.registry.records import WAITING, Counter
+from inferbus.system.errors import InferError
 from inferbus_gateway.access.identity import Identity
 from inferbus_gateway.activity.findings import Subject, findings
 from inferbus_gateway.activity.measures import measure
 from inferbus_gateway.activity.window import READ_EVERY_S, Reading, Window
-from inferbus_gateway.descriptions import Json
-from inferbus_gateway.service import Service
+from inferbus_gateway.core.descriptions import Json
+from inferbus_gateway.core.service import Service
 
 FORMAT = 1
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from inferbus.registry.records import Counts
-from inferbus_gateway.statistics import VersionCounts
+from inferbus_gateway.core.statistics import VersionCounts
 
 WINDOW_S = 60
 READ_EVERY_S = 10

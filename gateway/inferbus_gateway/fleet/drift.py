@@ -3,11 +3,11 @@
 import asyncio
 from collections.abc import Callable, Mapping
 
-from inferbus import counters
-from inferbus.errors import invalid, quoted
+from inferbus.protocol import counters
 from inferbus.registry.base import Registry
 from inferbus.registry.drift import ALARM_FROM, SWITCH, VersionDrift, is_watched, learn_again, read_drift
-from inferbus_gateway.descriptions import Json
+from inferbus.system.errors import invalid, quoted
+from inferbus_gateway.core.descriptions import Json
 
 
 async def drift_of_versions(

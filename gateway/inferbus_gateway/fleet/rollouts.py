@@ -7,14 +7,15 @@ from typing import Any, Literal
 import pydantic
 from pydantic import BaseModel, Field
 
-from inferbus import counters, tasks
-from inferbus.errors import Code, InferError, invalid, quoted
+from inferbus.protocol import counters
 from inferbus.registry import orders, rollouts
 from inferbus.registry.base import Registry
 from inferbus.registry.records import ModelRecord, VersionRecord
 from inferbus.registry.rollouts import Rollout, Trial
-from inferbus_gateway import statistics
-from inferbus_gateway.descriptions import Json, is_decoupled
+from inferbus.system import tasks
+from inferbus.system.errors import Code, InferError, invalid, quoted
+from inferbus_gateway.core import statistics
+from inferbus_gateway.core.descriptions import Json, is_decoupled
 from inferbus_gateway.fleet.drift import disagreement
 
 SPREAD_PATIENCE_S = 60  # for workers that get a version from others

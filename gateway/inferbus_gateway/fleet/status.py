@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import Iterator
 
 from inferbus.bus.base import Depth
-from inferbus.errors import InferError, quoted
 from inferbus.registry.catalog import Catalog
 from inferbus.registry.records import ModelRecord, State, WorkerRecord
+from inferbus.system.errors import InferError, quoted
 from inferbus_gateway.access.identity import Identity
-from inferbus_gateway.descriptions import Json
-from inferbus_gateway.service import Service
+from inferbus_gateway.core.descriptions import Json
+from inferbus_gateway.core.service import Service
 
 FORMAT = 1
 

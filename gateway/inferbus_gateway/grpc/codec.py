@@ -6,17 +6,17 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from inferbus.errors import Code, InferError, invalid, quoted
-from inferbus.messages import MAX_TENSORS, Parameters, Reply, Request, checked_parameters
-from inferbus.protos import Message
-from inferbus.tensors import Buffer, Shape, Tensor, check_declaration, join_strings
-from inferbus_gateway.context import STEP_BYTES
-from inferbus_gateway.descriptions import parse_version
+from inferbus.protocol.messages import MAX_TENSORS, Parameters, Reply, Request, checked_parameters
+from inferbus.protocol.protos import Message
+from inferbus.protocol.tensors import Buffer, Shape, Tensor, check_declaration, join_strings
+from inferbus.system.errors import Code, InferError, invalid, quoted
+from inferbus_gateway.core.context import STEP_BYTES
+from inferbus_gateway.core.descriptions import parse_version
+from inferbus_gateway.core.intake import Body, Decoded
+from inferbus_gateway.core.io_options import Wishes
+from inferbus_gateway.core.numbers import pack_numbers
+from inferbus_gateway.core.regions import REGION, read_part
 from inferbus_gateway.grpc.fields import RAW_OUTPUT, field_head
-from inferbus_gateway.intake import Body, Decoded
-from inferbus_gateway.numbers import pack_numbers
-from inferbus_gateway.regions import REGION, read_part
-from inferbus_gateway.wishes import Wishes
 
 MAX_RESPONSE_BYTES = 2**31 - 2**20  # protobuf ends at 2 GiB
 

@@ -1,13 +1,13 @@
 """The gRPC methods that change the server. Each gives its response's fields."""
 
-from inferbus.errors import invalid, quoted
-from inferbus.protos import Message, service_pb2
-from inferbus.tensors import Buffer
-from inferbus_gateway.actions import MAX_PATH_CHARS, Overrides, checked_overrides
-from inferbus_gateway.descriptions import Json
+from inferbus.protocol.protos import Message, service_pb2
+from inferbus.protocol.tensors import Buffer
+from inferbus.system.errors import invalid, quoted
+from inferbus_gateway.access.trust import Peer
+from inferbus_gateway.core.actions import MAX_PATH_CHARS, Overrides, checked_overrides
+from inferbus_gateway.core.descriptions import Json
+from inferbus_gateway.core.service import Service
 from inferbus_gateway.grpc.codec import parse_message, plain_parameters
-from inferbus_gateway.service import Service
-from inferbus_gateway.trust import Peer
 
 _LOG_VALUE_FIELDS = {bool: "bool_param", int: "uint32_param", str: "string_param"}
 

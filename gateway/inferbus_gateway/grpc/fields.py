@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from inferbus.messages import MAX_PARAMETERS, MAX_TENSORS
-from inferbus.tensors import Buffer
+from inferbus.protocol.messages import MAX_PARAMETERS, MAX_TENSORS
+from inferbus.protocol.tensors import Buffer
 
 # Their numbers in ModelInferRequest, ModelInferResponse and ModelStreamInferResponse.
 MODEL_NAME, ID, RAW_INPUT = 1, 3, 7

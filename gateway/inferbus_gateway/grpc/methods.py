@@ -6,14 +6,19 @@ from functools import partial
 
 from google.protobuf import json_format
 
-from inferbus.errors import InferError
-from inferbus.messages import Reply, Request
-from inferbus.protos import Message, service_pb2
-from inferbus.tasks import spawn
+from inferbus.protocol.messages import Reply, Request
+from inferbus.protocol.protos import Message, service_pb2
+from inferbus.system.errors import InferError
+from inferbus.system.tasks import spawn
 from inferbus_gateway.access import identity as may
 from inferbus_gateway.access.identity import ANYONE, Permission
-from inferbus_gateway.context import Context, body_too_large, forward_headers
-from inferbus_gateway.descriptions import Json
+from inferbus_gateway.access.trust import Peer
+from inferbus_gateway.core.context import Context, body_too_large, forward_headers
+from inferbus_gateway.core.descriptions import Json
+from inferbus_gateway.core.intake import Body, Intake, spawn_for
+from inferbus_gateway.core.io_options import Wishes
+from inferbus_gateway.core.registrations import CUDA, SYSTEM
+from inferbus_gateway.core.service import Service
 from inferbus_gateway.grpc.codec import fill_response, parse_message
 from inferbus_gateway.grpc.control import Control, read_load
 from inferbus_gateway.grpc.frames import Headers
@@ -21,11 +26,6 @@ from inferbus_gateway.grpc.protocol import BaseCall, GrpcCall, Method
 from inferbus_gateway.grpc.reading import read_quickly, read_slowly
 from inferbus_gateway.grpc.streams import InferStream
 from inferbus_gateway.grpc.transport import Receiver, Stream
-from inferbus_gateway.intake import Body, Intake, spawn_for
-from inferbus_gateway.registrations import CUDA, SYSTEM
-from inferbus_gateway.service import Service
-from inferbus_gateway.trust import Peer
-from inferbus_gateway.wishes import Wishes
 
 _Describe = Callable[[Message, Peer], Json | Awaitable[Json | None] | None]
 

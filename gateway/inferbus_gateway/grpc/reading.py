@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
-from inferbus.memory.segments import Shared, view_of
-from inferbus.protos import Message, service_pb2
-from inferbus_gateway.context import QUICK_BYTES, Context
+from inferbus.protocol.protos import Message, service_pb2
+from inferbus.protocol.segments import Shared, view_of
+from inferbus_gateway.core.context import QUICK_BYTES, Context
+from inferbus_gateway.core.intake import Body, Decoded, Intake, worth_keeping
+from inferbus_gateway.core.service import Service
 from inferbus_gateway.grpc import fields
 from inferbus_gateway.grpc.codec import decode_request, parse_message
 from inferbus_gateway.grpc.protocol import BaseCall
-from inferbus_gateway.intake import Body, Decoded, Intake, worth_keeping
-from inferbus_gateway.service import Service
 
 OnNamed = Callable[[BaseCall, Message], None]  # given the model's name and the id, before the rest is checked
 

@@ -6,15 +6,18 @@ from collections import deque
 from collections.abc import Sequence
 from functools import partial
 
-from inferbus.errors import Code, InferError, invalid
-from inferbus.messages import Reply, Request
-from inferbus.protos import Message, service_pb2
-from inferbus.tasks import spawn
-from inferbus.tensors import Buffer
+from inferbus.protocol.messages import Reply, Request
+from inferbus.protocol.protos import Message, service_pb2
+from inferbus.protocol.tensors import Buffer
+from inferbus.system.errors import Code, InferError, invalid
+from inferbus.system.tasks import spawn
 from inferbus_gateway.access.identity import ANYONE, INFER, Identity
 from inferbus_gateway.access.tenancy import Handle
-from inferbus_gateway.context import HOLD_AT_BYTES, MAX_UNSENT_BYTES, Context, as_infer_error, forward_headers
-from inferbus_gateway.descriptions import is_decoupled
+from inferbus_gateway.core.context import HOLD_AT_BYTES, MAX_UNSENT_BYTES, Context, as_infer_error, forward_headers
+from inferbus_gateway.core.descriptions import is_decoupled
+from inferbus_gateway.core.intake import Body
+from inferbus_gateway.core.io_options import Wishes
+from inferbus_gateway.core.service import Service
 from inferbus_gateway.grpc.codec import fill_response
 from inferbus_gateway.grpc.fields import INFER_RESPONSE, field_head
 from inferbus_gateway.grpc.frames import Headers
@@ -22,9 +25,6 @@ from inferbus_gateway.grpc.messages import PREFIX_BYTES, MessageReader, is_one_s
 from inferbus_gateway.grpc.protocol import RESPONSE_HEADERS, BaseCall, framed, framed_parts, status_trailers
 from inferbus_gateway.grpc.reading import read_quickly, read_slowly
 from inferbus_gateway.grpc.transport import Stream
-from inferbus_gateway.intake import Body
-from inferbus_gateway.service import Service
-from inferbus_gateway.wishes import Wishes
 
 _STEP_S = 0.01  # of reading one stream's requests, before others have a turn
 

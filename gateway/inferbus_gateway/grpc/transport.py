@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Protocol, cast
 
-from inferbus_gateway.context import IDLE_S, READ_STEP_S, Context, hang_up, peer_host
+from inferbus_gateway.core.context import IDLE_S, READ_STEP_S, Context, hang_up, peer_host
 from inferbus_gateway.grpc import frames as h2
 from inferbus_gateway.grpc.frames import Headers, ProtocolError, Reason, Setting
 

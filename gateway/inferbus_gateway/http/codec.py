@@ -8,17 +8,17 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from inferbus.datatypes import DATATYPES, from_config_type
-from inferbus.errors import invalid, quoted
-from inferbus.memory.segments import Shared, view_of
-from inferbus.messages import MAX_TENSORS, Parameters, Reply, Request, checked_parameters
-from inferbus.tensors import Buffer, Tensor, check_declaration, join_strings
-from inferbus_gateway.context import QUICK_BYTES
+from inferbus.protocol.datatypes import DATATYPES, from_config_type
+from inferbus.protocol.messages import MAX_TENSORS, Parameters, Reply, Request, checked_parameters
+from inferbus.protocol.segments import Shared, view_of
+from inferbus.protocol.tensors import Buffer, Tensor, check_declaration, join_strings
+from inferbus.system.errors import invalid, quoted
+from inferbus_gateway.core.context import QUICK_BYTES
+from inferbus_gateway.core.intake import Body, Decoded, worth_keeping
+from inferbus_gateway.core.io_options import Wishes
+from inferbus_gateway.core.numbers import UNPACKABLE, packer_of
+from inferbus_gateway.core.regions import REGION, read_part
 from inferbus_gateway.http.json_tensors import MAX_JSON_BYTES, encode_json, parse_leniently, read_data, written_data
-from inferbus_gateway.intake import Body, Decoded, worth_keeping
-from inferbus_gateway.numbers import UNPACKABLE, packer_of
-from inferbus_gateway.regions import REGION, read_part
-from inferbus_gateway.wishes import Wishes
 
 _BINARY_SIZE = "binary_data_size"
 BINARY_HEADERS = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"

@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from http import HTTPStatus
 from typing import cast
 
-from inferbus.errors import Code, InferError
-from inferbus.memory.pool import SHARE_FROM_BYTES
-from inferbus.memory.segments import Shared
-from inferbus.tensors import Buffer
-from inferbus_gateway.budget import Reservation
-from inferbus_gateway.compression import too_large
-from inferbus_gateway.context import (
+from inferbus.protocol.segments import Shared
+from inferbus.protocol.tensors import Buffer
+from inferbus.system.errors import Code, InferError
+from inferbus.transfer.pool import SHARE_FROM_BYTES
+from inferbus_gateway.core.budget import Reservation
+from inferbus_gateway.core.compression import too_large
+from inferbus_gateway.core.context import (
     COUNT_FROM_BYTES,
     IDLE_S,
     MAX_UNSENT_BYTES,

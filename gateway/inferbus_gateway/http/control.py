@@ -10,15 +10,15 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from msgspec import Meta, Struct, field
 
-from inferbus.errors import invalid, quoted
-from inferbus.tensors import Buffer
-from inferbus_gateway.actions import Overrides, checked_overrides
-from inferbus_gateway.context import body_too_large
-from inferbus_gateway.descriptions import Json
+from inferbus.protocol.tensors import Buffer
+from inferbus.system.errors import invalid, quoted
+from inferbus_gateway.core.actions import Overrides, checked_overrides
+from inferbus_gateway.core.context import body_too_large
+from inferbus_gateway.core.descriptions import Json
+from inferbus_gateway.core.registrations import CUDA
+from inferbus_gateway.core.service import Service
 from inferbus_gateway.http.exchange import Exchange
 from inferbus_gateway.http.json_tensors import parse_object
-from inferbus_gateway.registrations import CUDA
-from inferbus_gateway.service import Service
 
 T = TypeVar("T")
 

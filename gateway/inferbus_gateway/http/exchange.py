@@ -5,17 +5,17 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from http import HTTPStatus
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from inferbus.errors import Code, OverLimitError
-from inferbus.memory.segments import Shared, view_of
-from inferbus.tasks import spawn
-from inferbus.tensors import Buffer
+from inferbus.protocol.segments import Shared, view_of
+from inferbus.protocol.tensors import Buffer
+from inferbus.system.errors import Code, OverLimitError
+from inferbus.system.tasks import spawn
 from inferbus_gateway.access.identity import NOBODY
-from inferbus_gateway.compression import inflate_if_small
-from inferbus_gateway.context import QUICK_BYTES, as_infer_error
+from inferbus_gateway.access.trust import require_trust
+from inferbus_gateway.core.compression import inflate_if_small
+from inferbus_gateway.core.context import QUICK_BYTES, as_infer_error
+from inferbus_gateway.core.intake import Body, Intake, spawn_for
 from inferbus_gateway.http.framing import Head
 from inferbus_gateway.http.json_tensors import encode_json
-from inferbus_gateway.intake import Body, Intake, spawn_for
-from inferbus_gateway.trust import require_trust
 
 if TYPE_CHECKING:
     from inferbus_gateway.http.connection import HttpConnection

@@ -5,13 +5,13 @@ from typing import Any
 
 from inferbus.registry.rollouts import PREFIX
 from inferbus_gateway.access.identity import Permission, Role
-from inferbus_gateway.descriptions import Json
+from inferbus_gateway.core.descriptions import Json
+from inferbus_gateway.core.service import Service
 from inferbus_gateway.fleet.drift import drift_of_versions, reset_baseline
 from inferbus_gateway.fleet.rollouts import Command, Rollouts, read_command
 from inferbus_gateway.fleet.status import status
 from inferbus_gateway.http.control import read_body
 from inferbus_gateway.http.exchange import Exchange
-from inferbus_gateway.service import Service
 
 ROLL_OUT = Permission("model-repository", Role.DEPLOY, "rollout.change")
 RESET_BASELINE = Permission("model-repository", Role.DEPLOY, "drift.baseline")

@@ -7,8 +7,8 @@ from functools import lru_cache
 
 import httptools
 
-from inferbus.errors import invalid, quoted
-from inferbus.memory.mappings import LARGE_BYTES, new_mapping
+from inferbus.system.errors import invalid, quoted
+from inferbus.system.mappings import LARGE_BYTES, new_mapping
 
 MAX_HEAD_BYTES = 64 * 1024
 

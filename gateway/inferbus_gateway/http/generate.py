@@ -7,16 +7,16 @@ from typing import Any
 
 from msgspec import Raw
 
-from inferbus.datatypes import from_config_type
-from inferbus.errors import invalid, quoted
-from inferbus.messages import Reply, Request, checked_parameters
-from inferbus.offload import Offload
-from inferbus.tensors import Buffer, Tensor
-from inferbus_gateway.context import QUICK_OUTPUT_BYTES, as_infer_error, client_of
+from inferbus.protocol.datatypes import from_config_type
+from inferbus.protocol.messages import Reply, Request, checked_parameters
+from inferbus.protocol.tensors import Buffer, Tensor
+from inferbus.system.errors import invalid, quoted
+from inferbus.transfer.offload import Offload
+from inferbus_gateway.core.context import QUICK_OUTPUT_BYTES, as_infer_error, client_of
+from inferbus_gateway.core.intake import Decoded
+from inferbus_gateway.core.io_options import Wishes
 from inferbus_gateway.http.exchange import JSON_TYPE, Exchange
 from inferbus_gateway.http.json_tensors import encode_json, flattened, parse_object, read_data, written_data
-from inferbus_gateway.intake import Decoded
-from inferbus_gateway.wishes import Wishes
 
 _EVENT_HEADERS = (
     b"Content-Type: text/event-stream; charset=utf-8\r\nCache-Control: no-cache\r\nX-Accel-Buffering: no\r\n"

@@ -2,11 +2,15 @@
 
 from functools import partial
 
-from inferbus.messages import Reply, Request
-from inferbus.tensors import Buffer
-from inferbus_gateway.compression import best_encoding, deflate, deflate_in_steps
-from inferbus_gateway.context import QUICK_BYTES, QUICK_OUTPUT_BYTES, Context, client_of, forward_headers
-from inferbus_gateway.descriptions import Json, is_decoupled, parse_version
+from inferbus.protocol.messages import Reply, Request
+from inferbus.protocol.tensors import Buffer
+from inferbus_gateway.core.compression import best_encoding, deflate, deflate_in_steps
+from inferbus_gateway.core.context import QUICK_BYTES, QUICK_OUTPUT_BYTES, Context, client_of, forward_headers
+from inferbus_gateway.core.descriptions import Json, is_decoupled, parse_version
+from inferbus_gateway.core.intake import Body
+from inferbus_gateway.core.io_options import Wishes
+from inferbus_gateway.core.ordered_replies import OrderedReplies
+from inferbus_gateway.core.service import Service
 from inferbus_gateway.http.codec import (
     BINARY_HEADERS,
     InferResponse,
@@ -18,10 +22,6 @@ from inferbus_gateway.http.codec import (
 )
 from inferbus_gateway.http.exchange import JSON_LENGTH, JSON_TYPE, Exchange
 from inferbus_gateway.http.generate import Form, decode_prompt
-from inferbus_gateway.intake import Body
-from inferbus_gateway.ordered_replies import OrderedReplies
-from inferbus_gateway.service import Service
-from inferbus_gateway.wishes import Wishes
 
 _DEFLATE_ON_THREAD_BYTES = 64 * 1024
 

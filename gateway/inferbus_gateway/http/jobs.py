@@ -10,18 +10,18 @@ from urllib.parse import parse_qsl
 import msgspec
 from msgspec import Meta, Struct
 
-from inferbus.errors import Code, InferError, invalid, quoted
 from inferbus.jobs.records import DEFAULT_KEEP_S, MAX_ORDER_BYTES, Job, Order, no_such_job
 from inferbus.jobs.rows import pack_row, result_as_json, row_from_json, unpack_answer
-from inferbus.messages import checked_parameters
-from inferbus.tensors import Buffer
-from inferbus.tracing.records import Trace
+from inferbus.protocol.messages import checked_parameters
+from inferbus.protocol.tensors import Buffer
+from inferbus.protocol.traces import Trace
+from inferbus.system.errors import Code, InferError, invalid, quoted
 from inferbus_gateway.access.identity import ANYONE, Permission, Role
-from inferbus_gateway.context import QUICK_BYTES
-from inferbus_gateway.descriptions import Json, parse_version
+from inferbus_gateway.core.context import QUICK_BYTES
+from inferbus_gateway.core.descriptions import Json, parse_version
+from inferbus_gateway.core.service import Service
 from inferbus_gateway.http.control import parse_body
 from inferbus_gateway.http.exchange import Exchange
-from inferbus_gateway.service import Service
 
 if TYPE_CHECKING:  # `serve` loads no NATS client
     from inferbus.jobs.store import JobStore

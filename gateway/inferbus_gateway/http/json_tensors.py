@@ -9,9 +9,9 @@ from typing import Any
 
 import msgspec
 
-from inferbus.errors import invalid, quoted
-from inferbus.tensors import Buffer, Shape, Tensor, join_strings, split_strings
-from inferbus_gateway.numbers import pack_numbers, unpack_numbers
+from inferbus.protocol.tensors import Buffer, Shape, Tensor, join_strings, split_strings
+from inferbus.system.errors import invalid, quoted
+from inferbus_gateway.core.numbers import pack_numbers, unpack_numbers
 
 MAX_JSON_BYTES = 256 * 2**20  # parsed, JSON takes ten times its size
 

@@ -4,8 +4,8 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from inferbus.tensors import Buffer
-from inferbus_gateway.context import STEP_BYTES
+from inferbus.protocol.tensors import Buffer
+from inferbus_gateway.core.context import STEP_BYTES
 
 
 class Outbox:

@@ -8,13 +8,14 @@ from http import HTTPStatus
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from inferbus.errors import Code, InferError, invalid, quoted
-from inferbus.tensors import Buffer
+from inferbus.protocol.tensors import Buffer
+from inferbus.system.errors import Code, InferError, invalid, quoted
 from inferbus_gateway.access import identity as may
 from inferbus_gateway.access.identity import ANYONE, Permission
 from inferbus_gateway.activity.watcher import Watcher
-from inferbus_gateway.console import files as console
-from inferbus_gateway.context import Context
+from inferbus_gateway.core.context import Context
+from inferbus_gateway.core.service import Service
+from inferbus_gateway.http import console as console
 from inferbus_gateway.http.control import Control
 from inferbus_gateway.http.exchange import JSON_TYPE, Exchange
 from inferbus_gateway.http.fleet import RESET_BASELINE, ROLL_OUT, Fleet
@@ -23,7 +24,6 @@ from inferbus_gateway.http.inference import Inference
 from inferbus_gateway.http.jobs import CANCEL_JOB, Jobs
 from inferbus_gateway.http.json_tensors import encode_json
 from inferbus_gateway.metrics import page
-from inferbus_gateway.service import Service
 
 _Handler = Callable[..., None]  # given the exchange, then each group of its pattern
 
@@ -144,7 +144,7 @@ class MetricsRoute:
 
 
 def _openapi() -> object:
-    from inferbus_gateway.openapi.document import document  # most servers are never asked
+    from inferbus_gateway.http.openapi.document import document  # most servers are never asked
 
     return document()
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from prometheus_client import Metric
 
-from inferbus import counters
-from inferbus_gateway.descriptions import Json
+from inferbus.protocol import counters
+from inferbus_gateway.core.descriptions import Json
 from inferbus_gateway.metrics.series import Series, family_of
 
 _SHADOW = {

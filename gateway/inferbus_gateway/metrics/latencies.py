@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from prometheus_client import Metric
 
-from inferbus import counters
+from inferbus.protocol import counters
+from inferbus_gateway.core.statistics import VersionCounts
 from inferbus_gateway.metrics.series import Series, add_histogram, family_of
-from inferbus_gateway.statistics import VersionCounts
 
 WINDOW_S = 60  # as in Triton, quantiles cover the recent past
 _KEEP_EVERY_S = 10

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from prometheus_client import Metric
 
-from inferbus import counters
+from inferbus.protocol import counters
 from inferbus.registry.catalog import Catalog, ready_versions
-from inferbus_gateway import statistics
+from inferbus_gateway.core import statistics
 from inferbus_gateway.metrics.latencies import total_ns
 from inferbus_gateway.metrics.series import Labels, Series, add_histogram, family_of
 

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from inferbus.errors import InferError
+from inferbus.system.errors import InferError
+from inferbus_gateway.core.service import Service
 from inferbus_gateway.fleet.drift import drift_of_versions
 from inferbus_gateway.metrics.figures import Figures
 from inferbus_gateway.metrics.reading import FleetReading, MetricsOptions
-from inferbus_gateway.service import Service
 
 if TYPE_CHECKING:
     from inferbus_gateway.metrics.writer import Writer

@@ -9,7 +9,7 @@ from prometheus_client import Metric
 from prometheus_client.utils import floatToGoString
 
 from inferbus.registry.records import VersionRecord
-from inferbus_gateway.statistics import VersionCounts
+from inferbus_gateway.core.statistics import VersionCounts
 
 Labels = dict[str, str]
 

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import psutil
 from prometheus_client import Metric
 
-from inferbus import counters
 from inferbus.bus.base import Depth
+from inferbus.protocol import counters
 from inferbus.registry.records import WAITING, ModelRecord
-from inferbus_gateway import statistics
+from inferbus_gateway.core import statistics
+from inferbus_gateway.core.statistics import VersionCounts
 from inferbus_gateway.metrics.series import Series, family_of
-from inferbus_gateway.statistics import VersionCounts
 
 _Counters = dict[str, tuple[str, Callable[[VersionCounts], int]]]
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from prometheus_client import Metric, generate_latest
 
-from inferbus_gateway import statistics
-from inferbus_gateway.descriptions import Descriptions, is_decoupled
+from inferbus_gateway.core import statistics
+from inferbus_gateway.core.descriptions import Descriptions, is_decoupled
 from inferbus_gateway.metrics.custom import custom_families
 from inferbus_gateway.metrics.drift import drift_families
 from inferbus_gateway.metrics.figures import Figures

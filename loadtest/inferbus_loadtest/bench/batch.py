@@ -17,8 +17,8 @@ from typing import NamedTuple
 import numpy as np
 from pydantic import BaseModel, Field
 
-from inferbus.errors import SetupError
-from inferbus.host import tethered
+from inferbus.system.errors import SetupError
+from inferbus.system.host import tethered
 from inferbus_loadtest.bench import Report, Rows, say
 from inferbus_loadtest.bench.kit.simulated import write_simulated
 from inferbus_loadtest.bench.kit.testbed import Testbed

@@ -12,9 +12,9 @@ import numpy as np
 import psutil
 from pydantic import BaseModel, Field
 
-from inferbus import tasks
-from inferbus.protos import service_pb2
-from inferbus.sizes import shown_size
+from inferbus.protocol.protos import service_pb2
+from inferbus.system import tasks
+from inferbus.system.sizes import shown_size
 from inferbus_loadtest.bench import Report, say
 from inferbus_loadtest.bench.kit.load import Timings, closed_loop
 from inferbus_loadtest.bench.kit.testbed import Testbed

@@ -9,8 +9,9 @@ from collections.abc import AsyncIterator, Callable
 
 from pydantic import BaseModel, Field
 
-from inferbus import AsyncClient, Job, tasks
-from inferbus.errors import SetupError
+from inferbus import AsyncClient, Job
+from inferbus.system import tasks
+from inferbus.system.errors import SetupError
 from inferbus_loadtest.bench import Report, Rows, say
 from inferbus_loadtest.bench.kit.simulated import write_simulated
 from inferbus_loadtest.bench.kit.testbed import Testbed

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from pydantic import BaseModel, Field
 
 from inferbus import AsyncClient
-from inferbus.errors import SetupError
+from inferbus.system.errors import SetupError
 from inferbus_loadtest.bench import Report, say
 from inferbus_loadtest.bench.kit.load import Timings, open_loop
 from inferbus_loadtest.bench.kit.simulated import call_doubler, write_simulated

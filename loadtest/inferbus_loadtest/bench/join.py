@@ -10,9 +10,9 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from inferbus.errors import Code, InferError, SetupError
-from inferbus.protos import service_pb2
-from inferbus.tensors import Tensor
+from inferbus.protocol.protos import service_pb2
+from inferbus.protocol.tensors import Tensor
+from inferbus.system.errors import Code, InferError, SetupError
 from inferbus_loadtest.bench import Report, say
 from inferbus_loadtest.bench.kit.answers import agree, sample_requests
 from inferbus_loadtest.bench.kit.other_host import OtherHost, other_host

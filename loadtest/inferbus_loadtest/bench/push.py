@@ -9,7 +9,7 @@ import time
 import psutil
 from pydantic import BaseModel, Field
 
-from inferbus.errors import SetupError
+from inferbus.system.errors import SetupError
 from inferbus_loadtest.bench import Report, say
 from inferbus_loadtest.bench.kit.simulated import write_simulated
 from inferbus_loadtest.bench.kit.testbed import Testbed

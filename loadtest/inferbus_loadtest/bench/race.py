@@ -9,7 +9,7 @@ from typing import Self
 import psutil
 from pydantic import Field, model_validator
 
-from inferbus.errors import SetupError
+from inferbus.system.errors import SetupError
 from inferbus_loadtest.bench import Report, Rows, say
 from inferbus_loadtest.bench.kit.testbed import Testbed
 from inferbus_loadtest.bench.racing import generators

@@ -10,8 +10,8 @@ from pydantic import BaseModel, DirectoryPath, Field
 
 from inferbus.config.as_json import config_to_json
 from inferbus.config.text import parse_config, read_text
-from inferbus.host import usable_cores
-from inferbus.protos import Message, model_config_pb2
+from inferbus.protocol.protos import Message, model_config_pb2
+from inferbus.system.host import usable_cores
 from inferbus_loadtest.bench import Report
 from inferbus_loadtest.bench.kit.answers import agree, sample_requests
 from inferbus_loadtest.bench.kit.beside import Load, compare

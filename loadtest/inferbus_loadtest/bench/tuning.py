@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from inferbus.errors import SetupError
+from inferbus.system.errors import SetupError
 from inferbus_loadtest.bench import Report, say
 from inferbus_loadtest.bench.kit.testbed import Testbed
 from inferbus_loadtest.perf.traffic import Inputs

@@ -8,8 +8,8 @@ import grpc
 import numpy as np
 from tritonclient.grpc import service_pb2_grpc
 
-from inferbus.arrays import Array
-from inferbus.protos import Message, service_pb2
+from inferbus.protocol.arrays import Array
+from inferbus.protocol.protos import Message, service_pb2
 from inferbus_loadtest import LOOPBACK
 from inferbus_loadtest.chaos.models import LATE_S
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 from redis.asyncio import Redis
 
-from inferbus.memory.pool import POISON_VARIABLE
+from inferbus.transfer.pool import POISON_VARIABLE
 from inferbus_loadtest import LOOPBACK
 from inferbus_loadtest.brokers import NATS_USER, nats_server, redis_server
 from inferbus_loadtest.chaos.cable import Cable

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from inferbus.protos import service_pb2
+from inferbus.protocol.protos import service_pb2
 from inferbus_loadtest.chaos import faults, ledger
 from inferbus_loadtest.chaos.calls import Line, Outcome, request_for
 from inferbus_loadtest.chaos.cluster import Cluster

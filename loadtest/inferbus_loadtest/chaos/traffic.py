@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable
 from typing import NamedTuple
 
-from inferbus import tasks
+from inferbus.system import tasks
 from inferbus_loadtest.chaos.calls import PATIENCE_S, Line, Outcome, Verdict
 from inferbus_loadtest.members import Member
 

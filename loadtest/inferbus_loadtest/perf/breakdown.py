@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from inferbus.errors import InferError, quoted
 from inferbus.samples.requests import Config
+from inferbus.system.errors import InferError, quoted
 from inferbus_loadtest.perf.target import Model, Target
 
 PATIENCE_S = 2

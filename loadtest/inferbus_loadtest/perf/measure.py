@@ -5,7 +5,7 @@ import itertools
 import time
 from collections.abc import Sequence
 
-from inferbus.errors import InferError
+from inferbus.system.errors import InferError
 from inferbus_loadtest.perf.breakdown import read_counters
 from inferbus_loadtest.perf.loops import keep_busy, keep_rate
 from inferbus_loadtest.perf.runs import Load, Mark, Run, summarise

@@ -9,12 +9,12 @@ from typing import Any
 import grpc
 import numpy as np
 
-from inferbus.arrays import DTYPES, to_array
 from inferbus.config.as_json import config_to_json
-from inferbus.errors import Code, InferError
-from inferbus.protos import Message, service_pb2
+from inferbus.protocol.arrays import DTYPES, to_array
+from inferbus.protocol.protos import Message, service_pb2
+from inferbus.protocol.tensors import Tensor
 from inferbus.samples.requests import Config
-from inferbus.tensors import Tensor
+from inferbus.system.errors import Code, InferError
 from inferbus_loadtest.perf.loops import Call
 from inferbus_loadtest.perf.target import Access, Model, Outputs, config_from_metadata
 

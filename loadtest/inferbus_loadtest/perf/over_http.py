@@ -11,11 +11,11 @@ from urllib.parse import quote, urlsplit
 import httptools
 import numpy as np
 
-from inferbus.arrays import DTYPES, from_array, to_array
-from inferbus.errors import Code, InferError, SetupError, quoted
+from inferbus.protocol.arrays import DTYPES, from_array, to_array
+from inferbus.protocol.tensors import Tensor
 from inferbus.samples.requests import Config
-from inferbus.tensors import Tensor
-from inferbus.urls import host_and_port, without_credentials
+from inferbus.system.errors import Code, InferError, SetupError, quoted
+from inferbus.system.urls import host_and_port, without_credentials
 from inferbus_loadtest.perf.loops import Call
 from inferbus_loadtest.perf.target import Access, Model, Outputs, config_from_metadata
 

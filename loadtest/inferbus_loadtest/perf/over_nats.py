@@ -7,11 +7,11 @@ from typing import Any
 
 from inferbus.bus.base import Bus
 from inferbus.caller import Caller
-from inferbus.datatypes import to_config_type
 from inferbus.description import describe
-from inferbus.messages import Request
+from inferbus.protocol.datatypes import to_config_type
+from inferbus.protocol.messages import Request
+from inferbus.protocol.tensors import Tensor
 from inferbus.samples.requests import Config
-from inferbus.tensors import Tensor
 from inferbus_loadtest.perf.loops import Call
 from inferbus_loadtest.perf.target import Model
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from inferbus.arrays import Array
-from inferbus.datatypes import to_config_type
-from inferbus.errors import quoted
+from inferbus.protocol.arrays import Array
+from inferbus.protocol.datatypes import to_config_type
+from inferbus.protocol.tensors import Tensor
 from inferbus.samples.requests import Config
-from inferbus.tensors import Tensor
+from inferbus.system.errors import quoted
 from inferbus_loadtest.perf.loops import Call
 
 ANY_BATCH_SIZE = 2**31 - 1

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from inferbus.arrays import Array, from_array
-from inferbus.errors import Code, InferError, SetupError, quoted
+from inferbus.protocol.arrays import Array, from_array
+from inferbus.protocol.tensors import Tensor
 from inferbus.samples.requests import MADE_UP_SIZE, Config, Sample, made_up_samples, read_samples
-from inferbus.tensors import Tensor
+from inferbus.system.errors import Code, InferError, SetupError, quoted
 from inferbus_loadtest.perf.loops import Call
 from inferbus_loadtest.perf.target import Model, Target
 

@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 import numpy as np
 
-from inferbus.arrays import Array
-from inferbus.errors import InferError
+from inferbus.protocol.arrays import Array
+from inferbus.system.errors import InferError
 from inferbus_loadtest.perf.target import Outputs
 
 MAX_REQUESTS = 8

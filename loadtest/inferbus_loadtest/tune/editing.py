@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from inferbus.config.syntax import COMMENT, Entry, Token
 from inferbus.config.text import config_text, examine_config, parse_config
-from inferbus.protos import Message
+from inferbus.protocol.protos import Message
 from inferbus.samples.requests import Config
 from inferbus_loadtest.tune.space import BATCH, DELAY, INSTANCES, THREAD_PARAMETERS, THREADS
 

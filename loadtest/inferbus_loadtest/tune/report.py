@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from html import escape
 
 from inferbus import __version__
-from inferbus.host import usable_cores
+from inferbus.system.host import usable_cores
 from inferbus_loadtest.perf.tables import Row, shown
 from inferbus_loadtest.tune.chart import Dot, chart
 from inferbus_loadtest.tune.result import Edit, Result

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from inferbus.sizes import shown_size
+from inferbus.system.sizes import shown_size
 from inferbus_loadtest.perf.tables import Row, shown
 from inferbus_loadtest.tune.search import FINAL_GAIN, Outcome
 from inferbus_loadtest.tune.space import Space, described, shown_value

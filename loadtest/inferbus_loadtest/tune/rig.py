@@ -10,9 +10,9 @@ from pathlib import Path
 
 from inferbus.config.as_json import config_to_json
 from inferbus.config.text import parse_config, read_text
-from inferbus.errors import InferError, SetupError, quoted
-from inferbus.host import usable_cores
-from inferbus.sizes import shown_size
+from inferbus.system.errors import InferError, SetupError, quoted
+from inferbus.system.host import usable_cores
+from inferbus.system.sizes import shown_size
 from inferbus_loadtest import LOOPBACK, usage
 from inferbus_loadtest.members import Member, free_ports
 from inferbus_loadtest.perf.measure import measure

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from inferbus.errors import SetupError
+from inferbus.system.errors import SetupError
 from inferbus_loadtest.tune.space import BATCH, DELAY, INSTANCES, THREADS, Point, Space
 from inferbus_loadtest.tune.trials import Trial, beats
 

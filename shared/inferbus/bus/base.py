@@ -1,13 +1,13 @@
-"""What a bus promises. tests/test_bus.py holds both implementations to it."""
+"""What a bus promises. tests/shared/bus/test_bus.py holds both implementations to it."""
 
 import asyncio
 import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
-from inferbus.errors import Code, InferError, quoted
-from inferbus.messages import Reply, Request
-from inferbus.tensors import Tensor
+from inferbus.protocol.messages import Reply, Request
+from inferbus.protocol.tensors import Tensor
+from inferbus.system.errors import Code, InferError, quoted
 
 MAX_QUEUED = 65536  # unanswered requests for one model
 

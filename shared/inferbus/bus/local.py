@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 
 from inferbus.bus.base import Delivery, Holdings, OnReply
-from inferbus.messages import Reply, Request
+from inferbus.protocol.messages import Reply, Request
 
 
 class LocalDelivery(Delivery):

@@ -19,8 +19,8 @@ from inferbus.bus.base import (
     unknown_model,
 )
 from inferbus.bus.local import LocalDelivery
-from inferbus.messages import Reply, Request, sequence_of
-from inferbus.tensors import Tensor
+from inferbus.protocol.messages import Reply, Request, sequence_of
+from inferbus.protocol.tensors import Tensor
 
 
 class MemoryBus:

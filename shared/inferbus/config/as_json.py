@@ -4,8 +4,8 @@ from typing import Any
 
 from google.protobuf import json_format
 
-from inferbus.errors import LoadError
-from inferbus.protos import Message, model_config_pb2
+from inferbus.protocol.protos import Message, model_config_pb2
+from inferbus.system.errors import LoadError
 
 
 def config_to_json(message: Message) -> dict[str, Any]:

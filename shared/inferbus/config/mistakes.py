@@ -9,8 +9,8 @@ from google.protobuf import message_factory, text_format
 from inferbus.config.problems import FieldPath, Problem
 from inferbus.config.spelling import Descriptor, guess_constant, guess_field
 from inferbus.config.syntax import Entry, Outline, Token, unfilled
-from inferbus.errors import quoted
-from inferbus.protos import Message, model_config_pb2
+from inferbus.protocol.protos import Message, model_config_pb2
+from inferbus.system.errors import quoted
 
 MAX_MISTAKES = 200
 

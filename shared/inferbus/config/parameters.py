@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from inferbus.errors import LoadError, quoted
+from inferbus.system.errors import LoadError, quoted
 
 T = TypeVar("T")
 D = TypeVar("D")

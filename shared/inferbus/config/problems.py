@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
-from inferbus.errors import LoadError, quoted
+from inferbus.system.errors import LoadError, quoted
 
 MAX_RAISED = 10
 

@@ -6,8 +6,8 @@ from inferbus.config.problems import Problem, raise_any
 from inferbus.config.scheduling import dynamic_batching_problems, sequence_batching_problems
 from inferbus.config.tensors import ragged_batch_problems, tensor_problems
 from inferbus.config.warmup import warmup_problems
-from inferbus.errors import quoted
-from inferbus.protos import Message, model_config_pb2
+from inferbus.protocol.protos import Message, model_config_pb2
+from inferbus.system.errors import quoted
 
 MAX_INSTANCES = 1024
 

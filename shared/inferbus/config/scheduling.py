@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from inferbus.config.problems import FieldPath, Problem
 from inferbus.config.tensors import has_type, shapes_agree, size_problems, type_name
-from inferbus.errors import quoted
-from inferbus.protos import Message, model_config_pb2
+from inferbus.protocol.protos import Message, model_config_pb2
+from inferbus.system.errors import quoted
 
 _CONTROL = model_config_pb2.ModelSequenceBatching.Control
 _DELAY = model_config_pb2.ModelQueuePolicy.DELAY

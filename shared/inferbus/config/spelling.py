@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from inferbus.config.problems import closest
-from inferbus.protos import model_config_pb2
+from inferbus.protocol.protos import model_config_pb2
 
 Descriptor = Any
 Place = tuple[str, ...]

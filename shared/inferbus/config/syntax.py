@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from inferbus.config.problems import FieldPath, Problem
-from inferbus.errors import quoted
+from inferbus.system.errors import quoted
 
 MAX_TOKENS = 200_000
 MAX_DEPTH = 32

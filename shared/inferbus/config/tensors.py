@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from inferbus.config.problems import FieldPath, Problem, choose_among
-from inferbus.datatypes import from_config_type
-from inferbus.errors import quoted
-from inferbus.protos import Message, model_config_pb2
+from inferbus.protocol.datatypes import from_config_type
+from inferbus.protocol.protos import Message, model_config_pb2
+from inferbus.system.errors import quoted
 
 _BATCH_INPUT_TYPES = (model_config_pb2.TYPE_INT32, model_config_pb2.TYPE_FP32)
 

@@ -12,8 +12,8 @@ from google.protobuf import text_format
 from inferbus.config.mistakes import MAX_MISTAKES, PLACEHOLDER, Salvage, placeholders_in_strings
 from inferbus.config.problems import FieldPath, Problem, describe
 from inferbus.config.syntax import COMMENT, STRING, Outline, read_outline
-from inferbus.errors import MAX_MESSAGE_CHARS, LoadError
-from inferbus.protos import Message, model_config_pb2
+from inferbus.protocol.protos import Message, model_config_pb2
+from inferbus.system.errors import MAX_MESSAGE_CHARS, LoadError
 
 MAX_FILE_BYTES = 64 * 2**20
 _ZERO = -(2**63)  # stands for version 0 while a config is printed

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from inferbus.config.problems import FieldPath, Problem, choose_among
 from inferbus.config.tensors import has_type, shapes_agree, size_problems, type_name
-from inferbus.errors import quoted
-from inferbus.protos import Message
+from inferbus.protocol.protos import Message
+from inferbus.system.errors import quoted
 
 
 def warmup_problems(config: Message) -> Iterator[Problem]:

@@ -7,10 +7,10 @@ from typing import Concatenate, ParamSpec, TypeVar
 from inferbus.jobs.producer import Producer, blocks_of
 from inferbus.jobs.questions import Open
 from inferbus.jobs.records import DEFAULT_KEEP_S, Job
-from inferbus.loop_thread import LoopThread
 from inferbus.mapping.options import output_names, version_number
 from inferbus.mapping.rows import RowResult, check_are_rows
-from inferbus.messages import Parameters, checked_parameters
+from inferbus.protocol.messages import Parameters, checked_parameters
+from inferbus.system.loop_thread import LoopThread
 
 T = TypeVar("T")
 P = ParamSpec("P")

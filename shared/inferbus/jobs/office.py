@@ -3,13 +3,13 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from inferbus import tasks
 from inferbus.bus.nats import NatsBus
-from inferbus.jobs.desk import Desk
-from inferbus.jobs.shelf import Shelf
+from inferbus.jobs.service import Desk
+from inferbus.jobs.storage import Shelf
 from inferbus.jobs.store import JobStore
 from inferbus.jobs.sweeper import keep_sweeping
 from inferbus.registry.base import Registry
+from inferbus.system import tasks
 
 
 @asynccontextmanager

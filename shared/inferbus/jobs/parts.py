@@ -2,11 +2,11 @@
 
 import msgspec
 
-from inferbus.errors import Code, InferError
 from inferbus.jobs import records, subjects
 from inferbus.jobs.records import Content, Part
-from inferbus.jobs.shelf import FullError, Shelf
-from inferbus.memory.packing import pack_in_steps
+from inferbus.jobs.storage import FullError, Shelf
+from inferbus.system.errors import Code, InferError
+from inferbus.transfer.packing import pack_in_steps
 
 _decode_content = msgspec.msgpack.Decoder(Content).decode
 

@@ -9,18 +9,18 @@ from typing import TypeVar
 import nats.errors
 from msgspec import Raw
 
-from inferbus import wire
 from inferbus.bus.nats import NatsBus
 from inferbus.bus.nats.link import LINK_ERRORS
 from inferbus.bus.nats.subjects import tensor_releases
 from inferbus.bus.nats_users import tenant_of
-from inferbus.errors import Code, InferError, invalid
 from inferbus.jobs import questions, records, subjects
 from inferbus.jobs.records import Job
 from inferbus.jobs.rows import pack_row, unpack_answer
-from inferbus.jobs.shelf import request
+from inferbus.jobs.storage import request
 from inferbus.mapping.rows import RowResult
-from inferbus.memory.segments import Handle
+from inferbus.protocol import wire
+from inferbus.protocol.segments import Handle
+from inferbus.system.errors import Code, InferError, invalid
 
 T = TypeVar("T")
 

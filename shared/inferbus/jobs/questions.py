@@ -6,10 +6,10 @@ from msgspec import Meta, Raw, Struct
 
 from inferbus.bus.base import Bus
 from inferbus.jobs.records import DEFAULT_KEEP_S, Job
-from inferbus.memory.segments import Handle, Key
-from inferbus.messages import Parameters
-from inferbus.tensors import Data, Tensor
-from inferbus.wire import Failure
+from inferbus.protocol.messages import Parameters
+from inferbus.protocol.segments import Handle, Key
+from inferbus.protocol.tensors import Data, Tensor
+from inferbus.protocol.wire import Failure
 
 MAX_ADDED_ROWS = 4096
 

@@ -11,10 +11,10 @@ from nats.aio.msg import Msg
 from inferbus.bus.nats import jetstream
 from inferbus.bus.nats.link import Link
 from inferbus.bus.nats.subjects import model_token, private
-from inferbus.errors import InferError
 from inferbus.jobs import subjects
 from inferbus.jobs.records import Record
-from inferbus.jobs.shelf import Shelf, unpack_stored
+from inferbus.jobs.storage import Shelf, unpack_stored
+from inferbus.system.errors import InferError
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
-from inferbus.errors import Code, InferError
+from inferbus.system.errors import Code, InferError
 
 TRUST_S = 60  # in a count, since making one reads all of an owner's jobs
 TRUST_SHARE = 1 / 16  # of the limit, that may be added between counts; other processes are adding too

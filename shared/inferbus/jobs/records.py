@@ -10,10 +10,10 @@ from typing import Literal, Self
 import msgspec
 from msgspec import Struct
 
-from inferbus.errors import Code, InferError, invalid, quoted
-from inferbus.messages import MAX_TENSORS, Parameters, checked_parameters
-from inferbus.pins import Pins, joint_fingerprint
-from inferbus.tracing.records import Trace
+from inferbus.protocol.messages import MAX_TENSORS, Parameters, checked_parameters
+from inferbus.protocol.pins import Pins, joint_fingerprint
+from inferbus.protocol.traces import Trace
+from inferbus.system.errors import Code, InferError, invalid, quoted
 
 FORMAT = 1
 DEFAULT_KEEP_S = 7 * 24 * 3600.0

@@ -9,12 +9,12 @@ import numpy as np
 from msgspec import Struct
 from msgspec.msgpack import Ext
 
-from inferbus import wire
-from inferbus.arrays import from_array, to_array
-from inferbus.errors import Code, InferError, invalid, quoted
 from inferbus.jobs.records import MAX_ROW_BYTES
 from inferbus.mapping.rows import RowResult
-from inferbus.tensors import Tensor, check_size
+from inferbus.protocol import wire
+from inferbus.protocol.arrays import from_array, to_array
+from inferbus.protocol.tensors import Tensor, check_size
+from inferbus.system.errors import Code, InferError, invalid, quoted
 
 ARRAY, MISTAKE = 1, 2  # msgpack's extension types
 

@@ -7,15 +7,15 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
-from inferbus import tasks
-from inferbus.errors import Code, InferError, invalid, quoted
 from inferbus.jobs import queue, records, subjects
 from inferbus.jobs.parts import Parts
 from inferbus.jobs.quota import Quota
 from inferbus.jobs.records import Content, Job, Order, Part, Record
-from inferbus.jobs.shelf import NEW, FullError, Shelf
-from inferbus.pins import Pins
-from inferbus.tracing.records import Trace
+from inferbus.jobs.storage import NEW, FullError, Shelf
+from inferbus.protocol.pins import Pins
+from inferbus.protocol.traces import Trace
+from inferbus.system import tasks
+from inferbus.system.errors import Code, InferError, invalid, quoted
 
 TRIM_S = 1  # that a cancellation waits for; the rest goes on behind it
 PAGE_JOBS = 200

@@ -4,11 +4,11 @@ import asyncio
 import logging
 import random
 
-from inferbus.errors import InferError
 from inferbus.jobs import queue, subjects
 from inferbus.jobs.records import Record
-from inferbus.jobs.shelf import NEW, FullError
+from inferbus.jobs.storage import NEW, FullError
 from inferbus.jobs.store import JobStore
+from inferbus.system.errors import InferError
 
 log = logging.getLogger(__name__)
 

@@ -7,10 +7,10 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable, Generator, Iterable
 
 from inferbus.description import Description
-from inferbus.errors import InferError
-from inferbus.loop_thread import LoopThread
 from inferbus.mapping.mapper import Block, Mapper
 from inferbus.mapping.rows import RowResult, check_are_rows, encode_row
+from inferbus.system.errors import InferError
+from inferbus.system.loop_thread import LoopThread
 
 READ_FOR_S = 0.05  # then a slow source's rows are sent, rather than kept for company
 MAX_BLOCK_BYTES = 16 * 2**20

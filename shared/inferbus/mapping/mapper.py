@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from inferbus import tasks
 from inferbus.bus.base import is_outage
 from inferbus.caller import Call, Caller
 from inferbus.description import Description, describe, describe_all, pins_of
-from inferbus.errors import Code, InferError, quoted
 from inferbus.mapping.options import MapOptions
 from inferbus.mapping.pace import MAX_BLOCK_ROWS, MIN_REQUESTS, Pace
 from inferbus.mapping.rows import Row, RowResult, as_tensors, check_takes_rows, split_outputs
-from inferbus.messages import PINS, Reply, Request
-from inferbus.pins import Pins, ReplacedError, as_parameter, is_refusal
+from inferbus.protocol.messages import PINS, Reply, Request
+from inferbus.protocol.pins import Pins, ReplacedError, as_parameter, is_refusal
+from inferbus.system import tasks
+from inferbus.system.errors import Code, InferError, quoted
 
 MAX_UNANSWERED_ROWS = 4096
 MAX_HELD_ROWS = 16384  # read and not yet handed back

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from inferbus.errors import invalid, quoted
-from inferbus.messages import DEFAULT_TIMEOUT_S, MAX_TIMEOUT_S, Parameters, checked_parameters
-from inferbus.tracing.records import Trace
+from inferbus.protocol.messages import DEFAULT_TIMEOUT_S, MAX_TIMEOUT_S, Parameters, checked_parameters
+from inferbus.protocol.traces import Trace
+from inferbus.system.errors import invalid, quoted
 
 
 @dataclass

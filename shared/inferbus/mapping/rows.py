@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec import Struct
 
-from inferbus.arrays import Array, exact_numbers, to_array
 from inferbus.description import Description, Port
-from inferbus.errors import InferError, invalid, quoted
-from inferbus.tensors import Shape, Tensor, join_strings
+from inferbus.protocol.arrays import Array, exact_numbers, to_array
+from inferbus.protocol.tensors import Shape, Tensor, join_strings
+from inferbus.system.errors import InferError, invalid, quoted
 
 
 class RowResult(NamedTuple):

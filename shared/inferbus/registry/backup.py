@@ -15,15 +15,15 @@ from typing import Any
 
 import msgspec
 
-from inferbus import tasks
 from inferbus.bus.nats.link import LINK_ERRORS, Link
-from inferbus.errors import Code, InferError, quoted
-from inferbus.jobs.shelf import request
+from inferbus.jobs.storage import request
 from inferbus.jobs.subjects import STORE
 from inferbus.registry import orders, rollouts
 from inferbus.registry.base import tell_all
 from inferbus.registry.redis import POLL_S, RedisRegistry
 from inferbus.registry.stamps import Stamped
+from inferbus.system import tasks
+from inferbus.system.errors import Code, InferError, quoted
 
 log = logging.getLogger(__name__)
 

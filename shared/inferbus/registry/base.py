@@ -1,4 +1,4 @@
-"""What a registry promises. tests/test_registry.py holds both implementations to it."""
+"""What a registry promises. tests/shared/registry/test_registry.py holds both implementations to it."""
 
 import logging
 from collections.abc import Callable, Iterable

@@ -7,10 +7,10 @@ from functools import lru_cache
 import pydantic
 
 from inferbus.bus.base import no_worker
-from inferbus.errors import Code, InferError, UnknownModelError, quoted
 from inferbus.registry import rollouts
 from inferbus.registry.records import ModelRecord, Parked, State, VersionRecord, WorkerRecord
 from inferbus.registry.rollouts import Rollout
+from inferbus.system.errors import Code, InferError, UnknownModelError, quoted
 
 PARKED_PREFIX = "parked:"
 

@@ -9,11 +9,11 @@ from pathlib import PurePosixPath
 
 import msgspec
 
-from inferbus import logs, tasks
-from inferbus.errors import Code, InferError, invalid, quoted
-from inferbus.memory.packing import pack_in_steps
 from inferbus.registry.base import Registry
 from inferbus.registry.records import ModelOrder, ModelRecord, Outcome
+from inferbus.system import logs, tasks
+from inferbus.system.errors import Code, InferError, invalid, quoted
+from inferbus.transfer.packing import pack_in_steps
 
 LOG = "log"
 MODEL_PREFIX = "model:"

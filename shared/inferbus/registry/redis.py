@@ -12,14 +12,14 @@ from typing import Any, Generic, TypeVar
 
 import pydantic
 
-from inferbus import tasks
-from inferbus.errors import InferError
 from inferbus.registry import scripts
 from inferbus.registry.base import LEASE_S, REMEMBER_S, tell_all
 from inferbus.registry.catalog import Catalog
 from inferbus.registry.records import LATEST, WAITING, Counter, Counts, WorkerRecord
 from inferbus.registry.redis_client import RedisClient
 from inferbus.registry.stamps import Contact, Stamped, newer, texts_of
+from inferbus.system import tasks
+from inferbus.system.errors import InferError
 
 log = logging.getLogger(__name__)
 

@@ -12,9 +12,9 @@ from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
-from inferbus import tasks
-from inferbus.errors import Code, InferError, SetupError
-from inferbus.urls import without_credentials
+from inferbus.system import tasks
+from inferbus.system.errors import Code, InferError, SetupError
+from inferbus.system.urls import without_credentials
 
 TIMEOUT_S = 2
 CONNECTIONS = 32  # further calls wait for one of them

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from inferbus.arrays import DTYPES, Array, exact_numbers
-from inferbus.errors import InferError, SetupError, quoted
-from inferbus.tensors import Tensor, split_strings
+from inferbus.protocol.arrays import DTYPES, Array, exact_numbers
+from inferbus.protocol.tensors import Tensor, split_strings
+from inferbus.system.errors import InferError, SetupError, quoted
 
 MAX_FILE_BYTES = 2**30  # of JSON or text; NumPy's files may be larger
 FORMATS = ".npy, .npz, .json or .jsonl"

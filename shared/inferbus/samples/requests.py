@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from inferbus.arrays import DTYPES, Array, exact_numbers
-from inferbus.datatypes import from_config_type
-from inferbus.errors import SetupError, quoted
+from inferbus.protocol.arrays import DTYPES, Array, exact_numbers
+from inferbus.protocol.datatypes import from_config_type
 from inferbus.samples.files import FORMATS, read_records, spread
+from inferbus.system.errors import SetupError, quoted
 
 MAX_SAMPLE_BYTES = 2**32
 MADE_UP_SAMPLES = 8

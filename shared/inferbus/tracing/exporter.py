@@ -7,9 +7,9 @@ import queue
 import threading
 from collections.abc import Sequence
 
-from inferbus.errors import SetupError
-from inferbus.extras import install_command
-from inferbus.tracing.records import Visit
+from inferbus.protocol.traces import Visit
+from inferbus.system.errors import SetupError
+from inferbus.system.extras import install_command
 from inferbus.tracing.settings import TraceOptions
 
 log = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON, ParentBased
 
 from inferbus import __version__
-from inferbus.tracing.records import Visit
+from inferbus.protocol.traces import Visit
 from inferbus.tracing.settings import TraceOptions
 
 

@@ -9,10 +9,10 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
-from inferbus.arrays import Array
 from inferbus.config.parameters import parameter_text, read_parameter, read_switch, whole_number
-from inferbus.errors import InferError
-from inferbus.messages import Parameters
+from inferbus.protocol.arrays import Array
+from inferbus.protocol.messages import Parameters
+from inferbus.system.errors import InferError
 from inferbus_workers.backends.tracebacks import log_exception
 
 DEFAULT_MAX_BATCH_VARIABLE = "INFERBUS_DEFAULT_MAX_BATCH_SIZE"  # the server sets it from --backend-config

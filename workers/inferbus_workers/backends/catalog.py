@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from inferbus.errors import LoadError, quoted
-from inferbus.extras import install_command
+from inferbus.system.errors import LoadError, quoted
+from inferbus.system.extras import install_command
 from inferbus_workers.backends import plugins
 from inferbus_workers.backends.base import Backend, ModelSpec
+from inferbus_workers.backends.files import find_file
 from inferbus_workers.backends.lacking import ANY_OTHER, LACKING
-from inferbus_workers.files import find_file
 
 
 class UnknownBackendError(LoadError):
@@ -29,19 +29,27 @@ class BackendInfo(NamedTuple):
 
 # Python is last, since a model.py may only be the script that made the file beside it.
 _BUILT_IN = {
-    "onnxruntime": BackendInfo("onnx:OnnxBackend", {"model.onnx": "onnxruntime_onnx"}, True, "onnxruntime", "onnx"),
-    "pytorch": BackendInfo(
-        "pytorch:TorchBackend", {"model.pt": "pytorch_libtorch", "model.pt2": "torch_aoti"}, True, "torch", "torch"
+    "onnxruntime": BackendInfo(
+        "onnx.backend:OnnxBackend", {"model.onnx": "onnxruntime_onnx"}, True, "onnxruntime", "onnx"
     ),
-    "tensorrt": BackendInfo("tensorrt:TensorRtBackend", {"model.plan": "tensorrt_plan"}, True, "tensorrt", "tensorrt"),
+    "pytorch": BackendInfo(
+        "pytorch.backend:TorchBackend",
+        {"model.pt": "pytorch_libtorch", "model.pt2": "torch_aoti"},
+        True,
+        "torch",
+        "torch",
+    ),
+    "tensorrt": BackendInfo(
+        "tensorrt.backend:TensorRtBackend", {"model.plan": "tensorrt_plan"}, True, "tensorrt", "tensorrt"
+    ),
     "tensorflow": BackendInfo(
-        "tensorflow:TensorFlowBackend",
+        "tensorflow.backend:TensorFlowBackend",
         {"model.savedmodel": "tensorflow_savedmodel", "model.graphdef": "tensorflow_graphdef"},
         True,
         "tensorflow",
         "tensorflow",
     ),
-    "openvino": BackendInfo("openvino:OpenVinoBackend", {"model.xml": ""}, True, "openvino", "openvino"),
+    "openvino": BackendInfo("openvino.backend:OpenVinoBackend", {"model.xml": ""}, True, "openvino", "openvino"),
     "python": BackendInfo("python:PythonBackend", {"model.py": ""}, False),
 }
 GPU_BACKENDS = ("onnxruntime", "pytorch", "tensorrt")  # those that move their batches to a GPU themselves

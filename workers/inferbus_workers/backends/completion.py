@@ -4,8 +4,8 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from inferbus.datatypes import to_config_type
-from inferbus.errors import LoadError, quoted
+from inferbus.protocol.datatypes import to_config_type
+from inferbus.system.errors import LoadError, quoted
 from inferbus_workers.backends.base import DEFAULT_MAX_BATCH_VARIABLE, Config, added_inputs, added_outputs, model_dims
 
 

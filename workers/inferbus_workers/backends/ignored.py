@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from inferbus.config.parameters import OWN_PREFIX
-from inferbus.errors import quoted
-from inferbus.logs import own_logger
+from inferbus.system.errors import quoted
+from inferbus.system.logs import own_logger
 from inferbus_workers.backends.base import ModelSpec
 
 log = own_logger("inferbus.backend")

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from inferbus.arrays import DTYPES, Array
-from inferbus.datatypes import from_config_type
-from inferbus.errors import Code, InferError, invalid, quoted
+from inferbus.protocol.arrays import DTYPES, Array
+from inferbus.protocol.datatypes import from_config_type
+from inferbus.system.errors import Code, InferError, invalid, quoted
 from inferbus_workers.backends.base import Arrays, Config, Item, model_dims
 
 Run = Callable[[Arrays, list[str]], Arrays]

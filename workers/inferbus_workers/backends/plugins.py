@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from inferbus.errors import LoadError, quoted
+from inferbus.system.errors import LoadError, quoted
 from inferbus_workers.backends.base import Backend, ModelSpec
 from inferbus_workers.backends.tracebacks import log_exception
 

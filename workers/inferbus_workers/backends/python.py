@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any, cast
 
 import triton_python_backend_utils as pb_utils
-from inferbus import tasks
-from inferbus.errors import Code, InferError, LoadError, quoted
-from inferbus.messages import PROTOCOL_PARAMETERS, TENANT, TRACEPARENT
+from inferbus.protocol.messages import PROTOCOL_PARAMETERS, TENANT, TRACEPARENT
+from inferbus.system import tasks
+from inferbus.system.errors import Code, InferError, LoadError, quoted
 from inferbus_workers.backends.base import (
     Arrays,
     BatchError,

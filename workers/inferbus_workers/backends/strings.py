@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from inferbus.arrays import Array
-from inferbus.errors import invalid, quoted
+from inferbus.protocol.arrays import Array
+from inferbus.system.errors import invalid, quoted
 
 
 def decode_strings(name: str, array: Array) -> Array:

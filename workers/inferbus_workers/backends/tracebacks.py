@@ -5,7 +5,7 @@ import sys
 import threading
 import traceback
 
-from inferbus import logs
+from inferbus.system import logs
 
 WITHHELD = "(--log-error-text would log its message, which may quote a request)"
 

@@ -6,12 +6,12 @@ import hashlib
 
 from msgspec import Struct
 
-from inferbus import wire
 from inferbus.bus.base import Bus
-from inferbus.context import tenant_in
-from inferbus.errors import InferError
-from inferbus.messages import PINS, PROTOCOL_PARAMETERS, TENANT, Parameters, Request
-from inferbus.tensors import Tensor
+from inferbus.protocol import wire
+from inferbus.protocol.context import tenant_in
+from inferbus.protocol.messages import PINS, PROTOCOL_PARAMETERS, TENANT, Parameters, Request
+from inferbus.protocol.tensors import Tensor
+from inferbus.system.errors import InferError
 from inferbus_workers.cache.stores import Store
 
 _KEY_PREFIX = b"inferbus:v1:cache:"

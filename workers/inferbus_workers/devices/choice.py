@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 
-from inferbus.errors import SetupError, quoted
+from inferbus.system.errors import SetupError, quoted
 from inferbus_workers.devices import nvml
 from inferbus_workers.devices.nvml import Gpu, NoGpus
 

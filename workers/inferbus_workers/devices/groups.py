@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-from inferbus.errors import LoadError, quoted
-from inferbus.protos import Message, model_config_pb2
+from inferbus.protocol.protos import Message, model_config_pb2
+from inferbus.system.errors import LoadError, quoted
 from inferbus_workers.devices.inventory import ON_CPU_FLAG, Devices
 
 log = logging.getLogger(__name__)

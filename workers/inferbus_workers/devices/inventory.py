@@ -9,13 +9,13 @@ from functools import cached_property
 
 import psutil
 
-from inferbus.host import usable_memory_bytes
-from inferbus.protos import Message, model_config_pb2
+from inferbus.protocol.protos import Message, model_config_pb2
 from inferbus.registry.records import DeviceRecord
+from inferbus.system.host import usable_memory_bytes
 from inferbus_workers.devices.choice import choose_gpus
 from inferbus_workers.devices.memory import GpuMemory
 from inferbus_workers.devices.nvml import Gpu, Memory, NoGpus
-from inferbus_workers.devices.turns import Turns
+from inferbus_workers.devices.scheduler import Turns
 
 log = logging.getLogger(__name__)
 

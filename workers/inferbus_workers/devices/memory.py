@@ -3,10 +3,10 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from inferbus.errors import LoadError
-from inferbus.sizes import shown_size
+from inferbus.system.errors import LoadError
+from inferbus.system.sizes import shown_size
 from inferbus_workers.devices.nvml import Gpu, Memory
-from inferbus_workers.devices.parameters import GPU_MEMORY
+from inferbus_workers.parameters.devices import GPU_MEMORY
 
 
 class DoesNotFit(LoadError):

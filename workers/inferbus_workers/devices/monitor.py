@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
-from inferbus import tasks
-from inferbus.errors import InferError
 from inferbus.registry.records import GPU_METRICS, CustomMetric
+from inferbus.system import tasks
+from inferbus.system.errors import InferError
 from inferbus_workers.devices.inventory import Devices, GpuDevice
-from inferbus_workers.reporting.custom_metrics import CustomMetrics
+from inferbus_workers.telemetry.custom_metrics import CustomMetrics
 
 _ENERGY = "nv_energy_consumption"
 _NOTABLE_SHARE = 0.01  # of a GPU's memory; every process of a cluster hears of a new record

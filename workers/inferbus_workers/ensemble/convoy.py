@@ -9,15 +9,15 @@ from collections.abc import Callable, Mapping, Sequence
 from msgspec.structs import replace
 
 from inferbus.bus.base import Delivery
-from inferbus.errors import InferError
-from inferbus.messages import Reply
-from inferbus.tensors import Tensor
-from inferbus_workers import bundles
-from inferbus_workers.ensemble.graph import Step
+from inferbus.protocol.messages import Reply
+from inferbus.protocol.tensors import Tensor
+from inferbus.system.errors import InferError
 from inferbus_workers.ensemble.passes import Pass
 from inferbus_workers.ensemble.run import Run, Wiring
+from inferbus_workers.instance import bundles
+from inferbus_workers.repository.ensemble_graph import Step
+from inferbus_workers.repository.signature import Accepted
 from inferbus_workers.scheduling.version import CANCELLED
-from inferbus_workers.signature import Accepted
 
 LEAVING_GRACE_S = 0.05  # a caller who leaves stops the others' work only if it is not over by then
 

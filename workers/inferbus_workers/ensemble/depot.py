@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from inferbus.bus.base import Delivery
 from inferbus_workers.ensemble.convoy import Member
-from inferbus_workers.signature import Accepted
+from inferbus_workers.repository.signature import Accepted
 
 LOOK_EVERY_NS = 50_000_000
 BUSY_SHARE = 0.5  # of this thread's time. Only then is it worth waiting for a larger convoy

@@ -2,8 +2,8 @@
 
 from typing import Protocol
 
-from inferbus.protos import Message
-from inferbus_workers.signature import Signature
+from inferbus.protocol.protos import Message
+from inferbus_workers.repository.signature import Signature
 
 
 class Part(Protocol):

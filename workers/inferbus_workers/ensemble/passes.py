@@ -6,13 +6,13 @@ from collections import deque
 from collections.abc import Mapping
 from functools import partial
 
-from inferbus import flow
 from inferbus.bus.base import MAX_QUEUED
-from inferbus.errors import Code, InferError, invalid
-from inferbus.messages import Compute, Reply
-from inferbus.tensors import ALWAYS_INLINE_BYTES, Tensor
-from inferbus_workers.ensemble.graph import Step
+from inferbus.protocol import flow
+from inferbus.protocol.messages import Compute, Reply
+from inferbus.protocol.tensors import ALWAYS_INLINE_BYTES, Tensor
+from inferbus.system.errors import Code, InferError, invalid
 from inferbus_workers.ensemble.run import Run
+from inferbus_workers.repository.ensemble_graph import Step
 
 
 class Pass:

@@ -5,17 +5,17 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
-from inferbus import flow
 from inferbus.bus.base import Delivery
 from inferbus.caller import Call, Caller
-from inferbus.context import CallContext
-from inferbus.errors import InferError, quoted
-from inferbus.messages import NO_COMPUTE, Reply, Request, sequence_of
-from inferbus.tensors import Tensor
-from inferbus_workers.ensemble.graph import Plan, Step
+from inferbus.protocol import flow
+from inferbus.protocol.context import CallContext
+from inferbus.protocol.messages import NO_COMPUTE, Reply, Request, sequence_of
+from inferbus.protocol.tensors import Tensor
+from inferbus.system.errors import InferError, quoted
 from inferbus_workers.ensemble.part import Part
+from inferbus_workers.repository.ensemble_graph import Plan, Step
+from inferbus_workers.repository.signature import Accepted
 from inferbus_workers.scheduling.version import CANCELLED, ServedVersion
-from inferbus_workers.signature import Accepted
 
 
 class Wiring(NamedTuple):

@@ -6,17 +6,17 @@ from functools import lru_cache
 
 from inferbus.bus.base import MAX_QUEUED, Bus, Delivery
 from inferbus.caller import Caller
-from inferbus.errors import Code, InferError, LoadError, quoted
-from inferbus.protos import Message
+from inferbus.protocol.protos import Message
+from inferbus.system.errors import Code, InferError, LoadError, quoted
 from inferbus_workers.ensemble import convoy
 from inferbus_workers.ensemble.depot import Depot
-from inferbus_workers.ensemble.graph import Graph, Step, steps_of
 from inferbus_workers.ensemble.part import Part
 from inferbus_workers.ensemble.passes import Pass
 from inferbus_workers.ensemble.run import Run, Wiring
-from inferbus_workers.reporting.statistics import Statistics
+from inferbus_workers.repository.ensemble_graph import Graph, Step, steps_of
+from inferbus_workers.repository.signature import Accepted
 from inferbus_workers.scheduling.version import ServedVersion
-from inferbus_workers.signature import Accepted
+from inferbus_workers.telemetry.statistics import Statistics
 
 FindPart = Callable[[Step], Part]  # raises LoadError
 

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import IO
 
-from inferbus.errors import LoadError
+from inferbus.system.errors import LoadError
 
 _COMPLETE = ".inferbus-complete"
 _LOCK_POLL_S = 0.1

@@ -4,11 +4,11 @@ import logging
 import sys
 from pathlib import Path
 
-from inferbus.errors import LoadError, quoted
+from inferbus.system.errors import LoadError, quoted
 from inferbus_workers.backends.base import ModelSpec
+from inferbus_workers.backends.files import find_file
 from inferbus_workers.environments import layered, provided
 from inferbus_workers.environments.interpreter import Interpreter, Variables
-from inferbus_workers.files import find_file
 
 log = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Self
 
-from inferbus.errors import LoadError
-from inferbus.host import describe_exit
-from inferbus.processes import Fuse, wait_for_exit
+from inferbus.system.errors import LoadError
+from inferbus.system.host import describe_exit
+from inferbus.system.processes import Fuse, wait_for_exit
 
 Variables = dict[str, str]
 

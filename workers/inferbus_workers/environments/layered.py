@@ -13,7 +13,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from inferbus.errors import LoadError
+from inferbus.system.errors import LoadError
 from inferbus_workers.environments import cache, pip, supplies
 from inferbus_workers.environments.interpreter import CommandFailed, Interpreter
 from inferbus_workers.environments.requirements import Requirements, read_requirements

@@ -5,7 +5,7 @@ import json
 import sysconfig
 from pathlib import Path
 
-from inferbus.errors import LoadError
+from inferbus.system.errors import LoadError
 from inferbus_workers.environments import cache
 from inferbus_workers.environments.interpreter import Interpreter
 

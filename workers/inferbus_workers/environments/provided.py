@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from inferbus.errors import LoadError
+from inferbus.system.errors import LoadError
 from inferbus_workers.environments import cache, supplies
 from inferbus_workers.environments.interpreter import CommandFailed, Interpreter, Variables
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from inferbus.config.text import read_text
-from inferbus.errors import LoadError
+from inferbus.system.errors import LoadError
 
 _OPTION = re.compile(r"(--[\w-]+|-\w)[=\s]*(.*)")
 _FIND_LINKS = re.compile(r"(?:^|\s)(?:-f|--find-links)[=\s]*(\"[^\"]*\"|'[^']*'|\S+)")

@@ -7,7 +7,7 @@ import sysconfig
 from collections.abc import Iterable
 from pathlib import Path
 
-from inferbus.errors import LoadError
+from inferbus.system.errors import LoadError
 from inferbus_workers.environments import cache, pip
 from inferbus_workers.environments.interpreter import CommandFailed, Interpreter
 

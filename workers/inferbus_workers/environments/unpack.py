@@ -11,7 +11,7 @@ import tarfile
 import zlib
 from pathlib import Path
 
-from inferbus.errors import LoadError, quoted
+from inferbus.system.errors import LoadError, quoted
 
 LIMIT_VARIABLE = "INFERBUS_MAX_ENVIRONMENT_GIB"
 DEFAULT_LIMIT_GIB = 32

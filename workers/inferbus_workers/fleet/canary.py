@@ -11,18 +11,18 @@ from functools import partial
 
 import msgspec
 
-from inferbus import logs
 from inferbus.bus.base import Delivery
 from inferbus.bus.local import LocalDelivery
-from inferbus.errors import Code, InferError, quoted
-from inferbus.messages import Reply, Request, sequence_of
+from inferbus.protocol.messages import Reply, Request, sequence_of
 from inferbus.registry.rollouts import Rollout
+from inferbus.system import logs
+from inferbus.system.errors import Code, InferError, quoted
 from inferbus_workers.backends.tracebacks import WITHHELD
-from inferbus_workers.drift.disagreement import Comparer, Pair
-from inferbus_workers.fleet.dormant import Dormant
 from inferbus_workers.fleet.guard import Guard
-from inferbus_workers.scheduling.relay import Relay
+from inferbus_workers.fleet.lazy_version import Dormant
 from inferbus_workers.scheduling.version import ServedVersion
+from inferbus_workers.telemetry.drift.disagreement import Comparer, Pair
+from inferbus_workers.telemetry.relay import Relay
 
 log = logging.getLogger(__name__)
 

@@ -3,8 +3,8 @@
 import math
 from collections import deque
 
-from inferbus.errors import InferError
 from inferbus.registry.rollouts import Trial
+from inferbus.system.errors import InferError
 
 KEPT = 500
 NOTICEABLE_S = 0.025  # a smaller slowdown is within the noise of a busy host

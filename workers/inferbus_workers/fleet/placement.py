@@ -3,13 +3,13 @@
 import hashlib
 from collections.abc import Collection, Mapping
 
-from inferbus.errors import LoadError
-from inferbus.host import usable_memory_bytes
-from inferbus.protos import Message
-from inferbus.sizes import shown_size
+from inferbus.protocol.protos import Message
+from inferbus.system.errors import LoadError
+from inferbus.system.host import usable_memory_bytes
+from inferbus.system.sizes import shown_size
 from inferbus_workers.backends.catalog import missing_runtime
 from inferbus_workers.devices.inventory import Devices
-from inferbus_workers.fleet.terms import LABELS, MEMORY, read_terms
+from inferbus_workers.parameters.placement import LABELS, MEMORY, read_terms
 
 
 class UnfitError(LoadError):

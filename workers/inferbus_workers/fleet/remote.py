@@ -2,9 +2,9 @@
 
 from inferbus.config.as_json import config_from_json
 from inferbus.registry.records import VersionRecord
-from inferbus_workers.ensemble.graph import Step
 from inferbus_workers.fleet.view import View
-from inferbus_workers.signature import Signature
+from inferbus_workers.repository.ensemble_graph import Step
+from inferbus_workers.repository.signature import Signature
 
 _Key = tuple[str, int | None]
 

@@ -2,12 +2,12 @@
 
 import logging
 
-from inferbus import audit, tasks
-from inferbus.errors import InferError, quoted
-from inferbus.registry import orders, rollouts
+from inferbus.registry import audit, orders, rollouts
 from inferbus.registry.base import Registry
 from inferbus.registry.records import ModelRecord
 from inferbus.registry.rollouts import Rollout
+from inferbus.system import tasks
+from inferbus.system.errors import InferError, quoted
 
 log = logging.getLogger(__name__)
 

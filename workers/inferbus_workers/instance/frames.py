@@ -13,14 +13,14 @@ from collections.abc import Iterator, Mapping, Sequence
 import msgspec
 from msgspec import Struct
 
-from inferbus import wire
-from inferbus.arrays import Array, from_array
-from inferbus.errors import Code, InferError
-from inferbus.logs import LogSettings
-from inferbus.memory.pool import SHARE_FROM_BYTES, Pool
-from inferbus.memory.segments import Handle, Segment, Shared
-from inferbus.messages import NO_COMPUTE, Compute, Parameters, Request, SequenceId
-from inferbus.tensors import Tensor
+from inferbus.protocol import wire
+from inferbus.protocol.arrays import Array, from_array
+from inferbus.protocol.messages import NO_COMPUTE, Compute, Parameters, Request, SequenceId
+from inferbus.protocol.segments import Handle, Segment, Shared
+from inferbus.protocol.tensors import Tensor
+from inferbus.system.errors import Code, InferError
+from inferbus.system.logs import LogSettings
+from inferbus.transfer.pool import SHARE_FROM_BYTES, Pool
 from inferbus_workers.backends.base import BatchError
 
 _HEADER = struct.Struct("<QI")  # the bytes that follow, and the descriptors that went ahead

@@ -10,9 +10,9 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from inferbus.errors import LoadError, sendable
-from inferbus.host import die_with_parent
-from inferbus.memory.pool import Pool
+from inferbus.system.errors import LoadError, sendable
+from inferbus.system.host import die_with_parent
+from inferbus.transfer.pool import Pool
 from inferbus_workers.backends.base import (
     Backend,
     Config,
@@ -24,11 +24,11 @@ from inferbus_workers.backends.base import (
 from inferbus_workers.backends.catalog import create_backend
 from inferbus_workers.backends.failures import device_error
 from inferbus_workers.backends.tracebacks import log_exception, withhold_messages
-from inferbus_workers.instance.executor import Executor
+from inferbus_workers.instance.batch_runner import Executor
 from inferbus_workers.instance.frames import Execute, Fatal, Load, Loaded
-from inferbus_workers.instance.line import Line
 from inferbus_workers.instance.server import WorkerServer
 from inferbus_workers.instance.splitting import may_use_gpu
+from inferbus_workers.instance.worker_channel import Line
 from triton_python_backend_utils import _host
 
 

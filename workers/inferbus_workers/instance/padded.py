@@ -6,10 +6,10 @@ from functools import partial
 import msgspec
 import numpy as np
 
-from inferbus.arrays import Array
-from inferbus.errors import InferError
+from inferbus.protocol.arrays import Array
+from inferbus.system.errors import InferError
 from inferbus_workers.backends.base import Arrays, Backend, Item, Later, Stream, WithParameters
-from inferbus_workers.padding import Padding
+from inferbus_workers.parameters.padding import Padding
 
 
 class PaddedBackend:

@@ -3,15 +3,15 @@
 import weakref
 from collections.abc import Callable
 
-from inferbus import flow
-from inferbus.arrays import to_array
-from inferbus.context import tenant_in
-from inferbus.memory.pool import Pool
-from inferbus.memory.segments import Segment
-from inferbus.messages import Request
+from inferbus.protocol import flow
+from inferbus.protocol.arrays import to_array
+from inferbus.protocol.context import tenant_in
+from inferbus.protocol.messages import Request
+from inferbus.protocol.segments import Segment
+from inferbus.transfer.pool import Pool
 from inferbus_workers.backends.base import Arrays
 from inferbus_workers.instance import frames
-from inferbus_workers.instance.line import Line
+from inferbus_workers.instance.worker_channel import Line
 from triton_python_backend_utils import _origins
 from triton_python_backend_utils._host import Response
 

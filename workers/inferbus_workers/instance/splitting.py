@@ -6,8 +6,8 @@ import os
 import time
 from collections.abc import Callable, Sequence
 
-from inferbus.errors import Code, InferError, quoted
-from inferbus.logs import own_logger
+from inferbus.system.errors import Code, InferError, quoted
+from inferbus.system.logs import own_logger
 from inferbus_workers.backends.base import Arrays, DeviceLost, Item, Later, ModelSpec, OutOfDeviceMemory
 from inferbus_workers.backends.failures import device_error
 

@@ -5,13 +5,13 @@ import contextlib
 import threading
 from collections.abc import Callable
 
-from inferbus import flow
-from inferbus.errors import Code, InferError, quoted
-from inferbus.memory.segments import Segment
-from inferbus.tensors import Tensor
+from inferbus.protocol import flow
+from inferbus.protocol.segments import Segment
+from inferbus.protocol.tensors import Tensor
+from inferbus.system.errors import Code, InferError, quoted
 from inferbus_workers.backends.base import Arrays, Later, WithParameters
 from inferbus_workers.instance.frames import Failure, Respond, Scope, Stalled, Task
-from inferbus_workers.instance.line import Line
+from inferbus_workers.instance.worker_channel import Line
 
 MAX_AHEAD = 32 * 2**20  # for a thread that other requests need too
 LAST_CHANCE_S = 1

@@ -5,16 +5,16 @@ import contextlib
 import logging
 import time
 
-from inferbus import tasks
 from inferbus.bus.nats import NatsBus
 from inferbus.bus.nats.subjects import model_token
 from inferbus.caller import Caller
-from inferbus.errors import InferError, quoted
 from inferbus.jobs import queue, subjects
 from inferbus.jobs.store import JobStore
-from inferbus.pins import Pins
+from inferbus.protocol.pins import Pins
 from inferbus.registry.base import Registry
-from inferbus_workers.jobs.shift import Shift
+from inferbus.system import tasks
+from inferbus.system.errors import InferError, quoted
+from inferbus_workers.jobs.consumer import Shift
 
 log = logging.getLogger(__name__)
 

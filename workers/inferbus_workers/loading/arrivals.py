@@ -5,10 +5,10 @@ import logging
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
-from inferbus import tasks
-from inferbus.errors import InferError, LoadError
+from inferbus.system import tasks
+from inferbus.system.errors import InferError, LoadError
+from inferbus_workers.fleet.model import Model
 from inferbus_workers.loading.loader import Loader, Override
-from inferbus_workers.model import Model
 from inferbus_workers.sources.base import Offer
 
 if TYPE_CHECKING:

@@ -12,28 +12,28 @@ from functools import partial
 
 from inferbus.config.problems import ConfigError
 from inferbus.config.rules import check_config, check_instances, is_ensemble
-from inferbus.errors import LoadError
 from inferbus.registry.base import Registry
+from inferbus.system.errors import LoadError
 from inferbus_workers.cache.lookup import ResponseCache
-from inferbus_workers.callees import Callees, names_in
-from inferbus_workers.drift.monitor import DriftMonitor
-from inferbus_workers.drift.parameters import read_drift_policy
 from inferbus_workers.ensemble.scheduler import EnsembleScheduler, FindPart
-from inferbus_workers.facilities import Facilities
-from inferbus_workers.fleet.dormant import Dormant, Role
-from inferbus_workers.fleet.residency import Residency
-from inferbus_workers.fleet.terms import read_terms
-from inferbus_workers.instance.group import InstanceGroup
+from inferbus_workers.executor.instance_pool import InstanceGroup
+from inferbus_workers.executor.worker_context import Facilities
+from inferbus_workers.fleet.lazy_version import Dormant, Role
+from inferbus_workers.fleet.memory_budget import Residency
+from inferbus_workers.fleet.model import Model
+from inferbus_workers.fleet.tally import Tally
 from inferbus_workers.loading.fingerprint import confirmed, fingerprint_of, sample_of, stamps_of
-from inferbus_workers.model import Model
-from inferbus_workers.reporting.statistics import Statistics
-from inferbus_workers.reporting.tally import Tally
-from inferbus_workers.repository import ModelSource, files_of, labels_of
+from inferbus_workers.loading.unsupported import ignored_fields, refuse_unsupported
+from inferbus_workers.parameters.drift import read_drift_policy
+from inferbus_workers.parameters.placement import read_terms
+from inferbus_workers.repository.callees import Callees, names_in
+from inferbus_workers.repository.folders import ModelSource, files_of, labels_of
 from inferbus_workers.scheduling.dynamic import DynamicScheduler
 from inferbus_workers.scheduling.sequences import SequenceScheduler
 from inferbus_workers.scheduling.version import ServedVersion
 from inferbus_workers.sources.base import Checkout, Files
-from inferbus_workers.support import ignored_fields, refuse_unsupported
+from inferbus_workers.telemetry.drift.monitor import DriftMonitor
+from inferbus_workers.telemetry.statistics import Statistics
 
 log = logging.getLogger(__name__)
 

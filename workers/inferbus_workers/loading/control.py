@@ -4,13 +4,13 @@ import asyncio
 from collections.abc import Collection, Sequence
 from functools import partial
 
-from inferbus import tasks
 from inferbus.registry.base import Registry
+from inferbus.system import tasks
+from inferbus_workers.fleet.model import Model
+from inferbus_workers.fleet.reporter import Reporter
 from inferbus_workers.loading.arrivals import Arrivals, Wishes
 from inferbus_workers.loading.loader import Loader
 from inferbus_workers.loading.obedience import Obedience, Stock
-from inferbus_workers.model import Model
-from inferbus_workers.reporting.reporter import Reporter
 from inferbus_workers.sources.base import SETTLE_S
 from inferbus_workers.sources.merged import Sources
 

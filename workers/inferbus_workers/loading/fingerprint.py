@@ -12,11 +12,11 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from inferbus import tasks
 from inferbus.description import Sample
-from inferbus.protos import Message
-from inferbus_workers.ensemble.graph import RUN_IF
-from inferbus_workers.repository import CONFIG_FILE
+from inferbus.protocol.protos import Message
+from inferbus.system import tasks
+from inferbus_workers.repository.ensemble_graph import RUN_IF
+from inferbus_workers.repository.folders import CONFIG_FILE
 from inferbus_workers.sources.checksums import CHECKSUM_FILE
 
 PIECE_BYTES = 64 * 2**20  # a large file's pieces are read side by side

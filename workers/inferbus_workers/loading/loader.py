@@ -12,24 +12,24 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from inferbus import tasks
 from inferbus.config.rules import is_ensemble
-from inferbus.errors import InferError, LoadError, quoted
-from inferbus.protos import Message
+from inferbus.protocol.protos import Message
 from inferbus.registry.records import ModelOrder
 from inferbus.registry.rollouts import Rollout
+from inferbus.system import tasks
+from inferbus.system.errors import InferError, LoadError, quoted
 from inferbus_workers.backends.catalog import UnknownBackendError
 from inferbus_workers.devices.memory import DoesNotFit
-from inferbus_workers.ensemble.graph import Step, steps_of
-from inferbus_workers.facilities import Facilities
-from inferbus_workers.fleet.dormant import Dormant
+from inferbus_workers.executor.worker_context import Facilities
+from inferbus_workers.fleet.lazy_version import Dormant
+from inferbus_workers.fleet.model import Model
 from inferbus_workers.fleet.placement import NoRoomError, UnfitError
-from inferbus_workers.fleet.versions import WithheldError, pick_for
 from inferbus_workers.fleet.view import View
 from inferbus_workers.loading.building import Builder, LoadOptions
 from inferbus_workers.loading.steps import Steps
-from inferbus_workers.model import Model
-from inferbus_workers.repository import ModelSource, layout_of, read_model
+from inferbus_workers.repository.ensemble_graph import Step, steps_of
+from inferbus_workers.repository.folders import ModelSource, layout_of, read_model
+from inferbus_workers.repository.versions import WithheldError, pick_for
 from inferbus_workers.scheduling.version import ServedVersion
 from inferbus_workers.sources.base import Files, Offer
 from inferbus_workers.sources.folder import FolderOffer

@@ -6,15 +6,15 @@ import math
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
-from inferbus import tasks
-from inferbus.errors import InferError, LoadError, quoted
 from inferbus.registry import orders
 from inferbus.registry.base import Registry
 from inferbus.registry.records import ModelOrder, Outcome
+from inferbus.system import tasks
+from inferbus.system.errors import InferError, LoadError, quoted
+from inferbus_workers.fleet.model import Model
+from inferbus_workers.fleet.reporter import Reporter
 from inferbus_workers.loading.loader import Loader, Override
 from inferbus_workers.loading.overrides import override_of
-from inferbus_workers.model import Model
-from inferbus_workers.reporting.reporter import Reporter
 from inferbus_workers.sources.merged import Sources
 
 if TYPE_CHECKING:

@@ -6,10 +6,10 @@ import tempfile
 from pathlib import Path
 
 from inferbus.config.as_json import config_from_json
-from inferbus.errors import LoadError
 from inferbus.registry import orders
 from inferbus.registry.base import Registry
 from inferbus.registry.records import ModelOrder
+from inferbus.system.errors import LoadError
 from inferbus_workers.loading.loader import Override
 
 

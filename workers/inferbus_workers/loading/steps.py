@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Mapping
 
-from inferbus.errors import LoadError
 from inferbus.registry.orders import PUSH_TRIAL
-from inferbus_workers.ensemble.graph import Step
+from inferbus.system.errors import LoadError
 from inferbus_workers.ensemble.part import Part
 from inferbus_workers.ensemble.scheduler import EnsembleScheduler
+from inferbus_workers.fleet.model import Model
 from inferbus_workers.fleet.remote import RemoteParts
 from inferbus_workers.fleet.view import View
-from inferbus_workers.model import Model
+from inferbus_workers.repository.ensemble_graph import Step
 
 
 class Steps:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from inferbus.config.parameters import number, read_parameter
-from inferbus.protos import Message
-from inferbus_workers.batch_times import BatchTimes
+from inferbus.protocol.protos import Message
+from inferbus_workers.devices.batch_times import BatchTimes
 
 BATCH_MS, MIN_SHARE = "inferbus.background.batch_ms", "inferbus.background.min_share"
 

@@ -7,24 +7,24 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from inferbus import counters
 from inferbus.bus.base import Bus
 from inferbus.config.as_json import config_to_json
-from inferbus.errors import Code, InferError
-from inferbus.protos import Message
-from inferbus.tensors import has_handles
-from inferbus_workers import bundles
+from inferbus.protocol import counters
+from inferbus.protocol.protos import Message
+from inferbus.protocol.tensors import has_handles
+from inferbus.system.errors import Code, InferError
+from inferbus_workers.executor.instance_handle import Lane
+from inferbus_workers.executor.instance_pool import InstanceGroup
+from inferbus_workers.executor.scaler import follow_queue
+from inferbus_workers.instance import bundles
 from inferbus_workers.instance.frames import Results
-from inferbus_workers.instance.group import InstanceGroup
-from inferbus_workers.instance.lane import Lane
-from inferbus_workers.instance.scaler import follow_queue
-from inferbus_workers.padding import Padding, read_padding
-from inferbus_workers.reporting.statistics import Statistics
+from inferbus_workers.parameters.padding import Padding, read_padding
 from inferbus_workers.scheduling.background import BackgroundShare, read_background_policy
 from inferbus_workers.scheduling.batcher import Batcher, BatchPolicy
 from inferbus_workers.scheduling.queue_rules import Place, QueueRules
 from inferbus_workers.scheduling.running import InstanceScheduler, Job
 from inferbus_workers.scheduling.version import CANCELLED
+from inferbus_workers.telemetry.statistics import Statistics
 
 MAX_CRASHES = 2  # a request that is in this many dying batches is taken for their cause
 MAX_GATHER_NS = 500_000  # how long an idle instance waits for the end of a busy loop turn

@@ -3,9 +3,9 @@
 from collections import Counter
 from typing import NamedTuple
 
-from inferbus.errors import Code, InferError, invalid, quoted
-from inferbus.messages import Parameters
-from inferbus.protos import Message, model_config_pb2
+from inferbus.protocol.messages import Parameters
+from inferbus.protocol.protos import Message, model_config_pb2
+from inferbus.system.errors import Code, InferError, invalid, quoted
 
 
 class Place(NamedTuple):

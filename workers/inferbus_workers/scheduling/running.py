@@ -9,21 +9,22 @@ from functools import partial
 
 from msgspec import Struct
 
-from inferbus import counters, logs
 from inferbus.bus.base import MAX_QUEUED, Bus, Delivery, queue_full
-from inferbus.context import tenant_in
-from inferbus.errors import Code, InferError, quoted
-from inferbus.messages import NO_COMPUTE, PINS, TENANT, Compute, Reply
-from inferbus.tasks import spawn
-from inferbus.tensors import Tensor
+from inferbus.protocol import counters
+from inferbus.protocol.context import tenant_in
+from inferbus.protocol.messages import NO_COMPUTE, PINS, TENANT, Compute, Reply
+from inferbus.protocol.tensors import Tensor
+from inferbus.system import logs
+from inferbus.system.errors import Code, InferError, quoted
+from inferbus.system.tasks import spawn
 from inferbus_workers.backends.tracebacks import WITHHELD
+from inferbus_workers.executor.instance_handle import Lane, OnDone
+from inferbus_workers.executor.instance_pool import InstanceGroup
 from inferbus_workers.instance.frames import Cancel, Credit, Failure, Frame, Respond, Results, Scope, Task, task_numbers
-from inferbus_workers.instance.group import InstanceGroup
-from inferbus_workers.instance.lane import Lane, OnDone
-from inferbus_workers.reporting.statistics import Statistics
+from inferbus_workers.repository.signature import Accepted
 from inferbus_workers.scheduling.tenant_errors import ErrorScreen
 from inferbus_workers.scheduling.version import CANCELLED, ServedVersion
-from inferbus_workers.signature import Accepted
+from inferbus_workers.telemetry.statistics import Statistics
 
 log = logging.getLogger(__name__)
 

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from inferbus.arrays import DTYPES, from_array
 from inferbus.config.tensors import datatype_of
-from inferbus.errors import invalid, quoted
-from inferbus.messages import TENANTS_SEQUENCE_IDS, SequenceId
-from inferbus.protos import Message, model_config_pb2
-from inferbus.tensors import Tensor
-from inferbus_workers import samples
+from inferbus.protocol.arrays import DTYPES, from_array
+from inferbus.protocol.messages import TENANTS_SEQUENCE_IDS, SequenceId
+from inferbus.protocol.protos import Message, model_config_pb2
+from inferbus.protocol.tensors import Tensor
+from inferbus.system.errors import invalid, quoted
+from inferbus_workers.repository import samples
 
 State = dict[str, Tensor]  # by the name of the output that replaces it
 

@@ -8,20 +8,20 @@ from functools import partial
 from pathlib import Path
 
 from inferbus.bus.base import MAX_QUEUED, Bus, queue_full
-from inferbus.errors import Code, InferError, invalid, quoted
-from inferbus.messages import TENANT, Parameters, SequenceId, sequence_of
-from inferbus.protos import Message
-from inferbus.tensors import Tensor, has_handles
-from inferbus_workers import samples
+from inferbus.protocol.messages import TENANT, Parameters, SequenceId, sequence_of
+from inferbus.protocol.protos import Message
+from inferbus.protocol.tensors import Tensor, has_handles
+from inferbus.system.errors import Code, InferError, invalid, quoted
+from inferbus_workers.executor.instance_handle import Lane
+from inferbus_workers.executor.instance_pool import InstanceGroup
 from inferbus_workers.instance.frames import Failure, Respond, Results, Task, task_numbers
-from inferbus_workers.instance.group import InstanceGroup
-from inferbus_workers.instance.lane import Lane
-from inferbus_workers.reporting.statistics import Statistics
+from inferbus_workers.repository import samples
 from inferbus_workers.scheduling.batcher import BatchPolicy
 from inferbus_workers.scheduling.running import InstanceScheduler, Job
 from inferbus_workers.scheduling.sequence_inputs import SequenceInputs, State
 from inferbus_workers.scheduling.slots import Sequence, SlotPolicy, Slots
 from inferbus_workers.scheduling.version import CANCELLED
+from inferbus_workers.telemetry.statistics import Statistics
 
 STALL_S = 0.05
 

@@ -10,12 +10,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from inferbus import logs
-from inferbus.context import tenant_in
-from inferbus.errors import quoted
+from inferbus.protocol.context import tenant_in
+from inferbus.system import logs
+from inferbus.system.errors import quoted
 from inferbus_workers.backends.tracebacks import WITHHELD
+from inferbus_workers.executor.instance_handle import OnDone
 from inferbus_workers.instance.frames import Failure, Respond, Results, Scope, Task
-from inferbus_workers.instance.lane import OnDone
 
 log = logging.getLogger(__name__)
 

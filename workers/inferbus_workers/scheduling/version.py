@@ -8,26 +8,26 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from inferbus import counters
 from inferbus.bus.base import Delivery
 from inferbus.config.as_json import config_to_json
 from inferbus.description import DESCRIBE, Description, Port, Sample
-from inferbus.errors import Code, InferError, quoted
-from inferbus.messages import Reply, Request, sequence_of
-from inferbus.pins import check_pin
-from inferbus.protos import Message
-from inferbus.tasks import spawn
+from inferbus.protocol import counters
+from inferbus.protocol.messages import Reply, Request, sequence_of
+from inferbus.protocol.pins import check_pin
+from inferbus.protocol.protos import Message
+from inferbus.system.errors import Code, InferError, quoted
+from inferbus.system.tasks import spawn
 from inferbus_workers.cache.lookup import ResponseCache
-from inferbus_workers.callees import Callees
-from inferbus_workers.drift.monitor import DriftMonitor
-from inferbus_workers.ensemble.graph import steps_of
 from inferbus_workers.instance.frames import Frame
-from inferbus_workers.reporting.statistics import Statistics
-from inferbus_workers.safety import runs_at_most_once
+from inferbus_workers.parameters.safety import runs_at_most_once
+from inferbus_workers.repository.callees import Callees
+from inferbus_workers.repository.ensemble_graph import steps_of
+from inferbus_workers.repository.signature import Accepted, Signature
 from inferbus_workers.scheduling.background import read_background_policy
-from inferbus_workers.scheduling.relay import Relay, ReplyOrder
-from inferbus_workers.signature import Accepted, Signature
-from inferbus_workers.tracing.tracer import Tracer
+from inferbus_workers.telemetry.drift.monitor import DriftMonitor
+from inferbus_workers.telemetry.relay import Relay, ReplyOrder
+from inferbus_workers.telemetry.statistics import Statistics
+from inferbus_workers.telemetry.tracing.tracer import Tracer
 
 CANCELLED = InferError(Code.CANCELLED, "the caller has left")
 

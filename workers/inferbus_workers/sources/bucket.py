@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pydantic
 
-from inferbus.errors import Code, InferError, LoadError, SetupError, quoted
-from inferbus_workers.repository import CONFIG_FILE
+from inferbus.system.errors import Code, InferError, LoadError, SetupError, quoted
+from inferbus_workers.repository.folders import CONFIG_FILE
 from inferbus_workers.sources import checksums
 from inferbus_workers.sources.base import Checkout, Offer
 from inferbus_workers.sources.bucket_client import BucketClient, Stored

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, NamedTuple
 
-from inferbus.errors import Code, InferError, SetupError
-from inferbus.extras import install_command
-from inferbus_workers.sources.addresses import Address
+from inferbus.system.errors import Code, InferError, SetupError
+from inferbus.system.extras import install_command
+from inferbus_workers.repository.addresses import Address
 from inferbus_workers.sources.credentials import settings_for
 
 MAX_OBJECTS = 1_000_000

@@ -14,8 +14,8 @@ import weakref
 from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
 
-from inferbus import tasks
-from inferbus.errors import LoadError
+from inferbus.system import tasks
+from inferbus.system.errors import LoadError
 from inferbus_workers.sources.base import Checkout
 from inferbus_workers.sources.manifest import File, fingerprint
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import pydantic
 
 from inferbus.config.text import read_text
-from inferbus.errors import LoadError, quoted
+from inferbus.system.errors import LoadError, quoted
+from inferbus_workers.backends.files import find_file
 from inferbus_workers.environments.cache import digest_of
-from inferbus_workers.files import find_file
 from inferbus_workers.sources.manifest import File, is_litter
 
 CHECKSUM_FILE = "inferbus.sha256"

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from inferbus_workers.repository import is_version
+from inferbus_workers.repository.folders import is_version
 from inferbus_workers.sources.manifest import is_litter
 
 STEP_BYTES = 32 * 2**20  # between looks at whether the load was called off

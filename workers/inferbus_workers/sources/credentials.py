@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from inferbus.errors import SetupError, quoted
-from inferbus_workers.sources.addresses import Address
+from inferbus.system.errors import SetupError, quoted
+from inferbus_workers.repository.addresses import Address
 
 Variables = Mapping[str, str]
 

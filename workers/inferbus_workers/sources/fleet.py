@@ -5,11 +5,11 @@ import logging
 import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 
-from inferbus import tasks
 from inferbus.bus.nats.content import ContentStore
-from inferbus.errors import InferError
 from inferbus.registry.base import Registry
 from inferbus.registry.fleet_records import FleetRecord
+from inferbus.system import tasks
+from inferbus.system.errors import InferError
 from inferbus_workers.sources.base import Offer
 from inferbus_workers.sources.cache import ModelCache
 from inferbus_workers.sources.pushed import PushedModels

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from inferbus_workers.repository import files_of, find_models, stamp_of
+from inferbus_workers.repository.folders import files_of, find_models, stamp_of
 from inferbus_workers.sources import checksums
 from inferbus_workers.sources.base import Checkout, Offer
 

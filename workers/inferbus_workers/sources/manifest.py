@@ -11,7 +11,7 @@ from typing import Annotated, Literal, Self
 import pydantic
 from pydantic import AfterValidator, BaseModel, Field, model_validator
 
-from inferbus.errors import LoadError, quoted
+from inferbus.system.errors import LoadError, quoted
 
 MAX_FILES = 200_000
 OUTLINE_FILE_BYTES = 4 * 2**20

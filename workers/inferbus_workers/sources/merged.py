@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from inferbus.errors import SetupError, quoted
 from inferbus.registry.base import Registry
-from inferbus_workers.instance.variables import keep_credentials_for
-from inferbus_workers.sources.addresses import is_bucket, read_address
+from inferbus.system.errors import SetupError, quoted
+from inferbus_workers.environments.variables import keep_credentials_for
+from inferbus_workers.repository.addresses import is_bucket, read_address
 from inferbus_workers.sources.base import Offer, Source
 from inferbus_workers.sources.bucket import BucketSource
 from inferbus_workers.sources.bucket_client import BucketClient

@@ -13,9 +13,9 @@ import pydantic
 from pydantic import BaseModel, field_validator
 
 from inferbus.bus.nats.content import ContentStore
-from inferbus.errors import Code, InferError, LoadError, quoted
 from inferbus.registry import orders
 from inferbus.registry.base import Registry
+from inferbus.system.errors import Code, InferError, LoadError, quoted
 from inferbus_workers.sources.cache import ModelCache
 from inferbus_workers.sources.manifest import (
     Digest,

@@ -9,14 +9,14 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
-from inferbus import tasks
 from inferbus.bus.nats.content import ContentStore
-from inferbus.errors import Code, InferError, SetupError, quoted
 from inferbus.registry import orders
 from inferbus.registry.base import Registry
 from inferbus.registry.records import WorkerRecord
-from inferbus_workers.fleet.versions import why_not_servable
-from inferbus_workers.repository import layout_of
+from inferbus.system import tasks
+from inferbus.system.errors import Code, InferError, SetupError, quoted
+from inferbus_workers.repository.folders import layout_of
+from inferbus_workers.repository.versions import why_not_servable
 from inferbus_workers.sources.manifest import Manifest
 from inferbus_workers.sources.pushed import INDEX, PUSH_TURN, TRIAL, Entry, Index, collect, restore, state_of
 from inferbus_workers.sources.transfer import STORE_TURN, upload

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Collection, Iterator
 from contextlib import contextmanager
 
-from inferbus.errors import InferError, LoadError
+from inferbus.system.errors import InferError, LoadError
 from inferbus_workers.sources.base import Checkout
 from inferbus_workers.sources.cache import ModelCache
 from inferbus_workers.sources.manifest import File, Manifest

@@ -7,11 +7,11 @@ import secrets
 from collections.abc import AsyncIterator, Callable, Collection, Mapping
 
 from inferbus.bus.nats.content import ContentStore
-from inferbus.errors import Code, InferError, LoadError, SetupError, quoted
 from inferbus.registry.base import Registry
 from inferbus.registry.fleet_records import Answer, Ask, FleetRecord, Share, Taken
 from inferbus.registry.records import WorkerRecord
-from inferbus_workers.sources.addresses import is_bucket, read_address
+from inferbus.system.errors import Code, InferError, LoadError, SetupError, quoted
+from inferbus_workers.repository.addresses import is_bucket, read_address
 from inferbus_workers.sources.base import Checkout
 from inferbus_workers.sources.bucket import BucketOffer, list_model
 from inferbus_workers.sources.bucket_client import BucketClient

@@ -5,13 +5,13 @@ import contextlib
 from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 
-from inferbus import tasks
 from inferbus.bus.nats.content import ContentStore
-from inferbus.errors import InferError, LoadError
 from inferbus.registry import orders
 from inferbus.registry.base import LEASE_S, Registry
 from inferbus.registry.fleet_records import Answer, Ask, FleetRecord, Share
-from inferbus_workers.repository import layout_of
+from inferbus.system import tasks
+from inferbus.system.errors import InferError, LoadError
+from inferbus_workers.repository.folders import layout_of
 from inferbus_workers.sources.base import SETTLE_S, Offer
 from inferbus_workers.sources.copying import drop_broken_links
 from inferbus_workers.sources.folder import FolderOffer

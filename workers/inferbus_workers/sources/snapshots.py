@@ -19,10 +19,10 @@ from functools import cached_property
 from pathlib import Path
 
 from inferbus.config.parameters import read_switch
-from inferbus.errors import LoadError, quoted
-from inferbus.protos import Message
-from inferbus.sizes import shown_size
-from inferbus_workers.repository import ModelSource
+from inferbus.protocol.protos import Message
+from inferbus.system.errors import LoadError, quoted
+from inferbus.system.sizes import shown_size
+from inferbus_workers.repository.folders import ModelSource
 from inferbus_workers.sources import checksums, copying
 from inferbus_workers.sources.base import Checkout
 from inferbus_workers.sources.cache import ModelCache, building, evict, hold

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, MutableMapping
 from pathlib import Path
 
-from inferbus import tasks
 from inferbus.bus.nats.content import PIECE_BYTES, ContentStore
-from inferbus.errors import LoadError
+from inferbus.system import tasks
+from inferbus.system.errors import LoadError
 from inferbus_workers.sources.cache import FILES_AT_ONCE
 from inferbus_workers.sources.manifest import File, Manifest, describe
 

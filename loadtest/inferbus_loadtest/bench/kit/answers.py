@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from inferbus.arrays import Array, from_array
+from inferbus.protocol.arrays import Array, from_array
+from inferbus.protocol.tensors import Tensor
 from inferbus.samples.requests import Config, made_up_samples, read_samples
-from inferbus.tensors import Tensor
 from inferbus_loadtest.perf.target import Outputs
 from inferbus_loadtest.perf.traffic import MAX_SAMPLES
 

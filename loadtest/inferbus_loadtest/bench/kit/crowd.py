@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import uvloop
 
-from inferbus.errors import SetupError
-from inferbus.host import tethered
+from inferbus.system.errors import SetupError
+from inferbus.system.host import tethered
 from inferbus_loadtest.bench.kit.load import open_loop
 from inferbus_loadtest.bench.kit.plain_http import calling
 

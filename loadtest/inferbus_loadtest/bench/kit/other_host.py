@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from inferbus.errors import SetupError
+from inferbus.system.errors import SetupError
 
 
 class OtherHost(NamedTuple):

@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator, Sequence
 
 import numpy as np
 
-from inferbus.arrays import from_array
-from inferbus.errors import Code, InferError
+from inferbus.protocol.arrays import from_array
+from inferbus.system.errors import Code, InferError
 from inferbus_loadtest import LOOPBACK
 from inferbus_loadtest.perf.loops import Call
 from inferbus_loadtest.perf.over_http import HttpTarget

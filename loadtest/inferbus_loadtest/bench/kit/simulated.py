@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from inferbus.protos import Message
+from inferbus.protocol.protos import Message
 from inferbus_loadtest.chaos.calls import PATIENCE_S, Line, request_for
 from inferbus_loadtest.repositories import with_parameters, write_model, x_to_y
 

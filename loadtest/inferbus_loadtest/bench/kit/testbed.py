@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from inferbus.errors import InferError, SetupError
+from inferbus.system.errors import InferError, SetupError
 from inferbus_loadtest import LOOPBACK
 from inferbus_loadtest.brokers import NATS_USER, nats_server, redis_server
 from inferbus_loadtest.members import START_PATIENCE_S, Member, Programs, free_ports

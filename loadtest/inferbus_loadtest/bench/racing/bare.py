@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from inferbus.arrays import Array, from_array, to_array
-from inferbus.errors import SetupError
-from inferbus.host import usable_cores
+from inferbus.protocol.arrays import Array, from_array, to_array
+from inferbus.protocol.tensors import Tensor
 from inferbus.samples.requests import Config, Sample, reshaped
-from inferbus.tensors import Tensor
+from inferbus.system.errors import SetupError
+from inferbus.system.host import usable_cores
 from inferbus_loadtest.bench import say
 from inferbus_loadtest.bench.racing.cases import Case
 from inferbus_loadtest.bench.racing.generators import Replies

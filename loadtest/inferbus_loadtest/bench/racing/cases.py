@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from inferbus.arrays import from_array
-from inferbus.tensors import Tensor
+from inferbus.protocol.arrays import from_array
+from inferbus.protocol.tensors import Tensor
 from inferbus_loadtest.perf.target import Model, Outputs
 from inferbus_loadtest.repositories import in_a_row, with_parameters, write_model, x_to_y
 

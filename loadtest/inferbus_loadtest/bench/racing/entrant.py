@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from inferbus.errors import InferError, SetupError
+from inferbus.system.errors import InferError, SetupError
 from inferbus_loadtest import usage
 from inferbus_loadtest.bench.kit.answers import agree
 from inferbus_loadtest.bench.kit.testbed import Testbed

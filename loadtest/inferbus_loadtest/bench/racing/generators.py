@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from shutil import which
 
-from inferbus.errors import SetupError
-from inferbus.host import usable_cores
+from inferbus.system.errors import SetupError
+from inferbus.system.host import usable_cores
 from inferbus_loadtest.members import output_of
 from inferbus_loadtest.perf.loops import percentile
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from pydantic import BaseModel, Field
 
-from inferbus.errors import SetupError
+from inferbus.system.errors import SetupError
 from inferbus_loadtest.bench import say
 from inferbus_loadtest.bench.racing.generators import Replies
 

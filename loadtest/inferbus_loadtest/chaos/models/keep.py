@@ -7,7 +7,7 @@ from collections import deque
 import numpy as np
 
 import triton_python_backend_utils as pb_utils
-from inferbus.arrays import Array
+from inferbus.protocol.arrays import Array
 
 KEPT = 4
 

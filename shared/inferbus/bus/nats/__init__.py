@@ -4,16 +4,16 @@ from collections.abc import Callable, Sequence
 
 from inferbus.bus.base import Consumer, Delivery, Depth, OnReply, Ticket, queue_full
 from inferbus.bus.nats import jetstream
-from inferbus.bus.nats.borrower import Borrower
 from inferbus.bus.nats.consumer import PullConsumer
-from inferbus.bus.nats.lender import Lender
+from inferbus.bus.nats.exporter import Lender
+from inferbus.bus.nats.fetcher import Borrower
 from inferbus.bus.nats.link import Link
 from inferbus.bus.nats.presence import Presence
 from inferbus.bus.nats.replier import Replier
 from inferbus.bus.nats.submitter import Submitter
-from inferbus.memory.pool import Pool
-from inferbus.messages import Request
-from inferbus.tensors import Tensor
+from inferbus.protocol.messages import Request
+from inferbus.protocol.tensors import Tensor
+from inferbus.transfer.pool import Pool
 
 
 class NatsBus:

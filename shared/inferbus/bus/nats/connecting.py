@@ -9,8 +9,8 @@ from nats.aio.client import Client
 
 from inferbus.bus.nats import subjects
 from inferbus.bus.nats.credentials import connection_options
-from inferbus.errors import Code, InferError, SetupError
-from inferbus.urls import without_credentials
+from inferbus.system.errors import Code, InferError, SetupError
+from inferbus.system.urls import without_credentials
 
 CONNECT_TIMEOUT_S = 5
 LINK_ERRORS = (nats.errors.Error, OSError)

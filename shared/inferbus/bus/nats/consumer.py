@@ -9,7 +9,6 @@ from functools import partial
 
 from nats.aio.msg import Msg
 
-from inferbus import tasks, wire
 from inferbus.bus.base import MAX_QUEUED, Delivery, OnReply, Ticket
 from inferbus.bus.local import LocalDelivery
 from inferbus.bus.nats import jetstream, producers, subjects
@@ -19,9 +18,11 @@ from inferbus.bus.nats.presence import Presence
 from inferbus.bus.nats.puller import Puller
 from inferbus.bus.nats.replier import Replier
 from inferbus.bus.nats_users import FROM, tenant_of
-from inferbus.errors import Code, InferError, invalid, quoted
-from inferbus.messages import PINS, TENANT, Reply, Request, sequence_of
-from inferbus.pins import is_refusal
+from inferbus.protocol import wire
+from inferbus.protocol.messages import PINS, TENANT, Reply, Request, sequence_of
+from inferbus.protocol.pins import is_refusal
+from inferbus.system import tasks
+from inferbus.system.errors import Code, InferError, invalid, quoted
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from inferbus.bus.base import Delivery, Holdings, timed_out
 from inferbus.bus.nats import jetstream, subjects
 from inferbus.bus.nats.replier import Replier
 from inferbus.bus.nats_users import sent_by
-from inferbus.errors import InferError
-from inferbus.messages import Reply, Request, sequence_of
+from inferbus.protocol.messages import Reply, Request, sequence_of
+from inferbus.system.errors import InferError
 
 DEADLINE_MARGIN_S = 1
 

@@ -12,15 +12,15 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
-from inferbus import tasks
 from inferbus.bus.nats import subjects
 from inferbus.bus.nats.connecting import CONNECT_TIMEOUT_S, close_client, connect_to_any
 from inferbus.bus.nats.connecting import LINK_ERRORS as LINK_ERRORS
 from inferbus.bus.nats.credentials import user_of
 from inferbus.bus.nats.direct import DirectClient
 from inferbus.bus.nats.direct import Handler as Handler
-from inferbus.errors import InferError
-from inferbus.memory.pool import SHARE_FROM_BYTES
+from inferbus.system import tasks
+from inferbus.system.errors import InferError
+from inferbus.transfer.pool import SHARE_FROM_BYTES
 
 log = logging.getLogger(__name__)
 

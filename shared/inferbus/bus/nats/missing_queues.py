@@ -3,10 +3,10 @@
 import asyncio
 from collections.abc import Callable, Mapping
 
-from inferbus import tasks
 from inferbus.bus.nats import jetstream
 from inferbus.bus.nats.link import Link
 from inferbus.bus.nats.tickets import Message
+from inferbus.system import tasks
 
 PATIENCE_S = 0.05
 

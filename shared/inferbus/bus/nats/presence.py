@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from nats.aio.msg import Msg
 
-from inferbus import wire
 from inferbus.bus.nats import subjects
 from inferbus.bus.nats.link import Link
+from inferbus.protocol import wire
 
 GONE_S = 3  # of absence; less may be a caller that is reconnecting
 _FORGET_S = 2.5

@@ -4,9 +4,9 @@ from functools import partial
 
 from nats.aio.msg import Msg
 
-from inferbus import wire
 from inferbus.bus.nats.link import Handler, Link
 from inferbus.bus.nats_users import FROM, sent_by
+from inferbus.protocol import wire
 
 _ANYONE = "*"
 

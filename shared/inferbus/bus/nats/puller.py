@@ -7,12 +7,12 @@ from collections.abc import Callable
 
 from nats.aio.msg import Msg
 
-from inferbus import tasks
 from inferbus.bus.base import MAX_QUEUED, Holdings
 from inferbus.bus.nats import jetstream, subjects
 from inferbus.bus.nats.link import RETRY_S, Link
 from inferbus.bus.nats.pacing import PullWindow
-from inferbus.errors import quoted
+from inferbus.system import tasks
+from inferbus.system.errors import quoted
 
 log = logging.getLogger(__name__)
 

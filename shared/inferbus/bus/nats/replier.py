@@ -1,15 +1,15 @@
 """Sends a loop turn's replies, grouped by inbox, and only then the acks that they allow."""
 
-from inferbus import wire
 from inferbus.bus.nats import subjects
-from inferbus.bus.nats.lender import Lender
+from inferbus.bus.nats.exporter import Lender
 from inferbus.bus.nats.link import Link
 from inferbus.bus.nats.pacing import GROUP_BYTES
 from inferbus.bus.nats.submitter import Submitter
-from inferbus.context import tenant_in
-from inferbus.errors import Code, InferError
-from inferbus.messages import Reply, Request
-from inferbus.tensors import fit_inline
+from inferbus.protocol import wire
+from inferbus.protocol.context import tenant_in
+from inferbus.protocol.messages import Reply, Request
+from inferbus.protocol.tensors import fit_inline
+from inferbus.system.errors import Code, InferError
 
 LOAN_MARGIN_S = 30  # beyond the request's own timeout
 

@@ -10,10 +10,10 @@ from collections.abc import Callable
 
 from nats.aio.msg import Msg
 
-from inferbus import wire
 from inferbus.bus.nats import subjects
 from inferbus.bus.nats.link import Link
 from inferbus.bus.nats.tickets import Ticket
+from inferbus.protocol import wire
 
 
 class SequenceSender:

@@ -10,10 +10,9 @@ from operator import attrgetter
 
 from nats.aio.msg import Msg
 
-from inferbus import tasks, wire
 from inferbus.bus.base import MAX_QUEUED, OnReply, not_queued, queue_full, unknown_model
 from inferbus.bus.nats import jetstream, subjects
-from inferbus.bus.nats.lender import Lender
+from inferbus.bus.nats.exporter import Lender
 from inferbus.bus.nats.link import Link
 from inferbus.bus.nats.missing_queues import MissingQueues
 from inferbus.bus.nats.pacing import GROUP_BYTES
@@ -21,11 +20,13 @@ from inferbus.bus.nats.sequences import SequenceSender
 from inferbus.bus.nats.tickets import Message, Queue, Ticket
 from inferbus.bus.nats.watcher import TICK_S, WORKER_GRACE_S, Watcher
 from inferbus.bus.nats_users import is_producer
-from inferbus.context import tenant_in
-from inferbus.errors import Code, InferError, invalid, quoted
-from inferbus.memory.segments import Lease
-from inferbus.messages import Reply, Request, sequence_of
-from inferbus.tensors import attach_lease, fit_inline
+from inferbus.protocol import wire
+from inferbus.protocol.context import tenant_in
+from inferbus.protocol.messages import Reply, Request, sequence_of
+from inferbus.protocol.segments import Lease
+from inferbus.protocol.tensors import attach_lease, fit_inline
+from inferbus.system import tasks
+from inferbus.system.errors import Code, InferError, invalid, quoted
 
 log = logging.getLogger(__name__)
 

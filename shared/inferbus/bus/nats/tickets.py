@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from inferbus.bus.base import OnReply
 from inferbus.bus.nats import subjects
-from inferbus.bus.nats.lender import Loan
+from inferbus.bus.nats.exporter import Loan
 from inferbus.bus.nats.pacing import GroupSize
 
 

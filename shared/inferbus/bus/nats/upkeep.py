@@ -12,12 +12,12 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from datetime import datetime
 from typing import Any
 
-from inferbus import tasks
 from inferbus.bus.nats import NatsBus, jetstream, subjects
 from inferbus.bus.nats.jetstream import JetStreamError
 from inferbus.bus.nats.link import Link
 from inferbus.bus.nats_users import GATEWAY, ROOM_PROBE
-from inferbus.errors import InferError
+from inferbus.system import tasks
+from inferbus.system.errors import InferError
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from inferbus.bus.base import no_worker, unknown_model
 from inferbus.bus.nats import jetstream, subjects
 from inferbus.bus.nats.link import LINK_ERRORS, Link
 from inferbus.bus.nats.tickets import Message, Queue, Ticket
-from inferbus.errors import Code, InferError, quoted
+from inferbus.system.errors import Code, InferError, quoted
 
 TICK_S = 1
 WORKER_GRACE_S = 8  # how long requests wait for a model whose last worker has gone

@@ -5,9 +5,9 @@ import importlib.machinery
 import sys
 
 _RUNNERS = {
-    "inferbus_gateway.cuda_regions": "fake_driver",
-    "inferbus_workers.backends.cuda.onnx_runner": "fake_onnx_cuda",
-    "inferbus_workers.backends.cuda.torch_runner": "fake_torch_cuda",
+    "inferbus_gateway.core.cuda_regions": "fake_driver",
+    "inferbus_workers.backends.onnx.cuda_runner": "fake_onnx_cuda",
+    "inferbus_workers.backends.pytorch.cuda_runner": "fake_torch_cuda",
 }
 
 

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from inferbus.errors import LoadError, quoted
+from inferbus.system.errors import LoadError, quoted
 from inferbus_workers.backends.base import Config, ModelSpec
-from inferbus_workers.files import find_file
+from inferbus_workers.backends.files import find_file
 
 _MOST_URGENT = -5  # lower is more urgent, and CUDA clamps it to the device's range
 

@@ -1,0 +1,1 @@
+"""Starts, wires and supervises servers and their brokers."""

@@ -1,1 +1,0 @@
-"""The web console. Its files are sent as they are written."""

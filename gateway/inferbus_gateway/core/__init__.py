@@ -1,0 +1,1 @@
+"""What a gateway does with a request, whichever transport brought it."""

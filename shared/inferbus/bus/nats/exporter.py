@@ -1,0 +1,124 @@
+"""Keeps the tensors that are too large for a message, and serves them to whoever holds their handle."""
+
+import asyncio
+import contextlib
+import secrets
+
+from nats.aio.msg import Msg
+
+from inferbus.bus.nats import producers, subjects
+from inferbus.bus.nats.link import Link
+from inferbus.bus.nats_users import is_producer
+from inferbus.protocol import wire
+from inferbus.protocol.segments import Handle, Shared
+from inferbus.protocol.tensors import ALWAYS_INLINE_BYTES, Tensor
+from inferbus.system import tasks
+from inferbus.transfer.handover import HandoverServer
+from inferbus.transfer.pool import Pool
+
+KEY_BYTES = 16
+
+
+class Loan:
+    """The large tensors of one request or reply. It keeps handles that are only passed on alive too."""
+
+    def __init__(self, lender: "Lender") -> None:
+        self.key = secrets.token_bytes(KEY_BYTES)
+        self.offers: list[bytes] = []
+        self.passed_on: list[Handle] = []
+        self.expiry: asyncio.TimerHandle | None = None
+        self._lender = lender
+
+    def end(self) -> None:
+        """No more readers are served. Those that have mapped a tensor hold it until they release it."""
+        if self.expiry is not None:
+            self.expiry.cancel()
+        self.passed_on.clear()
+        self._lender.forget(self)
+
+
+class Lender:
+    def __init__(self, link: Link, pool: Pool) -> None:
+        self._link = link
+        self._pool = pool
+        self._offers: dict[bytes, Shared] = {}
+        self._reply_loans: dict[bytes, Loan] = {}
+        self._none_lent = asyncio.Event()
+        self._handover = HandoverServer(link.id, self.find)
+
+    async def start(self) -> None:
+        self._handover.start()
+        if is_producer(self._link.user):
+            await self._link.subscribe(subjects.tensor_reads(self._link.id), self._read)
+        else:
+            await producers.answer_all(self._link, subjects.tensor_reads(self._link.id), self._read)
+        await self._link.subscribe(subjects.tensor_releases(self._link.id), self._release)
+
+    async def close(self, patience_s: float = 5) -> None:
+        """Give callers a moment to fetch the outputs that they have been promised."""
+        if self._reply_loans:
+            self._none_lent.clear()
+            await tasks.wait_for(self._none_lent, patience_s)
+        for loan in list(self._reply_loans.values()):
+            loan.end()
+        self._handover.close()
+
+    def lend_large(
+        self, tensors: list[Tensor], for_s: float | None = None, tenant: str | None = None
+    ) -> tuple[list[Tensor], Loan | None]:
+        """Put handles in place of the data that cannot travel in a message.
+
+        With `for_s`, the reader ends the loan, or time does. Otherwise the caller must.
+        """
+        room = self._link.max_inline_bytes
+        large: dict[int, Shared | Handle] = {}
+        for index, tensor in enumerate(tensors):
+            data = tensor.data
+            if isinstance(data, Handle):
+                large[index] = data
+            elif len(data) < room or len(data) <= ALWAYS_INLINE_BYTES:
+                room -= len(data)
+            else:
+                large[index] = data if isinstance(data, Shared) else self._pool.share(data, tenant)
+        loan, lent = Loan(self), list(tensors)
+        for index, held in large.items():
+            if isinstance(held, Handle):
+                loan.passed_on.append(held)
+            else:
+                tensor = tensors[index]
+                lent[index] = Tensor(tensor.name, tensor.datatype, tensor.shape, self._offer(held, loan))
+        if for_s is not None:
+            self._reply_loans[loan.key] = loan
+            loan.expiry = asyncio.get_running_loop().call_later(for_s, loan.end)
+        return lent, loan
+
+    def forget(self, loan: Loan) -> None:
+        for key in loan.offers:
+            self._offers.pop(key, None)
+        if self._reply_loans.pop(loan.key, None) and not self._reply_loans:
+            self._none_lent.set()
+
+    def find(self, key: bytes) -> Shared | None:
+        return self._offers.get(key)
+
+    def _offer(self, data: Shared, loan: Loan) -> Handle:
+        key = secrets.token_bytes(KEY_BYTES)
+        self._offers[key] = data
+        loan.offers.append(key)
+        return Handle(self._link.id, key, data.length)
+
+    def _read(self, message: Msg) -> None:
+        if not subjects.is_private(message.reply):
+            return
+        chunk = b""  # says that the handle is not known
+        with contextlib.suppress(wire.MalformedError):
+            asked = wire.unpack(message.data, wire.ChunkRequest)
+            if data := self.find(asked.key):
+                chunk = bytes(data.view()[asked.offset :][: min(asked.length, self._link.max_message_bytes)])
+        self._link.post(message.reply, chunk)
+
+    def _release(self, message: Msg) -> None:
+        with contextlib.suppress(wire.MalformedError):
+            release = wire.unpack(message.data, wire.Release)
+            if loan := self._reply_loans.get(release.loan):
+                loan.end()

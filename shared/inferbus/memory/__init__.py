@@ -1,1 +1,0 @@
-"""Shared memory for large tensors."""

@@ -1,0 +1,1 @@
+"""What any process needs of its host: logs, tasks, child processes and credentials."""

@@ -1,0 +1,1 @@
+"""Who owns a large tensor's memory, and how it reaches a reader."""

@@ -1,0 +1,42 @@
+"""What each kind of process does without, since every module costs it memory and time at start."""
+
+import subprocess
+import sys
+
+import pytest
+
+SERVER = """
+from inferbus_cli import lifecycle, main, settings
+
+async def load(_stopping):
+    import inferbus_cli.commands.{}
+
+lifecycle.run_until_signalled(load, settings.Common())
+"""
+INSTANCE = "import inferbus_workers.instance.main, inferbus_workers.backends.python"
+UNUSED = {"aiohttp", "grpc", "opentelemetry", "prometheus_client", "inferbus_gateway.multiprocess"}
+
+
+def run(code):
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+
+
+@pytest.mark.parametrize(
+    ("code", "unused"),
+    [
+        (SERVER.format("serve"), UNUSED | {"nats", "redis"}),
+        (SERVER.format("gateway_process"), UNUSED | {"inferbus_workers"}),
+        (SERVER.format("gateway_group"), {"nats", "numpy", "redis"}),
+        (SERVER.format("up"), {"inferbus_gateway", "nats", "numpy", "redis"}),
+        (INSTANCE, {"difflib", "importlib.metadata"}),
+    ],
+    ids=["serve", "gateway", "hub", "up", "instance"],
+)
+def test_a_process_loads_only_what_it_uses(code, unused):
+    loaded = run(f"{code}\nimport sys; print(*(name for name, module in sys.modules.items() if module))")
+    assert unused & set(loaded.split()) == set()
+
+
+def test_the_stock_client_can_follow_our_messages_into_a_process():
+    code = "from inferbus import protos; import tritonclient.grpc as client; client.InferInput('X', [1], 'FP32')"
+    assert run(f"{code}; print(client.service_pb2 is protos.service_pb2)") == "True\n"

@@ -1,0 +1,162 @@
+import heapq
+import itertools
+import math
+import random
+from collections import deque
+from dataclasses import dataclass
+
+import pytest
+
+from inferbus_workers.devices.batch_times import BatchTimes
+from inferbus_workers.devices.scheduler import IN_USE_S, PATIENCE_IN_BATCHES, Level, Seat, Turns
+
+
+@dataclass
+class Instance:
+    occupies: bool = False
+    background: bool = False
+    live_at: float = 0
+
+
+def seat(turns, model, level=Level.DEFAULT, target_s=0, fixed_s=0.005, row_s=0.008, retry=lambda: None):
+    times = BatchTimes()
+    for rows in (1, 32):
+        times.observe(rows, fixed_s + row_s * rows)
+    turns.add(made := Seat(model, (level, target_s), times, retry, runners=[Instance()]))
+    return made
+
+
+def test_equals_are_neither_held_nor_sized():
+    turns = Turns(one_at_a_time=True)
+    one, other = seat(turns, "one"), seat(turns, "other")
+    other.runners[0].occupies = True
+    assert (turns.ranked, turns.most_rows(one, False, 32, 0), turns.ask(one, False, 32, 0)) == (False, 32, 0)
+
+
+def test_batches_are_sized_to_the_tightest_target_until_its_model_has_long_been_unused():
+    turns = Turns(one_at_a_time=True)
+    heavy, loose = seat(turns, "heavy"), seat(turns, "loose", Level.TARGETED, 0.1)
+    assert turns.most_rows(heavy, False, 32, 0) == 10
+    light = seat(turns, "light", Level.TARGETED, 0.04)
+    light.observe(1, 0.003)
+    light.observe(1, 0.030)  # it waited for the device
+    assert [turns.most_rows(each, False, 32, 0) for each in (heavy, loose, light)] == [3, 3, 32]
+    assert turns.most_rows(heavy, False, 32, IN_USE_S) == 32
+
+
+def test_a_batch_waits_for_a_more_urgent_one_but_not_for_ever():
+    turns = Turns(one_at_a_time=False)
+    heavy, light = seat(turns, "heavy"), seat(turns, "light", Level.MAX)
+    light.runners[0].occupies = True
+    assert turns.ask(heavy, False, 1, 1) == pytest.approx(PATIENCE_IN_BATCHES * 0.013)
+    assert turns.ask(heavy, False, 1, 1.05) > 0
+    assert turns.ask(heavy, False, 1, 1.06) == 0
+    heavy.runners[0].occupies = True
+    assert turns.ask(light, False, 32, 2) == 0
+
+
+def test_a_batch_too_short_to_matter_is_not_held():
+    turns = Turns(one_at_a_time=True)
+    seat(turns, "light", Level.MAX).runners[0].occupies = True
+    assert turns.ask(seat(turns, "tokenizer", fixed_s=0.0002, row_s=0.0001), False, 1, 0) == 0
+
+
+def test_background_batches_rank_below_every_other_models_live_ones():
+    turns = Turns(one_at_a_time=False)
+    bulk, humble = seat(turns, "bulk", Level.MAX), seat(turns, "humble", Level.MIN)
+    humble.runners[0].occupies = True
+    assert (turns.most_rows(bulk, True, 32, 0), turns.most_rows(bulk, False, 32, 0)) == (2, 32)
+    assert turns.ask(bulk, True, 2, 0) > 0
+    humble.runners[0].background = True
+    assert turns.ask(bulk, True, 2, 0) == 0
+
+
+@pytest.mark.parametrize("one_at_a_time", [True, False])
+def test_lesser_models_take_turns_on_a_gpu_and_run_side_by_side_on_cores(one_at_a_time):
+    turns = Turns(one_at_a_time)
+    seat(turns, "light", Level.MAX)
+    first, second = seat(turns, "first"), seat(turns, "second")
+    first.runners[0].occupies = True
+    assert bool(turns.ask(second, False, 1, 0)) == one_at_a_time
+    first.runners[0].occupies = False
+    assert bool(turns.ask(first, False, 1, 0.01)) == one_at_a_time
+    turns.retry_held()  # whose requests have gone, so that neither asks again
+    assert not turns.held
+
+
+class Simulation:
+    """A device that runs one batch at a time, in the order of their arrival."""
+
+    def __init__(self, enabled):
+        self.turns, self.now, self.free_at = Turns(True, enabled), 0, 0
+        self.events, self.numbers = [], itertools.count()
+
+    def at(self, when, action):
+        heapq.heappush(self.events, (when, next(self.numbers), action))
+
+    def run(self, seconds):
+        while self.events and self.now < seconds:
+            self.now, _, action = heapq.heappop(self.events)
+            action()
+
+
+class Model:
+    def __init__(self, world, name, rank, fixed_s, row_s, most):
+        self.world, self.length_s, self.most = world, lambda rows: fixed_s + row_s * rows, most
+        self.seat = Seat(name, rank, BatchTimes(), self.dispatch, runners=[Instance()])
+        self.waiting, self.latencies = deque(), []
+        world.turns.add(self.seat)
+
+    def arrive(self):
+        self.waiting.append(self.world.now)
+        self.dispatch()
+
+    def dispatch(self):
+        world, (instance,), began = self.world, self.seat.runners, self.world.now
+        if instance.occupies or not self.waiting:
+            return
+        rows = world.turns.most_rows(self.seat, False, min(self.most, len(self.waiting)), began)
+        if wait_s := world.turns.ask(self.seat, False, rows, began):
+            world.at(began + wait_s + 1e-9, self.dispatch)
+            return
+        instance.occupies, instance.live_at = True, began
+        world.free_at = max(world.free_at, began) + self.length_s(rows)
+        batch = [self.waiting.popleft() for _ in range(rows)]
+        world.at(world.free_at, lambda: self.finish(batch, began))
+
+    def finish(self, batch, began):
+        self.seat.runners[0].occupies = False
+        for observe in (self.seat.times.observe, self.seat.observe):
+            observe(len(batch), self.world.now - began)
+        self.latencies += [self.world.now - arrived for arrived in batch]
+        self.dispatch()
+        self.world.turns.retry_held()
+
+
+def simulate(seed, enabled=True, heavies=1, rate=50, seconds=20):
+    world, chance, due = Simulation(enabled), random.Random(seed), 0
+    light = Model(world, "light", (Level.TARGETED, 0.04), 0.003, 0, 1)
+    others = [Model(world, f"heavy {n}", (Level.DEFAULT, 0), 0.005, 0.008, 32) for n in range(heavies)]
+    for heavy in others:
+        heavy.waiting.extend([0] * 200 * seconds)
+        heavy.dispatch()
+    while (due := due + chance.expovariate(rate)) < seconds:
+        world.at(due, light.arrive)
+    world.run(seconds)
+    p99_s = sorted(light.latencies)[math.floor(0.99 * len(light.latencies))]
+    return p99_s, [len(heavy.latencies) / seconds / (32 / 0.261) for heavy in others]
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("heavies", [1, 3])
+def test_a_light_model_meets_its_target_and_the_heavy_ones_share_most_of_the_rest(seed, heavies):
+    p99_s, shares = simulate(seed, heavies=heavies)
+    assert p99_s <= 0.04 and sum(shares) >= 0.65 and min(shares) >= 0.9 * max(shares)
+
+
+def test_without_sharing_the_light_model_waits_out_whole_batches():
+    assert simulate(0, enabled=False)[0] > 0.25
+
+
+def test_an_urgent_model_that_saturates_the_device_does_not_starve_the_others():
+    assert simulate(0, rate=500, seconds=5)[1][0] > 0.1

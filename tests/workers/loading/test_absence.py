@@ -1,0 +1,60 @@
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from inferbus.registry.memory import MemoryRegistry
+from inferbus.registry.records import ModelOrder, Outcome, WorkerRecord
+from inferbus.registry.stamps import ABSENT_AFTER_S
+from inferbus_workers.fleet.model import Model
+from inferbus_workers.fleet.view import View
+from inferbus_workers.loading.absence import Absence
+from inferbus_workers.loading.steps import Steps
+
+LOAD = ModelOrder(load=True, revision="second").model_dump_json()
+
+
+@pytest.fixture
+def worker():
+    """It has a model and an ensemble around it, and has carried out no order."""
+    registry, models = MemoryRegistry(), {name: Model(name, None) for name in ("m", "around", "other")}
+    models["m"].versions[1] = object()
+    steps = Steps(models, view := View(registry, "me"), True, lambda: None)
+    steps.names["around"] = {"m"}
+    obeyed = set()
+    absence = Absence(
+        models, None, view, steps, lambda name: registry.catalog.orders.get(f"model:{name}"), obeyed.__contains__
+    )
+    registry.contact.read_at = time.monotonic()
+
+    def paused():
+        absence.look()
+        return {name for name, model in models.items() if model.paused}
+
+    assert not paused()
+    return SimpleNamespace(registry=registry, contact=registry.contact, obeyed=obeyed, paused=paused)
+
+
+async def test_a_worker_that_hears_of_an_order_in_time_serves_on_even_if_redis_then_goes(worker):
+    await worker.registry.put_order("model:m", LOAD)
+    assert not worker.paused()
+    worker.contact.read_at -= 2 * ABSENT_AFTER_S
+    assert not worker.paused()
+    worker.contact.read_at = time.monotonic()
+    assert not worker.paused()
+
+
+async def test_a_worker_that_hears_of_an_order_late_pauses_that_model_until_it_has_obeyed(worker):
+    worker.contact.is_late = True
+    await worker.registry.put_order("model:m", LOAD)
+    assert worker.paused() == worker.paused() == {"m", "around"}
+    worker.obeyed.add("m")
+    assert not worker.paused()
+
+
+async def test_a_worker_that_returns_in_the_middle_of_a_load_leaves_the_model_to_those_that_are_done(worker):
+    await worker.registry.put_order("model:m", LOAD)
+    await worker.registry.announce(WorkerRecord(id="peer", host="h", outcomes={"m": Outcome(revision="second")}))
+    assert not worker.paused()
+    worker.contact.read_at += 2 * ABSENT_AFTER_S
+    assert worker.paused() == {"m", "around"}

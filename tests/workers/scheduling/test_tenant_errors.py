@@ -1,0 +1,88 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from inferbus.protocol.messages import TENANT
+from inferbus.system.errors import Code
+from inferbus_workers.instance.frames import Failure, Respond, Results, Scope, Task
+from inferbus_workers.scheduling.tenant_errors import ErrorScreen
+
+SECRET = "card 4111"
+
+
+def failure(scope=Scope.REQUEST, text=SECRET):
+    return Failure(Code.INTERNAL, text, scope)
+
+
+def task(number, tenant):
+    return Task(number, [], ("Y",) if tenant else (), 1, "", {TENANT: tenant} if tenant else None)
+
+
+class Rig:
+    def __init__(self):
+        self.timers, self.seen = [], []
+        self.screen = ErrorScreen("m", lambda _, callback: self.timers.append(callback))
+        self.screen.has_tenants = True
+
+    def results(self, tenants, outcome):
+        done, _ = self.screen.watch([task(*each) for each in enumerate(tenants)], lambda *_: None)
+        done(outcome, False)
+        return outcome
+
+    def streams(self, *tenants):
+        tasks = [task(*each) for each in enumerate(tenants)]
+        _, failed = self.screen.watch(tasks, lambda *_: None)
+        return [self.screen.watch_stream(each, failed, self.seen.append) for each in tasks]
+
+    def texts(self):
+        while self.timers:
+            self.timers.pop(0)()
+        return [frame.result.message for frame in self.seen if isinstance(frame.result, Failure)]
+
+
+@pytest.mark.parametrize(
+    ("tenants", "scope", "shown"),
+    [("aa", Scope.BATCH, True), (["a", ""], Scope.BATCH, True), ("ab", Scope.BATCH, False), ("ab", Scope.SERVER, True)],
+)
+def test_a_batchs_exception_is_shown_only_if_the_batch_is_one_tenants(tenants, scope, shown):
+    assert (SECRET in Rig().results(tenants, Results([], failure=failure(scope))).failure.message) is shown
+
+
+def test_an_error_that_the_model_returns_is_shown_unless_another_tenant_gets_one_too():
+    assert Rig().results("aab", Results([failure(), failure(), []])).results == [failure(), failure(), []]
+    first, second, third = Rig().results("abc", Results([failure(), failure(text=f"b: {SECRET}"), []])).results
+    assert (SECRET in first.message + second.message, first.scope, third) == (False, Scope.BATCH, [])
+
+
+def test_the_errors_of_a_bundles_members_count_too():
+    results = Rig().results("ab", Results([[], failure()], apart={0: [[], failure()]})).results
+    assert not any(SECRET in each.message for each in results)
+
+
+def test_an_exception_after_the_other_tenants_stream_has_ended_is_still_withheld():
+    first, second = (rig := Rig()).streams("a", "b")
+    first(Respond(0, [], True))
+    second(Respond(1, failure(Scope.BATCH), True))
+    assert ["other tenants" in text for text in rig.texts()] == [True]
+
+
+@pytest.mark.parametrize(("tenant", "text", "shown"), [("b", SECRET, 0), ("a", SECRET, 2), ("b", "too long", 1)])
+def test_one_text_that_goes_to_two_tenants_streams_of_different_batches_is_withheld(tenant, text, shown):
+    rig = Rig()
+    rig.streams("a")[0](Respond(0, failure(), True))
+    rig.streams(tenant)[0](Respond(0, failure(text=text), True))
+    assert rig.texts().count(SECRET) == shown
+
+
+@given(st.lists(st.sampled_from(["response", "error", "exception", "tick"])))
+def test_a_streams_responses_keep_their_order_while_errors_are_held(events):
+    (respond,) = (rig := Rig()).streams("a")
+    results, sent = {"response": [], "error": failure(), "exception": failure(Scope.BATCH)}, []
+    for number, event in enumerate(events):
+        if event != "tick":
+            sent.append(number)
+            respond(Respond(number, results[event], False))
+        elif rig.timers:
+            rig.timers.pop(0)()
+    assert set(rig.texts()) <= {SECRET}
+    assert [frame.number for frame in rig.seen] == sent

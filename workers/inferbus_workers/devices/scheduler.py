@@ -1,0 +1,143 @@
+"""Whose batch may start on a device, and how large it may be. No I/O, and it is told the time.
+
+A running batch cannot be interrupted. So beside a more urgent model, a batch is kept short enough for that model to
+wait out, and does not start while that model runs. The most urgent model never waits for anything here.
+"""
+
+import enum
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from inferbus_workers.devices.batch_times import BatchTimes
+
+IN_USE_S = 60.0  # after its last live batch, a model no longer holds the others back
+PATIENCE_IN_BATCHES = 4  # a held batch starts anyway after this many times its own length
+SLICE_S = 0.025  # what a model without a target is taken to bear
+_TARGET_SHARE = 0.9  # the rest of a target is for the way to the worker and back
+_HARMLESS_SHARE = 0.05  # of a slice: holding so short a batch would cost more than it saves
+_RECENT_BATCHES = 128
+
+
+class Level(enum.IntEnum):
+    MAX = enum.auto()
+    TARGETED = enum.auto()
+    DEFAULT = enum.auto()
+    MIN = enum.auto()
+    BACKGROUND = enum.auto()
+
+
+Rank = tuple[Level, float]  # the lowest goes first, and so among equal levels the tightest target
+
+_BACKGROUND: Rank = (Level.BACKGROUND, 0)
+
+
+class Runner(Protocol):
+    """An instance."""
+
+    background: bool  # its latest batch is
+    live_at: float  # when its latest live batch began
+
+    @property
+    def occupies(self) -> bool: ...
+
+
+@dataclass(eq=False)
+class Seat:
+    """One model version on one device."""
+
+    model: str
+    rank: Rank
+    times: BatchTimes
+    retry: Callable[[], None]  # asks again, if there is still something to run
+    queue_delay_s: float = 0
+    runners: list[Runner] = field(default_factory=list)
+    pids: list[int] = field(default_factory=list)
+    _quickest_s: float = math.inf
+    _quickest_before_s: float = math.inf
+    _batches: int = 0
+
+    def observe(self, rows: int, seconds: float) -> None:
+        """Most of its batches include a wait for the device, so only the quickest shows what it needs itself."""
+        self._batches += 1
+        if not self._batches % _RECENT_BATCHES:
+            self._quickest_before_s, self._quickest_s = self._quickest_s, math.inf
+        self._quickest_s = min(self._quickest_s, seconds)
+
+    @property
+    def bearable_s(self) -> float:
+        """How long another model's batch may keep it waiting."""
+        if not (target_s := self.rank[1]):
+            return SLICE_S
+        own_s = min(self._quickest_s, self._quickest_before_s) if self._batches else 0
+        return max(0, _TARGET_SHARE * target_s - self.queue_delay_s - own_s)
+
+
+class Turns:
+    def __init__(self, one_at_a_time: bool, enabled: bool = True) -> None:
+        """Batches on a GPU add up to one wait; those on CPU cores run side by side."""
+        self.ranked = False  # live batches must ask too
+        self.held: dict[Seat, tuple[Rank, float]] = {}  # and since when, the earliest first
+        self.seats: list[Seat] = []
+        self.yielding: set[Level] = set()  # whose processes run at a lower priority
+        self._one_at_a_time = one_at_a_time
+        self._enabled = enabled
+        self._not_yet_back: set[Seat] = set()
+
+    def add(self, seat: Seat) -> None:
+        self.seats.append(seat)
+        self._compare_ranks()
+
+    def remove(self, seat: Seat) -> None:
+        self.seats.remove(seat)
+        self.held.pop(seat, None)
+        self._compare_ranks()
+
+    def most_rows(self, seat: Seat, background: bool, rows: int, now: float) -> int:
+        """How many of these rows one batch may hold."""
+        above = self._above(seat, _BACKGROUND if background else seat.rank, now)
+        return seat.times.rows_within(min(other.bearable_s for other in above), rows) if above else rows
+
+    def ask(self, seat: Seat, background: bool, rows: int, now: float) -> float:
+        """0 says to start. Else the seat is held, and should ask again after this many seconds at the latest."""
+        rank = _BACKGROUND if background else seat.rank
+        self._not_yet_back.discard(seat)
+        above, length_s = self._above(seat, rank, now), seat.times.seconds_for(rows) or 0
+        if above and length_s > _HARMLESS_SHARE * min(other.bearable_s for other in above):
+            _, since = self.held.get(seat, (rank, now))
+            if (left_s := since + PATIENCE_IN_BATCHES * length_s - now) > 0 and self._blocked(seat, rank, since, above):
+                self.held[seat] = rank, since
+                return left_s
+        self.held.pop(seat, None)
+        return 0
+
+    def retry_held(self) -> None:
+        """Call this when a batch has ended. A seat that does not ask again has nothing left to run."""
+        for seat in sorted(self.held, key=self.held.__getitem__):
+            self._not_yet_back = {seat}
+            seat.retry()
+            if self._not_yet_back:
+                self.held.pop(seat, None)
+
+    def _compare_ranks(self) -> None:
+        self.ranked = self._enabled and len({seat.rank for seat in self.seats}) > 1
+
+    def _above(self, seat: Seat, rank: Rank, now: float) -> list[Seat]:
+        """A model's own live and background requests are its scheduler's to order."""
+        return [
+            other
+            for other in (self.seats if self._enabled else ())
+            if other.rank < rank
+            and other.model != seat.model
+            and any(now - runner.live_at < IN_USE_S for runner in other.runners)
+        ]
+
+    def _blocked(self, seat: Seat, rank: Rank, since: float, above: list[Seat]) -> bool:
+        if any(runner.occupies and not runner.background for other in above for runner in other.runners):
+            return True
+        if not self._one_at_a_time:
+            return False
+        return any(runner.occupies for other in self.seats for runner in other.runners) or any(
+            place < (rank, since) for other, place in self.held.items() if other is not seat
+        )

@@ -1,0 +1,235 @@
+"""The worker's end of the line to one instance, which runs one batch at a time."""
+
+import asyncio
+import contextlib
+import itertools
+import json
+import logging
+import math
+import socket
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Protocol, cast
+
+import msgspec
+
+from inferbus.bus.base import Delivery
+from inferbus.protocol.context import tenant_in
+from inferbus.protocol.segments import Segment
+from inferbus.protocol.tensors import Tensor
+from inferbus.system.errors import Code, InferError, LoadError
+from inferbus.transfer.pool import SHARE_FROM_BYTES, Pool
+from inferbus_workers.devices.scheduler import Turns
+from inferbus_workers.instance import frames
+from inferbus_workers.instance.frames import Failure, Respond, Results, Scope, Task
+
+log = logging.getLogger(__name__)
+
+OnDone = Callable[[Results, bool], None]  # and whether the process died
+
+
+class RanOutOfMemory(LoadError):
+    def __init__(self, problem: str, gpu: int | None) -> None:
+        super().__init__(problem)
+        self.gpu = gpu
+
+
+class OpenRequest(Protocol):
+    delivery: Delivery
+    arrived_ns: int
+    calls: dict[int, Callable[[], None]] | None  # for each call that is made for it: what to do if it is cancelled
+
+
+class Lane(asyncio.Protocol):
+    def __init__(
+        self,
+        pool: Pool,
+        on_question: Callable[["Lane", frames.Question], None],
+        fd_socket: socket.socket,
+        on_lost: Callable[[], None],
+    ) -> None:
+        self.streams: dict[int, Callable[[Respond], None]] = {}  # by task, until each has had its final response
+        self.requests: dict[int, OpenRequest] = {}  # by task: those that run or stream
+        self.at_end: dict[object, Callable[[], None]] = {}  # undoes what the instance has asked for
+        self.grants: dict[int, Callable[[int], None]] = {}  # for the streams that the instance reads
+        self.model = ""
+        self.calls_models = False
+        self.runs_once = False  # its model has side effects
+        self.gpu: int | None = None  # as the worker counts them
+        self.turns = Turns(one_at_a_time=False)  # its device's, once it serves
+        self.observers: list[Callable[[int, float], None]] = []  # of the rows and seconds of each batch that succeeds
+        self.on_fatal: Callable[[str], None] = lambda _why: None
+        self.occupies = False  # its device, which it does not while it waits for another model
+        self.partners: Sequence[Lane] = ()  # the other lanes of a process that has one more of them than instances
+        self._waited = False
+        self.live_at = -math.inf
+        self._rows = 0
+        self.background = False  # of the batch that it runs
+        self._active_at = 0.0
+        self._stalls = 0
+        self._told_crowded = False
+        self._pool = pool
+        self._on_question = on_question
+        self._leases = itertools.count()
+        self._fd_socket = fd_socket
+        self._on_lost = on_lost
+        self._loop = asyncio.get_running_loop()
+        self._transport: asyncio.Transport | None = None
+        self._buffer = bytearray()
+        self._answer: asyncio.Future[Any] | None = None
+        self._inputs: list[Segment] = []  # held until the instance has done with them
+        self._on_done: OnDone | None = None
+
+    @property
+    def would_wait(self) -> bool:
+        """A batch sent now would be one more than there are instances. On a GPU it is copied, and then waits."""
+        return bool(self.partners) and all(other.occupies for other in self.partners)
+
+    async def load(self, argument: object) -> Any:
+        """Take one step of loading. Raises `LoadError`."""
+        self._answer = self._loop.create_future()
+        self.send(frames.Load(json.dumps(argument)))
+        return json.loads(await self._answer)
+
+    def execute(self, tasks: list[Task], on_done: OnDone) -> None:
+        self._on_done, self._active_at, self._told_crowded = on_done, time.monotonic(), False
+        self._rows = tasks[0].rows if len(tasks) == 1 else sum(task.rows for task in tasks)
+        self.occupies, self._waited = True, self.would_wait if self.partners else False
+        if not self.background:
+            self.live_at = self._active_at
+        try:
+            sent = tasks.copy()
+            for index, task in enumerate(tasks):
+                for tensor in task.inputs:
+                    if len(tensor.data) >= SHARE_FROM_BYTES:
+                        sent[index] = self._shared(task)
+                        break
+            self.send(frames.Execute(sent), self._inputs)
+        except Exception as error:  # whatever it is, the batch must not wait for an answer that cannot come
+            known = error if isinstance(error, InferError) else InferError(Code.INTERNAL, f"cannot send: {error!r}")
+            self._loop.call_soon(self._finish, Results([], failure=Failure.of(known, Scope.SERVER)), False)
+
+    def silent_s(self) -> float:
+        """How long the running batch has gone without a sign of progress."""
+        return time.monotonic() - self._active_at if self._on_done and not self._stalls else 0
+
+    def say_crowded(self) -> None:
+        if self._on_done is not None and not self._told_crowded:
+            self._told_crowded = True
+            self.send(frames.Crowded())
+
+    def give(self, answer: frames.Answer) -> None:
+        """Send an answer whose memory the model may keep for ever, and so never releases."""
+        segments: list[Segment] = []
+        with contextlib.suppress(InferError):  # with no memory to share, they go by value
+            answer.outputs = [frames.by_reference(tensor, self._pool, None, segments) for tensor in answer.outputs]
+        self.send(answer, segments)
+
+    def send(self, frame: frames.Frame, segments: Sequence[Segment] = ()) -> None:
+        if self._transport is not None and not self._transport.is_closing():
+            try:
+                self._transport.write(frames.pack_frame(frame, segments, self._fd_socket))
+            except OSError as error:
+                self._break(error)
+
+    def end(self, reason: str) -> None:
+        """The process has gone; fail whatever was waiting for it."""
+        transport, self._transport = self._transport, None
+        if transport is not None:
+            transport.abort()
+        self._fd_socket.close()
+        if self._answer is not None and not self._answer.done():
+            self._answer.set_exception(LoadError(reason))
+        self._finish(Results([], failure=Failure(Code.INTERNAL, reason, Scope.SERVER)), crashed=True)
+        while self.streams:
+            number, respond = self.streams.popitem()
+            respond(Respond(number, Failure(Code.INTERNAL, reason, Scope.SERVER), final=True))
+        while self.at_end:
+            self.at_end.popitem()[1]()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._on_lost()
+
+    def data_received(self, data: bytes) -> None:
+        self._buffer += data
+        try:
+            for frame, fds in frames.split_frames(self._buffer, self._fd_socket):
+                self._receive(frame, self._segments(fds) if fds else ())
+        except OSError as error:
+            self._break(error)
+
+    def _shared(self, task: Task) -> Task:
+        tenant = tenant_in(task.parameters)
+        inputs = [frames.by_reference(tensor, self._pool, tenant, self._inputs) for tensor in task.inputs]
+        return msgspec.structs.replace(task, inputs=inputs)
+
+    def _segments(self, fds: list[int]) -> list[Segment]:
+        return [Segment.received(fd, partial(self._release, next(self._leases))) for fd in fds]
+
+    def _receive(self, frame: frames.Frame, segments: Sequence[Segment]) -> None:
+        if isinstance(frame, Results):
+            for index in frame.released:
+                self._inputs[index].readers.release()
+            if segments:
+                for result in itertools.chain(frame.results, *(frame.apart or {}).values()):
+                    _resolve(result, segments)
+            if frame.failure is None and not self._waited:
+                spent = frame.compute
+                for observe in self.observers:
+                    observe(self._rows, (spent.input_ns + spent.infer_ns + spent.output_ns) / 1e9)
+            self._finish(frame, crashed=False)
+        elif isinstance(frame, Respond):
+            self._active_at = time.monotonic()
+            _resolve(frame.result, segments)
+            self._leave_device()  # a stream may last for minutes, and would hold the others back that long
+            if respond := self.streams.pop(frame.number, None) if frame.final else self.streams.get(frame.number):
+                respond(frame)
+        elif isinstance(frame, frames.Stalled):
+            self._stalls, self._active_at = self._stalls + (1 if frame.waits else -1), time.monotonic()
+        elif isinstance(frame, frames.Credit):
+            self.grants.get(frame.number, lambda _: None)(frame.taken)
+        elif isinstance(frame, frames.Question):
+            if isinstance(frame, frames.Infer):
+                self.calls_models = True
+                _resolve(frame.request.inputs, segments)
+                self._leave_device()
+            self._on_question(self, frame)
+        elif isinstance(frame, frames.Fatal):
+            self.on_fatal(f"was ended after a fatal CUDA error ({frame.reason})")
+        elif isinstance(frame, frames.Loaded) and self._answer is not None and not self._answer.done():
+            if frame.out_of_memory:
+                self._answer.set_exception(RanOutOfMemory(frame.problem, self.gpu))
+            elif frame.problem:
+                self._answer.set_exception(LoadError(frame.problem))
+            else:
+                self.calls_models |= frame.calls_models
+                self._answer.set_result(frame.json)
+
+    def _finish(self, results: Results, crashed: bool) -> None:
+        on_done, self._on_done, self._inputs = self._on_done, None, []
+        if on_done is not None:
+            self._leave_device()
+            on_done(results, crashed)
+
+    def _leave_device(self) -> None:
+        self.occupies = False
+        if self.turns.held:  # not at once, since this model may have another batch
+            self._loop.call_soon(self.turns.retry_held)
+
+    def _release(self, number: int, unread: bool) -> None:
+        with contextlib.suppress(RuntimeError):  # a lease may end at any moment, even after the loop has closed
+            self._loop.call_soon_threadsafe(self.send, frames.Release(number, unread))
+
+    def _break(self, error: OSError) -> None:
+        log.error("the line to a model's process failed: %s", error)
+        if self._transport is not None:
+            self._transport.abort()
+
+
+def _resolve(result: list[Tensor] | Failure | None, segments: Sequence[Segment]) -> None:
+    if isinstance(result, list):
+        frames.resolve_references(result, segments)

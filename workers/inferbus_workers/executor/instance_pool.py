@@ -1,0 +1,217 @@
+"""All the instances of one model version. It starts them, replaces any that die, and adds more where it may."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine
+from functools import partial
+from typing import Any
+
+from inferbus.config.as_json import config_from_json, config_to_json
+from inferbus.config.rules import check_config, fill_defaults
+from inferbus.protocol.protos import Message
+from inferbus.system import tasks
+from inferbus.system.errors import LoadError
+from inferbus_workers.executor.device_placement import Footprint
+from inferbus_workers.executor.instance_handle import Lane, RanOutOfMemory
+from inferbus_workers.executor.plan import ProcessPlan
+from inferbus_workers.executor.process import FINALIZE_S, InstanceProcess
+from inferbus_workers.executor.roster import Roster
+from inferbus_workers.executor.shared_process import Guest
+from inferbus_workers.executor.warmup import Sample, read_samples
+from inferbus_workers.executor.worker_context import Facilities
+from inferbus_workers.instance.frames import Frame
+from inferbus_workers.parameters.padding import read_padding
+from inferbus_workers.parameters.safety import hang_timeout_s
+from inferbus_workers.repository.folders import ModelSource
+
+log = logging.getLogger(__name__)
+
+FIRST_BACK_OFF_S = 0.1
+MAX_BACK_OFF_S = 30.0
+
+
+class InstanceGroup(Roster):
+    def __init__(self, source: ModelSource, facilities: Facilities) -> None:
+        self.on_restart: Callable[[], None] = lambda: None
+        self.on_lost: Callable[[Lane, str], None] = lambda _lane, _reason: None
+        with source.blamed():
+            self.footprint = Footprint(source, facilities.devices, facilities.cores)
+            hung_after_s = hang_timeout_s(source.config, facilities.hang_timeout_s)
+        self.config = self.footprint.config
+        super().__init__(self.config, facilities, hung_after_s)
+        self.plans: list[ProcessPlan] = []  # of the processes that it should have
+        self.count = 0
+        self.shares_process = False
+        self._back_off_s = 0.0
+        self._source = source
+        self._samples: list[Sample] = []
+        self._processes: set[InstanceProcess] = set()
+        self._tasks = tasks.Pending()
+        self._last_trouble = ""
+
+    @property
+    def trouble(self) -> str:
+        return "" if self._serving else f"restarting: {self._last_trouble}"
+
+    @property
+    def pids(self) -> list[int]:
+        return [pid for process in self._processes for pid in process.own_pids]
+
+    async def start(self) -> None:
+        """Load every instance, or raise `LoadError` and leave none."""
+        while True:
+            try:
+                async with self._load_limit():
+                    await self._start_all()
+                return
+            except BaseException as raised:
+                await self.stop()
+                error = raised.exceptions[0] if isinstance(raised, ExceptionGroup) else raised
+                if not isinstance(error, RanOutOfMemory) or error.gpu is None:
+                    raise error from None
+            await self.footprint.ran_out(self._facilities.devices.gpus[error.gpu], str(error))
+
+    async def stop(self) -> None:
+        serving, self._serving = self._serving, {}
+        busy = {process for process in serving if any(lane not in self.idle for lane in process.lanes)}
+        self.idle.clear()
+        self.seating.leave()
+        try:
+            await tasks.cancel(*self._tasks)
+            patience = {p: FINALIZE_S if p in serving and p not in busy else 0 for p in self._processes}
+            await asyncio.gather(*(process.stop(patience_s) for process, patience_s in patience.items()))
+        finally:
+            self.footprint.release()
+
+    def tell(self, frame: Frame) -> None:
+        for process in self._processes:
+            for lane in process.lanes[:1]:
+                lane.send(frame)
+
+    def keep_running(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        """Until it ends, or the group stops."""
+        self._tasks.spawn(coroutine)
+
+    async def add(self, plan: ProcessPlan) -> None:
+        """Raises `LoadError` or `OSError`."""
+        try:
+            await self._start_process(plan)
+        except BaseException:
+            self.footprint.release_added(plan)
+            raise
+        self.footprint.follow(self._processes)
+        self.footprint.added(plan)
+        self._follow([*self.plans, plan])
+
+    async def remove(self, plan: ProcessPlan) -> bool:
+        """End a process, unless it is in use."""
+        process = next((each for each in self._serving if each.plan is plan), None)
+        if process is None or any(lane not in self.idle or lane.streams for lane in process.lanes):
+            return False
+        del self._serving[process]
+        self._withdraw(process)
+        self._follow([other for other in self.plans if other is not plan])
+        await process.stop(FINALIZE_S)
+        self.footprint.release_added(plan)
+        return True
+
+    def _follow(self, plans: list[ProcessPlan]) -> None:
+        self.plans, self.count = plans, sum(plan.spec.lanes for plan in plans)
+        self.shares_process = any(plan.spec.lanes > 1 for plan in plans)
+
+    async def _start_all(self) -> None:
+        self._follow(await self.footprint.claim())
+        self.seating.spans_devices = len({plan.device for plan in self.plans}) > 1 or self.footprint.may_add_cpu
+        completes, (plan, *others) = self._facilities.completes_configs, self.plans
+        with self._source.blamed():
+            for each in self.plans:
+                self._needs_of(each)
+        first = self._new_process(plan)
+        completed = await first.open(completes)
+        with self._source.blamed():
+            self._adopt(config_from_json(completed) if completes else self.footprint.config)
+        async with asyncio.TaskGroup() as starting:
+            starting.create_task(self._start_opened(first))
+            for other in others:
+                starting.create_task(self._start_process(other))
+        self.footprint.follow(self._processes)
+        self.footprint.loaded()
+
+    @contextlib.asynccontextmanager
+    async def _load_limit(self) -> AsyncIterator[None]:
+        limit_s = self._facilities.load_timeout_s
+        try:
+            async with asyncio.timeout(limit_s or None) as limit:
+                yield
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            raise LoadError(
+                f"version {self._source.version} did not load and warm up within {limit_s:g} s; "
+                "if it is slow and not hung, raise --load-timeout-secs"
+            ) from None
+
+    def _adopt(self, config: Message) -> None:
+        fill_defaults(config)
+        check_config(config)
+        read_padding(config_to_json(config))
+        self.config, self._samples = config, read_samples(config, self._source.folder)
+
+    def _new_process(self, plan: ProcessPlan) -> InstanceProcess:
+        new_lane = partial(Lane, self._facilities.pool, self._facilities.services.handle)
+        if plan.process_group:
+            process: InstanceProcess = Guest(plan, new_lane, self._exited, self._facilities.hosts)
+        else:
+            process = InstanceProcess(plan, new_lane, self._exited)
+        self._processes.add(process)
+        return process
+
+    async def _start_process(self, plan: ProcessPlan) -> None:
+        process = self._new_process(plan)
+        try:
+            async with self._load_limit():
+                await process.open()
+                await self._start_opened(process)
+        except BaseException:
+            await process.stop(0)
+            raise
+
+    async def _start_opened(self, process: InstanceProcess) -> None:
+        await process.start(self.config, self._samples)
+        if process not in self._processes:
+            raise LoadError(self._last_trouble)
+        self._enlist(process)
+
+    def _exited(self, process: InstanceProcess, reason: str) -> None:
+        self._processes.discard(process)
+        self._last_trouble = reason
+        if (since := self._serving.pop(process, None)) is None:
+            return
+        log.error("%s; starting another", reason)
+        self.on_restart()
+        # One that a request killed comes back at once, or bad requests could keep a model down for everyone.
+        by_itself = all(lane in self.idle for lane in process.lanes) and time.monotonic() - since < MAX_BACK_OFF_S
+        self._back_off_s = min(max(2 * self._back_off_s, FIRST_BACK_OFF_S), MAX_BACK_OFF_S) if by_itself else 0
+        self._withdraw(process)
+        for lane in process.lanes:
+            self.on_lost(lane, reason)
+        self._facilities.on_state_change()
+        self.keep_running(self._restart(process.plan, lived_s=time.monotonic() - since))
+
+    async def _restart(self, plan: ProcessPlan, lived_s: float) -> None:
+        back_off_s = FIRST_BACK_OFF_S
+        await asyncio.sleep(max(back_off_s, self._back_off_s) - lived_s)
+        while True:
+            try:
+                await self._start_process(plan)
+                break
+            except (LoadError, OSError) as error:
+                self._last_trouble = str(error)
+                log.error("cannot restart %s: %s", plan.spec.instance_name, error)
+                self._facilities.on_state_change()
+                await asyncio.sleep(back_off_s := min(back_off_s * 2, MAX_BACK_OFF_S))
+        self.footprint.follow(self._processes)
+        self._facilities.on_state_change()
+        self.on_idle()

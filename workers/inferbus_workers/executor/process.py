@@ -1,0 +1,102 @@
+"""Starts, watches and ends one instance process."""
+
+import asyncio
+import dataclasses
+import socket
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from inferbus.config.as_json import config_to_json
+from inferbus.protocol.protos import Message
+from inferbus.system.errors import quoted
+from inferbus_workers.devices.choice import VISIBLE
+from inferbus_workers.environments.choice import interpreter_for
+from inferbus_workers.environments.interpreter import Interpreter
+from inferbus_workers.environments.variables import variables_for
+from inferbus_workers.executor.child import Child
+from inferbus_workers.executor.instance_handle import Lane
+from inferbus_workers.executor.plan import ProcessPlan
+from inferbus_workers.executor.warmup import Sample, warm_up
+from inferbus_workers.instance.frames import Stop
+
+FINALIZE_S = 10
+_LAST_WORDS_S = 0.5  # for a process that has closed its lines to show how it ended
+
+
+NewLane = Callable[[socket.socket, Callable[[], None]], Lane]
+OnExit = Callable[["InstanceProcess", str], None]
+
+
+class InstanceProcess:
+    def __init__(self, plan: ProcessPlan, new_lane: NewLane, on_exit: OnExit) -> None:
+        self.plan = plan
+        self.lanes: list[Lane] = []
+        self._new_lane = new_lane
+        self._on_exit = on_exit
+        self._child: Child | None = None
+
+    @property
+    def own_pids(self) -> list[int]:
+        """None where it runs other models too."""
+        return [self._child.pid] if self._child else []
+
+    async def open(self, completes_config: bool = False) -> dict[str, Any]:
+        """Start the process and read the model's files. Gives the config as the backend completes it."""
+        spec, visible = dataclasses.replace(self.plan.spec, completes_config=completes_config), self.plan.visible_gpus
+        interpreter = await interpreter_for(spec, variables_for(spec) | ({} if visible is None else {VISIBLE: visible}))
+        loop = asyncio.get_running_loop()
+        lines = [(socket.socketpair(), socket.socketpair(type=socket.SOCK_SEQPACKET)) for _ in range(spec.lanes)]
+        theirs = [pair[1] for line in lines for pair in line]
+        try:
+            for (frames, _), (fds, _) in lines:
+                fds.setblocking(False)
+                self.lanes.append(lane := self._new_lane(fds, self._lost_line))
+                lane.model = spec.name
+                lane.on_fatal, lane.gpu = self.kill, self.plan.device.index if self.plan.device else None
+                await loop.create_unix_connection(lambda lane=lane: lane, sock=frames)  # type: ignore[misc]
+            for lane in self.lanes if spec.spare_lanes else ():
+                lane.partners = [other for other in self.lanes if other is not lane]
+            self._launch(interpreter, [end.fileno() for end in theirs])
+        finally:
+            for end in theirs:
+                end.close()
+        config: dict[str, Any] = await self.lanes[0].load(dataclasses.asdict(spec))
+        return config
+
+    async def start(self, config: Message, samples: Sequence[Sample]) -> None:
+        await self.lanes[0].load(config_to_json(config))
+        for lane in self.lanes:
+            for sample in samples:
+                await warm_up(lane, config, sample)
+
+    async def stop(self, patience_s: float) -> None:
+        if self._child is None:
+            self._end("it was never started")
+            return
+        for lane in self.lanes:
+            lane.send(Stop())
+        await self._wait_until_gone(self._child, patience_s)
+
+    def kill(self, why: str = "") -> None:
+        if self._child is not None:
+            self._child.kill(why)
+
+    def exited(self, ending: str) -> None:
+        self._end(f"the process of model {quoted(self.plan.spec.name)} {ending}; see the server's log")
+
+    def _launch(self, interpreter: Interpreter, fds: list[int]) -> None:
+        name = self.plan.spec.instance_name
+        self._child = Child(interpreter, "inferbus_workers.instance.main", name, fds, self.exited)
+
+    async def _wait_until_gone(self, child: Child, patience_s: float) -> None:
+        await asyncio.wait([child.watcher], timeout=patience_s)
+        child.kill()
+        await asyncio.wait([child.watcher])
+
+    def _end(self, reason: str) -> None:
+        self._on_exit(self, reason)
+        for lane in self.lanes:
+            lane.end(reason)
+
+    def _lost_line(self) -> None:
+        asyncio.get_running_loop().call_later(_LAST_WORDS_S, self.kill)

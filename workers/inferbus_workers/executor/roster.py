@@ -1,0 +1,82 @@
+"""Which of a model version's instances may take a batch. It lends them out, and ends any that hangs in one."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from inferbus.protocol.protos import Message
+from inferbus_workers.devices.batch_times import BatchTimes
+from inferbus_workers.executor.device_priority import Seating
+from inferbus_workers.executor.instance_handle import Lane
+from inferbus_workers.executor.plan import ProcessPlan
+from inferbus_workers.executor.process import InstanceProcess
+from inferbus_workers.executor.rate_limiter import Need
+from inferbus_workers.executor.worker_context import Facilities
+from inferbus_workers.parameters.safety import HANG_TIMEOUT
+
+HANG_CHECK_S = 0.5
+
+
+class Roster:
+    def __init__(self, config: Message, facilities: Facilities, hang_timeout_s: float) -> None:
+        self.idle: list[Lane] = []
+        self.batch_times = BatchTimes()
+        self.on_idle: Callable[[], None] = lambda: None  # when an instance may run; a batch has its own callback
+        self.seating = Seating(config, facilities.devices, self.batch_times, lambda: self.on_idle())
+        self._facilities = facilities
+        self._hang_timeout_s = hang_timeout_s
+        self._hang_check: asyncio.TimerHandle | None = None
+        self._lane_needs: dict[Lane, Need] = {}
+        self._serving: dict[InstanceProcess, float] = {}  # since when
+
+    @property
+    def lanes(self) -> list[Lane]:
+        return [lane for process in self._serving for lane in process.lanes]
+
+    def reserve(self, lane: Lane, rows: int = 1, background: bool = False) -> bool:
+        """Take an idle instance for a batch. If it is not its turn, `on_idle` tells when to ask again."""
+        if (background or lane.turns.ranked) and not self.seating.may_start(lane, background, rows):
+            return False
+        need, limiter = self._lane_needs.get(lane), self._facilities.rate_limiter
+        if need and limiter and not limiter.acquire(need, self.on_idle):
+            return False
+        self.idle.remove(lane)
+        if self._hang_check is None and self._hang_timeout_s:
+            self._hang_check = asyncio.get_running_loop().call_later(HANG_CHECK_S, self._end_hung_processes)
+        return True
+
+    def give_back(self, lane: Lane, alive: bool) -> None:
+        if (need := self._lane_needs.get(lane)) and self._facilities.rate_limiter:
+            self._facilities.rate_limiter.release(need)
+        if alive:
+            self.idle.append(lane)
+        else:
+            self._lane_needs.pop(lane, None)
+
+    def _enlist(self, process: InstanceProcess) -> None:
+        self._serving[process] = time.monotonic()
+        needs = self._needs_of(process.plan)
+        self._lane_needs |= {lane: need for lane, need in zip(process.lanes, needs, strict=True) if need}
+        self.seating.add(process)
+        self.idle.extend(process.lanes)
+
+    def _withdraw(self, process: InstanceProcess) -> None:
+        for lane in set(process.lanes).intersection(self.idle):
+            self.idle.remove(lane)
+            self._lane_needs.pop(lane, None)
+        self.seating.remove(process)
+
+    def _needs_of(self, plan: ProcessPlan) -> list[Need | None]:
+        limiter, gpu = self._facilities.rate_limiter, plan.device.index if plan.device else None
+        instances = plan.instances + plan.instances[: plan.spec.spare_lanes]
+        return [limiter.need_of(instance.group, gpu) if limiter else None for instance in instances]
+
+    def _end_hung_processes(self) -> None:
+        for process in self._serving:
+            if any(lane.silent_s() > self._hang_timeout_s for lane in process.lanes):
+                limits = f"--hang-timeout-secs, or the parameter {HANG_TIMEOUT}"
+                process.kill(
+                    f"was ended as hung, after {self._hang_timeout_s:g} s in one batch (the limit is {limits})"
+                )
+        later = asyncio.get_running_loop().call_later
+        self._hang_check = later(HANG_CHECK_S, self._end_hung_processes) if len(self.idle) < len(self.lanes) else None

@@ -1,0 +1,41 @@
+"""Adds instances to a model while its queue is backed up, and ends them once they are spare."""
+
+import asyncio
+import itertools
+import logging
+import time
+from collections.abc import Callable
+
+from inferbus.system.errors import LoadError, quoted
+from inferbus_workers.executor.instance_pool import InstanceGroup
+from inferbus_workers.executor.scaling import Scaling
+
+log = logging.getLogger(__name__)
+
+LOOK_EVERY_S = 0.1
+RETRY_AFTER_S = 10.0  # once an instance could not be added
+
+
+async def follow_queue(group: InstanceGroup, waiting: Callable[[], int], on_change: Callable[[], None]) -> None:
+    footprint, fixed, model = group.footprint, len(group.plans), group.config.name
+    scaling = Scaling(group.count, footprint.planner.most_instances, footprint.parameters.shrink_after_s)
+    names, retry_at = (f"{model}_added_{number}" for number in itertools.count()), 0.0
+    while True:
+        await asyncio.sleep(LOOK_EVERY_S)
+        before, now = group.count, time.monotonic()
+        step = scaling.step(now, before, len(group.lanes) - len(group.idle), waiting())
+        if step > 0 and now >= retry_at:
+            try:
+                if (plan := footprint.claim_another(next(names), group.plans)) is None:
+                    raise LoadError("its GPUs have too little memory left")
+                await group.add(plan)
+            except (LoadError, OSError) as error:
+                log.warning("cannot add an instance to model %s: %s", quoted(model), error)
+                retry_at = time.monotonic() + RETRY_AFTER_S
+        for plan in reversed(group.plans[fixed:]) if step < 0 else ():
+            if await group.remove(plan):
+                break
+        if group.count != before:
+            log.info("model %s now has %d instances", quoted(model), group.count)
+            on_change()
+            group.on_idle()

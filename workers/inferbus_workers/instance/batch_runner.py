@@ -1,0 +1,196 @@
+"""Runs one batch in an instance process: from frames to arrays, through the backend, and back."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+from inferbus.protocol.arrays import Array, from_array, to_array
+from inferbus.protocol.context import tenant_in
+from inferbus.protocol.messages import Compute
+from inferbus.protocol.segments import Segment
+from inferbus.protocol.tensors import Tensor
+from inferbus.system.errors import Code, InferError, sendable
+from inferbus.transfer.pool import Pool
+from inferbus_workers.backends.base import (
+    Arrays,
+    Backend,
+    BatchError,
+    Config,
+    DeviceLost,
+    Item,
+    Later,
+    ModelSpec,
+    WithParameters,
+    describe_exception,
+)
+from inferbus_workers.instance import bundles
+from inferbus_workers.instance.frames import Failure, Fatal, Results, Scope, Task, resolve_references, to_tensors
+from inferbus_workers.instance.padded import PaddedBackend
+from inferbus_workers.instance.splitting import SplittingBackend, may_use_gpu
+from inferbus_workers.instance.stream import ResponseStream
+from inferbus_workers.instance.worker_channel import Line
+from inferbus_workers.parameters.padding import read_padding
+from inferbus_workers.parameters.safety import runs_at_most_once
+
+Answer = Arrays | InferError | Later
+
+
+class Executor:
+    def __init__(self, backend: Backend, spec: ModelSpec, config: Config, pool: Pool, line: Line) -> None:
+        self.spec = spec
+        self.pool = pool
+        self.line = line
+        padding = read_padding(config)
+        self._execute = PaddedBackend(backend, padding).execute if padding else backend.execute
+        self._decoupled = config.get("model_transaction_policy", {}).get("decoupled", False)
+        self._paced = "sequence_batching" not in config  # there one waiting stream would hold up every slot
+        if may_use_gpu(spec):
+            runs_once = self._decoupled or "sequence_batching" in config or runs_at_most_once(config)
+            self._execute = SplittingBackend(spec.name, self._execute, may_rerun=not runs_once).execute
+
+    def run(self, tasks: list[Task], fds: list[int]) -> None:
+        released = _map_inputs(tasks, fds) if fds else ()
+        outputs: list[Segment] = []
+        try:
+            results = self._run(tasks, outputs)
+        except DeviceLost as error:
+            describe_exception(error, self.spec)
+            self.line.send(Fatal(sendable(str(error))))
+            return
+        tasks.clear()
+        results.released = tuple(released)  # not the inputs that the model has kept
+        self.line.send(results, outputs)
+
+    def encode(self, task: Task, answer: Arrays | InferError, lent: list[Segment]) -> list[Tensor] | Failure:
+        if isinstance(answer, InferError):
+            return Failure.of(answer)
+        try:
+            return to_tensors(task.outputs, answer, self.pool, tenant_in(task.parameters), lent)
+        except InferError as error:
+            code = error.code if error.code is Code.UNAVAILABLE else Code.INTERNAL  # never the caller's mistake
+            return Failure(code, error.message)
+
+    def _run(self, tasks: list[Task], lent: list[Segment]) -> Results:
+        began_ns, done = time.monotonic_ns(), Results([[]] * len(tasks))
+        items, places = self._decode(tasks, done)
+        decoded_ns = time.monotonic_ns()
+        try:
+            answers = self._execute(items) if items else ()
+            executed_ns = time.monotonic_ns()
+            if len(answers) != len(items):
+                raise ValueError(f"the backend gave {len(answers)} answers to {len(items)} requests")
+            for index, first in places.items():
+                task, answer = tasks[index], answers[first]
+                if task.members:
+                    self._note_bundle(done, index, task, answers[first : first + len(task.members)], lent)
+                elif type(answer) is dict and not self._decoupled:
+                    done.results[index] = self.encode(task, answer, lent)
+                else:
+                    self._note_unusual(done, index, task, items[first], answer, lent)
+        except DeviceLost:
+            raise
+        except Exception as error:
+            return self._failed(items, error)
+        done.compute = Compute(decoded_ns - began_ns, executed_ns - decoded_ns, time.monotonic_ns() - executed_ns)
+        return done
+
+    def _decode(self, tasks: list[Task], done: Results) -> tuple[list[Item], dict[int, int]]:
+        """Also give where each sound task's items begin, by its index."""
+        items: list[Item] = []
+        places, stream, is_cancelled = {}, None, self.line.is_cancelled
+        for index, task in enumerate(tasks):
+            first, cancelled = len(items), partial(is_cancelled, task.number)
+            if self._decoupled:
+                stream = ResponseStream(self.spec.name, self.line, self.encode, task, self._paced)
+            try:
+                if task.members:
+                    items += _items_of_bundle(task, task.members, cancelled)
+                else:
+                    arrays = {}
+                    for tensor in task.inputs:
+                        arrays[tensor.name] = to_array(tensor)
+                    items.append(
+                        Item(arrays, task.outputs, task.rows, task.id, task.parameters, cancelled, stream, task.number)
+                    )
+                places[index] = first
+            except InferError as error:
+                done.results[index] = Failure.of(error, Scope.SERVER)
+                if stream is not None:
+                    stream.send(error, final=True)
+        return items, places
+
+    def _note_unusual(
+        self, done: Results, index: int, task: Task, item: Item, answer: Answer, lent: list[Segment]
+    ) -> None:
+        if not isinstance(answer, Later):
+            done.results[index] = self.encode(task, answer, lent)
+        if type(answer) is WithParameters:
+            done.parameters = (done.parameters or {}) | {task.number: answer.parameters}
+        if isinstance(item.stream, ResponseStream):
+            item.stream.after_execute(answer)
+        if answer is Later.RESCHEDULED:
+            done.rescheduled += (index,)
+
+    def _note_bundle(self, done: Results, index: int, task: Task, answers: Sequence[Any], lent: list[Segment]) -> None:
+        if (tensors := _joined_answers(task.outputs, answers)) is not None:
+            done.results[index] = tensors
+        else:
+            each = [self.encode(task, answer, lent) for answer in answers]
+            done.apart = (done.apart or {}) | {task.number: each}
+
+    def _failed(self, items: list[Item], error: Exception) -> Results:
+        if isinstance(error, InferError):
+            error = BatchError(error.code, error.message)
+        else:
+            error = BatchError(Code.INTERNAL, describe_exception(error, self.spec))
+        for item in items:
+            if item.stream is not None and not item.stream.closed:
+                item.stream.send(error, final=True)
+        return Results([], failure=Failure.of(error))
+
+
+def _items_of_bundle(task: Task, members: list[str], cancelled: Callable[[], bool]) -> list[Item]:
+    rows = task.rows // len(members)
+    items = [
+        Item({}, task.outputs, rows, request_id, task.parameters, cancelled, None, task.number)
+        for request_id in members
+    ]
+    for tensor in task.inputs:
+        name = tensor.name
+        arrays: Iterable[Array]
+        if tensor.datatype == "BYTES":  # each by itself, so that one's lengths cannot reach into another's data
+            arrays = map(to_array, bundles.parted(tensor, len(members)))
+        else:
+            arrays = to_array(Tensor(name, tensor.datatype, (len(members), *tensor.shape), tensor.data))
+        for item, array in zip(items, arrays, strict=True):
+            item.inputs[name] = array
+    return items
+
+
+def _joined_answers(wanted: Sequence[str], answers: Sequence[Any]) -> list[Tensor] | None:
+    """None unless each has every output, and they are alike."""
+    tensors = []
+    for name in wanted:
+        try:
+            tensor = bundles.joined([from_array(name, answer[name]) for answer in answers])
+        except (KeyError, TypeError, InferError):  # an output is missing, an answer is an error, or it cannot be sent
+            return None
+        if tensor is None:
+            return None
+        tensors.append(tensor)
+    return tensors if wanted or all(isinstance(answer, dict) for answer in answers) else None
+
+
+def _map_inputs(tasks: list[Task], fds: list[int]) -> Sequence[int]:
+    """Give a list that each descriptor's index joins once nothing reads its memory."""
+    released: list[int] = []
+
+    def on_end(index: int, unread: bool) -> None:
+        if unread:
+            released.append(index)
+
+    segments = [Segment.received(fd, partial(on_end, index)) for index, fd in enumerate(fds)]
+    for task in tasks:
+        resolve_references(task.inputs, segments)
+    return released

@@ -1,0 +1,34 @@
+"""A process that models share. Its arguments: a name for `ps`, its parent's id, and the socket that models come by."""
+
+import gc
+import socket
+import threading
+
+from inferbus.transfer.pool import Pool
+from inferbus_workers.instance.main import fatal_unless_left, follow_worker, run_model
+from inferbus_workers.instance.worker_channel import Line
+
+
+def main() -> None:
+    (door_fd,) = follow_worker()
+    door, lines = socket.socket(fileno=door_fd), []
+    while True:
+        more, fds, _, _ = socket.recv_fds(door, 1, 2, socket.MSG_CMSG_CLOEXEC)
+        if not more:
+            return
+        lines.append(Line(*fds))
+        if more != b"+":
+            threading.Thread(target=_host, args=(lines,), daemon=True).start()
+            lines = []
+
+
+def _host(lines: list[Line]) -> None:
+    with fatal_unless_left():
+        run_model(lines, Pool(), alone=False)
+    gc.collect()  # the worker takes closed lines to mean that the model's memory is free
+    for line in lines:
+        line.close()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,235 @@
+"""Works through the parts of one model and owner, until none is left."""
+
+import contextlib
+import itertools
+from collections import deque
+from collections.abc import Callable
+
+from inferbus.bus.nats import jetstream
+from inferbus.caller import Caller
+from inferbus.description import Description, describe, describe_all, pins_of
+from inferbus.jobs.queue import GIVE_BACK, Taker
+from inferbus.jobs.records import Record
+from inferbus.jobs.rows import unpack_row
+from inferbus.jobs.store import JobStore
+from inferbus.jobs.subjects import owner_of, tenant_of
+from inferbus.mapping.mapper import Block, Mapper
+from inferbus.mapping.options import MapOptions
+from inferbus.mapping.rows import Row, RowResult, encode_row
+from inferbus.protocol.context import tenant_in
+from inferbus.protocol.messages import TENANT
+from inferbus.protocol.pins import Pins, ReplacedError
+from inferbus.system.errors import Code, InferError, invalid, quoted
+from inferbus_workers.jobs.claimed_part import Hand
+
+SUSPECT_AFTER = 3  # deliveries of a part. Its rows then run one at a time, each noted on disk before it starts
+MAX_TRIES = 3
+BLOCK_ROWS = 256  # encoded in one turn of the loop, which live requests share
+BLOCK_BYTES = 4 * 2**20
+TIMEOUT_S = 3600
+
+_LOST = InferError(Code.INTERNAL, f"{MAX_TRIES} workers began this row and were lost before answering; see their logs")
+
+
+class Shift:
+    def __init__(
+        self,
+        caller: Caller,
+        store: JobStore,
+        model: str,
+        owner: str,
+        serves: Callable[[str], bool],
+        anyone_has: Callable[[Pins], bool],
+    ) -> None:
+        self.interrupted = self.winding_down = False
+        self._caller = caller
+        self._store = store
+        self._link = store.shelf.link
+        self._model = model
+        self._owner = owner
+        self._serves = serves
+        self._anyone_has = anyone_has
+        self._taker = Taker(store.shelf, model, owner)
+        self._hands: dict[tuple[str, int], Hand] = {}
+        self._next: Hand | None = None
+        self._mapper: Mapper | None = None
+        self._replaced: dict[str, InferError] = {}  # by job
+
+    def holds(self, job_id: str) -> bool:
+        return any(held == job_id for held, _ in self._hands)
+
+    async def check_jobs(self) -> None:
+        """The notice of a cancellation may be lost, or come while a part is being taken. Raises `InferError`."""
+        for job_id in {job_id for job_id, _ in self._hands}:
+            if (await self._store.read(self._owner, job_id))[0].cancelled and self.holds(job_id):
+                self.interrupt()
+
+    def show_progress(self) -> None:
+        for hand in self._hands.values():
+            hand.claim.tell(self._link, jetstream.IN_PROGRESS)
+
+    def interrupt(self) -> None:
+        self.interrupted = self.winding_down = True
+        if self._mapper is not None:
+            self._mapper.stop()
+
+    async def run(self) -> None:
+        """Raises `InferError` if the rows must wait for something else."""
+        try:
+            await self._taker.open()
+            while not self.interrupted and (hand := self._next or await self._take()):
+                self._next = None
+                await self._begin(hand)
+        finally:
+            for hand in list(self._hands.values()):
+                with contextlib.suppress(InferError):
+                    await hand.save()
+                hand.claim.tell(self._link, GIVE_BACK)
+            self._hands.clear()
+            await self._taker.close()
+
+    async def _take(self) -> Hand | None:
+        while not self.winding_down and (claim := await self._taker.take()):
+            if held := self._hands.get(claim[:2]):  # queued twice, or offered again by a NATS that has restarted
+                if claim.duplicates(held.claim):
+                    claim.tell(self._link, jetstream.ACK)
+                else:
+                    held.claim = claim
+            elif hand := await Hand.of(self._store, self._owner, claim):
+                self._hands[claim[:2]] = hand
+                return hand
+        return None
+
+    async def _begin(self, hand: Hand) -> None:
+        try:
+            if known := self._replaced.get(hand.job.id):
+                await self._fail(hand, known)
+            else:
+                await self._score(hand)
+        except ReplacedError as refusal:
+            if hand.job.pins and self._anyone_has(hand.job.pins):
+                raise InferError(Code.UNAVAILABLE, "the workers that have their version are busy") from None
+            error = InferError(refusal.code, f"{refusal}; submit the rows again to score them with the new one")
+            for held in list(self._hands.values()):
+                if held is not self._next:
+                    self._replaced[held.job.id] = error
+                    await self._fail(held, error)
+
+    async def _score(self, hand: Hand) -> None:
+        try:
+            mapper = self._mapper = await self._open(hand.job)
+        except InferError as error:
+            is_named = hand.job.order.version is not None and not isinstance(error, ReplacedError)
+            lacks_version = error.code is Code.NOT_FOUND and is_named and self._serves(self._model)
+            if not (lacks_version or error.code is Code.INVALID_ARGUMENT):
+                raise
+            await self._fail(hand, error)  # no row of this job can run
+            return
+        try:
+            if not self.interrupted:
+                await (self._run_warily if _is_suspect(hand) else self._run_alike)(mapper, hand)
+        finally:
+            mapper.stop()
+
+    async def _pins_of(self, job: Record) -> Pins:
+        if job.pins is None:
+            model = await describe(self._caller, self._model, job.order.version, TIMEOUT_S)
+            serving = pins_of(await describe_all(self._caller, model, TIMEOUT_S))
+            job.pins = await self._store.pin(self._owner, job.id, serving)
+        return job.pins
+
+    async def _open(self, job: Record) -> Mapper:
+        order, parameters = job.order, job.order.parameters or {}
+        # A gateway stores the tenant's whole name, which may be too long for a subject.
+        if owner_of(tenant_in(parameters)) != self._owner:
+            parameters = parameters | {TENANT: tenant_of(self._owner)}
+        options = MapOptions(
+            ordered=False,
+            outputs=order.outputs,
+            version=order.version,
+            parameters=parameters,
+            timeout_s=TIMEOUT_S,
+            trace=job.trace,
+        )
+        mapper = await Mapper.open(self._caller, self._model, options, await self._pins_of(job))
+        if mapper.model.at_most_once:
+            raise invalid(f"model {quoted(self._model)} must not run a row twice, as a job may; use `inferbus batch`")
+        return mapper
+
+    async def _run_alike(self, mapper: Mapper, first: Hand) -> None:
+        """This part and those that follow that are sent alike, taken as the mapper has room for them."""
+        unsent = deque((first, *row) for row in first.unanswered())
+        sent: dict[int, tuple[Hand, int]] = {}
+        block, indexes, ended = Block(), itertools.count(), False
+        while sent or not ended:
+            results, room = await mapper.exchange(block, ended)
+            for result in results:
+                await self._note(*sent.pop(result.index), result)
+            if room and not (unsent or ended):
+                hand = await self._take()
+                if hand and not _is_suspect(hand) and await self._is_like(hand.job, first.job):
+                    unsent.extend((hand, *row) for row in hand.unanswered())
+                else:
+                    self._next, ended = hand, True
+            block, size = [], 0
+            while unsent and len(block) < min(room, BLOCK_ROWS) and size < BLOCK_BYTES:
+                hand, place, packed = unsent.popleft()
+                sent[index := next(indexes)], size = (hand, place), size + len(packed)
+                block.append(_encoded(mapper.model, index, packed))
+
+    async def _is_like(self, job: Record, first: Record) -> bool:
+        try:
+            return (job.order, job.trace) == (first.order, first.trace) and await self._pins_of(job) == first.pins
+        except InferError:  # it comes up again when the part begins by itself
+            return False
+
+    async def _run_warily(self, mapper: Mapper, hand: Hand) -> None:
+        for place, packed in hand.unanswered():
+            results = [RowResult(place, {}, _LOST)]
+            if hand.part.tries < MAX_TRIES:
+                try:
+                    await hand.count_try()
+                    if hand.revision is None:
+                        self._let_go(hand, GIVE_BACK)
+                        return
+                    results = await _result_of(mapper, _encoded(mapper.model, place, packed))
+                except InferError:  # a shutdown, an unload or a full disk: this worker is not lost
+                    hand.take_back_try()
+                    raise
+            await self._note(hand, place, results[0])
+
+    async def _fail(self, hand: Hand, error: InferError) -> None:
+        for place, _ in hand.unanswered():
+            await self._note(hand, place, RowResult(place, {}, error))
+
+    async def _note(self, hand: Hand, place: int, result: RowResult) -> None:
+        await hand.note(place, result)
+        if hand.part.done:
+            await hand.save()
+            if hand.revision is not None:
+                with contextlib.suppress(InferError):  # whoever next asks after the job does it
+                    await self._store.settle(self._owner, hand.claim.job_id)
+            # If another worker was first, it may have stored only some of the answers.
+            self._let_go(hand, GIVE_BACK if hand.revision is None else jetstream.ACK)
+
+    def _let_go(self, hand: Hand, verdict: bytes) -> None:
+        del self._hands[hand.claim[:2]]
+        hand.claim.tell(self._link, verdict)
+
+
+def _is_suspect(hand: Hand) -> bool:
+    return hand.claim.deliveries > SUSPECT_AFTER or bool(hand.part.tries)
+
+
+def _encoded(model: Description, index: int, packed: bytes) -> Row | RowResult:
+    try:
+        return encode_row(model, index, unpack_row(packed))
+    except InferError as error:
+        return RowResult(index, {}, error.with_traceback(None))
+    except (ValueError, TypeError, OverflowError, RecursionError, MemoryError) as error:
+        return RowResult(index, {}, invalid(f"the row does not fit model {quoted(model.name)}: {error!r}"))
+
+
+async def _result_of(mapper: Mapper, row: Row | RowResult) -> list[RowResult]:
+    results, _ = await mapper.exchange([row], ended=True)
+    return results

@@ -1,0 +1,103 @@
+"""Keeps a worker that missed a rollback, a push or an order from answering with what it still has loaded.
+
+A worker that is in touch serves on while it reloads, because the command waits for it. Nothing waits for one that was
+cut off, so it leaves each model that has changed to the others until it has caught up.
+"""
+
+import logging
+import math
+from collections.abc import Callable, Mapping
+
+from inferbus.bus.base import Bus
+from inferbus.registry.orders import MODEL_PREFIX
+from inferbus.registry.stamps import ABSENT_AFTER_S
+from inferbus.system import tasks
+from inferbus.system.errors import quoted
+from inferbus_workers.fleet.model import Model
+from inferbus_workers.fleet.view import View
+from inferbus_workers.loading.steps import Steps
+
+log = logging.getLogger(__name__)
+
+
+class Absence:
+    def __init__(
+        self,
+        models: Mapping[str, Model],
+        bus: Bus,
+        view: View,
+        steps: Steps,
+        wish_for: Callable[[str], object],
+        is_as_wished: Callable[[str], bool],
+    ) -> None:
+        """`wish_for` changes whenever a model's pushes or orders do."""
+        self._models, self._bus, self._view, self._steps = models, bus, view, steps
+        self._wish_for, self._is_as_wished = wish_for, is_as_wished
+        self._contact = view.registry.contact
+        self._in_doubt, self._read_at = False, math.inf
+        self._orders: object = None
+        self._wishes: dict[str, object] = {}
+        self._behind: set[str] = set()
+        self._resuming = tasks.Pending()
+
+    def look(self) -> bool:
+        """Says whether any model has left its queue, or may return to it."""
+        if self._in_doubt != self._contact.in_doubt:
+            self._in_doubt = self._contact.in_doubt
+            for model in self._models.values():
+                model.resize()
+        behind = (self._behind | self._newly_behind()) & self._models.keys()
+        behind = {name for name in behind if not self._has_caught_up(self._models[name])}
+        if behind == self._behind:
+            return False
+        for name in behind - self._behind:
+            log.warning("model %s changed while this worker was cut off; it waits until that has loaded", quoted(name))
+        self._behind = behind
+        for name, model in self._models.items():  # an ensemble may have cached its step's answers
+            if not behind.isdisjoint(self._steps.reachable_from(name)):
+                model.pause()
+            elif model.paused:
+                model.paused = False
+                self._resuming.spawn(self._resume(model))
+        return True
+
+    async def stop(self) -> None:
+        await tasks.cancel(*self._resuming)
+
+    async def _resume(self, model: Model) -> None:
+        await model.resume(self._bus)
+        self._steps.rewire()
+
+    def _newly_behind(self) -> set[str]:
+        is_late, changed = False, set[str]()
+        if (orders := self._view.registry.catalog.orders) is not self._orders:
+            before, self._wishes = self._wishes, {name: self._wish_for(name) for name in self._models}
+            is_late, self._orders = self._contact.is_late and self._orders is not None, orders
+            changed = {name for name, wish in self._wishes.items() if is_late and before.get(name) != wish}
+        has_returned, self._read_at = self._contact.read_at - self._read_at > ABSENT_AFTER_S, self._contact.read_at
+        if has_returned:
+            changed |= self._obeyed_elsewhere()
+        if not (is_late or has_returned or self._contact.is_absent):
+            return set()
+        models = (model for model in self._models.values() if model.versions or model.lock.locked())
+        return {model.name for model in models if model.name in changed or self._defies_rollout(model)}
+
+    def _obeyed_elsewhere(self) -> set[str]:
+        """This worker may have been cut off in the middle of such a load."""
+        catalog = self._view.registry.catalog
+        return {
+            name
+            for worker in catalog.workers
+            for name, outcome in worker.outcomes.items()
+            if outcome.revision in catalog.orders.get(MODEL_PREFIX + name, "") and not self._is_as_wished(name)
+        }
+
+    def _defies_rollout(self, model: Model) -> bool:
+        if (rollout := self._view.rollout(model.name)) is None or model.default is None:
+            return False
+        return model.default.number != rollout.stable and not rollout.has_lapsed(model.newest)
+
+    def _has_caught_up(self, model: Model) -> bool:
+        if model.lock.locked() or not self._is_as_wished(model.name):
+            return False
+        return not (model.serving and (model.problem or model.declined or self._defies_rollout(model)))

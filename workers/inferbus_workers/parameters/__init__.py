@@ -1,0 +1,1 @@
+"""The `inferbus.*` parameters of a model's config."""

@@ -1,0 +1,1 @@
+"""What a Triton model repository says: its folders, configs, versions and ensembles."""

@@ -1,0 +1,43 @@
+"""Repositories in buckets, written as Triton takes them."""
+
+import re
+from typing import NamedTuple
+
+from inferbus.system.errors import SetupError, quoted
+
+_NAME = r"[A-Za-z0-9$][A-Za-z0-9._-]*"
+_PATH = rf"(?P<bucket>{_NAME})(?:/(?P<path>.*))?"
+_HOST = r"(?:[A-Za-z0-9._-]+|\[[0-9A-Fa-f:]+\])"
+_FORMS = {
+    "s3": rf"(?:(?P<endpoint>https?://{_HOST}(?::\d{{1,5}})?|{_HOST}:\d{{1,5}})/+)?{_PATH}",
+    "gs": _PATH,
+    "as": rf"(?P<account>[A-Za-z0-9-]+)(?:\.blob\.core\.windows\.net)?/+{_PATH}",
+}
+_EXAMPLES = "s3://BUCKET/PATH, s3://[https://]HOST:PORT/BUCKET/PATH, gs://BUCKET/PATH or as://ACCOUNT/CONTAINER/PATH"
+
+
+class Address(NamedTuple):
+    text: str
+    scheme: str
+    bucket: str
+    path: str  # no slash at either end
+    endpoint: str = ""  # of a private S3
+    account: str = ""  # in Azure
+
+
+def is_bucket(repository: str) -> bool:
+    return bool(re.match(r"[A-Za-z][A-Za-z0-9+]*://", repository))
+
+
+def read_address(text: str) -> Address:
+    scheme, _, rest = text.partition("://")
+    if not (match := re.fullmatch(_FORMS.get(scheme := scheme.lower(), "(?!)"), rest)):
+        shown = f"{scheme}://{rest.rpartition('@')[2]}"
+        raise SetupError(f"--model-repository is {quoted(shown)}; expected a folder, {_EXAMPLES}")
+    fields = match.groupdict("")
+    endpoint = fields.get("endpoint", "")
+    endpoint = f"http://{endpoint}" if endpoint and "://" not in endpoint else endpoint
+    path = "/".join(filter(None, fields["path"].split("/")))
+    return Address(
+        f"{scheme}://{rest}".rstrip("/"), scheme, fields["bucket"], path, endpoint, fields.get("account", "")
+    )

@@ -1,0 +1,1 @@
+"""Statistics, traces and drift."""

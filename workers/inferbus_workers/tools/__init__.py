@@ -1,0 +1,1 @@
+"""What `inferbus check`, `doctor` and `optimize` run. No server imports it."""
