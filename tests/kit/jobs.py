@@ -8,7 +8,7 @@ from inferbus.jobs.records import Order
 from inferbus.jobs.rows import pack_row, unpack_answer
 from inferbus.mapping.rows import RowResult
 from inferbus.system.errors import InferError
-from inferbus_workers.jobs.claimed_part import Hand
+from inferbus_workers.jobs.claimed_part import ClaimedPart
 from kit.server import floats
 
 ROWS = [pack_row(number) for number in range(20)]
@@ -19,10 +19,10 @@ async def submit(store, key="k", owner="a", model="m", rows=ROWS, more=False):
 
 
 async def hands_of(store, owner="a"):
-    await (taker := queue.Taker(store.shelf, "m", owner)).open()
+    await (taker := queue.Taker(store.storage, "m", owner)).open()
     hands = []
     while claim := await taker.take():
-        hands += filter(None, [await Hand.of(store, owner, claim)])
+        hands += filter(None, [await ClaimedPart.of(store, owner, claim)])
     await taker.close()
     return hands
 
@@ -31,8 +31,8 @@ async def answer(hand, value=0):
     for place, _ in hand.unanswered():
         await hand.note(place, RowResult(place, {"Y": floats(value)}))
     await hand.save()
-    hand.claim.tell(hand.store.shelf.link, jetstream.ACK)
-    await hand.store.shelf.link.flush()
+    hand.claim.tell(hand.store.storage.link, jetstream.ACK)
+    await hand.store.storage.link.flush()
 
 
 async def values_of(store, job, owner="a"):

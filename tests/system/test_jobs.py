@@ -8,10 +8,10 @@ import pytest
 
 from inferbus import AsyncClient, Client, Code, InferError
 from inferbus.jobs.queue import GIVE_BACK, Taker
-from inferbus.jobs.storage import Shelf
+from inferbus.jobs.storage import JobStorage
 from inferbus.jobs.store import JobStore
 from inferbus_cli.settings.brokers import NatsSettings
-from inferbus_workers.jobs.claimed_part import Hand
+from inferbus_workers.jobs.claimed_part import ClaimedPart
 from inferbus_workers.jobs.consumer import MAX_TRIES
 from kit.links import connected_link
 from kit.processes import eventually, inferbus
@@ -219,8 +219,8 @@ def test_the_command_submits_a_file_once_and_prints_its_results(server, tmp_path
 
 async def load_after_losing_workers(server, model, count):
     async with connected_link(NatsSettings(nats=server.nats_url)) as link:
-        await (taker := Taker(shelf := Shelf(link), model, "=")).open()
-        hand = await Hand.of(JobStore(shelf), "=", await taker.take())
+        await (taker := Taker(storage := JobStorage(link), model, "=")).open()
+        hand = await ClaimedPart.of(JobStore(storage), "=", await taker.take())
         for _ in range(count):  # as each of those workers would have
             await hand.count_try()
         hand.claim.tell(link, GIVE_BACK)

@@ -9,7 +9,7 @@ import pytest
 from inferbus import Client, Code, InferError
 from inferbus.jobs import subjects
 from inferbus.jobs.records import Record
-from inferbus.jobs.storage import Shelf
+from inferbus.jobs.storage import JobStorage
 from inferbus.mapping import mapper
 from inferbus_cli.settings.brokers import NatsSettings
 from kit.links import connected_link
@@ -133,9 +133,9 @@ async def test_a_cancelled_jobs_requests_end_even_if_the_notice_is_lost(server, 
     gate.wait_until("entered")
     async with connected_link(NatsSettings(nats=server.nats_url)) as link:
         subject = subjects.record(subjects.NO_TENANT, job.id[:20])
-        record, revision = await (shelf := Shelf(link)).get(subjects.RECORDS, subject, Record)
+        record, revision = await (storage := JobStorage(link)).get(subjects.RECORDS, subject, Record)
         record.cancelled = True
-        assert await shelf.put(subject, record, revision)
+        assert await storage.put(subject, record, revision)
     gate.wait_until("cancelled")
 
 

@@ -19,9 +19,9 @@ from inferbus_workers.devices.inventory import DeviceOptions, Devices
 from inferbus_workers.devices.monitor import GpuMonitor
 from inferbus_workers.executor.rate_limiter import RateLimiter
 from inferbus_workers.executor.services import Services
-from inferbus_workers.executor.worker_context import Facilities
-from inferbus_workers.fleet.idle_policy import Keeper
-from inferbus_workers.fleet.memory_budget import Residency
+from inferbus_workers.executor.worker_context import WorkerContext
+from inferbus_workers.fleet.idle_policy import IdlePolicy
+from inferbus_workers.fleet.memory_budget import MemoryBudget
 from inferbus_workers.fleet.model import Model
 from inferbus_workers.fleet.placement import why_unfit
 from inferbus_workers.fleet.reporter import Reporter
@@ -82,7 +82,7 @@ class Worker:
         self._gpu_monitor = GpuMonitor(devices, metrics, self._reporter.note_state_change)
         self._tracer = Tracer(TraceSettings(registry, options.tracing))
         self._services = Services(bus, registry, metrics, self._takes_calls, self._tracer, options.call_timeout_s)
-        facilities = Facilities(
+        context = WorkerContext(
             bus,
             pool,
             self._services,
@@ -97,16 +97,16 @@ class Worker:
             load_timeout_s=options.load_timeout_s,
         )
         view = View(registry, self._reporter.id)
-        residency = Residency(self._all_versions, fleet.memory_bytes)
-        devices.make_room = residency.free_gpu
-        keeper = Keeper(self._models, bus, view, fleet.idle_unload_s)
-        self._builder = Builder(facilities, options.loading, residency, self._reporter.tally, keeper.role_of, registry)
+        memory_budget = MemoryBudget(self._all_versions, fleet.memory_bytes)
+        devices.make_room = memory_budget.free_gpu
+        keeper = IdlePolicy(self._models, bus, view, fleet.idle_unload_s)
+        self._builder = Builder(context, options.loading, memory_budget, self._reporter.tally, keeper.role_of, registry)
         judge = partial(why_unfit, fleet.labels, devices) if fleet.places else None
         self._snapshots = Snapshots(options.sources.cache)
-        self._loader = Loader(self._models, facilities, options.loading, self._builder, self._snapshots, view, judge)
+        self._loader = Loader(self._models, context, options.loading, self._builder, self._snapshots, view, judge)
         self._control = control = Control(self._models, self._sources, self._loader, registry, self._reporter)
         absence = Absence(self._models, bus, view, self._loader.steps, control.wish_for, control.is_as_wished)
-        self._follower = Follower(self._models, view, self._loader, keeper, residency, absence, control.rescan)
+        self._follower = Follower(self._models, view, self._loader, keeper, memory_budget, absence, control.rescan)
         self._log_settings = logs.current
         registry.on_change.append(self._pass_log_settings_on)
 

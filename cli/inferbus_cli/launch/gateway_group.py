@@ -16,7 +16,7 @@ from inferbus_cli.settings.flags import as_variables
 from inferbus_cli.settings.server import SEAT_VARIABLE, STOP_MARGIN_S, GatewaySettings
 from inferbus_gateway.core.tracing.files import TraceFiles
 from inferbus_gateway.multiprocess.acceptor import dealing
-from inferbus_gateway.multiprocess.coordinator import Hub
+from inferbus_gateway.multiprocess.coordinator import GatewayCoordinator
 from inferbus_gateway.ports import Address
 
 
@@ -32,7 +32,7 @@ async def running_group(
     settings: GatewaySettings, supervisor: Supervisor, stopping: asyncio.Event
 ) -> AsyncIterator[None]:
     tracing = settings.trace_options()
-    hub = Hub(settings.gateways, TraceFiles(tracing.file) if tracing.writes_files else None, stopping)
+    hub = GatewayCoordinator(settings.gateways, TraceFiles(tracing.file) if tracing.writes_files else None, stopping)
     async with AsyncExitStack() as stack:
         stack.push_async_callback(hub.close)
         stack.push_async_callback(tasks.end_loops, tasks.spawn(hub.keep_watch()))

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from weakref import WeakValueDictionary
 
 from inferbus.system.errors import quoted
-from inferbus_gateway.access.allowances import Purse, Slots
+from inferbus_gateway.access.allowances import Slots, TokenLease
 from inferbus_gateway.access.limiter import Account, Tenant
 from inferbus_gateway.access.records import EVERYONE, Quota
 
@@ -22,7 +22,7 @@ class Accounts:
         self.tenants: dict[str, Tenant] = {}
         self._clock = clock
         self._quotas: Mapping[str, Quota] = {}
-        self._purses = WeakValueDictionary[str, Purse]()
+        self._token_leases = WeakValueDictionary[str, TokenLease]()
 
     def set_limits(self, quotas: Mapping[str, Quota]) -> None:
         if quotas != self._quotas:
@@ -43,26 +43,28 @@ class Accounts:
         return account
 
     def _apply_limits(self, account: Account, model: str) -> None:
-        tenant, purses = account.tenant, []
+        tenant, token_leases = account.tenant, []
         own = self._quotas.get(tenant.name, _NO_LIMITS)
         tenant.slots.set_cap(own.max_in_flight or 0)
         tenant.best_priority = own.best_priority or 0
         for owner in (tenant.name, EVERYONE):
             quota = self._quotas.get(owner, _NO_LIMITS)
             if quota.rate:
-                purses.append(self._purse(owner, "", quota.unit, quota.rate, quota.burst))
+                token_leases.append(self._token_lease(owner, "", quota.unit, quota.rate, quota.burst))
             if rates := [rate for pattern, rate in quota.model_rates.items() if fnmatchcase(model, pattern)]:
-                purses.append(self._purse(owner, model, quota.unit, min(rates), None))
-        account.purses = purses
+                token_leases.append(self._token_lease(owner, model, quota.unit, min(rates), None))
+        account.token_leases = token_leases
 
-    def _purse(self, owner: str, model: str, unit: str, rate: float, burst: int | None) -> Purse:
+    def _token_lease(self, owner: str, model: str, unit: str, rate: float, burst: int | None) -> TokenLease:
         burst = burst or math.ceil(rate)
         name = json.dumps([owner, model, unit, rate, burst])  # so a limit that changes starts with a full bucket
-        if (purse := self._purses.get(name)) is None:
+        if (token_lease := self._token_leases.get(name)) is None:
             whose = "all tenants" if owner == EVERYONE else f"tenant {quoted(owner)}"
             description = f"{rate:g} {unit} a second for {whose}" + f" on model {quoted(model)}" * bool(model)
-            purse = self._purses[name] = Purse(name, description, unit == "rows", rate, burst, self._clock())
-        return purse
+            token_lease = self._token_leases[name] = TokenLease(
+                name, description, unit == "rows", rate, burst, self._clock()
+            )
+        return token_lease
 
     def _forget_idle(self) -> None:
         for use, account in list(self.by_use.items())[: MAX_ACCOUNTS // 2]:

@@ -31,7 +31,7 @@ class SlotAsk(NamedTuple):
     most: int  # to hold from now on, in all
 
 
-class Purse:
+class TokenLease:
     """The tokens in hand from one bucket, and the last sight of that bucket."""
 
     def __init__(self, name: str, description: str, counts_rows: bool, rate: float, burst: float, now: float) -> None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from inferbus.caller import OnEnd
 from inferbus.system import tasks
 from inferbus.system.errors import InferError, OverLimitError, quoted
-from inferbus_gateway.access.allowances import SLOT_RETRY_S, Purse, Slots
+from inferbus_gateway.access.allowances import SLOT_RETRY_S, Slots, TokenLease
 from inferbus_gateway.access.ledger import Ledger
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ class Account:
     """One tenant's use of one model."""
 
     tenant: Tenant
-    purses: list[Purse] = field(default_factory=list)
+    token_leases: list[TokenLease] = field(default_factory=list)
     record: object = None  # of the model, when the next two were read from it
     max_rows: int = 1
     requests: int = 0
@@ -56,8 +56,8 @@ class Limiter:
         self._ledger = ledger
         self._clock = clock
         self._alone = ledger is None
-        self._due: set[Purse | Slots] = set()  # to be settled with Redis
-        self._holding: set[Purse | Slots] = set()
+        self._due: set[TokenLease | Slots] = set()  # to be settled with Redis
+        self._holding: set[TokenLease | Slots] = set()
         self._wake = asyncio.Event()
 
     def enter(self, account: Account, rows: int) -> bool:
@@ -95,17 +95,17 @@ class Limiter:
             await self._exchange(idle=True)
 
     def _try(self, account: Account, rows: int) -> bool:
-        slots, purses = account.tenant.slots, account.purses
+        slots, token_leases = account.tenant.slots, account.token_leases
         ready = slots.used < slots.held or not slots.cap
-        for purse in purses:
-            if purse.tokens < (rows if purse.counts_rows else 1):
+        for token_lease in token_leases:
+            if token_lease.tokens < (rows if token_lease.counts_rows else 1):
                 ready = False
         if not (ready or self._make_up(account, rows)):
             return False
-        for purse in purses:
-            purse.tokens -= rows if purse.counts_rows else 1
-            if purse.tokens < purse.low:
-                self._settle_soon(purse)
+        for token_lease in token_leases:
+            token_lease.tokens -= rows if token_lease.counts_rows else 1
+            if token_lease.tokens < token_lease.low:
+                self._settle_soon(token_lease)
         slots.used += 1
         account.requests += 1
         account.rows += rows
@@ -118,26 +118,26 @@ class Limiter:
             account.refusals["in_flight"] += 1
             problem = f"tenant {quoted(tenant.name)} is at its limit of {slots.cap} requests in flight"
             raise OverLimitError(f"{problem}; retry when one has been answered", SLOT_RETRY_S)
-        for purse in account.purses:
-            cost = rows if purse.counts_rows else 1
-            is_known = self._alone or not purse.is_stale(now)
-            if purse.tokens < cost and is_known and (wait_s := purse.wait_s(cost, now)):
+        for token_lease in account.token_leases:
+            cost = rows if token_lease.counts_rows else 1
+            is_known = self._alone or not token_lease.is_stale(now)
+            if token_lease.tokens < cost and is_known and (wait_s := token_lease.wait_s(cost, now)):
                 account.refusals["rate"] += 1
-                purse.refused += 1
-                problem = f"over the limit of {purse.description}"
+                token_lease.refused += 1
+                problem = f"over the limit of {token_lease.description}"
                 raise OverLimitError(f"{problem}; retry in {max(wait_s, 0.001):.3f} s", wait_s)
 
     def _make_up(self, account: Account, rows: int) -> bool:
         """Raises unless what is lacking might be had. Says whether it has been."""
         self.refuse_if_over(account, rows)
         if self._alone:
-            for purse in account.purses:
-                purse.draw_alone(rows if purse.counts_rows else 1, self._clock())
+            for token_lease in account.token_leases:
+                token_lease.draw_alone(rows if token_lease.counts_rows else 1, self._clock())
             if account.tenant.slots.cap and self._ledger is not None:
                 self._holding.add(account.tenant.slots)  # so that Redis learns of them when it is back
         return self._alone
 
-    def _settle_soon(self, allowance: Purse | Slots) -> None:
+    def _settle_soon(self, allowance: TokenLease | Slots) -> None:
         if allowance not in self._due and not self._alone:
             self._due.add(allowance)
             self._wake.set()
@@ -147,7 +147,7 @@ class Limiter:
             return
         costs, crowds = self._needs()
         now = self._clock()
-        token_asks = [purse.ask(each, now) for purse, each in costs.items()]
+        token_asks = [token_lease.ask(each, now) for token_lease, each in costs.items()]
         slot_asks = [slots.ask(count, idle and not (count or slots.used)) for slots, count in crowds.items()]
         try:
             async with asyncio.timeout(PATIENCE_S):
@@ -160,32 +160,32 @@ class Limiter:
             if self._alone:
                 log.info("sharing tenants' limits through Redis again")
             self._alone, now = False, self._clock()
-            for purse, grant in zip(costs, grants, strict=True):
-                purse.receive(*grant, now)
-                (self._holding.add if purse.tokens else self._holding.discard)(purse)
+            for token_lease, grant in zip(costs, grants, strict=True):
+                token_lease.receive(*grant, now)
+                (self._holding.add if token_lease.tokens else self._holding.discard)(token_lease)
             for slots, held in zip(crowds, holdings, strict=True):
                 slots.receive(held, now)
                 (self._holding.add if slots.held or slots.used else self._holding.discard)(slots)
         self._decide()
         # What was taken for requests that were then refused, or that ended meanwhile, goes back.
-        for purse in costs:
-            if purse.has_surplus:
-                self._settle_soon(purse)
+        for token_lease in costs:
+            if token_lease.has_surplus:
+                self._settle_soon(token_lease)
         for slots in crowds:
             if slots.held - slots.used > slots.slack:
                 self._settle_soon(slots)
 
-    def _needs(self) -> tuple[dict[Purse, list[int]], dict[Slots, int]]:
-        costs, crowds = defaultdict[Purse, list[int]](list), defaultdict[Slots, int](int)
+    def _needs(self) -> tuple[dict[TokenLease, list[int]], dict[Slots, int]]:
+        costs, crowds = defaultdict[TokenLease, list[int]](list), defaultdict[Slots, int](int)
         for allowance in self._due:
-            if isinstance(allowance, Purse):
+            if isinstance(allowance, TokenLease):
                 costs[allowance] = []
             else:
                 crowds[allowance] = 0
         self._due.clear()
         for waiter in self.waiters:
-            for purse in waiter.account.purses:
-                costs[purse].append(waiter.rows if purse.counts_rows else 1)
+            for token_lease in waiter.account.token_leases:
+                costs[token_lease].append(waiter.rows if token_lease.counts_rows else 1)
             if waiter.account.tenant.slots.cap:
                 crowds[waiter.account.tenant.slots] += 1
         return costs, crowds

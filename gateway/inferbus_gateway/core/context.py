@@ -18,7 +18,7 @@ from inferbus_gateway.access.guard import AUTHORIZATION, Guard
 from inferbus_gateway.access.identity import ANYONE
 from inferbus_gateway.access.trust import Network, Peer
 from inferbus_gateway.core.budget import Budget
-from inferbus_gateway.core.deferred_calls import Backlog
+from inferbus_gateway.core.deferred_calls import DeferredCalls
 
 if TYPE_CHECKING:
     from inferbus.jobs.store import JobStore
@@ -94,8 +94,8 @@ class Context:
     jobs: "JobStore | None" = None
     metrics_guard: Guard = field(default_factory=Guard)
     connections: set[Connection] = field(default_factory=set)
-    to_parse: Backlog = field(default_factory=Backlog)
-    to_write: Backlog = field(default_factory=Backlog)
+    to_parse: DeferredCalls = field(default_factory=DeferredCalls)
+    to_write: DeferredCalls = field(default_factory=DeferredCalls)
     offload: Offload = field(default_factory=Offload)
 
 

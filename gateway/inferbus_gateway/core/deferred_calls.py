@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 Job = Callable[[], None]
 
 
-class Backlog:
+class DeferredCalls:
     def __init__(self) -> None:
         self._jobs: list[Job] = []
         self._is_quiet = False  # the last turn had one job

@@ -14,12 +14,12 @@ from inferbus_gateway.access.trust import Peer
 from inferbus_gateway.core.budget import Reservation
 from inferbus_gateway.core.compression import inflated_pieces
 from inferbus_gateway.core.context import MAX_TEXT_BYTES, QUICK_BYTES, STEP_BYTES, Context, Limits, client_of
-from inferbus_gateway.core.io_options import Wishes
+from inferbus_gateway.core.io_options import IoOptions
 
 T = TypeVar("T")
 
 Body = Buffer | Shared
-Decoded = tuple[Request, Wishes]
+Decoded = tuple[Request, IoOptions]
 
 
 def spawn_for(work: Coroutine[Any, Any, None], fail: Callable[[Exception], None]) -> asyncio.Task[None]:
@@ -73,12 +73,12 @@ class Intake:
 
     async def decode(self, size: int, decode: Callable[..., Decoded], *arguments: object) -> Decoded:
         """Decode in another process, and leave no large tensor for the bus to copy."""
-        request, wishes = await self.parse(size, _decode_within, self._context.limits, decode, *arguments)
+        request, io_options = await self.parse(size, _decode_within, self._context.limits, decode, *arguments)
         self.count(sum(len(tensor.data) for tensor in request.inputs))
         for tensor in request.inputs:
             if len(tensor.data) >= SHARE_FROM_BYTES:
                 tensor.data = await self._shared([tensor.view()])
-        return request, wishes
+        return request, io_options
 
     def count(self, more_bytes: int) -> None:
         self._reservation.resize(self._reservation.size + more_bytes)
@@ -103,9 +103,9 @@ class Intake:
 
 def _decode_within(limits: Limits, decode: Callable[..., Decoded], *arguments: object) -> Decoded:
     """Unbounded text would stall the gateway as it came back."""
-    request, wishes = decode(*arguments)
+    request, io_options = decode(*arguments)
     limits.checked_size(request)
-    regions = [part.region for part in (*wishes.sources.values(), *wishes.targets.values())]
+    regions = [part.region for part in (*io_options.sources.values(), *io_options.targets.values())]
     if len(request.model) + sum(map(len, regions)) > MAX_TEXT_BYTES:
         raise invalid(f"the names of the request's model and regions exceed {MAX_TEXT_BYTES} characters")
-    return request, wishes
+    return request, io_options

@@ -14,7 +14,7 @@ from inferbus_gateway.core.descriptions import loaded_versions
 from inferbus_gateway.core.regions import QUICK_REGION_BYTES, REGION, Part, Place, read_part
 
 
-class Wishes(Struct):
+class IoOptions(Struct):
     binary_by_default: bool = False
     binary: dict[str, bool] = field(default_factory=dict)
     classes: dict[str, int] = field(default_factory=dict)  # how many to keep, of each output to classify
@@ -35,10 +35,10 @@ class Finishing:
     """Classifies a reply's outputs, and writes them to their regions."""
 
     def __init__(
-        self, model: ModelRecord, wishes: Wishes, targets: Mapping[str, Place], on_done: Callable[[Reply], None]
+        self, model: ModelRecord, io_options: IoOptions, targets: Mapping[str, Place], on_done: Callable[[Reply], None]
     ) -> None:
         self._model = model
-        self._classes = wishes.classes
+        self._classes = io_options.classes
         self._targets = targets
         self._on_done = on_done
 

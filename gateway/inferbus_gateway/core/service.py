@@ -21,7 +21,7 @@ from inferbus_gateway.core.admission import Admission
 from inferbus_gateway.core.context import Context, client_of
 from inferbus_gateway.core.descriptions import Descriptions, parse_version
 from inferbus_gateway.core.intake import Intake
-from inferbus_gateway.core.io_options import Finishing, Wishes
+from inferbus_gateway.core.io_options import Finishing, IoOptions
 from inferbus_gateway.core.live_settings import LiveSettings
 from inferbus_gateway.core.open_sequences import OpenSequences
 from inferbus_gateway.core.ordered_replies import OrderedReplies
@@ -92,7 +92,7 @@ class Service(Descriptions):
             return {}
         from inferbus.jobs.queue import waiting_rows  # `serve` loads no NATS client
 
-        return await waiting_rows(self._jobs.shelf)
+        return await waiting_rows(self._jobs.storage)
 
     def is_model_ready(self, name: str, version: str) -> bool:
         try:
@@ -102,17 +102,22 @@ class Service(Descriptions):
         return found.state is State.READY and self.bus.connected and not self._draining
 
     def infer(
-        self, request: Request, wishes: Wishes, peer: Peer, on_done: Callable[[Reply], None], may_trace: bool = True
+        self,
+        request: Request,
+        io_options: IoOptions,
+        peer: Peer,
+        on_done: Callable[[Reply], None],
+        may_trace: bool = True,
     ) -> Handle:
         if self._trace_settings.any_on and may_trace:
             return self._tracer.call(
-                request, peer, on_done, partial(self.infer, request, wishes, peer, may_trace=False)
+                request, peer, on_done, partial(self.infer, request, io_options, peer, may_trace=False)
             )
         if peer.identity is ANYONE:
-            return self._start(request, wishes, peer, None, on_done, None)
+            return self._start(request, io_options, peer, None, on_done, None)
         model = self._serving(request.model)
         return self.tenancy.call(
-            request, peer.identity, model, partial(self._start, request, wishes, peer, model), on_done
+            request, peer.identity, model, partial(self._start, request, io_options, peer, model), on_done
         )
 
     def _serving(self, name: str) -> ModelRecord:
@@ -125,7 +130,7 @@ class Service(Descriptions):
     def _start(
         self,
         request: Request,
-        wishes: Wishes,
+        io_options: IoOptions,
         peer: Peer,
         model: ModelRecord | None,
         on_done: OnReply,
@@ -137,12 +142,14 @@ class Service(Descriptions):
         if request.parameters and sequence_of(request) is not None:
             on_done = self._following_sequence(request, on_done)
         client, replies = client_of(peer), None
-        if wishes.sources:
-            for tensor, place in self._sources(request, wishes, peer):
+        if io_options.sources:
+            for tensor, place in self._sources(request, io_options, peer):
                 tensor.data = place.read(self._pool, peer.identity.tenant)
-        if wishes.classes or wishes.targets:
-            targets = {name: self.actions.regions_for(peer).locate(name, part) for name, part in wishes.targets.items()}
-            finishing = Finishing(model, wishes, targets, on_done)
+        if io_options.classes or io_options.targets:
+            targets = {
+                name: self.actions.regions_for(peer).locate(name, part) for name, part in io_options.targets.items()
+            }
+            finishing = Finishing(model, io_options, targets, on_done)
             slowly = partial(finishing.slowly, self._offload, client)
             replies = OrderedReplies(finishing.is_quick, finishing.quickly, slowly)
             on_done = replies.receive
@@ -157,12 +164,12 @@ class Service(Descriptions):
         replies.call = call
         return replies
 
-    async def read_regions(self, intake: Intake, request: Request, wishes: Wishes, peer: Peer) -> None:
+    async def read_regions(self, intake: Intake, request: Request, io_options: IoOptions, peer: Peer) -> None:
         """Ahead of `infer`, for a request that `reads_much`."""
-        for tensor, place in self._sources(request, wishes, peer):
+        for tensor, place in self._sources(request, io_options, peer):
             intake.count(place.part.size)
             tensor.data = await place.read_in_steps(self._pool, peer.identity.tenant)
-        wishes.sources = {}
+        io_options.sources = {}
 
     async def drain(self, timeout_s: float) -> None:
         """Refuse new work, and see that what has been accepted gets an answer or an error."""
@@ -191,8 +198,8 @@ class Service(Descriptions):
 
         return note_and_pass_on
 
-    def _sources(self, request: Request, wishes: Wishes, peer: Peer) -> Iterator[tuple[Tensor, Place]]:
-        for index, part in wishes.sources.items():
+    def _sources(self, request: Request, io_options: IoOptions, peer: Peer) -> Iterator[tuple[Tensor, Place]]:
+        for index, part in io_options.sources.items():
             tensor = request.inputs[index]
             place = self.actions.regions_for(peer).locate(tensor.name, part)
             check_size(tensor.name, tensor.datatype, tensor.shape, part.size)

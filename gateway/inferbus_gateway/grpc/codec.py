@@ -13,7 +13,7 @@ from inferbus.system.errors import Code, InferError, invalid, quoted
 from inferbus_gateway.core.context import STEP_BYTES
 from inferbus_gateway.core.descriptions import parse_version
 from inferbus_gateway.core.intake import Body, Decoded
-from inferbus_gateway.core.io_options import Wishes
+from inferbus_gateway.core.io_options import IoOptions
 from inferbus_gateway.core.numbers import pack_numbers
 from inferbus_gateway.core.regions import REGION, read_part
 from inferbus_gateway.grpc.fields import RAW_OUTPUT, field_head
@@ -45,13 +45,13 @@ def decode_request(message: Message, timeout_s: float, cut_out: Sequence[Body] |
     entries, raw = message.inputs, cut_out or message.raw_input_contents
     _check_count("inputs", len(entries))
     request = Request(message.model_name, [], parse_version(message.model_version), (), message.id, None, timeout_s)
-    wishes, raw_used = Wishes(), 0
+    io_options, raw_used = IoOptions(), 0
     data: Body
     for entry in entries:
         name, datatype, shape = entry.name, entry.datatype, tuple(entry.shape[:])
         check_declaration(name, datatype, shape)
         if REGION in entry.parameters:
-            wishes.sources[len(request.inputs)], data = read_part(name, plain_parameters(entry.parameters)), b""
+            io_options.sources[len(request.inputs)], data = read_part(name, plain_parameters(entry.parameters)), b""
         elif not raw:
             data = _typed_contents(name, datatype, shape, entry.contents)
         elif raw_used == len(raw) or entry.contents.ListFields():
@@ -68,8 +68,8 @@ def decode_request(message: Message, timeout_s: float, cut_out: Sequence[Body] |
         request.outputs = tuple(output.name for output in outputs)
         for output in outputs:
             if output.parameters:
-                wishes.note_output(output.name, plain_parameters(output.parameters))
-    return request, wishes
+                io_options.note_output(output.name, plain_parameters(output.parameters))
+    return request, io_options
 
 
 def fill_response(message: Message, model: str, request_id: str, reply: Reply) -> list[Buffer]:

@@ -16,7 +16,7 @@ from inferbus_gateway.access.trust import Peer
 from inferbus_gateway.core.context import Context, body_too_large, forward_headers
 from inferbus_gateway.core.descriptions import Json
 from inferbus_gateway.core.intake import Body, Intake, spawn_for
-from inferbus_gateway.core.io_options import Wishes
+from inferbus_gateway.core.io_options import IoOptions
 from inferbus_gateway.core.registrations import CUDA, SYSTEM
 from inferbus_gateway.core.service import Service
 from inferbus_gateway.grpc.codec import fill_response, parse_message
@@ -76,11 +76,11 @@ class GrpcMethods:
         if call.identity is not ANYONE:
             self._service.tenancy.screen_message(call.identity, message.model_name)
 
-    def _submit(self, call: GrpcCall, request: Request, wishes: Wishes) -> None:
+    def _submit(self, call: GrpcCall, request: Request, io_options: IoOptions) -> None:
         if self._context.grpc_forwards:
             forward_headers(self._context.grpc_forwards, call.headers, request, call)
         answer = partial(_answer_inference, call, request.model, request.id)
-        call.on_abandon = self._service.infer(request, wishes, call, answer).cancel
+        call.on_abandon = self._service.infer(request, io_options, call, answer).cancel
 
     def _load(self, call: GrpcCall, compressed: bool, body: Body) -> None:
         async def load() -> None:

@@ -16,7 +16,7 @@ from inferbus_gateway.access.tenancy import Handle
 from inferbus_gateway.core.context import HOLD_AT_BYTES, MAX_UNSENT_BYTES, Context, as_infer_error, forward_headers
 from inferbus_gateway.core.descriptions import is_decoupled
 from inferbus_gateway.core.intake import Body
-from inferbus_gateway.core.io_options import Wishes
+from inferbus_gateway.core.io_options import IoOptions
 from inferbus_gateway.core.service import Service
 from inferbus_gateway.grpc.codec import fill_response
 from inferbus_gateway.grpc.fields import INFER_RESPONSE, field_head
@@ -145,13 +145,13 @@ class InferStream(BaseCall):
             self._in_order.append(turn)
         self._receive(turn, Reply.failure(as_infer_error(self.identity.shown(error))))
 
-    def _submit(self, turn: _Turn, request: Request, wishes: Wishes) -> None:
+    def _submit(self, turn: _Turn, request: Request, io_options: IoOptions) -> None:
         request.streamed = is_decoupled(self._service.config_for(request))
         turn.ordered = not request.streamed
         turn.wants_empty_final = bool((request.parameters or {}).get("triton_enable_empty_final_response"))
         if self._context.grpc_forwards:
             forward_headers(self._context.grpc_forwards, self.headers, request, self)
-        turn.call = self._service.infer(request, wishes, self, partial(self._receive, turn))
+        turn.call = self._service.infer(request, io_options, self, partial(self._receive, turn))
         if turn.ordered:
             self._in_order.append(turn)
 

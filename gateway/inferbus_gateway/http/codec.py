@@ -15,7 +15,7 @@ from inferbus.protocol.tensors import Buffer, Tensor, check_declaration, join_st
 from inferbus.system.errors import invalid, quoted
 from inferbus_gateway.core.context import QUICK_BYTES
 from inferbus_gateway.core.intake import Body, Decoded, worth_keeping
-from inferbus_gateway.core.io_options import Wishes
+from inferbus_gateway.core.io_options import IoOptions
 from inferbus_gateway.core.numbers import UNPACKABLE, packer_of
 from inferbus_gateway.core.regions import REGION, read_part
 from inferbus_gateway.http.json_tensors import MAX_JSON_BYTES, encode_json, parse_leniently, read_data, written_data
@@ -81,12 +81,12 @@ def decode_apart(request: Request, body: Body, json_length: bytes | None, config
 
 def decode_request(
     request: Request, body: Body, json_length: bytes | None, config_of: Callable[[Request], Any], nesting: int
-) -> Wishes:
+) -> IoOptions:
     """Fill in a request from its body. The model's config is needed only for a body with no JSON."""
     offset = size = len(body)
     if json_length is not None and not (offset := _checked_json_length(json_length, size)):
         request.inputs.append(_raw_input(body, config_of(request)))
-        return Wishes(binary_by_default=True)
+        return IoOptions(binary_by_default=True)
     if offset > MAX_JSON_BYTES:
         raise invalid(f"the request has {offset} bytes of JSON; the limit is {MAX_JSON_BYTES}, so use binary tensors")
     text = body if type(body) is bytes and offset == size else view_of(body)[:offset]
@@ -96,7 +96,7 @@ def decode_request(
         fields = _decode(text)
     except (ValueError, RecursionError, msgspec.DecodeError):
         fields = _decode_leniently(text)
-    wishes = Wishes()
+    io_options = IoOptions()
     for entry in fields.inputs:
         name, datatype, shape = entry.name, entry.datatype, entry.shape
         if entry.parameters is None and type(entry.data) is list:
@@ -107,7 +107,7 @@ def decode_request(
                 pass
         count = check_declaration(name, datatype, shape)
         if entry.parameters and REGION in entry.parameters:
-            wishes.sources[len(request.inputs)] = read_part(name, entry.parameters)
+            io_options.sources[len(request.inputs)] = read_part(name, entry.parameters)
             request.inputs.append(Tensor(name, datatype, shape, b""))
         elif entry.parameters and (length := _binary_size(entry.name, entry.parameters, size - offset)) is not None:
             request.inputs.append(Tensor(name, datatype, shape, _part(body, offset, length)))
@@ -120,22 +120,22 @@ def decode_request(
         raise invalid(f"the body has {size - offset} bytes after its last input; check each binary_data_size")
     request.id = fields.id or ""
     if fields.parameters:
-        wishes.binary_by_default = _switch("binary_data_output", fields.parameters.pop("binary_data_output", False))
+        io_options.binary_by_default = _switch("binary_data_output", fields.parameters.pop("binary_data_output", False))
         request.parameters = checked_parameters(fields.parameters)
     if fields.outputs:
-        request.outputs = tuple([_read_output(entry, wishes) for entry in fields.outputs])
-    return wishes
+        request.outputs = tuple([_read_output(entry, io_options) for entry in fields.outputs])
+    return io_options
 
 
 def outline_response(
-    model: str, request_id: str, wishes: Wishes, reply: Reply
+    model: str, request_id: str, io_options: IoOptions, reply: Reply
 ) -> tuple[InferResponse, list[Buffer], int]:
     """Give a response with tensors in place of its lists, the binary outputs, and the bytes of those tensors."""
     results, binary, json_bytes = [], [], 0
     for tensor in reply.outputs:
-        if tensor.name in wishes.targets:
+        if tensor.name in io_options.targets:
             results.append(ResponseOutput(tensor.name, tensor.datatype, tensor.shape))
-        elif wishes.binary.get(tensor.name, wishes.binary_by_default):
+        elif io_options.binary.get(tensor.name, io_options.binary_by_default):
             results.append(
                 ResponseOutput(tensor.name, tensor.datatype, tensor.shape, None, {_BINARY_SIZE: len(tensor.data)})
             )
@@ -194,11 +194,11 @@ def _binary_size(name: str, parameters: dict[str, Any], remaining: int) -> int |
     )
 
 
-def _read_output(entry: RequestOutput, wishes: Wishes) -> str:
+def _read_output(entry: RequestOutput, io_options: IoOptions) -> str:
     if parameters := entry.parameters:
-        wishes.note_output(entry.name, parameters)
+        io_options.note_output(entry.name, parameters)
         if "binary_data" in parameters:
-            wishes.binary[entry.name] = _switch("binary_data", parameters["binary_data"])
+            io_options.binary[entry.name] = _switch("binary_data", parameters["binary_data"])
     return entry.name
 
 

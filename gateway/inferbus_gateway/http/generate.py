@@ -14,7 +14,7 @@ from inferbus.system.errors import invalid, quoted
 from inferbus.transfer.offload import Offload
 from inferbus_gateway.core.context import QUICK_OUTPUT_BYTES, as_infer_error, client_of
 from inferbus_gateway.core.intake import Decoded
-from inferbus_gateway.core.io_options import Wishes
+from inferbus_gateway.core.io_options import IoOptions
 from inferbus_gateway.http.exchange import JSON_TYPE, Exchange
 from inferbus_gateway.http.json_tensors import encode_json, flattened, parse_object, read_data, written_data
 
@@ -44,7 +44,7 @@ def decode_prompt(request: Request, body: Buffer, config: dict[str, Any], nestin
         else:
             parameters[key] = value
     request.parameters = checked_parameters(parameters) or None
-    return request, Wishes()
+    return request, IoOptions()
 
 
 class Form(ABC):

@@ -8,7 +8,7 @@ from inferbus_gateway.core.compression import best_encoding, deflate, deflate_in
 from inferbus_gateway.core.context import QUICK_BYTES, QUICK_OUTPUT_BYTES, Context, client_of, forward_headers
 from inferbus_gateway.core.descriptions import Json, is_decoupled, parse_version
 from inferbus_gateway.core.intake import Body
-from inferbus_gateway.core.io_options import Wishes
+from inferbus_gateway.core.io_options import IoOptions
 from inferbus_gateway.core.ordered_replies import OrderedReplies
 from inferbus_gateway.core.service import Service
 from inferbus_gateway.http.codec import (
@@ -45,12 +45,12 @@ class Inference:
         if body is None:
             exchange.go_on(self._read_slowly(exchange, request, exchange.body))
             return
-        wishes = decode_request(request, body, json_length, service.config_for, context.limits.nesting)
-        if wishes.sources and wishes.reads_much():
+        io_options = decode_request(request, body, json_length, service.config_for, context.limits.nesting)
+        if io_options.sources and io_options.reads_much():
             request.inputs = []
             exchange.go_on(self._read_slowly(exchange, request, exchange.body))
         else:
-            self._submit(exchange, request, wishes)
+            self._submit(exchange, request, io_options)
 
     def generate(self, form: type[Form], exchange: Exchange, model: str, version: str) -> None:
         if exchange.identity.was_over_limit:
@@ -69,13 +69,13 @@ class Inference:
         with exchange.intake() as intake:
             body = await intake.unpack(body, exchange.encoding)
             if is_quick(body, json_length, lambda: config):
-                wishes = decode_request(request, body, json_length, lambda _: config, nesting)
+                io_options = decode_request(request, body, json_length, lambda _: config, nesting)
             else:
-                request, wishes = await intake.decode(
+                request, io_options = await intake.decode(
                     len(body), decode_apart, request, body, json_length, config, nesting
                 )
-            await self._service.read_regions(intake, request, wishes, exchange)
-        self._submit(exchange, request, wishes)
+            await self._service.read_regions(intake, request, io_options, exchange)
+        self._submit(exchange, request, io_options)
 
     async def _read_prompt_slowly(
         self, form: type[Form], exchange: Exchange, request: Request, config: Json, body: Body
@@ -85,26 +85,26 @@ class Inference:
             decoded = await intake.decode(len(body), decode_prompt, request, body, config, self._context.limits.nesting)
         self._submit_prompt(form, exchange, *decoded)
 
-    def _submit(self, exchange: Exchange, request: Request, wishes: Wishes) -> None:
+    def _submit(self, exchange: Exchange, request: Request, io_options: IoOptions) -> None:
         if self._context.http_forwards:
             forward_headers(self._context.http_forwards, exchange.head.headers, request, exchange)
-        answer = partial(self._answer, exchange, request.model, request.id, wishes)
-        exchange.on_abandon = self._service.infer(request, wishes, exchange, answer).cancel
+        answer = partial(self._answer, exchange, request.model, request.id, io_options)
+        exchange.on_abandon = self._service.infer(request, io_options, exchange, answer).cancel
 
-    def _submit_prompt(self, form: type[Form], exchange: Exchange, request: Request, wishes: Wishes) -> None:
+    def _submit_prompt(self, form: type[Form], exchange: Exchange, request: Request, io_options: IoOptions) -> None:
         if self._context.http_forwards:
             forward_headers(self._context.http_forwards, exchange.head.headers, request, exchange)
         writer = form(exchange, request, self._context.offload)
         replies = OrderedReplies(writer.is_quick, writer.quickly, writer.slowly)
-        replies.call = self._service.infer(request, wishes, exchange, replies.receive)
+        replies.call = self._service.infer(request, io_options, exchange, replies.receive)
         exchange.on_abandon, exchange.on_pressure = replies.cancel, replies.hold
 
-    def _answer(self, exchange: Exchange, model: str, request_id: str, wishes: Wishes, reply: Reply) -> None:
+    def _answer(self, exchange: Exchange, model: str, request_id: str, io_options: IoOptions, reply: Reply) -> None:
         if reply.error is not None:
             exchange.fail(reply.error)
             return
         try:
-            outline, binary, json_bytes = outline_response(model, request_id, wishes, reply)
+            outline, binary, json_bytes = outline_response(model, request_id, io_options, reply)
             if json_bytes > QUICK_OUTPUT_BYTES:
                 exchange.go_on(self._answer_slowly(exchange, outline, binary, json_bytes))
             else:

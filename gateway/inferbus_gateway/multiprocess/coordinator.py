@@ -37,7 +37,7 @@ class _Member:
     figures: Figures = field(default_factory=Figures)
 
 
-class Hub:
+class GatewayCoordinator:
     def __init__(self, size: int, trace_files: TraceFiles | None, stopping: asyncio.Event) -> None:
         self._size = size
         self._trace_files = trace_files

@@ -4,8 +4,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from inferbus.bus.nats import NatsBus
-from inferbus.jobs.service import Desk
-from inferbus.jobs.storage import Shelf
+from inferbus.jobs.service import JobService
+from inferbus.jobs.storage import JobStorage
 from inferbus.jobs.store import JobStore
 from inferbus.jobs.sweeper import keep_sweeping
 from inferbus.registry.base import Registry
@@ -17,7 +17,7 @@ async def keeping_jobs(bus: NatsBus, registry: Registry | None = None, owner_byt
     link = bus.storage_link
     if bus.connected:
         await link.wait_until_connected()
-    desk = Desk(bus, store := JobStore(Shelf(link), owner_bytes=owner_bytes), registry)
+    desk = JobService(bus, store := JobStore(JobStorage(link), owner_bytes=owner_bytes), registry)
     await desk.start()
     sweeper = tasks.spawn(keep_sweeping(store))
     try:

@@ -4,7 +4,7 @@ import msgspec
 
 from inferbus.jobs import records, subjects
 from inferbus.jobs.records import Content, Part
-from inferbus.jobs.storage import FullError, Shelf
+from inferbus.jobs.storage import FullError, JobStorage
 from inferbus.system.errors import Code, InferError
 from inferbus.transfer.packing import pack_in_steps
 
@@ -12,26 +12,26 @@ _decode_content = msgspec.msgpack.Decoder(Content).decode
 
 
 class Parts:
-    def __init__(self, shelf: Shelf) -> None:
-        self._shelf = shelf
+    def __init__(self, storage: JobStorage) -> None:
+        self._storage = storage
 
     async def get(self, job_id: str, first: int) -> tuple[Part, int] | None:
-        return await self._shelf.get(subjects.DATA, subjects.data(job_id, first), Part)
+        return await self._storage.get(subjects.DATA, subjects.data(job_id, first), Part)
 
     async def content_of(self, part: Part) -> Content:
-        return _decode_content(await self._shelf.unstow(part.content))
+        return _decode_content(await self._storage.unstow(part.content))
 
     async def put(self, job_id: str, first: int, part: Part, content: Content, replacing: int) -> int | None:
         """The new revision, or None if another process was first."""
         packed = await pack_in_steps(content, sum(map(len, content.rows)))
-        old, part.content = part.content, await self._shelf.stow(job_id, packed)
+        old, part.content = part.content, await self._storage.stow(job_id, packed)
         try:
-            revision = await self._shelf.put(subjects.data(job_id, first), part, replacing)
+            revision = await self._storage.put(subjects.data(job_id, first), part, replacing)
         except FullError:
-            await self._shelf.drop(part.content)
+            await self._storage.drop(part.content)
             part.content = old
             raise
-        await self._shelf.drop(old if revision else part.content)
+        await self._storage.drop(old if revision else part.content)
         return revision
 
     async def answers_from(self, job_id: str, row: int) -> list[bytes | list[int]]:
@@ -47,11 +47,11 @@ class Parts:
         raise InferError(Code.INTERNAL, f"{problem}; submit the rows again with another key")
 
     async def drop_from(self, job_id: str, row: int) -> None:
-        for subject in await self._shelf.counts(subjects.DATA, subjects.data(job_id, "*")):
+        for subject in await self._storage.counts(subjects.DATA, subjects.data(job_id, "*")):
             first = subject.rpartition(".")[2]
             if first.isdecimal() and int(first) >= row and (found := await self.get(job_id, int(first))):
                 part, revision = found
                 answers = (await self.content_of(part)).answers if part.answered else []
-                await self._shelf.delete(subjects.DATA, revision)
+                await self._storage.delete(subjects.DATA, revision)
                 for stowed in (part.content, *answers):
-                    await self._shelf.drop(stowed)
+                    await self._storage.drop(stowed)

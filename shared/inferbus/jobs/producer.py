@@ -61,7 +61,7 @@ class Producer:
     async def add(self, block: questions.Add) -> Job:
         size, loan = sum(map(len, block.rows)), None
         if size > self._bus.link.max_message_bytes // 2:
-            lent, loan = self._bus.lender.lend_large(questions.as_tensors(block.rows))
+            lent, loan = self._bus.exporter.lend_large(questions.as_tensors(block.rows))
             block = questions.Add(block.id, block.first, [tensor.data for tensor in lent], block.more)
         try:
             return (await self._ask("add", block, questions.Status, TIMEOUT_S + size / SLOWEST_BYTES_A_S)).job
@@ -103,8 +103,8 @@ class Producer:
     async def _fetched(self, page: questions.Results) -> list[bytes]:
         answers = await questions.fetched(self._bus, page.answers)
         if page.loan:
-            for lender in {each.owner for each in page.answers if isinstance(each, Handle)}:
-                self._bus.link.post(tensor_releases(lender), wire.pack(wire.Release(page.loan)))
+            for exporter in {each.owner for each in page.answers if isinstance(each, Handle)}:
+                self._bus.link.post(tensor_releases(exporter), wire.pack(wire.Release(page.loan)))
         return answers
 
     async def _ask(self, action: str, fields: object, kind: type[T], timeout_s: float = TIMEOUT_S) -> T:

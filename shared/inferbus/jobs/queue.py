@@ -13,7 +13,7 @@ from inferbus.bus.nats.link import Link
 from inferbus.bus.nats.subjects import model_token, private
 from inferbus.jobs import subjects
 from inferbus.jobs.records import Record
-from inferbus.jobs.storage import Shelf, unpack_stored
+from inferbus.jobs.storage import JobStorage, unpack_stored
 from inferbus.system.errors import InferError
 
 log = logging.getLogger(__name__)
@@ -49,24 +49,24 @@ class Claim(NamedTuple):
             link.post(self.ack_subject, verdict)
 
 
-async def enqueue(shelf: Shelf, owner: str, record: Record, first: int, rows: int) -> None:
-    await shelf.put(subjects.work(record.order.model, owner, record.id, rows), (record.id, first), None)
+async def enqueue(storage: JobStorage, owner: str, record: Record, first: int, rows: int) -> None:
+    await storage.put(subjects.work(record.order.model, owner, record.id, rows), (record.id, first), None)
 
 
-async def waiting(shelf: Shelf) -> list[Waiting]:
+async def waiting(storage: JobStorage) -> list[Waiting]:
     """Parts count until their answers are stored."""
     found = []
-    for subject, parts in (await shelf.counts(subjects.WORK, subjects.everything_in(subjects.WORK))).items():
+    for subject, parts in (await storage.counts(subjects.WORK, subjects.everything_in(subjects.WORK))).items():
         words = subject.split(".")[4:]
         if len(words) == 4 and words[3].isdecimal():
             found.append(Waiting(subjects.tenant_of(words[0]), words[1], words[2], parts * int(words[3])))
     return found
 
 
-async def waiting_rows(shelf: Shelf) -> dict[str, int]:
+async def waiting_rows(storage: JobStorage) -> dict[str, int]:
     """The unanswered rows of all jobs, by model, in one question to NATS and with no worker. Raises `InferError`."""
     rows = Counter[str]()
-    for each in await waiting(shelf):
+    for each in await waiting(storage):
         rows[each.model] += each.rows
     return dict(rows)
 
@@ -74,20 +74,20 @@ async def waiting_rows(shelf: Shelf) -> dict[str, int]:
 class Taker:
     """Takes the parts of one model and owner, one at a time."""
 
-    def __init__(self, shelf: Shelf, model: str, owner: str) -> None:
-        self._shelf = shelf
+    def __init__(self, storage: JobStorage, model: str, owner: str) -> None:
+        self._storage = storage
         self._filter = subjects.work(model, owner)
         self._name = hashlib.sha256(f"{model_token(model)}.{owner}".encode()).hexdigest()[:32]
-        self._inbox = private(shelf.link.id, "part")
+        self._inbox = private(storage.link.id, "part")
         self._arrivals = asyncio.Queue[tuple[Msg, int]]()
 
     async def open(self) -> None:
-        link, consumer = self._shelf.link, f"{subjects.WORK}.{self._name}"
+        link, consumer = self._storage.link, f"{subjects.WORK}.{self._name}"
         await link.subscribe(self._inbox, lambda message: self._arrivals.put_nowait((message, link.generation)))
-        found = await self._shelf.api(f"CONSUMER.INFO.{consumer}")
+        found = await self._storage.api(f"CONSUMER.INFO.{consumer}")
         if found and not (found["num_pending"] or found["num_ack_pending"]):
             # Parts wait, yet it knows of none. A new one starts from the stream's first message.
-            await self._shelf.api(f"CONSUMER.DELETE.{consumer}")
+            await self._storage.api(f"CONSUMER.DELETE.{consumer}")
             found = None
         if found is None:
             config = {
@@ -101,13 +101,13 @@ class Taker:
                 "mem_storage": True,
             }
             body = {"stream_name": subjects.WORK, "config": config}
-            await self._shelf.api(f"CONSUMER.DURABLE.CREATE.{consumer}", body)
+            await self._storage.api(f"CONSUMER.DURABLE.CREATE.{consumer}", body)
 
     async def close(self) -> None:
-        await self._shelf.link.unsubscribe(self._inbox)
+        await self._storage.link.unsubscribe(self._inbox)
 
     async def take(self) -> Claim | None:
-        link, pull = self._shelf.link, f"$JS.API.CONSUMER.MSG.NEXT.{subjects.WORK}.{self._name}"
+        link, pull = self._storage.link, f"$JS.API.CONSUMER.MSG.NEXT.{subjects.WORK}.{self._name}"
         link.post(pull, jetstream.sweep_request(1), self._inbox)
         try:
             async with asyncio.timeout(jetstream.API_TIMEOUT_S):

@@ -31,7 +31,7 @@ LOAN_S = 60
 _SUBJECT = subjects.desk("*", "*")
 
 
-class Desk:
+class JobService:
     def __init__(self, bus: NatsBus, store: JobStore, registry: Registry | None) -> None:
         self._registry = registry
         self._bus = bus
@@ -111,5 +111,5 @@ class Desk:
         job, answers = await self._store.results(owner, asked.id, asked.start)
         if sum(map(len, answers)) <= self._bus.link.max_message_bytes // 2:
             return questions.Results(job, list(answers))
-        lent, loan = self._bus.lender.lend_large(questions.as_tensors(answers), LOAN_S)
+        lent, loan = self._bus.exporter.lend_large(questions.as_tensors(answers), LOAN_S)
         return questions.Results(job, [tensor.data for tensor in lent], loan.key if loan else None)

@@ -49,7 +49,7 @@ class _Message(Struct):
     data: bytes = b""
 
 
-class Shelf:
+class JobStorage:
     """Whatever goes wrong is an `InferError`, after which a write may or may not have happened."""
 
     def __init__(self, link: Link) -> None:

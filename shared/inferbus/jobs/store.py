@@ -11,7 +11,7 @@ from inferbus.jobs import queue, records, subjects
 from inferbus.jobs.parts import Parts
 from inferbus.jobs.quota import Quota
 from inferbus.jobs.records import Content, Job, Order, Part, Record
-from inferbus.jobs.storage import NEW, FullError, Shelf
+from inferbus.jobs.storage import NEW, FullError, JobStorage
 from inferbus.protocol.pins import Pins
 from inferbus.protocol.traces import Trace
 from inferbus.system import tasks
@@ -26,9 +26,9 @@ _THREAD_FROM_BYTES = 8 * 2**20
 
 
 class JobStore:
-    def __init__(self, shelf: Shelf, clock: Callable[[], float] = time.time, owner_bytes: int = 0) -> None:
-        self.shelf = shelf
-        self.parts = Parts(shelf)
+    def __init__(self, storage: JobStorage, clock: Callable[[], float] = time.time, owner_bytes: int = 0) -> None:
+        self.storage = storage
+        self.parts = Parts(storage)
         self.clock = clock
         self.quota = Quota(owner_bytes, self._bytes_of, lambda: self.clock())
 
@@ -37,7 +37,7 @@ class JobStore:
         new = records.new_record(owner, key, order, keep_s, self.clock())
         subject, new.trace = subjects.record(owner, records.slot_of(new.id)), trace
         while True:
-            found = await self.shelf.get(subjects.RECORDS, subject, Record)
+            found = await self.storage.get(subjects.RECORDS, subject, Record)
             if found is None:
                 await self._make_room(owner)
             elif found[0].has_expired(self.clock()):
@@ -46,7 +46,7 @@ class JobStore:
                 return found[0]
             else:
                 raise records.key_taken(key, "another model, version, outputs or parameters")
-            if await self.shelf.put(subject, new, found[1] if found else NEW):
+            if await self.storage.put(subject, new, found[1] if found else NEW):
                 return new
 
     async def add(self, owner: str, job_id: str, first: int, rows: Sequence[bytes], more: bool) -> Job:
@@ -61,7 +61,7 @@ class JobStore:
             part = await self._add_part(owner, record, stored, next_rows, checksum)
             sizes[stored] = part.row_bytes
             stored, checksum = stored + part.count, part.checksum
-        self.shelf.link.post(subjects.NOTICES, b"")
+        self.storage.link.post(subjects.NOTICES, b"")
         while True:
             record, revision = await self.read(owner, job_id)
             _check_takes(record, end, more)
@@ -82,8 +82,8 @@ class JobStore:
 
         They have a subject of their own, since a process of release 0.1.0 drops them from a record that it rewrites.
         """
-        while (found := await self.shelf.get(subjects.DATA, subjects.pins(job_id), Pins)) is None:
-            await self.shelf.put(subjects.pins(job_id), offered, NEW)
+        while (found := await self.storage.get(subjects.DATA, subjects.pins(job_id), Pins)) is None:
+            await self.storage.put(subjects.pins(job_id), offered, NEW)
         while True:
             record, revision = await self.read(owner, job_id)
             is_noted, record.pins = record.pins is not None, found[0]
@@ -103,10 +103,10 @@ class JobStore:
         """A page of packed answers from row `start` on. It has one at least, if that row is answered."""
         record = await self.settle(owner, job_id)
         page: list[bytes] = []
-        room = min(PAGE_BYTES, self.shelf.link.max_message_bytes // 2)
+        room = min(PAGE_BYTES, self.storage.link.max_message_bytes // 2)
         while (row := start + len(page)) < record.answered and len(page) < PAGE_ROWS:
             for stowed in await self.parts.answers_from(job_id, row):
-                answer = await self.shelf.unstow(stowed) if isinstance(stowed, bytes) or not page else None
+                answer = await self.storage.unstow(stowed) if isinstance(stowed, bytes) or not page else None
                 if answer is None or ((room := room - len(answer)) < 0 and page):
                     return record.as_job(), page
                 page.append(answer)
@@ -121,7 +121,7 @@ class JobStore:
             record = await self._mark_cancelled(owner, job_id)
         if record.cancelled:
             self.quota.forget(owner)
-            self.shelf.link.post(subjects.NOTICES, job_id.encode())
+            self.storage.link.post(subjects.NOTICES, job_id.encode())
             await asyncio.wait([tasks.spawn(self.trim(owner, record))], timeout=TRIM_S)
         return record.as_job()
 
@@ -138,14 +138,14 @@ class JobStore:
                 return record
 
     async def read(self, owner: str, job_id: str) -> tuple[Record, int]:
-        found = await self.shelf.get(subjects.RECORDS, subjects.record(owner, records.slot_of(job_id)), Record)
+        found = await self.storage.get(subjects.RECORDS, subjects.record(owner, records.slot_of(job_id)), Record)
         if found is None or found[0].id != job_id or found[0].has_expired(self.clock()):
             raise records.no_such_job(job_id)
         return found
 
     async def dequeue(self, owner: str, record: Record) -> None:
         with contextlib.suppress(InferError):  # workers drop what is left, and so does a sweep
-            await self.shelf.delete_each(subjects.WORK, subjects.work(record.order.model, owner, record.id))
+            await self.storage.delete_each(subjects.WORK, subjects.work(record.order.model, owner, record.id))
 
     async def trim(self, owner: str, record: Record) -> None:
         """Leave nothing of a cancelled job but its results."""
@@ -156,7 +156,7 @@ class JobStore:
     async def purge(self, owner: str, record: Record) -> None:
         """All but its record, which goes last so that this can be done again."""
         await self.dequeue(owner, record)
-        await self.shelf.delete_each(subjects.DATA, subjects.data(record.id, "*"))
+        await self.storage.delete_each(subjects.DATA, subjects.data(record.id, "*"))
 
     async def _mark_cancelled(self, owner: str, job_id: str) -> Record:
         while True:
@@ -181,11 +181,11 @@ class JobStore:
         return record.answered > counted
 
     async def _slots_of(self, owner: str) -> list[str]:
-        names = await self.shelf.counts(subjects.RECORDS, subjects.record(owner, "*"))
+        names = await self.storage.counts(subjects.RECORDS, subjects.record(owner, "*"))
         return sorted(name.rpartition(".")[2] for name in names)
 
     async def _unexpired(self, owner: str, slots: Sequence[str]) -> list[Record]:
-        reads = (self.shelf.get(subjects.RECORDS, subjects.record(owner, slot), Record) for slot in slots)
+        reads = (self.storage.get(subjects.RECORDS, subjects.record(owner, slot), Record) for slot in slots)
         return [each[0] for each in await asyncio.gather(*reads) if each and not each[0].has_expired(self.clock())]
 
     async def _bytes_of(self, owner: str) -> int:
@@ -196,7 +196,7 @@ class JobStore:
         return size
 
     async def _make_room(self, owner: str) -> None:
-        await self.shelf.ensure_streams()
+        await self.storage.ensure_streams()
         if len(await self._slots_of(owner)) >= records.MAX_JOBS:
             problem = f"this owner has {records.MAX_JOBS} jobs, which is the limit"
             raise InferError(Code.RESOURCE_EXHAUSTED, f"{problem}; let some expire, and put more rows in each")
@@ -210,12 +210,12 @@ class JobStore:
             part, _ = found
             if part.count <= len(rows) and part.checksum != await _checksum_of(rows[: part.count], checksum):
                 raise records.key_taken(record.key, "other rows")
-        await queue.enqueue(self.shelf, owner, record, first, part.count)
+        await queue.enqueue(self.storage, owner, record, first, part.count)
         return part
 
     async def _write(self, owner: str, record: Record, revision: int) -> int | None:
         record.changed_at = self.clock()
-        return await self.shelf.put(subjects.record(owner, records.slot_of(record.id)), record, revision)
+        return await self.storage.put(subjects.record(owner, records.slot_of(record.id)), record, revision)
 
 
 def _check_takes(record: Record, end: int, more: bool) -> None:

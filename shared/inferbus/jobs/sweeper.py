@@ -26,38 +26,38 @@ async def keep_sweeping(store: JobStore) -> None:
 
 
 async def sweep_if_due(store: JobStore) -> None:
-    if await store.shelf.api(f"STREAM.INFO.{subjects.RECORDS}") and await _takes_turn(store):
+    if await store.storage.api(f"STREAM.INFO.{subjects.RECORDS}") and await _takes_turn(store):
         await sweep(store)
 
 
 async def sweep(store: JobStore) -> None:
-    shelf = store.shelf
-    queued = {each.job_id for each in await queue.waiting(shelf)}
+    storage = store.storage
+    queued = {each.job_id for each in await queue.waiting(storage)}
     began_at = store.clock()
-    for subject in await shelf.counts(subjects.RECORDS, subjects.record("*", "*")):
+    for subject in await storage.counts(subjects.RECORDS, subjects.record("*", "*")):
         owner = subject.split(".")[-2]
         try:
-            if (found := await shelf.get(subjects.RECORDS, subject, Record)) is None:
+            if (found := await storage.get(subjects.RECORDS, subject, Record)) is None:
                 continue
             record, revision = found
             if record.has_expired(store.clock()):
                 await store.purge(owner, record)
-                await shelf.delete(subjects.RECORDS, revision)
+                await storage.delete(subjects.RECORDS, revision)
             elif record.cancelled and (record.id in queued or await store.parts.get(record.id, record.answered)):
                 await store.trim(owner, record)
             elif record.has_work and record.id not in queued and record.changed_at < began_at - SWEEP_EVERY_S / 4:
                 await _queue_again(store, owner, await store.settle(owner, record.id))
         except InferError as error:
-            if not shelf.link.connected:
+            if not storage.link.connected:
                 raise
             log.warning("cannot sweep %s: %s", subject, error)
 
 
 async def _takes_turn(store: JobStore) -> bool:
-    swept_at, revision = await store.shelf.get(subjects.RECORDS, subjects.SWEEP, float) or (0, NEW)
+    swept_at, revision = await store.storage.get(subjects.RECORDS, subjects.SWEEP, float) or (0, NEW)
     due = abs(store.clock() - swept_at) >= SWEEP_EVERY_S
     try:
-        return due and bool(await store.shelf.put(subjects.SWEEP, store.clock(), revision))
+        return due and bool(await store.storage.put(subjects.SWEEP, store.clock(), revision))
     except FullError:  # only a sweep makes room, so then everyone sweeps
         return True
 
@@ -69,5 +69,5 @@ async def _queue_again(store: JobStore, owner: str, record: Record) -> None:
             log.error("job %s has lost its rows from number %d on; cancel it, and submit it again", record.id, first)
             return
         if not found[0].done:
-            await queue.enqueue(store.shelf, owner, record, first, found[0].count)
+            await queue.enqueue(store.storage, owner, record, first, found[0].count)
         first += found[0].count

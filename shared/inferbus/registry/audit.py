@@ -90,10 +90,10 @@ async def record(
     _log.info("audit", extra={logs.AUDIT_FIELD: msgspec.structs.asdict(entry)})
     if registry is None:
         return
-    shelf = _REFUSALS if outcome == "refused" else _MEMORY if action.startswith("shared_memory.") else _CHANGES
+    storage = _REFUSALS if outcome == "refused" else _MEMORY if action.startswith("shared_memory.") else _CHANGES
     try:
         async with asyncio.timeout(STORE_PATIENCE_S):
-            await registry.append_audit(shelf, msgspec.json.encode(entry).decode(), KEPT)
+            await registry.append_audit(storage, msgspec.json.encode(entry).decode(), KEPT)
     except (InferError, TimeoutError) as error:
         reason = str(error) or "it is too slow"
         if reason not in detail:  # if the action failed for that reason, its own error has said so
@@ -103,8 +103,8 @@ async def record(
 async def read(registry: Registry) -> list[Record]:
     """Oldest first."""
     records = []
-    for shelf in _SHELVES:
-        for text in await registry.read_audit(shelf):
+    for storage in _SHELVES:
+        for text in await registry.read_audit(storage):
             with contextlib.suppress(msgspec.DecodeError):
                 records.append(msgspec.json.decode(text, type=Record))
     return sorted(records, key=lambda entry: entry.time)

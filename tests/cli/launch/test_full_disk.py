@@ -43,7 +43,7 @@ async def test_requests_go_on_what_is_stored_stays_readable_and_writes_resume_wi
         await (bus := NatsBus(nats.url, Pool())).connect()
         stack.push_async_callback(bus.close)
         await bus.consume("m", 1, lambda delivery: delivery.respond(Reply([], 1)))
-        jobs = (await stack.enter_async_context(keeping_jobs(bus))).shelf
+        jobs = (await stack.enter_async_context(keeping_jobs(bus))).storage
         assert jobs.link is not bus.link
         await jobs.ensure_streams()
         revision = await jobs.put(SUBJECT, "kept", None)

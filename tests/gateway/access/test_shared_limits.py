@@ -13,7 +13,7 @@ from inferbus.system import tasks
 from inferbus.system.errors import OverLimitError
 from inferbus_gateway.access import limiter
 from inferbus_gateway.access.accounts import Accounts
-from inferbus_gateway.access.allowances import Purse
+from inferbus_gateway.access.allowances import TokenLease
 from inferbus_gateway.access.key_store import ENTRIES_KEY, PREFIX, KeyStore
 from inferbus_gateway.access.ledger import Ledger
 from inferbus_gateway.access.limiter import Limiter, Waiter
@@ -87,19 +87,19 @@ async def test_a_flood_gets_no_more_than_the_rate_and_few_requests_ask_redis(gat
 @pytest.mark.parametrize(("offered", "admitted", "most_asks"), [(3000, 100, 70), (150, 100, 300), (90, 90, 100)])
 def test_what_three_gateways_admit_and_how_often_they_ask_for_it(offered, admitted, most_asks):
     """A second's figures, over a minute on a fake clock. The bucket is Redis's script in short."""
-    purses = [Purse("a", "", False, rate=100, burst=100, now=0) for _ in range(3)]
+    token_leases = [TokenLease("a", "", False, rate=100, burst=100, now=0) for _ in range(3)]
     level, asks, spent = 0.0, 0, 0
     for number in range(60 * offered):
-        now, purse, level = number / offered, purses[number % 3], min(level + 100 / offered, 100)
-        if not purse.tokens and not purse.is_stale(now) and purse.wait_s(1, now):
-            purse.refused += 1
+        now, token_lease, level = number / offered, token_leases[number % 3], min(level + 100 / offered, 100)
+        if not token_lease.tokens and not token_lease.is_stale(now) and token_lease.wait_s(1, now):
+            token_lease.refused += 1
             continue
-        if purse.tokens <= purse.low:
-            ask, asks = purse.ask([] if purse.tokens else [1], now), asks + 1
+        if token_lease.tokens <= token_lease.low:
+            ask, asks = token_lease.ask([] if token_lease.tokens else [1], now), asks + 1
             granted = min(ask.most, int(level))
-            purse.receive(max(granted, 0), level := level - granted, now)
-        if purse.tokens:
-            purse.tokens, spent = purse.tokens - 1, spent + 1
+            token_lease.receive(max(granted, 0), level := level - granted, now)
+        if token_lease.tokens:
+            token_lease.tokens, spent = token_lease.tokens - 1, spent + 1
     assert spent / 60 == pytest.approx(admitted, rel=0.01) and asks / 60 <= most_asks
 
 

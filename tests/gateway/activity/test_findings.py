@@ -8,7 +8,7 @@ from inferbus_gateway.activity.findings import Subject, findings
 from inferbus_gateway.activity.measures import Activity, StepTime, measure
 from inferbus_gateway.activity.window import Reading, Recent, Window
 from inferbus_workers.scheduling.batcher import Batcher, BatchPolicy
-from inferbus_workers.scheduling.running import Job
+from inferbus_workers.scheduling.running import PendingRequest
 
 PLAIN = {"max_batch_size": 8, "parameters": {}}
 
@@ -124,5 +124,5 @@ def test_the_window_holds_what_a_version_did_lately_under_its_present_config(ear
 def test_the_batcher_says_when_shapes_kept_a_request_out(shapes, left_unlike):
     batcher = Batcher(BatchPolicy(max_rows=2))
     for arrived_ns, shape in enumerate(shapes):
-        batcher.add(Job(None, None, 1, shape, arrived_ns, arrived_ns))
+        batcher.add(PendingRequest(None, None, 1, shape, arrived_ns, arrived_ns))
     assert batcher.pop(batcher.peek(10)) is left_unlike

@@ -1,6 +1,6 @@
 import asyncio
 
-from inferbus_gateway.core.deferred_calls import Backlog
+from inferbus_gateway.core.deferred_calls import DeferredCalls
 
 
 async def turn(backlog, *names):
@@ -14,7 +14,7 @@ async def turn(backlog, *names):
 
 
 async def test_a_job_runs_at_once_only_while_jobs_come_singly():
-    backlog = Backlog()
+    backlog = DeferredCalls()
     assert await turn(backlog, "a") == ("", "a")
     assert await turn(backlog, "b") == ("b", "b")
     assert await turn(backlog, "c", "d", "e") == ("c", "cde")
@@ -22,7 +22,7 @@ async def test_a_job_runs_at_once_only_while_jobs_come_singly():
 
 
 async def test_a_job_that_fails_stops_no_other(caplog):
-    backlog = Backlog()
+    backlog = DeferredCalls()
     await turn(backlog, "a")
     for _ in range(2):
         backlog.hurry(lambda: 1 / 0)

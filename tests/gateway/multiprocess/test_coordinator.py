@@ -2,11 +2,11 @@ import asyncio
 from contextlib import ExitStack
 
 from inferbus_gateway.multiprocess import messages as says
-from inferbus_gateway.multiprocess.coordinator import Hub
+from inferbus_gateway.multiprocess.coordinator import GatewayCoordinator
 
 
 async def test_a_process_that_is_not_ready_gets_connections_only_when_none_is():
-    hub = Hub(2, None, asyncio.Event())
+    hub = GatewayCoordinator(2, None, asyncio.Event())
     with ExitStack() as stack:
         for _ in range(2):
             stack.enter_context(hub.new_channel())

@@ -11,7 +11,7 @@ from inferbus.bus.nats.content import ContentStore
 from inferbus.bus.nats.upkeep import Upkeep, tending_streams
 from inferbus.bus.nats_users import ROOM_PROBE
 from inferbus.caller import Caller
-from inferbus.jobs.storage import Shelf
+from inferbus.jobs.storage import JobStorage
 from inferbus.protocol.messages import Reply, Request
 from inferbus.protocol.tensors import Tensor
 from inferbus.system.errors import Code, InferError
@@ -176,7 +176,7 @@ async def test_what_was_made_while_a_server_was_down_regains_its_replicas_and_ke
         return nats_server(tmp_path, f"n{number}", ports[number], cluster=cluster)
 
     async def jobs_have_streams():
-        return not await Shelf(bus.link).ensure_streams()
+        return not await JobStorage(bus.link).ensure_streams()
 
     async def all_have_three():
         questions = [f"STREAM.INFO.{name}" for name in names] + [f"CONSUMER.INFO.{subjects.stream('m')}.workers"]

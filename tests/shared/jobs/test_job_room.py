@@ -8,7 +8,7 @@ from inferbus.bus.nats import NatsBus
 from inferbus.jobs import subjects, sweeper
 from inferbus.jobs.records import Order
 from inferbus.jobs.rows import pack_row
-from inferbus.jobs.storage import Shelf
+from inferbus.jobs.storage import JobStorage
 from inferbus.jobs.store import JobStore
 from inferbus.system.errors import Code, InferError
 from inferbus.transfer.pool import Pool
@@ -28,7 +28,7 @@ async def store(tmp_path):
         server.wait_for_log("Server is ready")
         await (bus := NatsBus(f"nats://{address}", Pool())).connect()
         await bus.link.wait_until_connected()
-        store = JobStore(Shelf(bus.link), lambda: store.now)
+        store = JobStore(JobStorage(bus.link), lambda: store.now)
         store.now = 0
         yield store
         await bus.close()
@@ -44,7 +44,7 @@ async def fill(store):
     for size in (10_000, 100, 1):
         with pytest.raises(InferError):
             for number in range(DISK_BYTES):
-                await store.shelf.put(subjects.data("filler", f"{size}-{number}"), bytes(size), None)
+                await store.storage.put(subjects.data("filler", f"{size}-{number}"), bytes(size), None)
     return job_id
 
 
@@ -78,7 +78,7 @@ async def test_cancelling_keeps_the_results_so_far_and_no_other_bytes(store):
     await store.cancel("a", job.id)
     await sweeper.sweep(store)
     assert await values_of(store, job) == [1] * 8
-    assert list(await store.shelf.counts(subjects.DATA, ">")) == [subjects.data(job.id, 0)]
+    assert list(await store.storage.counts(subjects.DATA, ">")) == [subjects.data(job.id, 0)]
 
 
 async def test_an_owner_is_refused_at_its_limit_until_it_has_room_again_and_others_are_not(store):

@@ -17,8 +17,8 @@ from inferbus.jobs.sweeper import sweep
 from inferbus.protocol.pins import Pin
 from inferbus.system.errors import Code, InferError
 from inferbus.transfer.pool import Pool
-from inferbus_workers.jobs.claimed_part import Hand
-from inferbus_workers.jobs.consumer import Shift
+from inferbus_workers.jobs.claimed_part import ClaimedPart
+from inferbus_workers.jobs.consumer import JobConsumer
 from kit.jobs import ROWS, answer, code_of, hands_of, submit, values_of
 
 
@@ -35,7 +35,7 @@ async def store(nats):
 async def test_of_two_workers_with_one_part_only_the_first_stores_its_answers(store):
     job = await submit(store, rows=ROWS[:3])
     (first,) = await hands_of(store)
-    second = await Hand.of(store, "a", first.claim)
+    second = await ClaimedPart.of(store, "a", first.claim)
     await answer(first, 1)
     await answer(second, 2)
     assert (await values_of(store, job), (await store.status("a", job.id)).answered) == ([1, 1, 1], 3)
@@ -78,11 +78,11 @@ async def test_an_owner_cannot_see_or_touch_anothers_job_and_has_keys_of_its_own
 
 
 async def test_waiting_rows_are_counted_by_model_with_no_worker(store):
-    assert await queue.waiting_rows(store.shelf) == {}
+    assert await queue.waiting_rows(store.storage) == {}
     jobs = [await submit(store), await submit(store, owner="b"), await submit(store, "other", model="модель.* 1")]
-    assert await queue.waiting_rows(store.shelf) == {"m": 40, "модель.* 1": 20}
+    assert await queue.waiting_rows(store.storage) == {"m": 40, "модель.* 1": 20}
     await store.cancel("a", jobs[0].id)
-    assert await queue.waiting_rows(store.shelf) == {"m": 20, "модель.* 1": 20}
+    assert await queue.waiting_rows(store.storage) == {"m": 20, "модель.* 1": 20}
 
 
 async def test_a_job_expires_once_it_has_been_over_for_its_time_and_leaves_nothing(store):
@@ -94,15 +94,15 @@ async def test_a_job_expires_once_it_has_been_over_for_its_time_and_leaves_nothi
     store.now = 1100
     assert await code_of(store.status("a", job.id)) is Code.NOT_FOUND
     await sweep(store)
-    assert {name.split(".")[-2] for name in await store.shelf.counts(subjects.DATA, ">")} == {waiting.id}
-    assert len(await store.shelf.counts(subjects.RECORDS, subjects.record("*", "*"))) == 1
+    assert {name.split(".")[-2] for name in await store.storage.counts(subjects.DATA, ">")} == {waiting.id}
+    assert len(await store.storage.counts(subjects.RECORDS, subjects.record("*", "*"))) == 1
     assert len(await hands_of(store, "b")) == 3
     assert (await submit(store, rows=ROWS[:1])).id != job.id
 
 
 async def test_a_sweep_queues_again_the_parts_that_the_queue_has_lost(store):
     await submit(store)
-    await store.shelf.delete_each(subjects.WORK, subjects.everything_in(subjects.WORK))
+    await store.storage.delete_each(subjects.WORK, subjects.everything_in(subjects.WORK))
     store.now = 60
     await sweep(store)
     assert [hand.claim.first for hand in await hands_of(store)] == [0, 8, 16]
@@ -110,16 +110,16 @@ async def test_a_sweep_queues_again_the_parts_that_the_queue_has_lost(store):
 
 async def test_a_worker_ends_a_second_message_for_its_part_but_never_the_only_one(store):
     job = await submit(store, rows=ROWS[:3])
-    shift = Shift(None, store, "m", "a", None, None)
+    shift = JobConsumer(None, store, "m", "a", None, None)
     await shift._taker.open()
     assert await shift._take()
-    await queue.enqueue(store.shelf, "a", (await store.read("a", job.id))[0], 0, 3)
+    await queue.enqueue(store.storage, "a", (await store.read("a", job.id))[0], 0, 3)
     assert await shift._take() is None
-    await store.shelf.api(f"CONSUMER.DELETE.{subjects.WORK}.{shift._taker._name}")
-    await queue.Taker(store.shelf, "m", "a").open()  # a new consumer counts deliveries from 1 again
+    await store.storage.api(f"CONSUMER.DELETE.{subjects.WORK}.{shift._taker._name}")
+    await queue.Taker(store.storage, "m", "a").open()  # a new consumer counts deliveries from 1 again
     assert await shift._take() is None
     await shift._taker.close()
-    assert await queue.waiting_rows(store.shelf) == {"m": 3}
+    assert await queue.waiting_rows(store.storage) == {"m": 3}
 
 
 async def test_answers_that_were_counted_and_then_lost_are_an_error_and_not_an_endless_search(store):
@@ -127,19 +127,19 @@ async def test_answers_that_were_counted_and_then_lost_are_an_error_and_not_an_e
     unanswered, _ = await store.parts.get(job.id, 0)
     await answer(*await hands_of(store))
     assert (await store.status("a", job.id)).answered == 3
-    await store.shelf.put(subjects.data(job.id, 0), unanswered, None)  # as after a loss of power
+    await store.storage.put(subjects.data(job.id, 0), unanswered, None)  # as after a loss of power
     assert await code_of(asyncio.wait_for(store.results("a", job.id, 0), 10)) is Code.INTERNAL
 
 
 async def test_streams_are_not_made_with_one_copy_because_nats_was_slow_to_make_three(store, monkeypatch):
-    async def lose_the_request(subject, payload, *rest, request=store.shelf.link.request):
+    async def lose_the_request(subject, payload, *rest, request=store.storage.link.request):
         if b"num_replicas" in payload:
             raise TimeoutError
         return await request(subject, payload, *rest)
 
-    monkeypatch.setattr(store.shelf.link, "request", lose_the_request)
+    monkeypatch.setattr(store.storage.link, "request", lose_the_request)
     assert await code_of(submit(store)) is Code.UNAVAILABLE
-    assert await store.shelf.api(f"STREAM.INFO.{subjects.RECORDS}") is None
+    assert await store.storage.api(f"STREAM.INFO.{subjects.RECORDS}") is None
 
 
 async def test_jobs_are_listed_in_pages_up_to_their_limit(store, monkeypatch):
@@ -158,8 +158,8 @@ async def test_jobs_are_listed_in_pages_up_to_their_limit(store, monkeypatch):
 )
 async def test_a_bad_question_is_answered_with_an_error(store, action, question):
     packed = question if isinstance(question, bytes) else msgspec.msgpack.encode(question)
-    await store.shelf.link.flush()
-    response = await request(store.shelf.link, subjects.desk("a", action), packed, 30)
+    await store.storage.link.flush()
+    response = await request(store.storage.link, subjects.desk("a", action), packed, 30)
     assert msgspec.msgpack.decode(response)[1][0] == Code.INVALID_ARGUMENT
 
 
@@ -183,6 +183,6 @@ async def test_the_first_versions_offered_score_a_job_even_if_its_record_forgets
     first, second = await asyncio.gather(*(store.pin("a", job.id, offer) for offer in offers[:2]))
     record, revision = await store.read("a", job.id)
     record.pins = None  # as a process of release 0.1.0 rewrites it
-    await store.shelf.put(subjects.record("a", records.slot_of(job.id)), record, revision)
+    await store.storage.put(subjects.record("a", records.slot_of(job.id)), record, revision)
     assert first == second == await store.pin("a", job.id, offers[2])
     assert (await store.status("a", job.id)).version == first["m"].version

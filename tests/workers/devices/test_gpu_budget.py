@@ -9,7 +9,7 @@ from inferbus.system.errors import LoadError
 from inferbus_workers.devices import groups, nvml
 from inferbus_workers.devices.inventory import DeviceOptions, Devices
 from inferbus_workers.devices.memory import Claim, DoesNotFit
-from inferbus_workers.executor.device_placement import CONTEXT_BYTES, Footprint
+from inferbus_workers.executor.device_placement import CONTEXT_BYTES, DevicePlacement
 from inferbus_workers.repository.folders import read_model
 from inferbus_workers.tools.check import settings
 from inferbus_workers.tools.check.paths import check_path
@@ -33,10 +33,10 @@ def devices(machine):
 
 
 @pytest.fixture
-def footprint(repository, devices):
+def placement(repository, devices):
     def make(config, name="m", file=None, on=devices):
         folder = add_model(repository, name, config, file) if file else add_python(repository, name, config=config)
-        return Footprint(read_model(name, folder)[0], on, 4)
+        return DevicePlacement(read_model(name, folder)[0], on, 4)
 
     return make
 
@@ -55,9 +55,9 @@ def loaded(memory, model, mib):
     return claim
 
 
-async def test_a_runtime_has_a_process_on_each_device_that_sees_only_that(footprint):
+async def test_a_runtime_has_a_process_on_each_device_that_sees_only_that(placement):
     groups = "instance_group [{ kind: KIND_GPU count: 2 }, { kind: KIND_GPU gpus: 1 }, { kind: KIND_CPU count: 1 }]"
-    plans = await footprint(groups, file={"model.onnx": "x"}).claim()
+    plans = await placement(groups, file={"model.onnx": "x"}).claim()
     assert places(plans) == [("GPU", 0, 2, "GPU-aaaaaaaa"), ("GPU", 0, 3, "GPU-bbbbbbbb"), ("CPU", None, 1, "")]
     assert len({instance.name for plan in plans for instance in plan.instances}) == 6
 
@@ -72,19 +72,19 @@ async def test_a_runtime_has_a_process_on_each_device_that_sees_only_that(footpr
         ("instance_group [{ kind: KIND_CPU }, { kind: KIND_GPU passive: true }]", [("CPU", None)]),
     ],
 )
-async def test_a_python_model_sees_every_gpu_and_is_told_its_own(footprint, group, expected):
-    plans = await footprint(BATCHED + group).claim()
+async def test_a_python_model_sees_every_gpu_and_is_told_its_own(placement, group, expected):
+    plans = await placement(BATCHED + group).claim()
     assert places(plans) == [(*each, 1, "GPU-aaaaaaaa,GPU-bbbbbbbb") for each in expected]
 
 
-async def test_a_python_instance_on_a_mig_slice_sees_only_that(machine, footprint):
+async def test_a_python_instance_on_a_mig_slice_sees_only_that(machine, placement):
     machine.change(0, slices=[gpu("x", uuid="MIG-x"), gpu("y", uuid="MIG-y")])
-    plans = await footprint(BATCHED + "instance_group { gpus: 1 }", on=Devices(DeviceOptions("all"))).claim()
+    plans = await placement(BATCHED + "instance_group { gpus: 1 }", on=Devices(DeviceOptions("all"))).claim()
     assert places(plans) == [("GPU", 0, 1, "MIG-y")]
 
 
-async def test_a_model_without_a_kind_stays_on_the_cpu_if_its_runtime_has_no_cuda(footprint):
-    assert places(await footprint("", file={"model.xml": "x"}).claim()) == [("CPU", None, 1, "")]
+async def test_a_model_without_a_kind_stays_on_the_cpu_if_its_runtime_has_no_cuda(placement):
+    assert places(await placement("", file={"model.xml": "x"}).claim()) == [("CPU", None, 1, "")]
 
 
 @pytest.mark.parametrize(
@@ -97,7 +97,7 @@ async def test_a_model_without_a_kind_stays_on_the_cpu_if_its_runtime_has_no_cud
     ],
 )
 async def test_a_model_without_a_kind_follows_the_build_of_its_runtime(
-    footprint, tmp_path, monkeypatch, file, installed, kinds
+    placement, tmp_path, monkeypatch, file, installed, kinds
 ):
     (path := tmp_path / "site" / installed).parent.mkdir(parents=True)
     path.touch()
@@ -106,7 +106,7 @@ async def test_a_model_without_a_kind_follows_the_build_of_its_runtime(
         patch.setattr(groups, "_has_cuda_build", groups._has_cuda_build.__wrapped__)
         patch.setitem(sys.modules, "torch", types.SimpleNamespace(__spec__=torch))
         patch.setattr(sys, "path", [str(tmp_path / "site")])
-        model = footprint(BATCHED, file={file: "x"})
+        model = placement(BATCHED, file={file: "x"})
     assert [plan.spec.instance_kind for plan in await model.claim()] == kinds
 
 
@@ -135,25 +135,25 @@ def test_check_warns_of_a_gpu_that_this_machine_lacks(machine, repository, monke
         ("sequence_batching {}" + parameter("inferbus.max_instances", 2), "model.py", "sequence_batching"),
     ],
 )
-def test_what_cannot_be_placed_is_refused_by_name(footprint, config, file, words):
+def test_what_cannot_be_placed_is_refused_by_name(placement, config, file, words):
     with pytest.raises(LoadError, match=words):
-        footprint(config, file={file: "x"})
+        placement(config, file={file: "x"})
 
 
-async def test_a_model_that_does_not_fit_is_refused_with_the_numbers(machine, footprint):
+async def test_a_model_that_does_not_fit_is_refused_with_the_numbers(machine, placement):
     machine.change(0, foreign=3000 * MIB)
     words = r"GPU 0 \(Card a\): it needs 5.9 GiB .* 4.9 GiB of 7.8 GiB is free; that is 1000 MiB too little"
     with pytest.raises(DoesNotFit, match=words):
-        await footprint(needs(6000)).claim()
+        await placement(needs(6000)).claim()
 
 
-async def test_a_first_estimate_is_the_weights_and_a_context(devices, footprint):
+async def test_a_first_estimate_is_the_weights_and_a_context(devices, placement):
     files = {"model.onnx": b"x" * 10, "model.onnx.data": b"x" * 100, "notes.txt": b"x" * 1000}
-    await footprint("instance_group { kind: KIND_GPU gpus: 0 count: 4 }", file=files).claim()
+    await placement("instance_group { kind: KIND_GPU gpus: 0 count: 4 }", file=files).claim()
     assert devices.gpus[0].memory.by_model() == {"m": CONTEXT_BYTES + 110}
 
 
-async def test_room_is_made_before_a_model_is_refused(machine, devices, footprint):
+async def test_room_is_made_before_a_model_is_refused(machine, devices, placement):
     machine.change(0, foreign=3000 * MIB)
     asked = []
 
@@ -163,30 +163,30 @@ async def test_room_is_made_before_a_model_is_refused(machine, devices, footprin
         return True
 
     devices.make_room = make_room
-    assert [plan.device.index for plan in await footprint(needs(6000)).claim()] == [0]
+    assert [plan.device.index for plan in await placement(needs(6000)).claim()] == [0]
     with pytest.raises(DoesNotFit):  # not even on the empty GPU
-        await footprint(needs(2001, "gpus: 1"), "other").claim()
+        await placement(needs(2001, "gpus: 1"), "other").claim()
     assert asked == [(0, 1000 * MIB)]
 
 
-async def test_a_gpu_that_is_too_small_is_left_out_unless_it_was_listed(footprint):
-    anywhere = footprint(needs(3000, "kind: KIND_GPU"))
+async def test_a_gpu_that_is_too_small_is_left_out_unless_it_was_listed(placement):
+    anywhere = placement(needs(3000, "kind: KIND_GPU"))
     assert [plan.device.index for plan in await anywhere.claim()] == [0]
     assert anywhere.config.instance_group[0].gpus == [0]
     anywhere.release()
     with pytest.raises(DoesNotFit, match="GPU 1"):
-        await footprint(needs(3000, "gpus: [0, 1]")).claim()
+        await placement(needs(3000, "gpus: [0, 1]")).claim()
 
 
 @pytest.mark.parametrize(("mib", "kinds"), [(3000, ["GPU", "CPU"]), (9000, ["CPU"])])
-async def test_a_model_may_opt_for_a_cpu_instance_in_place_of_those_that_do_not_fit(footprint, mib, kinds):
-    plans = await footprint(needs(mib, "gpus: [0, 1]") + FALLBACK).claim()
+async def test_a_model_may_opt_for_a_cpu_instance_in_place_of_those_that_do_not_fit(placement, mib, kinds):
+    plans = await placement(needs(mib, "gpus: [0, 1]") + FALLBACK).claim()
     assert [plan.spec.instance_kind for plan in plans] == kinds
 
 
-async def test_an_added_instance_goes_to_the_emptiest_gpu_with_room_and_last_to_the_cpu(machine, footprint):
+async def test_an_added_instance_goes_to_the_emptiest_gpu_with_room_and_last_to_the_cpu(machine, placement):
     machine.change(0, foreign=5000 * MIB)
-    model = footprint(needs(600, "kind: KIND_GPU") + FALLBACK)
+    model = placement(needs(600, "kind: KIND_GPU") + FALLBACK)
     plans = await model.claim()
     while plan := model.claim_another("more", plans):
         plans.append(plan)

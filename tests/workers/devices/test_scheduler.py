@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import pytest
 
 from inferbus_workers.devices.batch_times import BatchTimes
-from inferbus_workers.devices.scheduler import IN_USE_S, PATIENCE_IN_BATCHES, Level, Seat, Turns
+from inferbus_workers.devices.scheduler import IN_USE_S, PATIENCE_IN_BATCHES, DeviceScheduler, DeviceShare, Level
 
 
 @dataclass
@@ -22,19 +22,19 @@ def seat(turns, model, level=Level.DEFAULT, target_s=0, fixed_s=0.005, row_s=0.0
     times = BatchTimes()
     for rows in (1, 32):
         times.observe(rows, fixed_s + row_s * rows)
-    turns.add(made := Seat(model, (level, target_s), times, retry, runners=[Instance()]))
+    turns.add(made := DeviceShare(model, (level, target_s), times, retry, runners=[Instance()]))
     return made
 
 
 def test_equals_are_neither_held_nor_sized():
-    turns = Turns(one_at_a_time=True)
+    turns = DeviceScheduler(one_at_a_time=True)
     one, other = seat(turns, "one"), seat(turns, "other")
     other.runners[0].occupies = True
     assert (turns.ranked, turns.most_rows(one, False, 32, 0), turns.ask(one, False, 32, 0)) == (False, 32, 0)
 
 
 def test_batches_are_sized_to_the_tightest_target_until_its_model_has_long_been_unused():
-    turns = Turns(one_at_a_time=True)
+    turns = DeviceScheduler(one_at_a_time=True)
     heavy, loose = seat(turns, "heavy"), seat(turns, "loose", Level.TARGETED, 0.1)
     assert turns.most_rows(heavy, False, 32, 0) == 10
     light = seat(turns, "light", Level.TARGETED, 0.04)
@@ -45,7 +45,7 @@ def test_batches_are_sized_to_the_tightest_target_until_its_model_has_long_been_
 
 
 def test_a_batch_waits_for_a_more_urgent_one_but_not_for_ever():
-    turns = Turns(one_at_a_time=False)
+    turns = DeviceScheduler(one_at_a_time=False)
     heavy, light = seat(turns, "heavy"), seat(turns, "light", Level.MAX)
     light.runners[0].occupies = True
     assert turns.ask(heavy, False, 1, 1) == pytest.approx(PATIENCE_IN_BATCHES * 0.013)
@@ -56,13 +56,13 @@ def test_a_batch_waits_for_a_more_urgent_one_but_not_for_ever():
 
 
 def test_a_batch_too_short_to_matter_is_not_held():
-    turns = Turns(one_at_a_time=True)
+    turns = DeviceScheduler(one_at_a_time=True)
     seat(turns, "light", Level.MAX).runners[0].occupies = True
     assert turns.ask(seat(turns, "tokenizer", fixed_s=0.0002, row_s=0.0001), False, 1, 0) == 0
 
 
 def test_background_batches_rank_below_every_other_models_live_ones():
-    turns = Turns(one_at_a_time=False)
+    turns = DeviceScheduler(one_at_a_time=False)
     bulk, humble = seat(turns, "bulk", Level.MAX), seat(turns, "humble", Level.MIN)
     humble.runners[0].occupies = True
     assert (turns.most_rows(bulk, True, 32, 0), turns.most_rows(bulk, False, 32, 0)) == (2, 32)
@@ -73,7 +73,7 @@ def test_background_batches_rank_below_every_other_models_live_ones():
 
 @pytest.mark.parametrize("one_at_a_time", [True, False])
 def test_lesser_models_take_turns_on_a_gpu_and_run_side_by_side_on_cores(one_at_a_time):
-    turns = Turns(one_at_a_time)
+    turns = DeviceScheduler(one_at_a_time)
     seat(turns, "light", Level.MAX)
     first, second = seat(turns, "first"), seat(turns, "second")
     first.runners[0].occupies = True
@@ -88,7 +88,7 @@ class Simulation:
     """A device that runs one batch at a time, in the order of their arrival."""
 
     def __init__(self, enabled):
-        self.turns, self.now, self.free_at = Turns(True, enabled), 0, 0
+        self.turns, self.now, self.free_at = DeviceScheduler(True, enabled), 0, 0
         self.events, self.numbers = [], itertools.count()
 
     def at(self, when, action):
@@ -103,7 +103,7 @@ class Simulation:
 class Model:
     def __init__(self, world, name, rank, fixed_s, row_s, most):
         self.world, self.length_s, self.most = world, lambda rows: fixed_s + row_s * rows, most
-        self.seat = Seat(name, rank, BatchTimes(), self.dispatch, runners=[Instance()])
+        self.seat = DeviceShare(name, rank, BatchTimes(), self.dispatch, runners=[Instance()])
         self.waiting, self.latencies = deque(), []
         world.turns.add(self.seat)
 

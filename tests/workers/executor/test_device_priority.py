@@ -7,40 +7,40 @@ import pytest
 from inferbus.config.text import parse_config
 from inferbus.protocol.messages import Request
 from inferbus_workers.devices.batch_times import BatchTimes
-from inferbus_workers.devices.scheduler import Turns
-from inferbus_workers.executor.device_priority import Seating
-from inferbus_workers.executor.instance_handle import Lane
+from inferbus_workers.devices.scheduler import DeviceScheduler
+from inferbus_workers.executor.device_priority import DevicePriority
+from inferbus_workers.executor.instance_handle import InstanceHandle
 from inferbus_workers.instance import frames
 
 
-def seated(seating, turns, count, batch_s):
-    lanes = [Lane(Mock(), Mock(), Mock(socket.socket), Mock()) for _ in range(count)]
-    seating.add(Mock(lanes=lanes, **{"plan.device.turns": turns}))
+def seated(priority, turns, count, batch_s):
+    lanes = [InstanceHandle(Mock(), Mock(), Mock(socket.socket), Mock()) for _ in range(count)]
+    priority.add(Mock(lanes=lanes, **{"plan.device.turns": turns}))
     for observe in lanes[0].observers * 20:
         observe(1, batch_s)
     return lanes
 
 
-def seating_of(text, retry=list):
-    return Seating(parse_config(text, "config.pbtxt"), Mock(), BatchTimes(), retry)
+def priority_of(text, retry=list):
+    return DevicePriority(parse_config(text, "config.pbtxt"), Mock(), BatchTimes(), retry)
 
 
 @pytest.mark.parametrize(("slow_s", "expected"), [(0.5, "ffs"), (0.015, "fsf")])
 async def test_of_unequal_gpus_the_one_that_would_finish_first_is_used_first(slow_s, expected):
-    seating = seating_of('name: "m"')
-    seating.spans_devices = True
-    slow, fast = seated(seating, Turns(True), 1, slow_s), seated(seating, Turns(True), 2, 0.01)
-    assert "".join("f" if lane in fast else "s" for lane in seating.quickest_first(slow + fast)) == expected
+    priority = priority_of('name: "m"')
+    priority.spans_devices = True
+    slow, fast = seated(priority, DeviceScheduler(True), 1, slow_s), seated(priority, DeviceScheduler(True), 2, 0.01)
+    assert "".join("f" if lane in fast else "s" for lane in priority.quickest_first(slow + fast)) == expected
 
 
 async def test_an_urgent_model_does_not_hold_back_the_model_that_it_waits_for():
-    turns, retried = Turns(True), asyncio.Event()
+    turns, retried = DeviceScheduler(True), asyncio.Event()
     caller, callee = (
-        seating_of('name: "a" optimization { priority: PRIORITY_MAX }'),
-        seating_of('name: "b"', retried.set),
+        priority_of('name: "a" optimization { priority: PRIORITY_MAX }'),
+        priority_of('name: "b"', retried.set),
     )
     (calling,), (called,) = seated(caller, turns, 1, 0.01), seated(callee, turns, 1, 1000)
-    calling.execute([frames.Task(0, [], (), 1, "", None)], Mock())
+    calling.execute([frames.InstanceRequest(0, [], (), 1, "", None)], Mock())
     assert not callee.may_start(called, False, 1)
     calling.data_received(frames.pack_frame(frames.Infer(0, Request("b", [])), (), None))
     await retried.wait()

@@ -7,15 +7,15 @@ import pytest
 
 from inferbus.system.errors import LoadError
 from inferbus.transfer.pool import Pool
-from inferbus_workers.executor.instance_pool import InstanceGroup
-from inferbus_workers.executor.worker_context import Facilities
+from inferbus_workers.executor.instance_pool import InstancePool
+from inferbus_workers.executor.worker_context import WorkerContext
 from inferbus_workers.repository.folders import read_model
 from kit.repository import add_python
 
 
 def test_a_process_that_cannot_be_started_leaves_no_descriptor(repository, monkeypatch):
     (source,) = read_model("m", add_python(repository, "m"), None, "")
-    group = InstanceGroup(source, Facilities(Mock(), Pool(), Mock(), 1, True, 0, None, None, Mock()))
+    group = InstancePool(source, WorkerContext(Mock(), Pool(), Mock(), 1, True, 0, None, None, Mock()))
     monkeypatch.setattr(subprocess, "Popen", Mock(side_effect=BlockingIOError("too many processes")))
 
     async def descriptors_after_an_attempt():

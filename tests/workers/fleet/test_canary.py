@@ -8,15 +8,15 @@ from inferbus.config.text import parse_config
 from inferbus.protocol.messages import Reply, Request
 from inferbus.registry.rollouts import Rollout, Trial
 from inferbus_workers.fleet import canary
-from inferbus_workers.fleet.lazy_version import Dormant
+from inferbus_workers.fleet.lazy_version import LazyVersion
 from inferbus_workers.parameters.placement import read_terms
 from inferbus_workers.telemetry.statistics import Statistics
 
 
-def dormant(number, submit):
+def lazy(number, submit):
     """Without `submit`, it never finishes loading."""
     config, statistics = parse_config('name: "m"', "c"), Statistics(lambda: None, False)
-    version = Dormant(number, config, {}, statistics, read_terms(config), asyncio.Event().wait, lambda: None)
+    version = LazyVersion(number, config, {}, statistics, read_terms(config), asyncio.Event().wait, lambda: None)
     version.awake = submit and SimpleNamespace(submit=submit)
     return version
 
@@ -25,8 +25,8 @@ def dormant(number, submit):
 async def test_a_silent_candidate_is_answered_for_and_blamed_unless_it_is_still_loading(monkeypatch, loaded):
     clock, verdicts, replies = SimpleNamespace(now=0), [], []
     monkeypatch.setattr(canary, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    stable = dormant(1, lambda delivery: delivery.respond(Reply([], 1)))
-    candidate = dormant(2, (lambda delivery: None) if loaded else None)
+    stable = lazy(1, lambda delivery: delivery.respond(Reply([], 1)))
+    candidate = lazy(2, (lambda delivery: None) if loaded else None)
     rollout = Rollout(phase="trying", stable=1, candidate=2, trial=Trial(percent=50, min_requests=2))
     trial = canary.Canary(rollout, stable, candidate, verdicts.append, lambda: stable)
     for _ in range(10):

@@ -4,8 +4,8 @@ from collections import Counter
 from unittest.mock import AsyncMock, Mock
 
 from inferbus.config.text import parse_config
-from inferbus_workers.fleet.idle_policy import BACKLOG_TICKS, QUIET_QUEUES_A_TICK, Keeper
-from inferbus_workers.fleet.lazy_version import Dormant
+from inferbus_workers.fleet.idle_policy import BACKLOG_TICKS, QUIET_QUEUES_A_TICK, IdlePolicy
+from inferbus_workers.fleet.lazy_version import LazyVersion
 from inferbus_workers.fleet.model import Model
 from inferbus_workers.fleet.tally import Tally
 from inferbus_workers.parameters.placement import read_terms
@@ -32,7 +32,7 @@ def test_a_version_is_reported_for_as_long_as_it_is_busy():
 async def test_quiet_queues_are_asked_in_turns_and_one_that_stays_full_gets_help():
     def standing_by(name):
         config = parse_config(f'name: "{name}"', "c")
-        version = Dormant(1, config, {}, Mock(), read_terms(config), AsyncMock(), Mock())
+        version = LazyVersion(1, config, {}, Mock(), read_terms(config), AsyncMock(), Mock())
         version.stands_by, version.begin_waking = True, Mock()
         model = Mock(serving=True, default=version, versions={1: version})
         model.name = name
@@ -40,7 +40,7 @@ async def test_quiet_queues_are_asked_in_turns_and_one_that_stays_full_gets_help
 
     models = {str(number): standing_by(str(number)) for number in range(200)}
     bus = Mock(backlog=AsyncMock(side_effect=lambda name: int(name == "199")))
-    keeper, ticks = Keeper(models, bus, Mock(), 0), 200 // QUIET_QUEUES_A_TICK + BACKLOG_TICKS - 1
+    keeper, ticks = IdlePolicy(models, bus, Mock(), 0), 200 // QUIET_QUEUES_A_TICK + BACKLOG_TICKS - 1
     for _ in range(ticks):
         await keeper.help_out()
     asked = Counter(call.args[0] for call in bus.backlog.call_args_list)

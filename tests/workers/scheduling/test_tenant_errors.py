@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from inferbus.protocol.messages import TENANT
 from inferbus.system.errors import Code
-from inferbus_workers.instance.frames import Failure, Respond, Results, Scope, Task
+from inferbus_workers.instance.frames import Failure, InstanceRequest, Respond, Results, Scope
 from inferbus_workers.scheduling.tenant_errors import ErrorScreen
 
 SECRET = "card 4111"
@@ -15,7 +15,7 @@ def failure(scope=Scope.REQUEST, text=SECRET):
 
 
 def task(number, tenant):
-    return Task(number, [], ("Y",) if tenant else (), 1, "", {TENANT: tenant} if tenant else None)
+    return InstanceRequest(number, [], ("Y",) if tenant else (), 1, "", {TENANT: tenant} if tenant else None)
 
 
 class Rig:

@@ -44,12 +44,12 @@ def contents(checkout):
 )
 async def test_each_cloud_gives_the_versions_that_are_asked_for_and_only_once(cloud, tmp_path, address, signature):
     cloud.objects |= {"in/m/": b"", "in/m/3/": b"", "in/README": b"no model", "inn/other/1/x": b"beside it"}
-    offers = await source_at(address, tmp_path).scan()
-    assert list(offers) == ["m"]
-    outline = await offers["m"].outline()
+    artifacts = await source_at(address, tmp_path).scan()
+    assert list(artifacts) == ["m"]
+    outline = await artifacts["m"].outline()
     assert sorted(each.name for each in outline.folder.iterdir() if each.is_dir()) == ["1", "2", "3"]
     assert cloud.reads == ["in/m/config.pbtxt"]
-    assert contents(await offers["m"].fetch([2])) == {key: data for key, data in MODEL.items() if "/1/" not in key}
+    assert contents(await artifacts["m"].fetch([2])) == {key: data for key, data in MODEL.items() if "/1/" not in key}
     again = await source_at(address, tmp_path).scan()
     assert contents(await again["m"].fetch()) == MODEL
     assert sorted(cloud.reads) == sorted(f"in/{key}" for key in MODEL)
@@ -73,11 +73,11 @@ async def test_a_model_is_not_offered_anew_while_its_objects_keep_changing(cloud
 
 @pytest.mark.parametrize("changed", ["in/m/2/more.bin", "in/m/config.pbtxt", "in/m/2/new.bin"])
 async def test_a_model_that_changes_while_it_is_fetched_is_refused(cloud, tmp_path, changed):
-    offer = (await source_at("s3://models/in", tmp_path).scan())["m"]
+    artifact = (await source_at("s3://models/in", tmp_path).scan())["m"]
     cloud.before_read = lambda key: key.endswith("more.bin") and cloud.objects.update({changed: b"else"})
     with pytest.raises(LoadError, match="cannot fetch s3://models/in/m"):
-        await offer.fetch([2])
-    assert offer.stalled
+        await artifact.fetch([2])
+    assert artifact.stalled
 
 
 async def test_a_list_of_checksums_holds_a_model_back_until_all_of_it_is_there(cloud, tmp_path):

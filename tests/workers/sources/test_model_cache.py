@@ -29,32 +29,32 @@ class Shelf:
 
 
 async def test_the_least_recently_used_model_makes_room_but_never_one_in_use(tmp_path):
-    shelf = Shelf(tmp_path, room_for=3)
-    held = await shelf.take("held", "h")
-    folders = {name: (await shelf.take(name, name)).folder for name in "ab"}
+    storage = Shelf(tmp_path, room_for=3)
+    held = await storage.take("held", "h")
+    folders = {name: (await storage.take(name, name)).folder for name in "ab"}
     for age, folder in enumerate([held.folder, folders["a"], folders["b"]]):
         os.utime(folder.parent, (age, age))
-    await shelf.take("a", "a")
+    await storage.take("a", "a")
     await Shelf(tmp_path, room_for=3).take("c", "c")
     assert [folder.exists() for folder in (held.folder, *folders.values())] == [True, True, False]
 
 
 async def test_a_file_is_fetched_once_unless_it_has_been_changed_in_the_cache(tmp_path):
-    shelf = Shelf(tmp_path, room_for=9)
-    first, same = await asyncio.gather(shelf.take("m", "ab"), shelf.take("m", "ab"))
-    await shelf.take("m", "ac")
-    assert (first.folder, sorted(shelf.reads)) == (same.folder, ["a", "b", "c"])
+    storage = Shelf(tmp_path, room_for=9)
+    first, same = await asyncio.gather(storage.take("m", "ab"), storage.take("m", "ab"))
+    await storage.take("m", "ac")
+    assert (first.folder, sorted(storage.reads)) == (same.folder, ["a", "b", "c"])
     (first.folder / "1/1.bin").write_bytes(b"spoilt")
-    assert ((await shelf.take("m", "ab")).folder / "1/1.bin").read_bytes() == b"b" * SIZE
+    assert ((await storage.take("m", "ab")).folder / "1/1.bin").read_bytes() == b"b" * SIZE
 
 
 async def test_a_file_that_arrives_in_part_is_never_given_out(tmp_path):
-    shelf = Shelf(tmp_path, room_for=9)
-    shelf.cut_short = "b"
+    storage = Shelf(tmp_path, room_for=9)
+    storage.cut_short = "b"
     with pytest.raises(LoadError, match=f"arrived with {SIZE - 1} of"):
-        await shelf.take("m", "ab")
-    shelf.cut_short = ""
-    assert ((await shelf.take("m", "ab")).folder / "1/1.bin").read_bytes() == b"b" * SIZE
+        await storage.take("m", "ab")
+    storage.cut_short = ""
+    assert ((await storage.take("m", "ab")).folder / "1/1.bin").read_bytes() == b"b" * SIZE
 
 
 @given(st.lists(st.sampled_from(["a", "..", ".", "/", "/", "\0", "\\", "é"]), max_size=7).map("".join), st.booleans())

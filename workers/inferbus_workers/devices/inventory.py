@@ -15,7 +15,7 @@ from inferbus.system.host import usable_memory_bytes
 from inferbus_workers.devices.choice import choose_gpus
 from inferbus_workers.devices.memory import GpuMemory
 from inferbus_workers.devices.nvml import Gpu, Memory, NoGpus
-from inferbus_workers.devices.scheduler import Turns
+from inferbus_workers.devices.scheduler import DeviceScheduler
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class GpuDevice:
     index: int  # what a config's `gpus` calls it
     gpu: Gpu
     memory: GpuMemory
-    turns: Turns
+    turns: DeviceScheduler
     last_read: Memory | None
 
     def __str__(self) -> str:
@@ -54,7 +54,7 @@ class Devices:
         self.options = options = options or DeviceOptions()
         # Tried before a model is refused. It says whether it has freed anything, and returns once that is gone.
         self.make_room: Callable[[GpuDevice, int], Awaitable[bool]] = _no_room
-        self.cpu_turns = Turns(one_at_a_time=False, enabled=options.shares_fairly)
+        self.cpu_turns = DeviceScheduler(one_at_a_time=False, enabled=options.shares_fairly)
         self.gpus: list[GpuDevice] = []
         self._cores = cores
         self._why_none = ""
@@ -115,4 +115,6 @@ class Devices:
     def _device(self, index: int, gpu: Gpu) -> GpuDevice:
         options = self.options
         memory = GpuMemory(gpu, options.keeps_reload_room, options.usable_shares.get(index, 1))
-        return GpuDevice(index, gpu, memory, Turns(one_at_a_time=True, enabled=options.shares_fairly), gpu.memory())
+        return GpuDevice(
+            index, gpu, memory, DeviceScheduler(one_at_a_time=True, enabled=options.shares_fairly), gpu.memory()
+        )

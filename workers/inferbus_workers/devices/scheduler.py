@@ -44,7 +44,7 @@ class Runner(Protocol):
 
 
 @dataclass(eq=False)
-class Seat:
+class DeviceShare:
     """One model version on one device."""
 
     model: str
@@ -74,32 +74,32 @@ class Seat:
         return max(0, _TARGET_SHARE * target_s - self.queue_delay_s - own_s)
 
 
-class Turns:
+class DeviceScheduler:
     def __init__(self, one_at_a_time: bool, enabled: bool = True) -> None:
         """Batches on a GPU add up to one wait; those on CPU cores run side by side."""
         self.ranked = False  # live batches must ask too
-        self.held: dict[Seat, tuple[Rank, float]] = {}  # and since when, the earliest first
-        self.seats: list[Seat] = []
+        self.held: dict[DeviceShare, tuple[Rank, float]] = {}  # and since when, the earliest first
+        self.seats: list[DeviceShare] = []
         self.yielding: set[Level] = set()  # whose processes run at a lower priority
         self._one_at_a_time = one_at_a_time
         self._enabled = enabled
-        self._not_yet_back: set[Seat] = set()
+        self._not_yet_back: set[DeviceShare] = set()
 
-    def add(self, seat: Seat) -> None:
+    def add(self, seat: DeviceShare) -> None:
         self.seats.append(seat)
         self._compare_ranks()
 
-    def remove(self, seat: Seat) -> None:
+    def remove(self, seat: DeviceShare) -> None:
         self.seats.remove(seat)
         self.held.pop(seat, None)
         self._compare_ranks()
 
-    def most_rows(self, seat: Seat, background: bool, rows: int, now: float) -> int:
+    def most_rows(self, seat: DeviceShare, background: bool, rows: int, now: float) -> int:
         """How many of these rows one batch may hold."""
         above = self._above(seat, _BACKGROUND if background else seat.rank, now)
         return seat.times.rows_within(min(other.bearable_s for other in above), rows) if above else rows
 
-    def ask(self, seat: Seat, background: bool, rows: int, now: float) -> float:
+    def ask(self, seat: DeviceShare, background: bool, rows: int, now: float) -> float:
         """0 says to start. Else the seat is held, and should ask again after this many seconds at the latest."""
         rank = _BACKGROUND if background else seat.rank
         self._not_yet_back.discard(seat)
@@ -123,7 +123,7 @@ class Turns:
     def _compare_ranks(self) -> None:
         self.ranked = self._enabled and len({seat.rank for seat in self.seats}) > 1
 
-    def _above(self, seat: Seat, rank: Rank, now: float) -> list[Seat]:
+    def _above(self, seat: DeviceShare, rank: Rank, now: float) -> list[DeviceShare]:
         """A model's own live and background requests are its scheduler's to order."""
         return [
             other
@@ -133,7 +133,7 @@ class Turns:
             and any(now - runner.live_at < IN_USE_S for runner in other.runners)
         ]
 
-    def _blocked(self, seat: Seat, rank: Rank, since: float, above: list[Seat]) -> bool:
+    def _blocked(self, seat: DeviceShare, rank: Rank, since: float, above: list[DeviceShare]) -> bool:
         if any(runner.occupies and not runner.background for other in above for runner in other.runners):
             return True
         if not self._one_at_a_time:

@@ -12,8 +12,8 @@ from inferbus.bus.base import Delivery
 from inferbus.protocol.messages import Reply
 from inferbus.protocol.tensors import Tensor
 from inferbus.system.errors import InferError
-from inferbus_workers.ensemble.passes import Pass
-from inferbus_workers.ensemble.run import Run, Wiring
+from inferbus_workers.ensemble.passes import EnsembleBranch
+from inferbus_workers.ensemble.run import EnsembleRequest, Wiring
 from inferbus_workers.instance import bundles
 from inferbus_workers.repository.ensemble_graph import Step
 from inferbus_workers.repository.signature import Accepted
@@ -35,11 +35,11 @@ def depart(wiring: Wiring, accepted: Accepted, members: Sequence[Member], on_end
             _Convoy(wiring, accepted, members, inputs, on_end).begin()
             return
     for delivery, arrived_ns in members:
-        Pass(Run(wiring, delivery, accepted, arrived_ns)).begin()
+        EnsembleBranch(EnsembleRequest(wiring, delivery, accepted, arrived_ns)).begin()
     on_end()
 
 
-class _Convoy(Pass):
+class _Convoy(EnsembleBranch):
     __slots__ = ("_grace", "_left_ns", "_members", "_on_end", "_unlike")
 
     def __init__(
@@ -51,7 +51,7 @@ class _Convoy(Pass):
         on_end: Callable[[], None],
     ) -> None:
         last, self._left_ns = members[-1]
-        run, requests = Run(wiring, last, accepted, self._left_ns), []
+        run, requests = EnsembleRequest(wiring, last, accepted, self._left_ns), []
         for delivery, _ in members:
             requests.append(delivery.request)
             delivery.on_cancel = self._one_left
@@ -120,8 +120,8 @@ class _Convoy(Pass):
         tensors = {name: bundles.parted(tensor, count) for name, tensor in self._tensors.items()}
         replies = {step: _replies_in(reply, count) for step, reply in self._unlike.items()}
         for place, (delivery, arrived_ns) in enumerate(self._members):
-            run = Run(self._run.wiring, delivery, self._run.accepted, arrived_ns)
-            run.compute, single, ready = self._run.compute, Pass(run), list[Step]()
+            run = EnsembleRequest(self._run.wiring, delivery, self._run.accepted, arrived_ns)
+            run.compute, single, ready = self._run.compute, EnsembleBranch(run), list[Step]()
             single._tensors = {name: parts[place] for name, parts in tensors.items()}
             single._waits_for = dict(self._waits_for)
             run.watch_caller()

@@ -6,7 +6,7 @@ from inferbus.protocol.protos import Message
 from inferbus_workers.repository.signature import Signature
 
 
-class Part(Protocol):
+class StepModel(Protocol):
     config: Message
     signature: Signature
     labels: dict[str, list[str]]

@@ -11,16 +11,16 @@ from inferbus.protocol import flow
 from inferbus.protocol.messages import Compute, Reply
 from inferbus.protocol.tensors import ALWAYS_INLINE_BYTES, Tensor
 from inferbus.system.errors import Code, InferError, invalid
-from inferbus_workers.ensemble.run import Run
+from inferbus_workers.ensemble.run import EnsembleRequest
 from inferbus_workers.repository.ensemble_graph import Step
 
 
-class Pass:
+class EnsembleBranch:
     """Goes through the steps once. Each response of a decoupled step sends a copy on through the rest, in turn."""
 
     __slots__ = ("_parent", "_run", "_skipped", "_stream", "_tensors", "_unanswered", "_waits_for")
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: EnsembleRequest) -> None:
         self._run = run
         self._tensors = {tensor.name: tensor for tensor in run.request.inputs}
         self._waits_for = dict(run.plan.waits_for)
@@ -122,7 +122,7 @@ class Pass:
 class _Stream:
     """The responses of a decoupled step that wait for their turn."""
 
-    def __init__(self, run: Run, origin: Pass, step: Step) -> None:
+    def __init__(self, run: EnsembleRequest, origin: EnsembleBranch, step: Step) -> None:
         self.step = step
         self._run = run
         self._origin = origin

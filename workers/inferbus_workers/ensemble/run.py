@@ -12,7 +12,7 @@ from inferbus.protocol.context import CallContext
 from inferbus.protocol.messages import NO_COMPUTE, Reply, Request, sequence_of
 from inferbus.protocol.tensors import Tensor
 from inferbus.system.errors import InferError, quoted
-from inferbus_workers.ensemble.part import Part
+from inferbus_workers.ensemble.part import StepModel
 from inferbus_workers.repository.ensemble_graph import Plan, Step
 from inferbus_workers.repository.signature import Accepted
 from inferbus_workers.scheduling.version import CANCELLED, ServedVersion
@@ -21,11 +21,11 @@ from inferbus_workers.scheduling.version import CANCELLED, ServedVersion
 class Wiring(NamedTuple):
     ensemble: ServedVersion
     caller: Caller
-    parts: Mapping[Step, Part]
+    parts: Mapping[Step, StepModel]
     plan: Callable[[tuple[str, ...]], Plan]
 
 
-class Run:
+class EnsembleRequest:
     __slots__ = (
         "_arrived_ns",
         "_credit",

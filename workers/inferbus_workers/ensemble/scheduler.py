@@ -10,15 +10,15 @@ from inferbus.protocol.protos import Message
 from inferbus.system.errors import Code, InferError, LoadError, quoted
 from inferbus_workers.ensemble import convoy
 from inferbus_workers.ensemble.depot import Depot
-from inferbus_workers.ensemble.part import Part
-from inferbus_workers.ensemble.passes import Pass
-from inferbus_workers.ensemble.run import Run, Wiring
+from inferbus_workers.ensemble.part import StepModel
+from inferbus_workers.ensemble.passes import EnsembleBranch
+from inferbus_workers.ensemble.run import EnsembleRequest, Wiring
 from inferbus_workers.repository.ensemble_graph import Graph, Step, steps_of
 from inferbus_workers.repository.signature import Accepted
 from inferbus_workers.scheduling.version import ServedVersion
 from inferbus_workers.telemetry.statistics import Statistics
 
-FindPart = Callable[[Step], Part]  # raises LoadError
+FindPart = Callable[[Step], StepModel]  # raises LoadError
 
 
 class EnsembleScheduler(ServedVersion):
@@ -64,7 +64,7 @@ class EnsembleScheduler(ServedVersion):
             problem = f"ensemble {quoted(self.config.name)} cannot run: {self.broken}"
             self.fail(delivery, InferError(Code.NOT_FOUND, problem), arrived_ns)
         elif not self._depot.takes(delivery, accepted, arrived_ns):
-            Pass(Run(self._wiring, delivery, accepted, arrived_ns)).begin()
+            EnsembleBranch(EnsembleRequest(self._wiring, delivery, accepted, arrived_ns)).begin()
 
     async def stop(self, error: InferError | None = None) -> None:
         """An ensemble holds nothing of its own."""

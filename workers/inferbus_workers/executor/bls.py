@@ -8,7 +8,7 @@ from inferbus.caller import Caller
 from inferbus.protocol.context import CallContext, OnReply, confine_sequence, tenant_in
 from inferbus.protocol.messages import DEFAULT_TIMEOUT_S, Reply, Request, sequence_of
 from inferbus.system.errors import Code, InferError, invalid, quoted
-from inferbus_workers.executor.instance_handle import Lane, OpenRequest
+from inferbus_workers.executor.instance_handle import InstanceHandle, OpenRequest
 from inferbus_workers.instance.frames import Answer, Failure, Infer
 from inferbus_workers.telemetry.tracing.tracer import Tracer
 
@@ -21,7 +21,7 @@ class BlsCaller:
         self._tracer = tracer
         self._timeout_s = timeout_s
 
-    def call(self, lane: Lane, frame: Infer) -> None:
+    def call(self, lane: InstanceHandle, frame: Infer) -> None:
         """Raises `InferError` if the call is refused."""
         request, origins = frame.request, frame.origins
         served = [lane.requests[origin.number] for origin in origins if origin.number in lane.requests]
@@ -49,7 +49,7 @@ class BlsCaller:
 
 
 class _BlsCall:
-    def __init__(self, lane: Lane, frame: Infer, served: Sequence[OpenRequest]) -> None:
+    def __init__(self, lane: InstanceHandle, frame: Infer, served: Sequence[OpenRequest]) -> None:
         self._lane = lane
         self._number = frame.call
         self._request = frame.request
@@ -97,7 +97,7 @@ class _BlsCall:
                 each.calls.pop(self._number, None)
 
 
-def _sole_tenant(tenants: set[str], lane: Lane, request: Request) -> str:
+def _sole_tenant(tenants: set[str], lane: InstanceHandle, request: Request) -> str:
     """A call that could be for several gets a tenant of its own, so that it shares nothing with any."""
     if len(tenants) <= 1:
         return next(iter(tenants), "")

@@ -21,7 +21,7 @@ OTHER_LOADS_S = 120  # bounded, since a model may load another as it starts
 MAX_EVICTIONS = 32
 
 
-class Footprint:
+class DevicePlacement:
     def __init__(self, source: ModelSource, devices: Devices, cores: int) -> None:
         self.parameters = read_device_parameters(source.config)
         self.config, self._unlisted = settle_groups(source.config, source.written_groups, devices)

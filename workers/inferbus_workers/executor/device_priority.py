@@ -10,8 +10,8 @@ from pathlib import Path
 from inferbus.protocol.protos import Message, model_config_pb2
 from inferbus_workers.devices.batch_times import BatchTimes
 from inferbus_workers.devices.inventory import Devices
-from inferbus_workers.devices.scheduler import Level, Seat, Turns
-from inferbus_workers.executor.instance_handle import Lane
+from inferbus_workers.devices.scheduler import DeviceScheduler, DeviceShare, Level
+from inferbus_workers.executor.instance_handle import InstanceHandle
 from inferbus_workers.executor.process import InstanceProcess
 from inferbus_workers.parameters.devices import read_device_parameters
 
@@ -20,7 +20,7 @@ _TRIAL_BATCHES = 16  # enough to outweigh a slow first one
 _NICENESS = {Level.DEFAULT: 12, Level.MIN: 19}
 
 
-class Seating:
+class DevicePriority:
     def __init__(self, config: Message, devices: Devices, times: BatchTimes, retry: Callable[[], None]) -> None:
         self.spans_devices = False  # set it before the first process is added
         self._config = config
@@ -28,7 +28,7 @@ class Seating:
         self._times = times
         self._retry = retry
         self._rank = _rank_of(config)
-        self._seats: dict[Turns, Seat] = {}
+        self._seats: dict[DeviceScheduler, DeviceShare] = {}
         self._timer: asyncio.TimerHandle | None = None
 
     def add(self, process: InstanceProcess) -> None:
@@ -38,7 +38,7 @@ class Seating:
         if (seat := self._seats.get(turns)) is None:
             times = BatchTimes() if self.spans_devices else self._times
             delay_s = self._config.dynamic_batching.max_queue_delay_microseconds / 1e6
-            seat = self._seats[turns] = Seat(self._config.name, self._rank, times, self._retry, delay_s)
+            seat = self._seats[turns] = DeviceShare(self._config.name, self._rank, times, self._retry, delay_s)
             turns.add(seat)
         for lane in process.lanes:
             seat.runners.append(lane)
@@ -65,11 +65,11 @@ class Seating:
             turns.remove(seat)
             asyncio.get_running_loop().call_soon(turns.retry_held)
 
-    def most_rows(self, lane: Lane, background: bool, rows: int) -> int:
+    def most_rows(self, lane: InstanceHandle, background: bool, rows: int) -> int:
         seat = self._seats.get(lane.turns)
         return lane.turns.most_rows(seat, background, rows, time.monotonic()) if seat else rows
 
-    def may_start(self, lane: Lane, background: bool, rows: int) -> bool:
+    def may_start(self, lane: InstanceHandle, background: bool, rows: int) -> bool:
         """If not, `retry` is called when that may have changed."""
         seat = self._seats.get(lane.turns)
         if seat is None or not (wait_s := lane.turns.ask(seat, background, rows, time.monotonic())):
@@ -79,7 +79,7 @@ class Seating:
         self._timer = asyncio.get_running_loop().call_later(wait_s, self._retry)
         return False
 
-    def quickest_first(self, idle: list[Lane]) -> list[Lane]:
+    def quickest_first(self, idle: list[InstanceHandle]) -> list[InstanceHandle]:
         """By when a row would be done on each, if those before it had one too. An unknown device is worth a try."""
         sharers = {turns: sum(runner.occupies for runner in seat.runners) for turns, seat in self._seats.items()}
         done_in_s = {}
@@ -100,7 +100,7 @@ def _rank_of(config: Message) -> tuple[Level, float]:
     return Level.MIN if priority == _POLICY.PRIORITY_MIN else Level.DEFAULT, 0
 
 
-def _yield_cores(turns: Turns) -> None:
+def _yield_cores(turns: DeviceScheduler) -> None:
     """Unlike a GPU, cores can be taken from a running batch, by the kernel.
 
     Only root may undo this, so a level that has yielded once goes on doing so, and its models stay equals.

@@ -20,9 +20,9 @@ from inferbus.protocol.segments import Segment
 from inferbus.protocol.tensors import Tensor
 from inferbus.system.errors import Code, InferError, LoadError
 from inferbus.transfer.pool import SHARE_FROM_BYTES, Pool
-from inferbus_workers.devices.scheduler import Turns
+from inferbus_workers.devices.scheduler import DeviceScheduler
 from inferbus_workers.instance import frames
-from inferbus_workers.instance.frames import Failure, Respond, Results, Scope, Task
+from inferbus_workers.instance.frames import Failure, InstanceRequest, Respond, Results, Scope
 
 log = logging.getLogger(__name__)
 
@@ -41,11 +41,11 @@ class OpenRequest(Protocol):
     calls: dict[int, Callable[[], None]] | None  # for each call that is made for it: what to do if it is cancelled
 
 
-class Lane(asyncio.Protocol):
+class InstanceHandle(asyncio.Protocol):
     def __init__(
         self,
         pool: Pool,
-        on_question: Callable[["Lane", frames.Question], None],
+        on_question: Callable[["InstanceHandle", frames.Question], None],
         fd_socket: socket.socket,
         on_lost: Callable[[], None],
     ) -> None:
@@ -57,11 +57,13 @@ class Lane(asyncio.Protocol):
         self.calls_models = False
         self.runs_once = False  # its model has side effects
         self.gpu: int | None = None  # as the worker counts them
-        self.turns = Turns(one_at_a_time=False)  # its device's, once it serves
+        self.turns = DeviceScheduler(one_at_a_time=False)  # its device's, once it serves
         self.observers: list[Callable[[int, float], None]] = []  # of the rows and seconds of each batch that succeeds
         self.on_fatal: Callable[[str], None] = lambda _why: None
         self.occupies = False  # its device, which it does not while it waits for another model
-        self.partners: Sequence[Lane] = ()  # the other lanes of a process that has one more of them than instances
+        self.partners: Sequence[
+            InstanceHandle
+        ] = ()  # the other lanes of a process that has one more of them than instances
         self._waited = False
         self.live_at = -math.inf
         self._rows = 0
@@ -92,7 +94,7 @@ class Lane(asyncio.Protocol):
         self.send(frames.Load(json.dumps(argument)))
         return json.loads(await self._answer)
 
-    def execute(self, tasks: list[Task], on_done: OnDone) -> None:
+    def execute(self, tasks: list[InstanceRequest], on_done: OnDone) -> None:
         self._on_done, self._active_at, self._told_crowded = on_done, time.monotonic(), False
         self._rows = tasks[0].rows if len(tasks) == 1 else sum(task.rows for task in tasks)
         self.occupies, self._waited = True, self.would_wait if self.partners else False
@@ -162,7 +164,7 @@ class Lane(asyncio.Protocol):
         except OSError as error:
             self._break(error)
 
-    def _shared(self, task: Task) -> Task:
+    def _shared(self, task: InstanceRequest) -> InstanceRequest:
         tenant = tenant_in(task.parameters)
         inputs = [frames.by_reference(tensor, self._pool, tenant, self._inputs) for tensor in task.inputs]
         return msgspec.structs.replace(task, inputs=inputs)

@@ -13,14 +13,14 @@ from inferbus.config.rules import check_config, fill_defaults
 from inferbus.protocol.protos import Message
 from inferbus.system import tasks
 from inferbus.system.errors import LoadError
-from inferbus_workers.executor.device_placement import Footprint
-from inferbus_workers.executor.instance_handle import Lane, RanOutOfMemory
+from inferbus_workers.executor.device_placement import DevicePlacement
+from inferbus_workers.executor.instance_handle import InstanceHandle, RanOutOfMemory
 from inferbus_workers.executor.plan import ProcessPlan
 from inferbus_workers.executor.process import FINALIZE_S, InstanceProcess
 from inferbus_workers.executor.roster import Roster
-from inferbus_workers.executor.shared_process import Guest
+from inferbus_workers.executor.shared_process import SharedInstance
 from inferbus_workers.executor.warmup import Sample, read_samples
-from inferbus_workers.executor.worker_context import Facilities
+from inferbus_workers.executor.worker_context import WorkerContext
 from inferbus_workers.instance.frames import Frame
 from inferbus_workers.parameters.padding import read_padding
 from inferbus_workers.parameters.safety import hang_timeout_s
@@ -32,15 +32,15 @@ FIRST_BACK_OFF_S = 0.1
 MAX_BACK_OFF_S = 30.0
 
 
-class InstanceGroup(Roster):
-    def __init__(self, source: ModelSource, facilities: Facilities) -> None:
+class InstancePool(Roster):
+    def __init__(self, source: ModelSource, context: WorkerContext) -> None:
         self.on_restart: Callable[[], None] = lambda: None
-        self.on_lost: Callable[[Lane, str], None] = lambda _lane, _reason: None
+        self.on_lost: Callable[[InstanceHandle, str], None] = lambda _lane, _reason: None
         with source.blamed():
-            self.footprint = Footprint(source, facilities.devices, facilities.cores)
-            hung_after_s = hang_timeout_s(source.config, facilities.hang_timeout_s)
-        self.config = self.footprint.config
-        super().__init__(self.config, facilities, hung_after_s)
+            self.placement = DevicePlacement(source, context.devices, context.cores)
+            hung_after_s = hang_timeout_s(source.config, context.hang_timeout_s)
+        self.config = self.placement.config
+        super().__init__(self.config, context, hung_after_s)
         self.plans: list[ProcessPlan] = []  # of the processes that it should have
         self.count = 0
         self.shares_process = False
@@ -71,19 +71,19 @@ class InstanceGroup(Roster):
                 error = raised.exceptions[0] if isinstance(raised, ExceptionGroup) else raised
                 if not isinstance(error, RanOutOfMemory) or error.gpu is None:
                     raise error from None
-            await self.footprint.ran_out(self._facilities.devices.gpus[error.gpu], str(error))
+            await self.placement.ran_out(self._context.devices.gpus[error.gpu], str(error))
 
     async def stop(self) -> None:
         serving, self._serving = self._serving, {}
         busy = {process for process in serving if any(lane not in self.idle for lane in process.lanes)}
         self.idle.clear()
-        self.seating.leave()
+        self.priority.leave()
         try:
             await tasks.cancel(*self._tasks)
             patience = {p: FINALIZE_S if p in serving and p not in busy else 0 for p in self._processes}
             await asyncio.gather(*(process.stop(patience_s) for process, patience_s in patience.items()))
         finally:
-            self.footprint.release()
+            self.placement.release()
 
     def tell(self, frame: Frame) -> None:
         for process in self._processes:
@@ -99,10 +99,10 @@ class InstanceGroup(Roster):
         try:
             await self._start_process(plan)
         except BaseException:
-            self.footprint.release_added(plan)
+            self.placement.release_added(plan)
             raise
-        self.footprint.follow(self._processes)
-        self.footprint.added(plan)
+        self.placement.follow(self._processes)
+        self.placement.added(plan)
         self._follow([*self.plans, plan])
 
     async def remove(self, plan: ProcessPlan) -> bool:
@@ -114,7 +114,7 @@ class InstanceGroup(Roster):
         self._withdraw(process)
         self._follow([other for other in self.plans if other is not plan])
         await process.stop(FINALIZE_S)
-        self.footprint.release_added(plan)
+        self.placement.release_added(plan)
         return True
 
     def _follow(self, plans: list[ProcessPlan]) -> None:
@@ -122,26 +122,26 @@ class InstanceGroup(Roster):
         self.shares_process = any(plan.spec.lanes > 1 for plan in plans)
 
     async def _start_all(self) -> None:
-        self._follow(await self.footprint.claim())
-        self.seating.spans_devices = len({plan.device for plan in self.plans}) > 1 or self.footprint.may_add_cpu
-        completes, (plan, *others) = self._facilities.completes_configs, self.plans
+        self._follow(await self.placement.claim())
+        self.priority.spans_devices = len({plan.device for plan in self.plans}) > 1 or self.placement.may_add_cpu
+        completes, (plan, *others) = self._context.completes_configs, self.plans
         with self._source.blamed():
             for each in self.plans:
                 self._needs_of(each)
         first = self._new_process(plan)
         completed = await first.open(completes)
         with self._source.blamed():
-            self._adopt(config_from_json(completed) if completes else self.footprint.config)
+            self._adopt(config_from_json(completed) if completes else self.placement.config)
         async with asyncio.TaskGroup() as starting:
             starting.create_task(self._start_opened(first))
             for other in others:
                 starting.create_task(self._start_process(other))
-        self.footprint.follow(self._processes)
-        self.footprint.loaded()
+        self.placement.follow(self._processes)
+        self.placement.loaded()
 
     @contextlib.asynccontextmanager
     async def _load_limit(self) -> AsyncIterator[None]:
-        limit_s = self._facilities.load_timeout_s
+        limit_s = self._context.load_timeout_s
         try:
             async with asyncio.timeout(limit_s or None) as limit:
                 yield
@@ -160,9 +160,9 @@ class InstanceGroup(Roster):
         self.config, self._samples = config, read_samples(config, self._source.folder)
 
     def _new_process(self, plan: ProcessPlan) -> InstanceProcess:
-        new_lane = partial(Lane, self._facilities.pool, self._facilities.services.handle)
+        new_lane = partial(InstanceHandle, self._context.pool, self._context.services.handle)
         if plan.process_group:
-            process: InstanceProcess = Guest(plan, new_lane, self._exited, self._facilities.hosts)
+            process: InstanceProcess = SharedInstance(plan, new_lane, self._exited, self._context.hosts)
         else:
             process = InstanceProcess(plan, new_lane, self._exited)
         self._processes.add(process)
@@ -197,7 +197,7 @@ class InstanceGroup(Roster):
         self._withdraw(process)
         for lane in process.lanes:
             self.on_lost(lane, reason)
-        self._facilities.on_state_change()
+        self._context.on_state_change()
         self.keep_running(self._restart(process.plan, lived_s=time.monotonic() - since))
 
     async def _restart(self, plan: ProcessPlan, lived_s: float) -> None:
@@ -210,8 +210,8 @@ class InstanceGroup(Roster):
             except (LoadError, OSError) as error:
                 self._last_trouble = str(error)
                 log.error("cannot restart %s: %s", plan.spec.instance_name, error)
-                self._facilities.on_state_change()
+                self._context.on_state_change()
                 await asyncio.sleep(back_off_s := min(back_off_s * 2, MAX_BACK_OFF_S))
-        self.footprint.follow(self._processes)
-        self._facilities.on_state_change()
+        self.placement.follow(self._processes)
+        self._context.on_state_change()
         self.on_idle()

@@ -14,7 +14,7 @@ from inferbus_workers.environments.choice import interpreter_for
 from inferbus_workers.environments.interpreter import Interpreter
 from inferbus_workers.environments.variables import variables_for
 from inferbus_workers.executor.child import Child
-from inferbus_workers.executor.instance_handle import Lane
+from inferbus_workers.executor.instance_handle import InstanceHandle
 from inferbus_workers.executor.plan import ProcessPlan
 from inferbus_workers.executor.warmup import Sample, warm_up
 from inferbus_workers.instance.frames import Stop
@@ -23,14 +23,14 @@ FINALIZE_S = 10
 _LAST_WORDS_S = 0.5  # for a process that has closed its lines to show how it ended
 
 
-NewLane = Callable[[socket.socket, Callable[[], None]], Lane]
+NewLane = Callable[[socket.socket, Callable[[], None]], InstanceHandle]
 OnExit = Callable[["InstanceProcess", str], None]
 
 
 class InstanceProcess:
     def __init__(self, plan: ProcessPlan, new_lane: NewLane, on_exit: OnExit) -> None:
         self.plan = plan
-        self.lanes: list[Lane] = []
+        self.lanes: list[InstanceHandle] = []
         self._new_lane = new_lane
         self._on_exit = on_exit
         self._child: Child | None = None

@@ -6,38 +6,38 @@ from collections.abc import Callable
 
 from inferbus.protocol.protos import Message
 from inferbus_workers.devices.batch_times import BatchTimes
-from inferbus_workers.executor.device_priority import Seating
-from inferbus_workers.executor.instance_handle import Lane
+from inferbus_workers.executor.device_priority import DevicePriority
+from inferbus_workers.executor.instance_handle import InstanceHandle
 from inferbus_workers.executor.plan import ProcessPlan
 from inferbus_workers.executor.process import InstanceProcess
 from inferbus_workers.executor.rate_limiter import Need
-from inferbus_workers.executor.worker_context import Facilities
+from inferbus_workers.executor.worker_context import WorkerContext
 from inferbus_workers.parameters.safety import HANG_TIMEOUT
 
 HANG_CHECK_S = 0.5
 
 
 class Roster:
-    def __init__(self, config: Message, facilities: Facilities, hang_timeout_s: float) -> None:
-        self.idle: list[Lane] = []
+    def __init__(self, config: Message, context: WorkerContext, hang_timeout_s: float) -> None:
+        self.idle: list[InstanceHandle] = []
         self.batch_times = BatchTimes()
         self.on_idle: Callable[[], None] = lambda: None  # when an instance may run; a batch has its own callback
-        self.seating = Seating(config, facilities.devices, self.batch_times, lambda: self.on_idle())
-        self._facilities = facilities
+        self.priority = DevicePriority(config, context.devices, self.batch_times, lambda: self.on_idle())
+        self._context = context
         self._hang_timeout_s = hang_timeout_s
         self._hang_check: asyncio.TimerHandle | None = None
-        self._lane_needs: dict[Lane, Need] = {}
+        self._lane_needs: dict[InstanceHandle, Need] = {}
         self._serving: dict[InstanceProcess, float] = {}  # since when
 
     @property
-    def lanes(self) -> list[Lane]:
+    def lanes(self) -> list[InstanceHandle]:
         return [lane for process in self._serving for lane in process.lanes]
 
-    def reserve(self, lane: Lane, rows: int = 1, background: bool = False) -> bool:
+    def reserve(self, lane: InstanceHandle, rows: int = 1, background: bool = False) -> bool:
         """Take an idle instance for a batch. If it is not its turn, `on_idle` tells when to ask again."""
-        if (background or lane.turns.ranked) and not self.seating.may_start(lane, background, rows):
+        if (background or lane.turns.ranked) and not self.priority.may_start(lane, background, rows):
             return False
-        need, limiter = self._lane_needs.get(lane), self._facilities.rate_limiter
+        need, limiter = self._lane_needs.get(lane), self._context.rate_limiter
         if need and limiter and not limiter.acquire(need, self.on_idle):
             return False
         self.idle.remove(lane)
@@ -45,9 +45,9 @@ class Roster:
             self._hang_check = asyncio.get_running_loop().call_later(HANG_CHECK_S, self._end_hung_processes)
         return True
 
-    def give_back(self, lane: Lane, alive: bool) -> None:
-        if (need := self._lane_needs.get(lane)) and self._facilities.rate_limiter:
-            self._facilities.rate_limiter.release(need)
+    def give_back(self, lane: InstanceHandle, alive: bool) -> None:
+        if (need := self._lane_needs.get(lane)) and self._context.rate_limiter:
+            self._context.rate_limiter.release(need)
         if alive:
             self.idle.append(lane)
         else:
@@ -57,17 +57,17 @@ class Roster:
         self._serving[process] = time.monotonic()
         needs = self._needs_of(process.plan)
         self._lane_needs |= {lane: need for lane, need in zip(process.lanes, needs, strict=True) if need}
-        self.seating.add(process)
+        self.priority.add(process)
         self.idle.extend(process.lanes)
 
     def _withdraw(self, process: InstanceProcess) -> None:
         for lane in set(process.lanes).intersection(self.idle):
             self.idle.remove(lane)
             self._lane_needs.pop(lane, None)
-        self.seating.remove(process)
+        self.priority.remove(process)
 
     def _needs_of(self, plan: ProcessPlan) -> list[Need | None]:
-        limiter, gpu = self._facilities.rate_limiter, plan.device.index if plan.device else None
+        limiter, gpu = self._context.rate_limiter, plan.device.index if plan.device else None
         instances = plan.instances + plan.instances[: plan.spec.spare_lanes]
         return [limiter.need_of(instance.group, gpu) if limiter else None for instance in instances]
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from inferbus.system.errors import LoadError, quoted
-from inferbus_workers.executor.instance_pool import InstanceGroup
+from inferbus_workers.executor.instance_pool import InstancePool
 from inferbus_workers.executor.scaling import Scaling
 
 log = logging.getLogger(__name__)
@@ -16,9 +16,9 @@ LOOK_EVERY_S = 0.1
 RETRY_AFTER_S = 10.0  # once an instance could not be added
 
 
-async def follow_queue(group: InstanceGroup, waiting: Callable[[], int], on_change: Callable[[], None]) -> None:
-    footprint, fixed, model = group.footprint, len(group.plans), group.config.name
-    scaling = Scaling(group.count, footprint.planner.most_instances, footprint.parameters.shrink_after_s)
+async def follow_queue(group: InstancePool, waiting: Callable[[], int], on_change: Callable[[], None]) -> None:
+    placement, fixed, model = group.placement, len(group.plans), group.config.name
+    scaling = Scaling(group.count, placement.planner.most_instances, placement.parameters.shrink_after_s)
     names, retry_at = (f"{model}_added_{number}" for number in itertools.count()), 0.0
     while True:
         await asyncio.sleep(LOOK_EVERY_S)
@@ -26,7 +26,7 @@ async def follow_queue(group: InstanceGroup, waiting: Callable[[], int], on_chan
         step = scaling.step(now, before, len(group.lanes) - len(group.idle), waiting())
         if step > 0 and now >= retry_at:
             try:
-                if (plan := footprint.claim_another(next(names), group.plans)) is None:
+                if (plan := placement.claim_another(next(names), group.plans)) is None:
                     raise LoadError("its GPUs have too little memory left")
                 await group.add(plan)
             except (LoadError, OSError) as error:

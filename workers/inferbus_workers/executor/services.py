@@ -11,7 +11,7 @@ from inferbus.registry.catalog import ready_versions
 from inferbus.system import tasks
 from inferbus.system.errors import InferError
 from inferbus_workers.executor.bls import BlsCaller
-from inferbus_workers.executor.instance_handle import Lane
+from inferbus_workers.executor.instance_handle import InstanceHandle
 from inferbus_workers.instance import frames
 from inferbus_workers.instance.frames import Answer, Failure
 from inferbus_workers.telemetry.custom_metrics import CustomMetrics
@@ -34,7 +34,7 @@ class Services:
         self._metrics = metrics
         self._is_local = is_local
 
-    def handle(self, lane: Lane, frame: frames.Question) -> None:
+    def handle(self, lane: InstanceHandle, frame: frames.Question) -> None:
         if isinstance(frame, frames.UpdateMetric):
             self._metrics.update(frame.metric, frame.action, frame.value)
             return
@@ -55,14 +55,14 @@ class Services:
         except InferError as error:
             lane.send(Answer(frame.call, failure=Failure.of(error)))
 
-    def _infer(self, lane: Lane, frame: frames.Infer) -> None:
+    def _infer(self, lane: InstanceHandle, frame: frames.Infer) -> None:
         if self._is_local(frame.request.model):  # the catalog may trail a model that has only just loaded
             self.called.add(frame.request.model)
         else:
             self._registry.catalog.serving(frame.request.model)
         self._bls.call(lane, frame)
 
-    async def _control(self, lane: Lane, frame: frames.Control) -> None:
+    async def _control(self, lane: InstanceHandle, frame: frames.Control) -> None:
         answer = Answer(frame.call)
         actor = audit.Actor(f"model {lane.model}", f"worker on {socket.gethostname()}")
         try:

@@ -13,9 +13,9 @@ from inferbus_workers.executor.process import InstanceProcess, NewLane, OnExit
 _Key = tuple[str, str | None]  # the group's name, and the GPUs that its process sees
 
 
-class Host:
+class SharedProcess:
     def __init__(self, key: _Key, interpreter: Interpreter, hosts: "Hosts") -> None:
-        self.guests: set[Guest] = set()
+        self.guests: set[SharedInstance] = set()
         self._key = key
         self._hosts = hosts
         self._door, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -27,7 +27,7 @@ class Host:
             )
         hosts[key] = self
 
-    def admit(self, guest: "Guest", fds: list[int]) -> None:
+    def admit(self, guest: "SharedInstance", fds: list[int]) -> None:
         """Each line goes in a message of its own, which says whether more follow."""
         self.guests.add(guest)
         try:
@@ -52,14 +52,14 @@ class Host:
             self.guests.pop().exited(f"is shared by the group {quoted(self._key[0])}, and {ending}")
 
 
-Hosts = dict[_Key, Host]
+Hosts = dict[_Key, SharedProcess]
 
 
-class Guest(InstanceProcess):
+class SharedInstance(InstanceProcess):
     def __init__(self, plan: ProcessPlan, new_lane: NewLane, on_exit: OnExit, hosts: Hosts) -> None:
         super().__init__(plan, new_lane, on_exit)
         self._hosts = hosts
-        self._host: Host | None = None
+        self._host: SharedProcess | None = None
         self._stopping = False
         self._lines_closed = asyncio.Event()
 
@@ -74,7 +74,7 @@ class Guest(InstanceProcess):
 
     def _launch(self, interpreter: Interpreter, fds: list[int]) -> None:
         key = self.plan.process_group, self.plan.visible_gpus
-        self._host = self._hosts.get(key) or Host(key, interpreter, self._hosts)
+        self._host = self._hosts.get(key) or SharedProcess(key, interpreter, self._hosts)
         self._child = self._host.child
         self._host.admit(self, fds)
 

@@ -8,8 +8,8 @@ from inferbus.config.tensors import datatype_of
 from inferbus.protocol.protos import Message
 from inferbus.protocol.tensors import Tensor
 from inferbus.system.errors import Code, LoadError, quoted
-from inferbus_workers.executor.instance_handle import Lane, RanOutOfMemory
-from inferbus_workers.instance.frames import Failure, Respond, Results, Task, task_numbers
+from inferbus_workers.executor.instance_handle import InstanceHandle, RanOutOfMemory
+from inferbus_workers.instance.frames import Failure, InstanceRequest, Respond, Results, task_numbers
 from inferbus_workers.repository import samples
 from inferbus_workers.repository.signature import Signature
 
@@ -34,16 +34,18 @@ def read_samples(config: Message, folder: Path) -> list[Sample]:
     ]
 
 
-async def warm_up(lane: Lane, config: Message, sample: Sample) -> None:
+async def warm_up(lane: InstanceHandle, config: Message, sample: Sample) -> None:
     outputs = tuple(output.name for output in config.output)
     for _ in range(sample.times):
-        batch = [Task(next(task_numbers), sample.inputs, outputs, 1, "", None) for _ in range(sample.requests)]
+        batch = [
+            InstanceRequest(next(task_numbers), sample.inputs, outputs, 1, "", None) for _ in range(sample.requests)
+        ]
         if failure := await _run(lane, batch, config.model_transaction_policy.decoupled):
             problem = f"the model_warmup sample {quoted(sample.name)} failed: {failure.message}"
             raise RanOutOfMemory(problem, lane.gpu) if failure.code is Code.RESOURCE_EXHAUSTED else LoadError(problem)
 
 
-async def _run(lane: Lane, batch: list[Task], decoupled: bool) -> Failure | None:
+async def _run(lane: InstanceHandle, batch: list[InstanceRequest], decoupled: bool) -> Failure | None:
     events: asyncio.Queue[Results | Respond] = asyncio.Queue()
     if decoupled:
         lane.streams |= {task.number: events.put_nowait for task in batch}

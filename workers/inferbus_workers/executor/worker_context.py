@@ -14,7 +14,7 @@ from inferbus_workers.telemetry.tracing.tracer import Tracer
 
 
 @dataclass(frozen=True)
-class Facilities:
+class WorkerContext:
     bus: Bus
     pool: Pool
     services: Services

@@ -19,7 +19,7 @@ from inferbus.system import logs
 from inferbus.system.errors import Code, InferError, quoted
 from inferbus_workers.backends.tracebacks import WITHHELD
 from inferbus_workers.fleet.guard import Guard
-from inferbus_workers.fleet.lazy_version import Dormant
+from inferbus_workers.fleet.lazy_version import LazyVersion
 from inferbus_workers.scheduling.version import ServedVersion
 from inferbus_workers.telemetry.drift.disagreement import Comparer, Pair
 from inferbus_workers.telemetry.relay import Relay
@@ -121,7 +121,7 @@ class Canary:
     @property
     def _is_cold(self) -> bool:
         """The time that it takes to load on demand is no fault of the candidate's."""
-        return isinstance(self.candidate, Dormant) and self.candidate.awake is None
+        return isinstance(self.candidate, LazyVersion) and self.candidate.awake is None
 
     def _tried(self, attempt: Delivery, reply: Reply) -> None:
         if attempt not in self._trying:

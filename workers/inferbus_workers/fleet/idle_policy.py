@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping
 
 from inferbus.bus.base import Bus
-from inferbus_workers.fleet.lazy_version import RETRY_S, Dormant, Role
+from inferbus_workers.fleet.lazy_version import RETRY_S, LazyVersion, Role
 from inferbus_workers.fleet.model import Model
 from inferbus_workers.fleet.placement import holds_replica
 from inferbus_workers.fleet.view import View
@@ -15,7 +15,7 @@ BACKLOG_TICKS = 3  # a queue that stays for this many looks has outgrown the wor
 QUIET_QUEUES_A_TICK = 10  # each costs two questions to NATS, so many idle models take turns
 
 
-class Keeper:
+class IdlePolicy:
     def __init__(self, models: Mapping[str, Model], bus: Bus, view: View, idle_unload_s: float) -> None:
         self._models = models
         self._bus = bus
@@ -24,7 +24,7 @@ class Keeper:
         self._backlogs: dict[Model, int] = {}  # for how many looks in a row
         self._next_quiet = 0
 
-    def role_of(self, model: Model, version: Dormant) -> Role:
+    def role_of(self, model: Model, version: LazyVersion) -> Role:
         if replicas := version.terms.replicas:
             me, others = self._view.worker_id, self._view.others(model.name)
             eligible = [worker for worker, record in others.items() if record.eligible]
@@ -38,7 +38,7 @@ class Keeper:
 
     def look(self) -> None:
         now = time.monotonic()
-        for model, versions in self._dormant():
+        for model, versions in self._lazy():
             elsewhere = any(record.awake for record in self._view.peers(model.name))
             windows = [version.window for version in versions]
             for version in versions:
@@ -57,8 +57,8 @@ class Keeper:
         """Load here too a model whose queue the other workers do not empty."""
         standing_by = {
             model: version
-            for model, _ in self._dormant()
-            if isinstance(version := model.default, Dormant) and version.role is Role.ON_DEMAND
+            for model, _ in self._lazy()
+            if isinstance(version := model.default, LazyVersion) and version.role is Role.ON_DEMAND
             if version.stands_by and not (version.awake or version.problem)
         }
         before, self._backlogs = self._backlogs, {}
@@ -75,15 +75,16 @@ class Keeper:
         self._next_quiet = first + QUIET_QUEUES_A_TICK
         return quiet[first : self._next_quiet]
 
-    def _patience_s(self, version: Dormant) -> float:
+    def _patience_s(self, version: LazyVersion) -> float:
         if version.role is Role.SPARE:
             return RETRY_S  # for the requests that it had already asked for
         idle_s = self._idle_unload_s if version.terms.idle_unload_s is None else version.terms.idle_unload_s
         return idle_s if idle_s and version.role is Role.ON_DEMAND else float("inf")
 
-    def _dormant(self) -> list[tuple[Model, list[Dormant]]]:
+    def _lazy(self) -> list[tuple[Model, list[LazyVersion]]]:
         return [
             (model, versions)
             for model in self._models.values()
-            if model.serving and (versions := [each for each in model.versions.values() if isinstance(each, Dormant)])
+            if model.serving
+            and (versions := [each for each in model.versions.values() if isinstance(each, LazyVersion)])
         ]

@@ -13,7 +13,7 @@ from inferbus.protocol.protos import Message
 from inferbus.system import tasks
 from inferbus.system.errors import Code, InferError, LoadError, quoted
 from inferbus_workers.instance.frames import Frame
-from inferbus_workers.parameters.placement import Terms
+from inferbus_workers.parameters.placement import PlacementConfig
 from inferbus_workers.repository.signature import Accepted
 from inferbus_workers.scheduling.version import CANCELLED, ServedVersion
 from inferbus_workers.telemetry.statistics import Statistics
@@ -29,14 +29,14 @@ class Role(enum.Enum):
     SPARE = enum.auto()  # other workers have all the replicas
 
 
-class Dormant(ServedVersion):
+class LazyVersion(ServedVersion):
     def __init__(
         self,
         number: int,
         config: Message,
         labels: dict[str, list[str]],
         statistics: Statistics,
-        terms: Terms,
+        terms: PlacementConfig,
         load: Callable[[], Awaitable[ServedVersion]],
         on_change: Callable[[], None],
     ) -> None:

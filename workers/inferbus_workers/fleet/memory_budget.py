@@ -12,7 +12,7 @@ from inferbus.system.errors import quoted
 from inferbus.system.host import usable_memory_bytes
 from inferbus.system.sizes import shown_size
 from inferbus_workers.devices.inventory import GpuDevice
-from inferbus_workers.fleet.lazy_version import Dormant, Role
+from inferbus_workers.fleet.lazy_version import LazyVersion, Role
 from inferbus_workers.fleet.placement import NoRoomError
 from inferbus_workers.scheduling.version import ServedVersion
 
@@ -23,7 +23,7 @@ ROOM_PATIENCE_S = 60
 MIN_IDLE_S = 0.05  # less may be only the gap before the queue's next request
 
 
-class Residency:
+class MemoryBudget:
     def __init__(self, versions: Callable[[], Iterable[ServedVersion]], budget_bytes: int) -> None:
         """Without a budget, no model is refused or kept waiting."""
         self.budget_bytes = budget_bytes
@@ -64,7 +64,7 @@ class Residency:
         idle = [
             version
             for version in self._versions()
-            if isinstance(version, Dormant) and version.awake and _may_sleep(version)
+            if isinstance(version, LazyVersion) and version.awake and _may_sleep(version)
             if not version.busy and version.used_at < idle_before and helps(version.awake)
         ]
         if not idle:
@@ -101,7 +101,7 @@ class Residency:
 
 
 def _may_sleep(version: ServedVersion) -> bool:
-    return isinstance(version, Dormant) and version.role is not Role.KEPT
+    return isinstance(version, LazyVersion) and version.role is not Role.KEPT
 
 
 def _private_bytes(pid: int) -> int:

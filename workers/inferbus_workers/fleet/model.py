@@ -16,25 +16,25 @@ from inferbus.system import tasks
 from inferbus.system.errors import Code, InferError, quoted
 from inferbus_workers.ensemble.scheduler import EnsembleScheduler
 from inferbus_workers.fleet.canary import Canary
-from inferbus_workers.fleet.lazy_version import Dormant
+from inferbus_workers.fleet.lazy_version import LazyVersion
 from inferbus_workers.fleet.view import View
 from inferbus_workers.repository.versions import choose_default, is_everywhere
 from inferbus_workers.scheduling.version import ServedVersion
-from inferbus_workers.sources.base import Offer
+from inferbus_workers.sources.base import ModelArtifact
 from inferbus_workers.telemetry.statistics import Statistics
 
 UNLOAD_PATIENCE_S = 300
 
 
 class Model:
-    def __init__(self, name: str, offer: Offer | None) -> None:
+    def __init__(self, name: str, artifact: ModelArtifact | None) -> None:
         self.name = name
-        self.offer = offer  # none if no source has it
+        self.artifact = artifact  # none if no source has it
         self.wanted = False  # the server is not ready without it
         self.expected_versions: Sequence[int] = ()  # what the last load picked
         self.versions: dict[int, ServedVersion] = {}  # those, and any that the fleet has yet to change over from
         self.default: ServedVersion | None = None
-        self.untried: Dormant | None = None  # it would be the default, but has yet to load on any worker
+        self.untried: LazyVersion | None = None  # it would be the default, but has yet to load on any worker
         self.retiring: dict[ServedVersion, asyncio.Task[None]] = {}  # replaced, and finishing what they hold
         self.statistics: dict[int, Statistics] = {}
         self.problem = ""  # with the last attempt to load it
@@ -155,7 +155,7 @@ class Model:
     def record(self) -> ModelRecord:
         default = self.default if self.serving else None
         broken = default.broken if isinstance(default, EnsembleScheduler) else ""
-        failing = broken or (default.problem if isinstance(default, Dormant) else "")
+        failing = broken or (default.problem if isinstance(default, LazyVersion) else "")
         left = bool(self.declined) and not self.serving
         numbers = self.versions if self._state in (State.READY, State.UNLOADING) else self.expected_versions
         return ModelRecord(
@@ -178,12 +178,12 @@ class Model:
         version = self.versions[number]
         if isinstance(version, EnsembleScheduler) and version.broken:
             return VersionRecord(state=State.UNAVAILABLE, reason=version.broken)
-        dormant = version if isinstance(version, Dormant) else None
+        lazy = version if isinstance(version, LazyVersion) else None
         return VersionRecord(
             state=State.LOADING if version.trouble else self._state,
             reason=version.trouble
             or (self.problem and f"still serving, but a reload failed: {self.problem}")
-            or (f"its last load on demand failed: {dormant.problem}" if dormant and dormant.problem else ""),
+            or (f"its last load on demand failed: {lazy.problem}" if lazy and lazy.problem else ""),
             config=version.config_json,
             labels=version.labels,
             load_s=version.load_s,
@@ -191,7 +191,7 @@ class Model:
             fingerprint=version.fingerprint,
             callees=version.callees.served if version.callees else (),
             digest=version.short_digest,
-            asleep=bool(dormant and not dormant.awake),
+            asleep=bool(lazy and not lazy.awake),
             memory_bytes=sum(each.memory_bytes for each in version.loaded),
             keeps_state=version.keeps_state,
             runs_once=version.runs_once,
@@ -205,7 +205,7 @@ class Model:
 
     @property
     def _takes_more(self) -> bool:
-        waking = any(isinstance(version, Dormant) and version.waking for version in self.versions.values())
+        waking = any(isinstance(version, LazyVersion) and version.waking for version in self.versions.values())
         return self.pulling and (waking or self._window > 0)
 
     async def _join_queue(self, bus: Bus) -> None:
@@ -245,7 +245,7 @@ class Model:
         """A spare loads nothing, so it goes by whether the version has loaded on another worker."""
         number, current, self.untried = wanted.number, self.default, None
         has_loaded = wanted.load_s or any(versions[number].load_s for versions in peers if number in versions)
-        if current and current is not wanted and isinstance(wanted, Dormant) and not has_loaded:
+        if current and current is not wanted and isinstance(wanted, LazyVersion) and not has_loaded:
             self.untried = wanted
             return current
         return self.versions[choose_default(number, current.number if current else None, peers)]

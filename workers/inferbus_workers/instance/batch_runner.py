@@ -25,22 +25,30 @@ from inferbus_workers.backends.base import (
     describe_exception,
 )
 from inferbus_workers.instance import bundles
-from inferbus_workers.instance.frames import Failure, Fatal, Results, Scope, Task, resolve_references, to_tensors
+from inferbus_workers.instance.frames import (
+    Failure,
+    Fatal,
+    InstanceRequest,
+    Results,
+    Scope,
+    resolve_references,
+    to_tensors,
+)
 from inferbus_workers.instance.padded import PaddedBackend
 from inferbus_workers.instance.splitting import SplittingBackend, may_use_gpu
 from inferbus_workers.instance.stream import ResponseStream
-from inferbus_workers.instance.worker_channel import Line
+from inferbus_workers.instance.worker_channel import WorkerChannel
 from inferbus_workers.parameters.padding import read_padding
 from inferbus_workers.parameters.safety import runs_at_most_once
 
 Answer = Arrays | InferError | Later
 
 
-class Executor:
-    def __init__(self, backend: Backend, spec: ModelSpec, config: Config, pool: Pool, line: Line) -> None:
+class BatchRunner:
+    def __init__(self, backend: Backend, spec: ModelSpec, config: Config, pool: Pool, channel: WorkerChannel) -> None:
         self.spec = spec
         self.pool = pool
-        self.line = line
+        self.channel = channel
         padding = read_padding(config)
         self._execute = PaddedBackend(backend, padding).execute if padding else backend.execute
         self._decoupled = config.get("model_transaction_policy", {}).get("decoupled", False)
@@ -49,20 +57,20 @@ class Executor:
             runs_once = self._decoupled or "sequence_batching" in config or runs_at_most_once(config)
             self._execute = SplittingBackend(spec.name, self._execute, may_rerun=not runs_once).execute
 
-    def run(self, tasks: list[Task], fds: list[int]) -> None:
+    def run(self, tasks: list[InstanceRequest], fds: list[int]) -> None:
         released = _map_inputs(tasks, fds) if fds else ()
         outputs: list[Segment] = []
         try:
             results = self._run(tasks, outputs)
         except DeviceLost as error:
             describe_exception(error, self.spec)
-            self.line.send(Fatal(sendable(str(error))))
+            self.channel.send(Fatal(sendable(str(error))))
             return
         tasks.clear()
         results.released = tuple(released)  # not the inputs that the model has kept
-        self.line.send(results, outputs)
+        self.channel.send(results, outputs)
 
-    def encode(self, task: Task, answer: Arrays | InferError, lent: list[Segment]) -> list[Tensor] | Failure:
+    def encode(self, task: InstanceRequest, answer: Arrays | InferError, lent: list[Segment]) -> list[Tensor] | Failure:
         if isinstance(answer, InferError):
             return Failure.of(answer)
         try:
@@ -71,7 +79,7 @@ class Executor:
             code = error.code if error.code is Code.UNAVAILABLE else Code.INTERNAL  # never the caller's mistake
             return Failure(code, error.message)
 
-    def _run(self, tasks: list[Task], lent: list[Segment]) -> Results:
+    def _run(self, tasks: list[InstanceRequest], lent: list[Segment]) -> Results:
         began_ns, done = time.monotonic_ns(), Results([[]] * len(tasks))
         items, places = self._decode(tasks, done)
         decoded_ns = time.monotonic_ns()
@@ -95,14 +103,14 @@ class Executor:
         done.compute = Compute(decoded_ns - began_ns, executed_ns - decoded_ns, time.monotonic_ns() - executed_ns)
         return done
 
-    def _decode(self, tasks: list[Task], done: Results) -> tuple[list[Item], dict[int, int]]:
+    def _decode(self, tasks: list[InstanceRequest], done: Results) -> tuple[list[Item], dict[int, int]]:
         """Also give where each sound task's items begin, by its index."""
         items: list[Item] = []
-        places, stream, is_cancelled = {}, None, self.line.is_cancelled
+        places, stream, is_cancelled = {}, None, self.channel.is_cancelled
         for index, task in enumerate(tasks):
             first, cancelled = len(items), partial(is_cancelled, task.number)
             if self._decoupled:
-                stream = ResponseStream(self.spec.name, self.line, self.encode, task, self._paced)
+                stream = ResponseStream(self.spec.name, self.channel, self.encode, task, self._paced)
             try:
                 if task.members:
                     items += _items_of_bundle(task, task.members, cancelled)
@@ -121,7 +129,7 @@ class Executor:
         return items, places
 
     def _note_unusual(
-        self, done: Results, index: int, task: Task, item: Item, answer: Answer, lent: list[Segment]
+        self, done: Results, index: int, task: InstanceRequest, item: Item, answer: Answer, lent: list[Segment]
     ) -> None:
         if not isinstance(answer, Later):
             done.results[index] = self.encode(task, answer, lent)
@@ -132,7 +140,9 @@ class Executor:
         if answer is Later.RESCHEDULED:
             done.rescheduled += (index,)
 
-    def _note_bundle(self, done: Results, index: int, task: Task, answers: Sequence[Any], lent: list[Segment]) -> None:
+    def _note_bundle(
+        self, done: Results, index: int, task: InstanceRequest, answers: Sequence[Any], lent: list[Segment]
+    ) -> None:
         if (tensors := _joined_answers(task.outputs, answers)) is not None:
             done.results[index] = tensors
         else:
@@ -150,7 +160,7 @@ class Executor:
         return Results([], failure=Failure.of(error))
 
 
-def _items_of_bundle(task: Task, members: list[str], cancelled: Callable[[], bool]) -> list[Item]:
+def _items_of_bundle(task: InstanceRequest, members: list[str], cancelled: Callable[[], bool]) -> list[Item]:
     rows = task.rows // len(members)
     items = [
         Item({}, task.outputs, rows, request_id, task.parameters, cancelled, None, task.number)
@@ -182,7 +192,7 @@ def _joined_answers(wanted: Sequence[str], answers: Sequence[Any]) -> list[Tenso
     return tensors if wanted or all(isinstance(answer, dict) for answer in answers) else None
 
 
-def _map_inputs(tasks: list[Task], fds: list[int]) -> Sequence[int]:
+def _map_inputs(tasks: list[InstanceRequest], fds: list[int]) -> Sequence[int]:
     """Give a list that each descriptor's index joins once nothing reads its memory."""
     released: list[int] = []
 

@@ -28,7 +28,7 @@ _PLACE = struct.Struct("<IQ")  # a shared tensor's descriptor, by its index, and
 _FDS_PER_MESSAGE = 250  # Linux allows 253
 
 
-class Task(Struct, array_like=True, eq=False):
+class InstanceRequest(Struct, array_like=True, eq=False):
     """A request, as much of it as a model needs."""
 
     number: int
@@ -72,7 +72,7 @@ class Load(_Frame):
 
 
 class Execute(_Frame):
-    tasks: list[Task]
+    tasks: list[InstanceRequest]
 
 
 class Cancel(_Frame):

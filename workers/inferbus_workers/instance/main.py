@@ -24,20 +24,20 @@ from inferbus_workers.backends.base import (
 from inferbus_workers.backends.catalog import create_backend
 from inferbus_workers.backends.failures import device_error
 from inferbus_workers.backends.tracebacks import log_exception, withhold_messages
-from inferbus_workers.instance.batch_runner import Executor
+from inferbus_workers.instance.batch_runner import BatchRunner
 from inferbus_workers.instance.frames import Execute, Fatal, Load, Loaded
 from inferbus_workers.instance.server import WorkerServer
 from inferbus_workers.instance.splitting import may_use_gpu
-from inferbus_workers.instance.worker_channel import Line
+from inferbus_workers.instance.worker_channel import WorkerChannel
 from triton_python_backend_utils import _host
 
 
 def main() -> None:
     fds = follow_worker()
-    lines = [Line(*pair) for pair in zip(fds[::2], fds[1::2], strict=True)]
+    channels = [WorkerChannel(*pair) for pair in zip(fds[::2], fds[1::2], strict=True)]
     pool = Pool()
-    _host.server = WorkerServer(lines[0], pool)
-    run_model(lines, pool, alone=True)
+    _host.server = WorkerServer(channels[0], pool)
+    run_model(channels, pool, alone=True)
 
 
 def follow_worker() -> list[int]:
@@ -53,16 +53,16 @@ def follow_worker() -> list[int]:
     return fds
 
 
-def run_model(lines: list[Line], pool: Pool, alone: bool) -> None:
+def run_model(channels: list[WorkerChannel], pool: Pool, alone: bool) -> None:
     """Load a model, and run its batches until it is told to stop."""
     try:
-        spec = ModelSpec(**_next_step(lines[0]))
-        backend, config = _load(spec, lines[0])
+        spec = ModelSpec(**_next_step(channels[0]))
+        backend, config = _load(spec, channels[0])
     except _Stopped:
         return
     if alone:
         gc.freeze()  # the model's objects live as long as this process
-    first, *others = (Executor(backend, spec, config, pool, line) for line in lines)
+    first, *others = (BatchRunner(backend, spec, config, pool, channel) for channel in channels)
     threads = [threading.Thread(target=_serve, args=(executor,), daemon=True) for executor in others]
     for thread in threads:
         thread.start()
@@ -87,35 +87,35 @@ class _Stopped(BaseException):
     """Before the model had loaded."""
 
 
-def _next_step(line: Line) -> Any:
-    frame, _ = line.next_order()
+def _next_step(channel: WorkerChannel) -> Any:
+    frame, _ = channel.next_order()
     if not isinstance(frame, Load):
         raise _Stopped
     return json.loads(frame.json)
 
 
-def _load(spec: ModelSpec, line: Line) -> tuple[Backend, Config]:
+def _load(spec: ModelSpec, channel: WorkerChannel) -> tuple[Backend, Config]:
     try:
         backend = create_backend(spec)
-        line.send(Loaded(json.dumps(backend.complete_config(spec.config) if spec.completes_config else {})))
-        backend.start(config := _next_step(line))
+        channel.send(Loaded(json.dumps(backend.complete_config(spec.config) if spec.completes_config else {})))
+        backend.start(config := _next_step(channel))
     except Exception as error:
         reason = str(error) if isinstance(error, LoadError) else describe_exception(error, spec)
         failure = device_error(error) if may_use_gpu(spec) else None
-        line.send(Loaded(problem=sendable(reason), out_of_memory=isinstance(failure, OutOfDeviceMemory)))
+        channel.send(Loaded(problem=sendable(reason), out_of_memory=isinstance(failure, OutOfDeviceMemory)))
         if isinstance(failure, DeviceLost):  # for the sake of any other models in this process
-            line.send(Fatal(sendable(str(failure))))
-        line.next_order()  # the worker reads the reason before it sees this process end
+            channel.send(Fatal(sendable(str(failure))))
+        channel.next_order()  # the worker reads the reason before it sees this process end
         raise _Stopped from None
     withhold_messages()
-    line.send(Loaded(calls_models=getattr(backend, "calls_models", False)))
+    channel.send(Loaded(calls_models=getattr(backend, "calls_models", False)))
     return backend, config
 
 
-def _serve(executor: Executor) -> None:
+def _serve(executor: BatchRunner) -> None:
     with fatal_unless_left():
         while True:
-            frame, fds = executor.line.next_order()
+            frame, fds = executor.channel.next_order()
             if not isinstance(frame, Execute):
                 return
             executor.run(frame.tasks, fds)

@@ -11,14 +11,14 @@ from inferbus.protocol.segments import Segment
 from inferbus.transfer.pool import Pool
 from inferbus_workers.backends.base import Arrays
 from inferbus_workers.instance import frames
-from inferbus_workers.instance.worker_channel import Line
+from inferbus_workers.instance.worker_channel import WorkerChannel
 from triton_python_backend_utils import _origins
 from triton_python_backend_utils._host import Response
 
 
 class WorkerServer:
-    def __init__(self, line: Line, pool: Pool) -> None:
-        self._line = line
+    def __init__(self, channel: WorkerChannel, pool: Pool) -> None:
+        self._channel = channel
         self._pool = pool
 
     def infer(self, request: Request, inputs: Arrays, named: _origins.Origins) -> "Call":
@@ -30,9 +30,9 @@ class WorkerServer:
         tenant = tenants.pop() if len(tenants) == 1 else None
         lent: list[Segment] = []
         request.inputs = frames.to_tensors(list(inputs), inputs, self._pool, tenant, lent)
-        call = self._line.open_call()
-        self._line.send(frames.Infer(call, request, origins, bool(named)), lent)
-        return Call(self._line, call)
+        call = self._channel.open_call()
+        self._channel.send(frames.Infer(call, request, origins, bool(named)), lent)
+        return Call(self._channel, call)
 
     def control(self, action: str, model: str, argument: str, files: dict[str, bytes]) -> float:
         return self._ask(lambda call: frames.Control(call, action, model, argument, files))
@@ -41,33 +41,33 @@ class WorkerServer:
         return int(self._ask(lambda call: frames.OpenMetric(call, definition)))
 
     def update_metric(self, metric: int, action: str, value: float) -> None:
-        self._line.send(frames.UpdateMetric(metric, action, value))
+        self._channel.send(frames.UpdateMetric(metric, action, value))
 
     def read_metric(self, metric: int) -> float:
         return self._ask(lambda call: frames.ReadMetric(call, metric))
 
     def _ask(self, question: Callable[[int], frames.Frame]) -> float:
-        self._line.send(question(call := self._line.open_call()))
-        answer = self._line.next_answer(call)
+        self._channel.send(question(call := self._channel.open_call()))
+        answer = self._channel.next_answer(call)
         if answer.failure:
             raise answer.failure.as_error()
         return answer.value
 
 
 class Call:
-    def __init__(self, line: Line, number: int) -> None:
-        self._line = line
+    def __init__(self, channel: WorkerChannel, number: int) -> None:
+        self._channel = channel
         self._number = number
         self._taken = self._granted = 0
-        self._abandon = weakref.finalize(self, line.abandon_call, number)  # a stream that nobody reads is stopped
+        self._abandon = weakref.finalize(self, channel.abandon_call, number)  # a stream that nobody reads is stopped
         self._abandon.atexit = False
 
     def next(self) -> Response:
-        answer = self._line.next_answer(self._number)
+        answer = self._channel.next_answer(self._number)
         self._taken += flow.cost_of(answer.outputs)
         if not answer.final and self._taken - self._granted >= flow.GRANT_EVERY:
             self._granted = self._taken
-            self._line.send(frames.Credit(self._number, self._taken))
+            self._channel.send(frames.Credit(self._number, self._taken))
         arrays = {tensor.name: to_array(tensor) for tensor in answer.outputs}
         return Response(arrays, answer.failure.as_error() if answer.failure else None, answer.final, answer.parameters)
 

@@ -6,28 +6,28 @@ import threading
 
 from inferbus.transfer.pool import Pool
 from inferbus_workers.instance.main import fatal_unless_left, follow_worker, run_model
-from inferbus_workers.instance.worker_channel import Line
+from inferbus_workers.instance.worker_channel import WorkerChannel
 
 
 def main() -> None:
     (door_fd,) = follow_worker()
-    door, lines = socket.socket(fileno=door_fd), []
+    door, channels = socket.socket(fileno=door_fd), []
     while True:
         more, fds, _, _ = socket.recv_fds(door, 1, 2, socket.MSG_CMSG_CLOEXEC)
         if not more:
             return
-        lines.append(Line(*fds))
+        channels.append(WorkerChannel(*fds))
         if more != b"+":
-            threading.Thread(target=_host, args=(lines,), daemon=True).start()
-            lines = []
+            threading.Thread(target=_host, args=(channels,), daemon=True).start()
+            channels = []
 
 
-def _host(lines: list[Line]) -> None:
+def _host(channels: list[WorkerChannel]) -> None:
     with fatal_unless_left():
-        run_model(lines, Pool(), alone=False)
+        run_model(channels, Pool(), alone=False)
     gc.collect()  # the worker takes closed lines to mean that the model's memory is free
-    for line in lines:
-        line.close()
+    for channel in channels:
+        channel.close()
 
 
 if __name__ == "__main__":

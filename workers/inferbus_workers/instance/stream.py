@@ -10,13 +10,13 @@ from inferbus.protocol.segments import Segment
 from inferbus.protocol.tensors import Tensor
 from inferbus.system.errors import Code, InferError, quoted
 from inferbus_workers.backends.base import Arrays, Later, WithParameters
-from inferbus_workers.instance.frames import Failure, Respond, Scope, Stalled, Task
-from inferbus_workers.instance.worker_channel import Line
+from inferbus_workers.instance.frames import Failure, InstanceRequest, Respond, Scope, Stalled
+from inferbus_workers.instance.worker_channel import WorkerChannel
 
 MAX_AHEAD = 32 * 2**20  # for a thread that other requests need too
 LAST_CHANCE_S = 1
 
-Encode = Callable[[Task, Arrays | InferError, list[Segment]], list[Tensor] | Failure]
+Encode = Callable[[InstanceRequest, Arrays | InferError, list[Segment]], list[Tensor] | Failure]
 
 
 class _Sender(threading.local):
@@ -28,24 +28,26 @@ _sender = _Sender()
 
 
 class ResponseStream:
-    def __init__(self, model: str, line: Line, encode: Encode, task: Task, paced: bool) -> None:
+    def __init__(self, model: str, channel: WorkerChannel, encode: Encode, task: InstanceRequest, paced: bool) -> None:
         self.closed = False
         self._model = model
-        self._line = line
+        self._channel = channel
         self._encode = encode
         self._number = task.number
-        self._task = Task(task.number, [], task.outputs, task.rows, task.id, task.parameters)  # without its memory
+        self._task = InstanceRequest(
+            task.number, [], task.outputs, task.rows, task.id, task.parameters
+        )  # without its memory
         self._batch_thread = threading.get_ident()
         self._sent = 0
         self._comes_again = False
         self._paced = paced
-        line.credits[task.number] = 0
+        channel.credits[task.number] = 0
 
     def send(self, answer: Arrays | InferError | None, final: bool) -> None:
         if answer is not None and not self.closed and self._is_ahead(flow.WINDOW) and not self._wait_for_reader():
             problem = f"model {quoted(self._model)} is over {MAX_AHEAD} bytes ahead of this stream's reader"
             answer, final = InferError(Code.RESOURCE_EXHAUSTED, f"{problem}, and others wait for it; read faster"), True
-            self._line.cancelled.add(self._number)
+            self._channel.cancelled.add(self._number)
         if self.closed:
             return
         lent: list[Segment] = []
@@ -54,12 +56,12 @@ class ResponseStream:
         self._note_sender()
         self.closed = final
         parameters = answer.parameters if type(answer) is WithParameters else None
-        self._line.send(Respond(self._number, result, final, parameters), lent)
+        self._channel.send(Respond(self._number, result, final, parameters), lent)
 
     def after_execute(self, answer: Arrays | InferError | Later) -> None:
         if answer is Later.RESCHEDULED:
             self._comes_again = True
-            self._line.credits.pop(self._number, None)
+            self._channel.credits.pop(self._number, None)
         elif not isinstance(answer, Later):  # a backend that has only one response to give
             self.send(answer, final=True)
 
@@ -67,28 +69,32 @@ class ResponseStream:
         """Nothing can answer any more, so the caller must not be left waiting."""
         if self._comes_again:
             return
-        self._line.credits.pop(self._number, None)
+        self._channel.credits.pop(self._number, None)
         if not self.closed:
             problem = f"model {quoted(self._model)} dropped the request without sending a response"
             failure = Failure(Code.INTERNAL, problem, Scope.SERVER)
             with contextlib.suppress(OSError):
-                self._line.send(Respond(self._number, None if self._sent else failure, True))
+                self._channel.send(Respond(self._number, None if self._sent else failure, True))
 
     def _is_ahead(self, limit: int) -> bool:
-        return self._paced and self._sent - self._line.credits.get(self._number, self._sent) > limit
+        return self._paced and self._sent - self._channel.credits.get(self._number, self._sent) > limit
 
     def _wait_for_reader(self) -> bool:
         """Say whether the stream can go on. It may not keep another request waiting for more than a moment."""
-        line, number = self._line, self._number
-        if line.is_cancelled(number):  # which also reads any credit that has come
+        channel, number = self._channel, self._number
+        if channel.is_cancelled(number):  # which also reads any credit that has come
             return True
         if self._is_ahead(flow.WINDOW) and not self._holds_others():
-            line.send(Stalled(True))
-            line.wait_until(lambda: not self._is_ahead(flow.WINDOW) or number in line.cancelled or self._holds_others())
-            line.send(Stalled(False))
-        credit = line.credits.get(number)
-        return line.wait_until(
-            lambda: not self._is_ahead(MAX_AHEAD) or line.credits.get(number) != credit or number in line.cancelled,
+            channel.send(Stalled(True))
+            channel.wait_until(
+                lambda: not self._is_ahead(flow.WINDOW) or number in channel.cancelled or self._holds_others()
+            )
+            channel.send(Stalled(False))
+        credit = channel.credits.get(number)
+        return channel.wait_until(
+            lambda: (
+                not self._is_ahead(MAX_AHEAD) or channel.credits.get(number) != credit or number in channel.cancelled
+            ),
             LAST_CHANCE_S,
         )
 
@@ -99,7 +105,7 @@ class ResponseStream:
 
     def _holds_others(self) -> bool:
         if threading.get_ident() == self._batch_thread:
-            return self._line.crowded
+            return self._channel.crowded
         with contextlib.suppress(RuntimeError):
             return bool(asyncio.get_running_loop())
         return _sender.shared

@@ -22,7 +22,7 @@ _READ_BYTES = 256 * 1024
 _ABANDONED = Failure(Code.CANCELLED, "the call was cancelled")
 
 
-class Line:
+class WorkerChannel:
     def __init__(self, frames_fd: int, fds_fd: int) -> None:
         self.credits: dict[int, int] = {}  # of each task that may outlive its batch
         self.crowded = False

@@ -22,7 +22,7 @@ class _Answer(NamedTuple):
 
 
 @dataclass(eq=False)
-class Hand:
+class ClaimedPart:
     store: JobStore
     owner: str
     claim: Claim
@@ -46,7 +46,7 @@ class Hand:
         except InferError as error:
             if error.code is not Code.NOT_FOUND:
                 raise
-        claim.tell(store.shelf.link, jetstream.ACK)
+        claim.tell(store.storage.link, jetstream.ACK)
         return None
 
     def unanswered(self) -> Iterator[tuple[int, bytes]]:
@@ -55,7 +55,7 @@ class Hand:
         return iter([(place, row) for place, row in rows if place not in self._early])
 
     async def note(self, place: int, result: RowResult) -> None:
-        stowed = await self.store.shelf.stow(self.claim.job_id, packed := pack_answer(result), INLINE_ANSWER_BYTES)
+        stowed = await self.store.storage.stow(self.claim.job_id, packed := pack_answer(result), INLINE_ANSWER_BYTES)
         self._early[place], part = _Answer(stowed, len(packed), result.error is not None), self.part
         while part.answered in self._early:
             answer, size, failed = self._early.pop(part.answered)

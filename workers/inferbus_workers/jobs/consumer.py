@@ -20,7 +20,7 @@ from inferbus.protocol.context import tenant_in
 from inferbus.protocol.messages import TENANT
 from inferbus.protocol.pins import Pins, ReplacedError
 from inferbus.system.errors import Code, InferError, invalid, quoted
-from inferbus_workers.jobs.claimed_part import Hand
+from inferbus_workers.jobs.claimed_part import ClaimedPart
 
 SUSPECT_AFTER = 3  # deliveries of a part. Its rows then run one at a time, each noted on disk before it starts
 MAX_TRIES = 3
@@ -31,7 +31,7 @@ TIMEOUT_S = 3600
 _LOST = InferError(Code.INTERNAL, f"{MAX_TRIES} workers began this row and were lost before answering; see their logs")
 
 
-class Shift:
+class JobConsumer:
     def __init__(
         self,
         caller: Caller,
@@ -44,14 +44,14 @@ class Shift:
         self.interrupted = self.winding_down = False
         self._caller = caller
         self._store = store
-        self._link = store.shelf.link
+        self._link = store.storage.link
         self._model = model
         self._owner = owner
         self._serves = serves
         self._anyone_has = anyone_has
-        self._taker = Taker(store.shelf, model, owner)
-        self._hands: dict[tuple[str, int], Hand] = {}
-        self._next: Hand | None = None
+        self._taker = Taker(store.storage, model, owner)
+        self._hands: dict[tuple[str, int], ClaimedPart] = {}
+        self._next: ClaimedPart | None = None
         self._mapper: Mapper | None = None
         self._replaced: dict[str, InferError] = {}  # by job
 
@@ -88,19 +88,19 @@ class Shift:
             self._hands.clear()
             await self._taker.close()
 
-    async def _take(self) -> Hand | None:
+    async def _take(self) -> ClaimedPart | None:
         while not self.winding_down and (claim := await self._taker.take()):
             if held := self._hands.get(claim[:2]):  # queued twice, or offered again by a NATS that has restarted
                 if claim.duplicates(held.claim):
                     claim.tell(self._link, jetstream.ACK)
                 else:
                     held.claim = claim
-            elif hand := await Hand.of(self._store, self._owner, claim):
+            elif hand := await ClaimedPart.of(self._store, self._owner, claim):
                 self._hands[claim[:2]] = hand
                 return hand
         return None
 
-    async def _begin(self, hand: Hand) -> None:
+    async def _begin(self, hand: ClaimedPart) -> None:
         try:
             if known := self._replaced.get(hand.job.id):
                 await self._fail(hand, known)
@@ -115,7 +115,7 @@ class Shift:
                     self._replaced[held.job.id] = error
                     await self._fail(held, error)
 
-    async def _score(self, hand: Hand) -> None:
+    async def _score(self, hand: ClaimedPart) -> None:
         try:
             mapper = self._mapper = await self._open(hand.job)
         except InferError as error:
@@ -156,10 +156,10 @@ class Shift:
             raise invalid(f"model {quoted(self._model)} must not run a row twice, as a job may; use `inferbus batch`")
         return mapper
 
-    async def _run_alike(self, mapper: Mapper, first: Hand) -> None:
+    async def _run_alike(self, mapper: Mapper, first: ClaimedPart) -> None:
         """This part and those that follow that are sent alike, taken as the mapper has room for them."""
         unsent = deque((first, *row) for row in first.unanswered())
-        sent: dict[int, tuple[Hand, int]] = {}
+        sent: dict[int, tuple[ClaimedPart, int]] = {}
         block, indexes, ended = Block(), itertools.count(), False
         while sent or not ended:
             results, room = await mapper.exchange(block, ended)
@@ -183,7 +183,7 @@ class Shift:
         except InferError:  # it comes up again when the part begins by itself
             return False
 
-    async def _run_warily(self, mapper: Mapper, hand: Hand) -> None:
+    async def _run_warily(self, mapper: Mapper, hand: ClaimedPart) -> None:
         for place, packed in hand.unanswered():
             results = [RowResult(place, {}, _LOST)]
             if hand.part.tries < MAX_TRIES:
@@ -198,11 +198,11 @@ class Shift:
                     raise
             await self._note(hand, place, results[0])
 
-    async def _fail(self, hand: Hand, error: InferError) -> None:
+    async def _fail(self, hand: ClaimedPart, error: InferError) -> None:
         for place, _ in hand.unanswered():
             await self._note(hand, place, RowResult(place, {}, error))
 
-    async def _note(self, hand: Hand, place: int, result: RowResult) -> None:
+    async def _note(self, hand: ClaimedPart, place: int, result: RowResult) -> None:
         await hand.note(place, result)
         if hand.part.done:
             await hand.save()
@@ -212,12 +212,12 @@ class Shift:
             # If another worker was first, it may have stored only some of the answers.
             self._let_go(hand, GIVE_BACK if hand.revision is None else jetstream.ACK)
 
-    def _let_go(self, hand: Hand, verdict: bytes) -> None:
+    def _let_go(self, hand: ClaimedPart, verdict: bytes) -> None:
         del self._hands[hand.claim[:2]]
         hand.claim.tell(self._link, verdict)
 
 
-def _is_suspect(hand: Hand) -> bool:
+def _is_suspect(hand: ClaimedPart) -> bool:
     return hand.claim.deliveries > SUSPECT_AFTER or bool(hand.part.tries)
 
 

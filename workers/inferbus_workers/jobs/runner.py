@@ -14,7 +14,7 @@ from inferbus.protocol.pins import Pins
 from inferbus.registry.base import Registry
 from inferbus.system import tasks
 from inferbus.system.errors import InferError, quoted
-from inferbus_workers.jobs.consumer import Shift
+from inferbus_workers.jobs.consumer import JobConsumer
 
 log = logging.getLogger(__name__)
 
@@ -36,15 +36,15 @@ class JobRunner:
         self._registry = registry
         self._caller = Caller(bus)
         self._store = store
-        self._shifts: dict[_Key, tuple[Shift, asyncio.Task[None]]] = {}
+        self._shifts: dict[_Key, tuple[JobConsumer, asyncio.Task[None]]] = {}
         self._began_at: dict[_Key, float] = {}
         self._news = asyncio.Event()
         self._loops: list[asyncio.Task[None]] = []
         self._reported = ""
 
     async def start(self) -> None:
-        await self._store.shelf.link.subscribe(subjects.NOTICES, lambda notice: self._note(notice.data))
-        self._store.shelf.link.on_connect.append(self._news.set)
+        await self._store.storage.link.subscribe(subjects.NOTICES, lambda notice: self._note(notice.data))
+        self._store.storage.link.on_connect.append(self._news.set)
         self._loops = [tasks.spawn(loop()) for loop in (self._keep_looking, self._keep_claims, self._keep_checking)]
 
     async def stop(self) -> None:
@@ -98,7 +98,7 @@ class JobRunner:
             self._news.clear()
             began_at = time.monotonic()
             try:
-                waiting = await queue.waiting(self._store.shelf)
+                waiting = await queue.waiting(self._store.storage)
             except InferError:  # the link and the models' queues say what is wrong with NATS
                 await asyncio.sleep(TICK_S)
                 continue
@@ -118,10 +118,10 @@ class JobRunner:
                 oldest = min(self._shifts, key=self._began_at.__getitem__)
                 self._shifts[oldest][0].winding_down |= time.monotonic() - self._began_at[oldest] > TURN_S
                 return
-            shift = Shift(self._caller, self._store, *key, self._serves, self._anyone_has)
+            shift = JobConsumer(self._caller, self._store, *key, self._serves, self._anyone_has)
             self._shifts[key], self._began_at[key] = (shift, tasks.spawn(self._work(key, shift))), time.monotonic()
 
-    async def _work(self, key: _Key, shift: Shift) -> None:
+    async def _work(self, key: _Key, shift: JobConsumer) -> None:
         try:
             await shift.run()
         except InferError as error:

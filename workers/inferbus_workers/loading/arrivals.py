@@ -9,7 +9,7 @@ from inferbus.system import tasks
 from inferbus.system.errors import InferError, LoadError
 from inferbus_workers.fleet.model import Model
 from inferbus_workers.loading.loader import Loader, Override
-from inferbus_workers.sources.base import Offer
+from inferbus_workers.sources.base import ModelArtifact
 
 if TYPE_CHECKING:
     from inferbus_workers.sources.fleet import Fleet
@@ -31,10 +31,10 @@ class Arrivals:
         self, models: Mapping[str, Model], loader: Loader, fleet: "Fleet", wishes: Wishes, tell: Callable[[], None]
     ) -> None:
         self._models, self._loader, self._fleet, self._wishes, self._tell = models, loader, fleet, wishes, tell
-        self._seen: dict[str, tuple[Offer, str]] = {}  # each with the revision of its trial, if it is on one
+        self._seen: dict[str, tuple[ModelArtifact, str]] = {}  # each with the revision of its trial, if it is on one
         self._state = ""
         self._problems: dict[str, str] = {}  # of the models on trial
-        self._rounds: dict[asyncio.Task[None], Mapping[str, Offer | None]] = {}
+        self._rounds: dict[asyncio.Task[None], Mapping[str, ModelArtifact | None]] = {}
         self._retrying: asyncio.Task[None] | None = None
 
     def start(self) -> None:
@@ -56,10 +56,10 @@ class Arrivals:
             await tasks.cancel(self._retrying, *self._rounds)
 
     def _notice(self) -> None:
-        trial, offers = self._fleet.pushed.trial, self._fleet.offers
-        now = {name: (offer, trial.revision if name in trial.models else "") for name, offer in offers.items()}
-        changed = {name: offers.get(name) for name in {*now, *self._seen} if now.get(name) != self._seen.get(name)}
-        withdrawn = {name for name, (old, tried) in self._seen.items() if tried and offers.get(name) is not old}
+        trial, artifacts = self._fleet.pushed.trial, self._fleet.artifacts
+        now = {name: (artifact, trial.revision if name in trial.models else "") for name, artifact in artifacts.items()}
+        changed = {name: artifacts.get(name) for name in {*now, *self._seen} if now.get(name) != self._seen.get(name)}
+        withdrawn = {name for name, (old, tried) in self._seen.items() if tried and artifacts.get(name) is not old}
         for running, names in self._rounds.items():
             if names and withdrawn.issuperset(names):  # it may be stuck, and the next push would wait for it
                 running.cancel()
@@ -67,7 +67,7 @@ class Arrivals:
             self._seen, self._state = now, self._fleet.pushed.state
             self._begin(changed)
 
-    def _begin(self, changed: Mapping[str, Offer | None]) -> None:
+    def _begin(self, changed: Mapping[str, ModelArtifact | None]) -> None:
         concerned = {*changed, *self._fleet.pushed.trial.models}
         earlier = [running for running, names in self._rounds.items() if not concerned.isdisjoint(names)]
         self._rounds[running := tasks.spawn(self._follow(changed, earlier, self._state))] = changed
@@ -95,7 +95,7 @@ class Arrivals:
         for name in names:
             if name in on_trial:
                 wanted[name] = None
-            elif self._wishes.wants(name) or (name in steps and self._models[name].offer):
+            elif self._wishes.wants(name) or (name in steps and self._models[name].artifact):
                 try:
                     wanted[name] = await self._wishes.override(name)
                 except (LoadError, InferError, OSError) as error:
@@ -116,8 +116,12 @@ class Arrivals:
         while True:
             await asyncio.sleep(delay_s)
             busy = {name for names in self._rounds.values() for name in names}
-            stalled = {name: offer for name, (offer, tried) in self._seen.items() if offer.stalled and not tried}
-            failed = {name: offer for name, offer in stalled.items() if self._models[name].problem and name not in busy}
+            stalled = {
+                name: artifact for name, (artifact, tried) in self._seen.items() if artifact.stalled and not tried
+            }
+            failed = {
+                name: artifact for name, artifact in stalled.items() if self._models[name].problem and name not in busy
+            }
             delay_s = min(2 * delay_s, LAST_RETRY_S) if failed else FIRST_RETRY_S
             if failed:
                 self._begin(failed)

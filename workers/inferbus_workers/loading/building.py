@@ -16,10 +16,10 @@ from inferbus.registry.base import Registry
 from inferbus.system.errors import LoadError
 from inferbus_workers.cache.lookup import ResponseCache
 from inferbus_workers.ensemble.scheduler import EnsembleScheduler, FindPart
-from inferbus_workers.executor.instance_pool import InstanceGroup
-from inferbus_workers.executor.worker_context import Facilities
-from inferbus_workers.fleet.lazy_version import Dormant, Role
-from inferbus_workers.fleet.memory_budget import Residency
+from inferbus_workers.executor.instance_pool import InstancePool
+from inferbus_workers.executor.worker_context import WorkerContext
+from inferbus_workers.fleet.lazy_version import LazyVersion, Role
+from inferbus_workers.fleet.memory_budget import MemoryBudget
 from inferbus_workers.fleet.model import Model
 from inferbus_workers.fleet.tally import Tally
 from inferbus_workers.loading.fingerprint import confirmed, fingerprint_of, sample_of, stamps_of
@@ -51,17 +51,17 @@ class LoadOptions:
 class Builder:
     def __init__(
         self,
-        facilities: Facilities,
+        context: WorkerContext,
         options: LoadOptions,
-        residency: Residency,
+        memory_budget: MemoryBudget,
         tally: Tally,
-        role_of: Callable[[Model, Dormant], Role],
+        role_of: Callable[[Model, LazyVersion], Role],
         registry: Registry,
     ) -> None:
         self.tries_everything = False  # once the worker has started, so that a bad version never replaces a good one
-        self._facilities = facilities
+        self._context = context
         self._options = options
-        self._residency = residency
+        self._memory_budget = memory_budget
         self._tally = tally
         self._role_of = role_of
         self._registry = registry
@@ -70,38 +70,38 @@ class Builder:
         self._overheads: dict[str, int] = {}  # by backend
 
     async def build(
-        self, model: Model, offer: Files, source: ModelSource, find_part: FindPart, on_change: Callable[[], None]
+        self, model: Model, artifact: Files, source: ModelSource, find_part: FindPart, on_change: Callable[[], None]
     ) -> ServedVersion:
         """`source` may be from an outline. `on_change` tells when the result has loaded or unloaded by itself."""
         for path in ignored_fields(source.config):
             log.warning("%s: %s has no effect in this release", source.config_path, path)
-        if source.config.response_cache.enable and self._facilities.cache is None:
+        if source.config.response_cache.enable and self._context.cache is None:
             log.warning("%s: response_cache has no effect without --cache-config", source.config_path)
         with source.blamed():
             refuse_unsupported(source.config)
             check_instances(source.config)
             terms = read_terms(source.config)
         statistics = self._tally.statistics_of(model, source.version)
-        load = partial(self._load, model, offer, source, statistics, find_part)
+        load = partial(self._load, model, artifact, source, statistics, find_part)
         if terms.on_demand is None:
             terms = dataclasses.replace(terms, on_demand=self._options.on_demand)
         if is_ensemble(source.config) or not (terms.on_demand or terms.replicas):
             return await load()
         labels = labels_of(source, source.config)
-        dormant = Dormant(source.version, source.config, labels, statistics, terms, load, on_change)
-        dormant.role = self._role_of(model, dormant)
-        needed = dormant.role is Role.KEPT or (dormant.role is Role.ON_DEMAND and self.tries_everything)
+        lazy = LazyVersion(source.version, source.config, labels, statistics, terms, load, on_change)
+        lazy.role = self._role_of(model, lazy)
+        needed = lazy.role is Role.KEPT or (lazy.role is Role.ON_DEMAND and self.tries_everything)
         if needed or not _describes_itself(source):
-            await dormant.wake()
+            await lazy.wake()
             if not needed:
-                await dormant.sleep()
-        return dormant
+                await lazy.sleep()
+        return lazy
 
     async def _load(
-        self, model: Model, offer: Files, outlined: ModelSource, statistics: Statistics, find_part: FindPart
+        self, model: Model, artifact: Files, outlined: ModelSource, statistics: Statistics, find_part: FindPart
     ) -> ServedVersion:
-        began, store = time.monotonic(), self._facilities.cache
-        checkout = await offer.fetch([outlined.version])
+        began, store = time.monotonic(), self._context.cache
+        checkout = await artifact.fetch([outlined.version])
         config_path = checkout.folder / outlined.config_path.relative_to(outlined.folder)
         source = dataclasses.replace(outlined, folder=checkout.folder, config_path=config_path)
         files = await asyncio.to_thread(files_of, source.folder, source.version)
@@ -115,7 +115,7 @@ class Builder:
             if is_ensemble(source.config):
                 with source.blamed():
                     check_config(config := copy.deepcopy(source.config))
-                    bus = self._facilities.bus
+                    bus = self._context.bus
                     version = EnsembleScheduler(source.version, config, labels, statistics, bus, find_part)
             else:
                 size = sum(stamp.size for stamp in stamps.values())
@@ -130,11 +130,11 @@ class Builder:
         version.load_s, version.sample = time.monotonic() - began, sample
         version.digest = version.fingerprint.encode() + source.config.SerializeToString(deterministic=True)
         version.callees = Callees(self._registry, named) if named else None
-        version.tracer = self._facilities.tracer
+        version.tracer = self._context.tracer
         if policy := read_drift_policy(source.config):
             version.drift = DriftMonitor(self._registry, model.name, version.number, version.config, policy)
         if version.config.response_cache.enable and store is not None:
-            version.cache = ResponseCache(store, self._facilities.bus)
+            version.cache = ResponseCache(store, self._context.bus)
         return version
 
     async def _start_within_memory(
@@ -142,11 +142,11 @@ class Builder:
     ) -> ServedVersion:
         stated, backend = read_terms(source.config).memory_bytes, source.config.backend
         guess = model.memory_bytes or files_bytes + self._overheads.get(backend, FIRST_OVERHEAD_BYTES)
-        async with self._slots, self._residency.room_for(stated or guess):
+        async with self._slots, self._memory_budget.room_for(stated or guess):
             version = await self._start(source, labels, statistics)
             version.memory_bytes, version.memory_is_stated = stated or guess, bool(stated)
             try:
-                await self._residency.measure(version)
+                await self._memory_budget.measure(version)
             except BaseException:
                 await version.stop()
                 raise
@@ -156,11 +156,11 @@ class Builder:
         return version
 
     async def _start(self, source: ModelSource, labels: dict[str, list[str]], statistics: Statistics) -> ServedVersion:
-        bus = self._facilities.bus
-        if not (self._facilities.completes_configs or source.config.output):
+        bus = self._context.bus
+        if not (self._context.completes_configs or source.config.output):
             with source.blamed():
                 raise LoadError("it lists no output, and --disable-auto-complete-config leaves it so; list the tensors")
-        instances = InstanceGroup(source, self._facilities)
+        instances = InstancePool(source, self._context)
         await instances.start()
         try:
             if instances.config.HasField("sequence_batching"):

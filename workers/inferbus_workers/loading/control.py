@@ -30,7 +30,7 @@ class Control:
         self._mode = "none"
         self._asked: Collection[str] | None = None
         self._first: set[str] = set()  # what the flags ask for, of the models in the repositories at the start
-        sources.on_change.append(self._take_offers)
+        sources.on_change.append(self._take_artifacts)
         self._fleet = fleet = sources.join_fleet(reporter.id, registry, reporter.note_state_change)
         stock = Stock(sources, fleet, partial(self._scan, buckets=True), self._share, self._wants)
         self._orders = loader.orders = Obedience(models, stock, loader, registry, reporter)
@@ -75,7 +75,7 @@ class Control:
 
     def wish_for(self, name: str) -> object:
         """What pushes and orders say of a model, if anything."""
-        order, pushed = self._orders.standing_order(name), self._fleet and self._fleet.pushed.offers.get(name)
+        order, pushed = self._orders.standing_order(name), self._fleet and self._fleet.pushed.artifacts.get(name)
         is_on_trial = self._fleet is not None and name in self._fleet.pushed.trial.models
         return (order, pushed, is_on_trial) if order or pushed else None
 
@@ -98,15 +98,15 @@ class Control:
             await self._fleet.stop()
 
     def _is_from_fleet(self, name: str) -> bool:
-        return name in self._sources.offers and self._sources.offers[name].from_fleet
+        return name in self._sources.artifacts and self._sources.artifacts[name].from_fleet
 
     def _wants(self, name: str) -> bool:
-        order, offered = self._orders.standing_order(name), name in self._sources.offers
+        order, offered = self._orders.standing_order(name), name in self._sources.artifacts
         if order is not None:
             return order.load and (offered or order.has_files)
-        if self._fleet is not None and name in self._fleet.pushed.offers:
+        if self._fleet is not None and name in self._fleet.pushed.artifacts:
             return True
-        if self._fleet is not None and (shared := self._fleet.shared.offers.get(name)):
+        if self._fleet is not None and (shared := self._fleet.shared.artifacts.get(name)):
             return shared.share.load if self._mode != "explicit" else self._asked is None or name in self._asked
         return offered and self._loads_unasked(name)
 
@@ -116,29 +116,29 @@ class Control:
     async def _share(self, names: Collection[str], asked: bool = True) -> None:
         if self._fleet is not None and names:
             own = self._sources.own
-            offers = {name: (own[name], self._loads_unasked(name)) if name in own else None for name in names}
-            await self._fleet.sharer.share(offers, asked)
+            artifacts = {name: (own[name], self._loads_unasked(name)) if name in own else None for name in names}
+            await self._fleet.sharer.share(artifacts, asked)
 
     async def _scan(self, buckets: bool) -> None:
         await self._sources.refresh(buckets)
-        self._take_offers()
+        self._take_artifacts()
         if self._fleet is not None and self._mode == "explicit":
             await self._share(self._fleet.sharer.names ^ self._sources.own.keys())
 
-    def _take_offers(self) -> None:
-        offers = self._sources.offers
-        for name in [*offers, *self._models]:
+    def _take_artifacts(self) -> None:
+        artifacts = self._sources.artifacts
+        for name in [*artifacts, *self._models]:
             if name not in self._models:
                 self._models[name] = Model(name, None)
-            if self._models[name].offer != offers.get(name):
-                self._models[name].offer = offers.get(name)
+            if self._models[name].artifact != artifacts.get(name):
+                self._models[name].artifact = artifacts.get(name)
                 self._reporter.note_state_change()
         self._forget_departed()
 
     def _forget_departed(self) -> None:
         for name, model in list(self._models.items()):
             is_named = name in self._orders.seen or name in self._stamps
-            if not (model.offer or model.versions or model.lock.locked() or is_named):
+            if not (model.artifact or model.versions or model.lock.locked() or is_named):
                 del self._models[name]
                 self._reporter.note_state_change()
 
@@ -151,8 +151,8 @@ class Control:
         while True:
             await asyncio.sleep(every_s)
             await self._scan(buckets=True)
-            for name, offer in self._sources.own.items():
-                if offer.stalled and self._models[name].problem:  # so that it is tried again
+            for name, artifact in self._sources.own.items():
+                if artifact.stalled and self._models[name].problem:  # so that it is tried again
                     self._stamps[name] = 0
             if (first := await self._read_stamps()) != self._stamps:
                 await asyncio.sleep(SETTLE_S)

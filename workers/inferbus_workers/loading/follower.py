@@ -5,8 +5,8 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 
 from inferbus.system import tasks
-from inferbus_workers.fleet.idle_policy import Keeper
-from inferbus_workers.fleet.memory_budget import Residency
+from inferbus_workers.fleet.idle_policy import IdlePolicy
+from inferbus_workers.fleet.memory_budget import MemoryBudget
 from inferbus_workers.fleet.model import Model
 from inferbus_workers.fleet.view import View
 from inferbus_workers.loading.absence import Absence
@@ -22,8 +22,8 @@ class Follower:
         models: Mapping[str, Model],
         view: View,
         loader: Loader,
-        keeper: Keeper,
-        residency: Residency,
+        keeper: IdlePolicy,
+        memory_budget: MemoryBudget,
         absence: Absence,
         rescan: Callable[[str], Awaitable[None]],
     ) -> None:
@@ -31,7 +31,7 @@ class Follower:
         self._view = view
         self._loader = loader
         self._keeper = keeper
-        self._residency = residency
+        self._memory_budget = memory_budget
         self._absence = absence
         self._rescan = rescan
         self._reloads: dict[Model, asyncio.Task[None]] = {}
@@ -105,6 +105,6 @@ class Follower:
             await self._keeper.help_out()
             await self._loader.tidy()
             if time.monotonic() - measured_at > MEASURE_EVERY_S:
-                await self._residency.review()
+                await self._memory_budget.review()
                 measured_at = time.monotonic()
             await asyncio.sleep(TICK_S)

@@ -20,8 +20,8 @@ from inferbus.system import tasks
 from inferbus.system.errors import InferError, LoadError, quoted
 from inferbus_workers.backends.catalog import UnknownBackendError
 from inferbus_workers.devices.memory import DoesNotFit
-from inferbus_workers.executor.worker_context import Facilities
-from inferbus_workers.fleet.lazy_version import Dormant
+from inferbus_workers.executor.worker_context import WorkerContext
+from inferbus_workers.fleet.lazy_version import LazyVersion
 from inferbus_workers.fleet.model import Model
 from inferbus_workers.fleet.placement import NoRoomError, UnfitError
 from inferbus_workers.fleet.view import View
@@ -31,7 +31,7 @@ from inferbus_workers.repository.ensemble_graph import Step, steps_of
 from inferbus_workers.repository.folders import ModelSource, layout_of, read_model
 from inferbus_workers.repository.versions import WithheldError, pick_for
 from inferbus_workers.scheduling.version import ServedVersion
-from inferbus_workers.sources.base import Files, Offer
+from inferbus_workers.sources.base import Files, ModelArtifact
 from inferbus_workers.sources.folder import FolderOffer
 from inferbus_workers.sources.snapshots import Snapshot, Snapshots, runs_in_place
 
@@ -60,7 +60,7 @@ class _Origin(NamedTuple):
     stamp: int
     configs: list[bytes]
     scratch: object  # which this keeps on the disk
-    offer: Offer
+    artifact: ModelArtifact
     override: Override | None
 
 
@@ -79,7 +79,7 @@ class Loader:
     def __init__(
         self,
         models: Mapping[str, Model],
-        facilities: Facilities,
+        context: WorkerContext,
         options: LoadOptions,
         builder: Builder,
         snapshots: Snapshots,
@@ -88,14 +88,14 @@ class Loader:
     ) -> None:
         """With `why_unfit`, models that this host cannot run are left to other workers. Without, they fail."""
         self._models = models
-        self._facilities = facilities
+        self._context = context
         self._options = options
         self._builder = builder
         self._snapshots = snapshots
         self._readers: dict[Snapshot, tuple[Model, ServedVersion]] = {}
         self._view = view
         self._why_unfit = why_unfit
-        self.steps = Steps(models, view, why_unfit is not None, facilities.on_state_change)
+        self.steps = Steps(models, view, why_unfit is not None, context.on_state_change)
         self._overrides: dict[str, Override | None] = {}
         self._origins = weakref.WeakKeyDictionary[ServedVersion, _Origin]()
         self._unloads = tasks.Pending()
@@ -125,8 +125,8 @@ class Loader:
             if model.declined and model.serving:
                 model.begin_unloading()
                 self.steps.rewire()
-                await model.unload(self._facilities.bus, empties_queue=False)
-        self._facilities.on_state_change()
+                await model.unload(self._context.bus, empties_queue=False)
+        self._context.on_state_change()
 
     async def unload(self, name: str, with_steps: bool = False) -> None:
         """Returns once the model takes no more requests. It finishes those that it has in the background."""
@@ -162,11 +162,11 @@ class Loader:
 
     async def _finish_unloading(self, model: Model, steps: set[str]) -> None:
         try:
-            await model.unload(self._facilities.bus)
+            await model.unload(self._context.bus)
         finally:
             model.lock.release()
         log.info("unloaded model %s", quoted(model.name))
-        self._facilities.on_state_change()
+        self._context.on_state_change()
         for step in (steps & self._models.keys()) - {step for others in self.steps.names.values() for step in others}:
             await self.unload(step, with_steps=True)
 
@@ -208,33 +208,33 @@ class Loader:
         return await self.orders.standing_override(name)
 
     async def _try_loading(self, model: Model, override: Override | None, attempt: _Attempt) -> str:
-        offer, rollout, before = model.offer, self._view.rollout(model.name), set(model.versions.values())
+        artifact, rollout, before = model.artifact, self._view.rollout(model.name), set(model.versions.values())
         if override and override.scratch:
-            offer = FolderOffer(model.name, Path(override.scratch.name, model.name))
+            artifact = FolderOffer(model.name, Path(override.scratch.name, model.name))
         versions: list[ServedVersion] = []
         model.last_built = None
         try:
-            if offer is None:
+            if artifact is None:
                 raise LoadError("it is not in the model repository")
-            folder = (outline := await offer.outline()).folder
+            folder = (outline := await artifact.outline()).folder
             on_disk = layout_of(folder).versions
             model.newest, rollout = max(on_disk, default=0), self._view.rollout(model.name)
             pick = partial(pick_for, rollout)
             sources = read_model(model.name, folder, override and override.config, self._options.config_name, pick)
             self._check_fit(sources)
             model.begin_loading([source.version for source in sources])
-            self._facilities.on_state_change()
+            self._context.on_state_change()
             await self._load_steps(model, sources, attempt)
             for source in sources:
                 model.last_built = source.version
-                kept = self._not_asked_for(model.versions.get(source.version), offer, override, attempt)
-                versions.append(kept or await self._reuse_or_build(model, offer, source, override))
+                kept = self._not_asked_for(model.versions.get(source.version), artifact, override, attempt)
+                versions.append(kept or await self._reuse_or_build(model, artifact, source, override))
             del outline  # it has kept the folder until now
             if self._was_overtaken(model, rollout):
                 await asyncio.gather(*(version.stop() for version in versions))
                 return await self._try_loading(model, override, attempt)
             model.rollout, model.declined = rollout, ""
-            await model.serve(versions, self._facilities.bus, self._view)
+            await model.serve(versions, self._context.bus, self._view)
         except BaseException as error:
             await asyncio.gather(*(version.stop() for version in versions if version not in before))
             if not isinstance(error, Exception):
@@ -272,7 +272,7 @@ class Loader:
             model.declined, model.wanted = str(error), True
             return ""
         expected = isinstance(error, LoadError)
-        problem = str(error) if expected else f"{model.offer and model.offer.where}: {error!r}"
+        problem = str(error) if expected else f"{model.artifact and model.artifact.where}: {error!r}"
         problem = self._snapshots.with_original_paths(problem)
         log.error("cannot load model %s: %s", quoted(model.name), problem, exc_info=not expected)
         model.declined = ""
@@ -305,30 +305,32 @@ class Loader:
         return not any(order.placed_ns > unload.placed_ns for order in later)
 
     def _not_asked_for(
-        self, current: ServedVersion | None, offer: Offer, override: Override | None, attempt: _Attempt
+        self, current: ServedVersion | None, artifact: ModelArtifact, override: Override | None, attempt: _Attempt
     ) -> ServedVersion | None:
         """The loaded version, if nobody has asked for its files as they are now."""
         if current is None or current.trouble or is_ensemble(current.config):
             return None
         origin = self._origins[current]
-        if offer.asked_stamp:
-            return current if (origin.offer.asked_stamp, origin.override) == (offer.asked_stamp, override) else None
-        return current if offer == origin.offer and not attempt.rereads else None
+        if artifact.asked_stamp:
+            return (
+                current if (origin.artifact.asked_stamp, origin.override) == (artifact.asked_stamp, override) else None
+            )
+        return current if artifact == origin.artifact and not attempt.rereads else None
 
     async def _reuse_or_build(
-        self, model: Model, offer: Offer, source: ModelSource, override: Override | None
+        self, model: Model, artifact: ModelArtifact, source: ModelSource, override: Override | None
     ) -> ServedVersion:
-        stamp = await offer.stamp(source.version)
+        stamp = await artifact.stamp(source.version)
         configs = [each.SerializeToString(deterministic=True) for each in (source.config, *source.written_groups)]
-        origin = _Origin(stamp, configs, override and override.scratch, offer, override)
+        origin = _Origin(stamp, configs, override and override.scratch, artifact, override)
         current = model.versions.get(source.version)
         if current and self._origins[current][:3] == origin[:3] and not (current.trouble or is_ensemble(source.config)):
             self._origins[current] = origin
             return current
         with source.blamed():
-            may_change = isinstance(offer, FolderOffer) and not (override and override.scratch)
+            may_change = isinstance(artifact, FolderOffer) and not (override and override.scratch)
             is_copied = may_change and not (is_ensemble(source.config) or runs_in_place(source.config))
-        version = await (self._build_from_copy(model, source) if is_copied else self._build(model, offer, source))
+        version = await (self._build_from_copy(model, source) if is_copied else self._build(model, artifact, source))
         self._origins[version] = origin
         return version
 
@@ -338,7 +340,7 @@ class Loader:
     async def _build_from_copy(self, model: Model, source: ModelSource) -> ServedVersion:
         snapshot = await self._snapshots.take(source)
         try:
-            if isinstance(version := await self._build(model, snapshot, source), Dormant):
+            if isinstance(version := await self._build(model, snapshot, source), LazyVersion):
                 snapshot.is_in_use = lambda: version.waking or bool(version.loaded)
                 await self._snapshots.copy_ahead(snapshot)
         except BaseException:

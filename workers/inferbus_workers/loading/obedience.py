@@ -110,7 +110,7 @@ class Obedience:
                 await self._loader.unload(name, order.with_dependents)
         elif problem := await self._owners_problem(name, order):
             outcome.problem = problem
-        elif not (order.has_files or name in self._stock.sources.offers):
+        elif not (order.has_files or name in self._stock.sources.artifacts):
             outcome.problem, outcome.found = "it is not in the model repository", False
         elif self._in_force.get(name) != order.revision:  # a failed order's predecessor comes back
             self._wanted_before[name] = self._models.setdefault(name, Model(name, None)).wanted
@@ -133,7 +133,7 @@ class Obedience:
             return
         if not (self._wanted_before.pop(name, True) or self._stock.wants(name)) and name in self._models:
             await self._loader.unload(name)
-        elif order.config and name in self._stock.sources.offers:
+        elif order.config and name in self._stock.sources.artifacts:
             await self._loader.load([name], {name: None})
 
     async def _owners_problem(self, name: str, order: ModelOrder) -> str:

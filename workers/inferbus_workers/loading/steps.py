@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 from inferbus.registry.orders import PUSH_TRIAL
 from inferbus.system.errors import LoadError
-from inferbus_workers.ensemble.part import Part
+from inferbus_workers.ensemble.part import StepModel
 from inferbus_workers.ensemble.scheduler import EnsembleScheduler
 from inferbus_workers.fleet.model import Model
 from inferbus_workers.fleet.remote import RemoteParts
@@ -39,7 +39,7 @@ class Steps:
             (1 + self.depth_of(step.model) for each in ensembles if not each.broken for step in each.steps), default=0
         )
 
-    def find_part(self, step: Step) -> Part:
+    def find_part(self, step: Step) -> StepModel:
         model = self._models.get(step.model)
         if model is None or not model.serving:
             if self._spans_hosts and (model is None or model.wanted) and (remote := self.remote.find(step)):

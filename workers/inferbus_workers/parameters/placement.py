@@ -19,7 +19,7 @@ _ON_DEMAND = {"on_demand": True, "pinned": False}
 
 
 @dataclass(frozen=True)
-class Terms:
+class PlacementConfig:
     """None leaves the choice to the worker."""
 
     labels: Mapping[str, str]
@@ -29,8 +29,8 @@ class Terms:
     idle_unload_s: float | None
 
 
-def read_terms(config: Message) -> Terms:
-    return Terms(
+def read_terms(config: Message) -> PlacementConfig:
+    return PlacementConfig(
         read_parameter(config, LABELS, {}, read_labels, "labels such as gpu=a100,zone=west"),
         read_parameter(config, REPLICAS, None, whole_number(1), "a number of workers, 1 or more"),
         read_parameter(config, MEMORY, None, read_size, "a size such as 512MiB or 8GB"),

@@ -13,8 +13,8 @@ from inferbus.protocol import counters
 from inferbus.protocol.protos import Message
 from inferbus.protocol.tensors import has_handles
 from inferbus.system.errors import Code, InferError
-from inferbus_workers.executor.instance_handle import Lane
-from inferbus_workers.executor.instance_pool import InstanceGroup
+from inferbus_workers.executor.instance_handle import InstanceHandle
+from inferbus_workers.executor.instance_pool import InstancePool
 from inferbus_workers.executor.scaler import follow_queue
 from inferbus_workers.instance import bundles
 from inferbus_workers.instance.frames import Results
@@ -22,7 +22,7 @@ from inferbus_workers.parameters.padding import Padding, read_padding
 from inferbus_workers.scheduling.background import BackgroundShare, read_background_policy
 from inferbus_workers.scheduling.batcher import Batcher, BatchPolicy
 from inferbus_workers.scheduling.queue_rules import Place, QueueRules
-from inferbus_workers.scheduling.running import InstanceScheduler, Job
+from inferbus_workers.scheduling.running import InstanceScheduler, PendingRequest
 from inferbus_workers.scheduling.version import CANCELLED
 from inferbus_workers.telemetry.statistics import Statistics
 
@@ -33,21 +33,21 @@ _OVERDUE_NS = 2**63  # a time at which no batch lingers
 
 class DynamicScheduler(InstanceScheduler):
     def __init__(
-        self, number: int, instances: InstanceGroup, labels: dict[str, list[str]], statistics: Statistics, bus: Bus
+        self, number: int, instances: InstancePool, labels: dict[str, list[str]], statistics: Statistics, bus: Bus
     ) -> None:
         super().__init__(number, instances, labels, statistics, bus)
         batching = self.config.dynamic_batching
         self._padding = read_padding(config_to_json(self.config))
         self._policy = _batch_policy(self.config, self._padding)
-        self._batcher = Batcher[Job](self._policy)
-        self._background = Batcher[Job](replace(self._policy, max_delay_ns=0))
+        self._batcher = Batcher[PendingRequest](self._policy)
+        self._background = Batcher[PendingRequest](replace(self._policy, max_delay_ns=0))
         self._share = BackgroundShare(read_background_policy(self.config), instances.batch_times)
         self._rules = QueueRules(self.config.name, batching) if QueueRules.apply_to(batching) else None
         self._gathering_until_ns: int | None = None
         self._suspect_runs = False
         self._come_singly = False  # the last batch was of one, and left nobody waiting, so gathering only delays
         self.sweeps = self._rules is not None
-        if instances.footprint.planner.most_instances > instances.count:
+        if instances.placement.planner.most_instances > instances.count:
             instances.keep_running(follow_queue(instances, lambda: self.waiting, lambda: self.on_window_change()))
 
     @property
@@ -68,7 +68,7 @@ class DynamicScheduler(InstanceScheduler):
             return 0
         return rows
 
-    def _admit(self, job: Job) -> None:
+    def _admit(self, job: PendingRequest) -> None:
         if self._padding is not None:
             _mask_length(job, self._padding)
         if has_handles(job.task.inputs):
@@ -76,13 +76,13 @@ class DynamicScheduler(InstanceScheduler):
         else:
             self._enqueue(job)
 
-    def _fetched(self, job: Job, error: InferError | None) -> None:
+    def _fetched(self, job: PendingRequest, error: InferError | None) -> None:
         if error := error or self._stopped_with or (CANCELLED if job.delivery.cancelled else None):
             self._fail(job, error)
         else:
             self._enqueue(job)
 
-    def _enqueue(self, job: Job) -> None:
+    def _enqueue(self, job: PendingRequest) -> None:
         if job.delivery.request.background:  # queue policies are for live requests
             batcher, job.rank = self._background, -1
         elif self._rules is None or self._take_place(job, self._rules):
@@ -101,7 +101,7 @@ class DynamicScheduler(InstanceScheduler):
         elif job.arrived_ns > self._gathering_until_ns and self._instances.idle:
             self._dispatch()
 
-    def _take_place(self, job: Job, rules: QueueRules) -> bool:
+    def _take_place(self, job: PendingRequest, rules: QueueRules) -> bool:
         if self._instances.idle and self._batcher:  # what can run at once is not waiting, and takes no place
             self._dispatch()
         try:
@@ -114,14 +114,14 @@ class DynamicScheduler(InstanceScheduler):
             job.timer = self._loop.call_later(place.timeout_s, self._time_out, job, rules, place)
         return True
 
-    def _leave_place(self, job: Job) -> None:
+    def _leave_place(self, job: PendingRequest) -> None:
         if self._rules is not None and job.rank >= 0:
             self._rules.leave(job.rank)
             job.rank = -1  # a rerun has no place to leave
             if job.timer is not None:
                 job.timer.cancel()
 
-    def _time_out(self, job: Job, rules: QueueRules, place: Place) -> None:
+    def _time_out(self, job: PendingRequest, rules: QueueRules, place: Place) -> None:
         self._batcher.remove(job)
         if place.delays:
             job.rank += 1
@@ -130,7 +130,7 @@ class DynamicScheduler(InstanceScheduler):
             self._leave_place(job)
             self._fail(job, rules.timed_out(place), "REJECTED")
 
-    def _cancel(self, job: Job) -> None:
+    def _cancel(self, job: PendingRequest) -> None:
         if job.lane is not None:
             self._tell_cancelled(job)
         elif self._batcher_of(job).remove(job):
@@ -143,10 +143,10 @@ class DynamicScheduler(InstanceScheduler):
                 self._leave_place(job)
                 self._fail(job, error)
 
-    def _batcher_of(self, job: Job) -> Batcher[Job]:
+    def _batcher_of(self, job: PendingRequest) -> Batcher[PendingRequest]:
         return self._background if job.delivery.request.background else self._batcher
 
-    def _next_beside_background(self) -> tuple[Batcher[Job], list[Job]]:
+    def _next_beside_background(self) -> tuple[Batcher[PendingRequest], list[PendingRequest]]:
         """Live requests do not linger for company, which would leave the instance idle in front of the others."""
         self._background.limit_rows(rows := self._share.rows(self._policy.max_rows or 1))
         batcher = self._batcher if self._batcher and not self._share.is_owed(rows) else self._background
@@ -157,8 +157,8 @@ class DynamicScheduler(InstanceScheduler):
         self.statistics.on_change()
         if self._wake_up is not None:
             self._dispatch_at(None)
-        idle, seating = self._instances.idle, self._instances.seating
-        for lane in seating.quickest_first(idle) if seating.spans_devices else idle[::-1]:
+        idle, priority = self._instances.idle, self._instances.priority
+        for lane in priority.quickest_first(idle) if priority.spans_devices else idle[::-1]:
             now_ns = time.monotonic_ns()
             batcher = self._batcher
             if self._background:
@@ -175,7 +175,7 @@ class DynamicScheduler(InstanceScheduler):
             # Not with live requests behind it, which would have to wait for other models too.
             lowest, rows = batcher is self._background and not self._batcher, 1
             if lowest or lane.turns.ranked:
-                batch, rows = _first_rows(batch, seating.most_rows(lane, lowest, sum(job.rows for job in batch)))
+                batch, rows = _first_rows(batch, priority.most_rows(lane, lowest, sum(job.rows for job in batch)))
             if self._instances.reserve(lane, rows, lowest):
                 self._suspect_runs = bool(batch[0].crashes)
                 if batcher.pop(batch) and not batch[0].only_with:
@@ -191,14 +191,16 @@ class DynamicScheduler(InstanceScheduler):
             for lane in self._instances.lanes:
                 lane.say_crowded()
 
-    def _may_go_early(self, lane: Lane, batch: Sequence[Job]) -> bool:
+    def _may_go_early(self, lane: InstanceHandle, batch: Sequence[PendingRequest]) -> bool:
         """To overlap the running batch. Not one that would gain by growing, or could be overtaken."""
         if lane.turns.ranked or self._background or self._rules is not None:
             return False
         is_full = len(self._batcher) > len(batch) or sum(job.rows for job in batch) >= self._policy.max_rows
         return is_full or self.config.optimization.eager_batching
 
-    def _finished(self, lane: Lane, batch: Sequence[Job], started_ns: int, outcome: Results, crashed: bool) -> None:
+    def _finished(
+        self, lane: InstanceHandle, batch: Sequence[PendingRequest], started_ns: int, outcome: Results, crashed: bool
+    ) -> None:
         if self._background and not batch[0].delivery.request.background:
             self._share.passed_over((time.monotonic_ns() - started_ns) / 1e9)
         lane.background = False
@@ -216,14 +218,14 @@ class DynamicScheduler(InstanceScheduler):
                 self._come_singly = len(batch) == 1
             self._answer(batch, outcome.results, started_ns, outcome)
 
-    def _run_alone(self, job: Job) -> bool:
+    def _run_alone(self, job: PendingRequest) -> bool:
         if self.runs_once or job.task.members:
             return False
         self._batcher_of(job).add_alone_and_first(job)
         self._loop.call_soon(self._dispatch)
         return True
 
-    def _rerun_or_fail(self, batch: Sequence[Job], error: InferError, crashed: bool) -> None:
+    def _rerun_or_fail(self, batch: Sequence[PendingRequest], error: InferError, crashed: bool) -> None:
         """One request may have broken the batch, so each gets a run of its own."""
         for job in reversed(batch):
             job.crashes += crashed
@@ -237,7 +239,7 @@ class DynamicScheduler(InstanceScheduler):
                 self._fail_in_model(job, error)
 
 
-def _first_rows(batch: list[Job], most: int) -> tuple[list[Job], int]:
+def _first_rows(batch: list[PendingRequest], most: int) -> tuple[list[PendingRequest], int]:
     """The requests that fit, at least one, and their rows."""
     totals = list(itertools.accumulate(job.rows for job in batch))
     count = max(1, bisect.bisect_right(totals, most))
@@ -256,7 +258,7 @@ def _batch_policy(config: Message, padding: Padding | None) -> BatchPolicy:
     )
 
 
-def _mask_length(job: Job, padding: Padding) -> None:
+def _mask_length(job: PendingRequest, padding: Padding) -> None:
     """Let requests that differ only in length share a batch. One whose inputs disagree on it is never padded."""
     axes, inputs = padding.input_axes, job.task.inputs
     lengths = {tensor.shape[axes[tensor.name]] for tensor in inputs if tensor.name in axes}

@@ -18,9 +18,19 @@ from inferbus.system import logs
 from inferbus.system.errors import Code, InferError, quoted
 from inferbus.system.tasks import spawn
 from inferbus_workers.backends.tracebacks import WITHHELD
-from inferbus_workers.executor.instance_handle import Lane, OnDone
-from inferbus_workers.executor.instance_pool import InstanceGroup
-from inferbus_workers.instance.frames import Cancel, Credit, Failure, Frame, Respond, Results, Scope, Task, task_numbers
+from inferbus_workers.executor.instance_handle import InstanceHandle, OnDone
+from inferbus_workers.executor.instance_pool import InstancePool
+from inferbus_workers.instance.frames import (
+    Cancel,
+    Credit,
+    Failure,
+    Frame,
+    InstanceRequest,
+    Respond,
+    Results,
+    Scope,
+    task_numbers,
+)
 from inferbus_workers.repository.signature import Accepted
 from inferbus_workers.scheduling.tenant_errors import ErrorScreen
 from inferbus_workers.scheduling.version import CANCELLED, ServedVersion
@@ -31,9 +41,9 @@ log = logging.getLogger(__name__)
 SLOW_FETCH_S = 0.5
 
 
-class Job(Struct, eq=False):
+class PendingRequest(Struct, eq=False):
     delivery: Delivery
-    task: Task
+    task: InstanceRequest
     rows: int
     shapes: Hashable
     arrived_ns: int
@@ -42,7 +52,7 @@ class Job(Struct, eq=False):
     rank: int = 0  # the lowest runs first
     length: int = 0  # along the padded dimension
     crashes: int = 0
-    lane: Lane | None = None  # while it runs, or streams
+    lane: InstanceHandle | None = None  # while it runs, or streams
     timer: asyncio.TimerHandle | None = None
     calls: dict[int, Callable[[], None]] | None = None  # see OpenRequest
     # Of a decoupled request:
@@ -55,7 +65,7 @@ class Job(Struct, eq=False):
 
 class InstanceScheduler(ServedVersion):
     def __init__(
-        self, number: int, instances: InstanceGroup, labels: dict[str, list[str]], statistics: Statistics, bus: Bus
+        self, number: int, instances: InstancePool, labels: dict[str, list[str]], statistics: Statistics, bus: Bus
     ) -> None:
         super().__init__(number, instances.config, labels, statistics)
         self._bus = bus
@@ -100,8 +110,10 @@ class InstanceScheduler(ServedVersion):
             if rows > self.config.max_batch_size:  # an earlier step has made more rows of each
                 self.fail(delivery, queue_full(request.model), arrived_ns)
                 return
-        task = Task(next(task_numbers), request.inputs, outputs, rows, request.id, request.parameters, members)
-        job = Job(delivery, task, rows, shapes, arrived_ns, arrived_ns - delivery.queued_ns)
+        task = InstanceRequest(
+            next(task_numbers), request.inputs, outputs, rows, request.id, request.parameters, members
+        )
+        job = PendingRequest(delivery, task, rows, shapes, arrived_ns, arrived_ns - delivery.queued_ns)
         if (parameters := request.parameters) and (TENANT in parameters or PINS in parameters):
             self._screen.has_tenants |= TENANT in parameters
             if self.calls_models:  # a call may be for any request of its batch, and has one tenant
@@ -116,7 +128,7 @@ class InstanceScheduler(ServedVersion):
             self._fail_waiting(error)
 
     @abc.abstractmethod
-    def _admit(self, job: Job) -> None: ...
+    def _admit(self, job: PendingRequest) -> None: ...
 
     @abc.abstractmethod
     def _dispatch(self) -> None:
@@ -125,11 +137,11 @@ class InstanceScheduler(ServedVersion):
     @abc.abstractmethod
     def _fail_waiting(self, error: InferError) -> None: ...
 
-    def _run_alone(self, job: Job) -> bool:
+    def _run_alone(self, job: PendingRequest) -> bool:
         """Have it run again in a batch of its own, if that is safe."""
         return False
 
-    def _fail(self, job: Job, error: InferError, reason: str = "OTHER") -> None:
+    def _fail(self, job: PendingRequest, error: InferError, reason: str = "OTHER") -> None:
         if not job.started_ns:
             self.fail(job.delivery, error, job.arrived_ns, reason)
         elif not job.ended:
@@ -141,7 +153,7 @@ class InstanceScheduler(ServedVersion):
         delay_s = None if due_ns is None else (due_ns - time.monotonic_ns()) / 1e9
         self._wake_up = None if delay_s is None else self._loop.call_later(delay_s, self._dispatch)
 
-    def _fetch_inputs(self, job: Job, then: Callable[[InferError | None], None]) -> None:
+    def _fetch_inputs(self, job: PendingRequest, then: Callable[[InferError | None], None]) -> None:
         async def fetch() -> None:
             # Inputs whose owner is slow, or gone, must not keep other requests out.
             failure, timer = None, self._loop.call_later(SLOW_FETCH_S, job.delivery.leave_window)
@@ -156,7 +168,9 @@ class InstanceScheduler(ServedVersion):
         self._preparing += 1
         spawn(fetch())
 
-    def _run(self, lane: Lane, batch: Sequence[Job], tasks: list[Task], done: OnDone) -> None:
+    def _run(
+        self, lane: InstanceHandle, batch: Sequence[PendingRequest], tasks: list[InstanceRequest], done: OnDone
+    ) -> None:
         """`lane` must have been reserved."""
         self._running += 1
         lane.runs_once, failed_in_batch = self.runs_once, None
@@ -175,10 +189,10 @@ class InstanceScheduler(ServedVersion):
             self.tracer.note_batch([(job.delivery.request, sent[job.task.number]) for job in batch])
         lane.execute(tasks, done)
 
-    def _pass_credit(self, lane: Lane, number: int, taken: int) -> None:
+    def _pass_credit(self, lane: InstanceHandle, number: int, taken: int) -> None:
         lane.send(Credit(number, taken))
 
-    def _came_back(self, lane: Lane, batch: Sequence[Job], crashed: bool) -> None:
+    def _came_back(self, lane: InstanceHandle, batch: Sequence[PendingRequest], crashed: bool) -> None:
         self._running -= 1
         self._instances.give_back(lane, alive=not crashed)
         for job in batch:
@@ -186,14 +200,18 @@ class InstanceScheduler(ServedVersion):
                 job.lane = None
                 lane.requests.pop(job.task.number, None)
 
-    def _tell_cancelled(self, job: Job) -> None:
+    def _tell_cancelled(self, job: PendingRequest) -> None:
         if job.lane is not None:
             job.lane.send(Cancel(job.task.number))
         for end_if_abandoned in list(job.calls.values()) if job.calls else ():
             end_if_abandoned()
 
     def _answer(
-        self, batch: Sequence[Job], results: Sequence[list[Tensor] | Failure], started_ns: int, outcome: Results
+        self,
+        batch: Sequence[PendingRequest],
+        results: Sequence[list[Tensor] | Failure],
+        started_ns: int,
+        outcome: Results,
     ) -> None:
         compute, parameters = outcome.compute, outcome.parameters
         rows = all_rows = 0
@@ -230,7 +248,7 @@ class InstanceScheduler(ServedVersion):
             self.statistics.succeeded(sent, rows, started_ns, compute)
             self.statistics.executed(all_rows, compute)
 
-    def _reply_to_member(self, job: Job, result: list[Tensor] | Failure, compute: Compute) -> Reply:
+    def _reply_to_member(self, job: PendingRequest, result: list[Tensor] | Failure, compute: Compute) -> Reply:
         try:
             if isinstance(result, Failure):
                 raise result.as_error()
@@ -240,13 +258,13 @@ class InstanceScheduler(ServedVersion):
             return Reply.failure(error)
         return Reply(result, self.number, compute)
 
-    def _fail_in_model(self, job: Job, error: InferError) -> None:
+    def _fail_in_model(self, job: PendingRequest, error: InferError) -> None:
         if error.code is Code.INTERNAL:
             reason = quoted(error.message) if logs.choices.error_text else f"its caller was told why {WITHHELD}"
             log.error("model %s failed a request: %s", quoted(self.config.name), reason)
         self._fail(job, self._stopped_with or error, "BACKEND")
 
-    def _executed_streams(self, batch: Sequence[Job], outcome: Results) -> None:
+    def _executed_streams(self, batch: Sequence[PendingRequest], outcome: Results) -> None:
         """A decoupled request goes on after its batch, but no longer keeps others out."""
         self.statistics.executed(sum(job.rows for job in batch), outcome.compute)
         for job in batch:
@@ -257,11 +275,11 @@ class InstanceScheduler(ServedVersion):
             elif not job.ended and outcome.failure is not None:
                 self._fail_in_model(job, outcome.failure.as_error())
 
-    def _respond_unless_ended(self, job: Job, frame: Respond) -> None:
+    def _respond_unless_ended(self, job: PendingRequest, frame: Respond) -> None:
         if not job.ended:  # its batch may have failed while the response was held
             self._respond(job, frame)
 
-    def _respond(self, job: Job, frame: Respond) -> None:
+    def _respond(self, job: PendingRequest, frame: Respond) -> None:
         result, reply = frame.result, Reply([], self.number, final=frame.final, bare=frame.result is None)
         try:
             if isinstance(result, Failure):
@@ -286,7 +304,7 @@ class InstanceScheduler(ServedVersion):
         if frame.final or result is not None:
             job.delivery.respond(reply)
 
-    def _count_stream(self, job: Job) -> None:
+    def _count_stream(self, job: PendingRequest) -> None:
         total_ns, compute = time.monotonic_ns() - job.sent_ns, job.compute or NO_COMPUTE
         if error := CANCELLED if job.delivery.cancelled else job.error:
             self.statistics.failed(error, total_ns, "BACKEND")

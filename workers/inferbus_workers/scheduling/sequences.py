@@ -12,12 +12,12 @@ from inferbus.protocol.messages import TENANT, Parameters, SequenceId, sequence_
 from inferbus.protocol.protos import Message
 from inferbus.protocol.tensors import Tensor, has_handles
 from inferbus.system.errors import Code, InferError, invalid, quoted
-from inferbus_workers.executor.instance_handle import Lane
-from inferbus_workers.executor.instance_pool import InstanceGroup
-from inferbus_workers.instance.frames import Failure, Respond, Results, Task, task_numbers
+from inferbus_workers.executor.instance_handle import InstanceHandle
+from inferbus_workers.executor.instance_pool import InstancePool
+from inferbus_workers.instance.frames import Failure, InstanceRequest, Respond, Results, task_numbers
 from inferbus_workers.repository import samples
 from inferbus_workers.scheduling.batcher import BatchPolicy
-from inferbus_workers.scheduling.running import InstanceScheduler, Job
+from inferbus_workers.scheduling.running import InstanceScheduler, PendingRequest
 from inferbus_workers.scheduling.sequence_inputs import SequenceInputs, State
 from inferbus_workers.scheduling.slots import Sequence, SlotPolicy, Slots
 from inferbus_workers.scheduling.version import CANCELLED
@@ -27,7 +27,7 @@ STALL_S = 0.05
 
 
 @dataclass(eq=False)
-class _Open(Sequence[Job]):
+class _Open(Sequence[PendingRequest]):
     id: SequenceId
     fitted_id: SequenceId = 0  # for the control input
     tenant: object = None
@@ -44,7 +44,7 @@ class SequenceScheduler(InstanceScheduler):
     def __init__(
         self,
         number: int,
-        instances: InstanceGroup,
+        instances: InstancePool,
         labels: dict[str, list[str]],
         statistics: Statistics,
         bus: Bus,
@@ -57,7 +57,7 @@ class SequenceScheduler(InstanceScheduler):
         self._idle_s: float = batching.max_sequence_idle_microseconds / 1e6
         self._inputs = SequenceInputs(self.config, folder)
         self._policy = _slot_policy(self.config)
-        self._slots = Slots[Job](self._policy)
+        self._slots = Slots[PendingRequest](self._policy)
         self._open: dict[object, _Open] = {}
         self._waiting = 0
         instances.on_lost = self._lose_instance
@@ -78,7 +78,7 @@ class SequenceScheduler(InstanceScheduler):
     def has_sequence(self, sequence_id: object) -> bool:
         return sequence_id in self._open
 
-    def _admit(self, job: Job) -> None:
+    def _admit(self, job: PendingRequest) -> None:
         try:
             sequence = self._sequence_for(job)
         except InferError as error:
@@ -97,7 +97,7 @@ class SequenceScheduler(InstanceScheduler):
             job.shapes = None
         self._dispatch_at(0)
 
-    def _sequence_for(self, job: Job) -> _Open:
+    def _sequence_for(self, job: PendingRequest) -> _Open:
         parameters: Parameters = dict(job.task.parameters or {})
         sequence_id = asked_id = sequence_of(job.delivery.request)
         if sequence_id is None and self._iterative:
@@ -129,7 +129,7 @@ class SequenceScheduler(InstanceScheduler):
             self._slots.add(sequence)
         return sequence
 
-    def _fetched(self, sequence: _Open, job: Job, shapes: object, error: InferError | None) -> None:
+    def _fetched(self, sequence: _Open, job: PendingRequest, shapes: object, error: InferError | None) -> None:
         if job not in sequence.waiting:
             return
         if error is not None:
@@ -137,14 +137,14 @@ class SequenceScheduler(InstanceScheduler):
         job.shapes = shapes
         self._dispatch()
 
-    def _cancel(self, sequence: _Open, job: Job) -> None:
+    def _cancel(self, sequence: _Open, job: PendingRequest) -> None:
         # To leave out one request, or the calls that the model makes for it, would give wrong answers for the rest.
         if job in sequence.waiting or (job is sequence.running and self.calls_models and not self.runs_once):
             problem = f"sequence {quoted(sequence.id)} was ended, because one of its requests was cancelled"
             self._close(sequence, InferError(Code.CANCELLED, f"{problem}; start it again"))
         self._tell_cancelled(job)
 
-    def _lose_instance(self, lane: Lane, reason: str) -> None:
+    def _lose_instance(self, lane: InstanceHandle, reason: str) -> None:
         for seated in self._slots.on(lane):
             self._close(self._open[seated.id], InferError(Code.UNAVAILABLE, f"{reason}; start the sequence again"))
 
@@ -191,7 +191,7 @@ class SequenceScheduler(InstanceScheduler):
             inputs = *job.task.inputs, *sequence.state.values()
             job.shapes = job.only_with, frozenset((tensor.name, tensor.shape) for tensor in inputs)
 
-    def _start(self, lane: Lane, places: list[_Open | None], now_ns: int) -> None:
+    def _start(self, lane: InstanceHandle, places: list[_Open | None], now_ns: int) -> None:
         running = {index: (each, each.waiting.popleft()) for index, each in enumerate(places) if each is not None}
         self._waiting -= len(running)
         for sequence, job in running.values():
@@ -201,18 +201,27 @@ class SequenceScheduler(InstanceScheduler):
         tasks = [self._task(*running[i]) if i in running else self._filler(template) for i in range(len(places))]
         self._run(lane, [job for _, job in running.values()], tasks, partial(self._finished, lane, running, now_ns))
 
-    def _task(self, sequence: _Open, job: Job) -> Task:
+    def _task(self, sequence: _Open, job: PendingRequest) -> InstanceRequest:
         task, state = job.task, sequence.state
         controls = self._inputs.controls(sequence.fitted_id, _flag(job, "sequence_start"), _flag(job, "sequence_end"))
         outputs = (*task.outputs, *sorted(state.keys() - task.outputs))
-        return Task(task.number, [*task.inputs, *controls, *state.values()], outputs, 1, task.id, task.parameters)
+        return InstanceRequest(
+            task.number, [*task.inputs, *controls, *state.values()], outputs, 1, task.id, task.parameters
+        )
 
-    def _filler(self, template: list[Tensor]) -> Task:
+    def _filler(self, template: list[Tensor]) -> InstanceRequest:
         blanks = [samples.zeros(tensor.name, tensor.datatype, tensor.shape) for tensor in template]
-        return Task(next(task_numbers), [*blanks, *self._inputs.controls(None, False, False)], (), 1, "", None)
+        return InstanceRequest(
+            next(task_numbers), [*blanks, *self._inputs.controls(None, False, False)], (), 1, "", None
+        )
 
     def _finished(
-        self, lane: Lane, running: dict[int, tuple[_Open, Job]], started_ns: int, outcome: Results, crashed: bool
+        self,
+        lane: InstanceHandle,
+        running: dict[int, tuple[_Open, PendingRequest]],
+        started_ns: int,
+        outcome: Results,
+        crashed: bool,
     ) -> None:
         batch = [job for _, job in running.values()]
         self._came_back(lane, batch, crashed)
@@ -237,7 +246,7 @@ class SequenceScheduler(InstanceScheduler):
             self._answer(list(done), list(done.values()), started_ns, outcome)
         self._dispatch()
 
-    def _respond(self, job: Job, frame: Respond) -> None:
+    def _respond(self, job: PendingRequest, frame: Respond) -> None:
         sequence = self._open.get((job.task.parameters or {}).get("sequence_id"))
         if sequence is not None and sequence.running is not job:
             sequence = None
@@ -248,7 +257,7 @@ class SequenceScheduler(InstanceScheduler):
             self._move_on(sequence, job)
             self._dispatch_at(0)
 
-    def _reschedule(self, sequence: _Open, job: Job) -> None:
+    def _reschedule(self, sequence: _Open, job: PendingRequest) -> None:
         if job.delivery.cancelled or self._open.get(sequence.id) is not sequence:
             self._close(sequence)
             self._fail(job, CANCELLED)
@@ -258,7 +267,7 @@ class SequenceScheduler(InstanceScheduler):
         sequence.waiting.appendleft(job)
         self._waiting += 1
 
-    def _move_on(self, sequence: _Open, job: Job) -> None:
+    def _move_on(self, sequence: _Open, job: PendingRequest) -> None:
         sequence.running, sequence.awaits_state = None, False
         if sequence.waiting or self._open.get(sequence.id) is not sequence:
             return
@@ -278,7 +287,7 @@ class SequenceScheduler(InstanceScheduler):
             self._close(sequence)
 
 
-def _flag(job: Job, name: str) -> bool:
+def _flag(job: PendingRequest, name: str) -> bool:
     return bool(job.task.parameters and job.task.parameters.get(name))
 
 

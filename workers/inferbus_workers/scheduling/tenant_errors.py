@@ -15,7 +15,7 @@ from inferbus.system import logs
 from inferbus.system.errors import quoted
 from inferbus_workers.backends.tracebacks import WITHHELD
 from inferbus_workers.executor.instance_handle import OnDone
-from inferbus_workers.instance.frames import Failure, Respond, Results, Scope, Task
+from inferbus_workers.instance.frames import Failure, InstanceRequest, Respond, Results, Scope
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class ErrorScreen:
         self._call_later = call_later
         self._failed_with = weakref.WeakValueDictionary[str, Tenants]()  # by text, while any such error is held
 
-    def watch(self, tasks: Sequence[Task], done: OnDone) -> tuple[OnDone, Tenants | None]:
+    def watch(self, tasks: Sequence[InstanceRequest], done: OnDone) -> tuple[OnDone, Tenants | None]:
         """Give what takes a batch's results and, if it has several tenants, a set for those whose streams fail."""
         # A task that wants no outputs only fills a sequence's slot.
         tenants = {index: tenant_in(task.parameters) for index, task in enumerate(tasks) if task.outputs}
@@ -45,11 +45,11 @@ class ErrorScreen:
             return done, None
         return partial(self._screen_results, tasks, tenants, done), set()
 
-    def watch_stream(self, task: Task, failed_in_batch: Tenants | None, respond: OnRespond) -> OnRespond:
+    def watch_stream(self, task: InstanceRequest, failed_in_batch: Tenants | None, respond: OnRespond) -> OnRespond:
         return partial(self._screen_response, tenant_in(task.parameters), failed_in_batch, deque[_Held](), respond)
 
     def _screen_results(
-        self, tasks: Sequence[Task], tenants: dict[int, str], done: OnDone, outcome: Results, crashed: bool
+        self, tasks: Sequence[InstanceRequest], tenants: dict[int, str], done: OnDone, outcome: Results, crashed: bool
     ) -> None:
         if failure := _by_model(outcome.failure):
             outcome.failure = self._withheld(failure)
@@ -96,6 +96,6 @@ def _by_model(result: object) -> Failure | None:
     return result if isinstance(result, Failure) and result.scope is not Scope.SERVER else None
 
 
-def _failure_of(index: int, task: Task, outcome: Results) -> Failure | None:
+def _failure_of(index: int, task: InstanceRequest, outcome: Results) -> Failure | None:
     members = outcome.apart.get(task.number, ()) if outcome.apart else ()
     return next(filter(None, map(_by_model, (outcome.results[index], *members))), None)

@@ -20,7 +20,7 @@ class Files(Protocol):
         """The model, whole and verified. With `versions`, the others' folders may be empty."""
 
 
-class Offer(Files, Protocol):
+class ModelArtifact(Files, Protocol):
     """One model, as a source has it now. `outline` and `fetch` raise `LoadError`."""
 
     @property
@@ -60,5 +60,5 @@ class Source(Protocol):
     def remote(self) -> bool:
         """A scan is slow, and costs money."""
 
-    async def scan(self) -> Mapping[str, Offer]:
+    async def scan(self) -> Mapping[str, ModelArtifact]:
         """What it has now, by name. Raises `SetupError` if it cannot be read."""

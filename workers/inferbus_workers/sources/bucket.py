@@ -12,7 +12,7 @@ import pydantic
 from inferbus.system.errors import Code, InferError, LoadError, SetupError, quoted
 from inferbus_workers.repository.folders import CONFIG_FILE
 from inferbus_workers.sources import checksums
-from inferbus_workers.sources.base import Checkout, Offer
+from inferbus_workers.sources.base import Checkout, ModelArtifact
 from inferbus_workers.sources.bucket_client import BucketClient, Stored
 from inferbus_workers.sources.cache import ModelCache
 from inferbus_workers.sources.manifest import (
@@ -82,15 +82,15 @@ class BucketSource:
     def __init__(self, client: BucketClient, cache: ModelCache) -> None:
         self.where = client.address.text
         self._client, self._cache = client, cache
-        self._offers: dict[str, BucketOffer] = {}
+        self._artifacts: dict[str, BucketOffer] = {}
         self._scanned = False
 
-    async def scan(self) -> Mapping[str, Offer]:
+    async def scan(self) -> Mapping[str, ModelArtifact]:
         listed, give_up_at = await self._list(), time.monotonic() + FIRST_SCAN_PATIENCE_S
         if not self._scanned:  # so that a start does not wait for models that have long been at rest
             old = time.time() - QUIET_S
             self._accept({name: each for name, each in listed.items() if all(x.modified_s < old for x in each)})
-        while changed := [name for name in {*listed, *self._offers} if listed.get(name) != self._known(name)]:
+        while changed := [name for name in {*listed, *self._artifacts} if listed.get(name) != self._known(name)]:
             await asyncio.sleep(QUIET_S)
             earlier, listed = listed, await self._list()
             self._accept({name: listed.get(name) for name in changed if listed.get(name) == earlier.get(name)})
@@ -102,17 +102,17 @@ class BucketSource:
         if not (self._scanned or listed):
             log.warning("%s has no models; check its path", self.where)
         self._scanned = True
-        return dict(self._offers)
+        return dict(self._artifacts)
 
     def _known(self, name: str) -> Sequence[Stored] | None:
-        return self._offers[name].objects if name in self._offers else None
+        return self._artifacts[name].objects if name in self._artifacts else None
 
     def _accept(self, models: Mapping[str, Sequence[Stored] | None]) -> None:
         for name, objects in models.items():
             if objects:
-                self._offers[name] = BucketOffer(name, objects, self._client, self._cache)
+                self._artifacts[name] = BucketOffer(name, objects, self._client, self._cache)
             else:
-                self._offers.pop(name, None)
+                self._artifacts.pop(name, None)
 
     async def _list(self) -> dict[str, list[Stored]]:
         try:

@@ -10,7 +10,7 @@ from inferbus.registry.base import Registry
 from inferbus.registry.fleet_records import FleetRecord
 from inferbus.system import tasks
 from inferbus.system.errors import InferError
-from inferbus_workers.sources.base import Offer
+from inferbus_workers.sources.base import ModelArtifact
 from inferbus_workers.sources.cache import ModelCache
 from inferbus_workers.sources.pushed import PushedModels
 from inferbus_workers.sources.shared import SharedModels
@@ -47,8 +47,8 @@ class Fleet:
         self._tasks: list[asyncio.Task[None]] = []
 
     @property
-    def offers(self) -> Mapping[str, Offer]:
-        return {**self.shared.offers, **self.pushed.offers}
+    def artifacts(self) -> Mapping[str, ModelArtifact]:
+        return {**self.shared.artifacts, **self.pushed.artifacts}
 
     async def start(self) -> None:
         """Returns once the pushes, rollouts and orders are known. Until then, any model might be the wrong one."""
@@ -70,7 +70,7 @@ class Fleet:
 
         if self.is_bare:
             await tasks.poll_until(all_listed, OWNER_PATIENCE_S)
-            if not self.offers:
+            if not self.artifacts:
                 log.info("this worker has no repository; it will serve what is pushed, and what other workers have")
 
     async def stop(self) -> None:

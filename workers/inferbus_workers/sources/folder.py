@@ -8,7 +8,7 @@ from pathlib import Path
 
 from inferbus_workers.repository.folders import files_of, find_models, stamp_of
 from inferbus_workers.sources import checksums
-from inferbus_workers.sources.base import Checkout, Offer
+from inferbus_workers.sources.base import Checkout, ModelArtifact
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class FolderSource:
         self._repository = repository
         self.where = str(repository)
 
-    async def scan(self) -> Mapping[str, Offer]:
+    async def scan(self) -> Mapping[str, ModelArtifact]:
         folders = await asyncio.to_thread(find_models, [self._repository])
         return {name: FolderOffer(name, folder) for name, folder in folders.items()}
 

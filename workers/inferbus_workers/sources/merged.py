@@ -11,7 +11,7 @@ from inferbus.registry.base import Registry
 from inferbus.system.errors import SetupError, quoted
 from inferbus_workers.environments.variables import keep_credentials_for
 from inferbus_workers.repository.addresses import is_bucket, read_address
-from inferbus_workers.sources.base import Offer, Source
+from inferbus_workers.sources.base import ModelArtifact, Source
 from inferbus_workers.sources.bucket import BucketSource
 from inferbus_workers.sources.bucket_client import BucketClient
 from inferbus_workers.sources.cache import ModelCache
@@ -34,13 +34,13 @@ class SourceOptions:
 
 class Sources:
     def __init__(self, options: SourceOptions) -> None:
-        self.offers: Mapping[str, Offer] = {}  # the fleet's win
-        self.own: Mapping[str, Offer] = {}  # the repositories'
+        self.artifacts: Mapping[str, ModelArtifact] = {}  # the fleet's win
+        self.own: Mapping[str, ModelArtifact] = {}  # the repositories'
         self.on_change: list[Callable[[], None]] = []  # `offers` has; a folder's offer outlasts changes to its files
         self._options = options
         keep_credentials_for(options.repositories)
         self._fleet: Fleet | None = None
-        self._found: dict[Source, Mapping[str, Offer]] = {self._open(each): {} for each in options.repositories}
+        self._found: dict[Source, Mapping[str, ModelArtifact]] = {self._open(each): {} for each in options.repositories}
         self._scanning = asyncio.Lock()
         self._problems: dict[Source, str] = {}
 
@@ -77,15 +77,15 @@ class Sources:
         return BucketSource(BucketClient(read_address(repository), self._options.cloud_identity), self._options.cache)
 
     async def _scan(self, source: Source) -> None:
-        offers = await source.scan()
+        artifacts = await source.scan()
         for other, found in self._found.items():
-            if other is not source and (twice := found.keys() & offers.keys()):
+            if other is not source and (twice := found.keys() & artifacts.keys()):
                 raise SetupError(f"model {quoted(min(twice))} is in both {other.where} and {source.where}; keep one")
-        self._found[source] = offers
-        self.own = {name: offer for found in self._found.values() for name, offer in found.items()}
+        self._found[source] = artifacts
+        self.own = {name: artifact for found in self._found.values() for name, artifact in found.items()}
 
     def _merge(self) -> None:
-        if (offers := {**self.own, **(self._fleet.offers if self._fleet else {})}) != self.offers:
-            self.offers = offers
+        if (artifacts := {**self.own, **(self._fleet.artifacts if self._fleet else {})}) != self.artifacts:
+            self.artifacts = artifacts
             for callback in self.on_change:
                 callback()

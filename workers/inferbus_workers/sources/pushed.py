@@ -121,7 +121,7 @@ class PushedOffer(RemoteOffer):
 
 class PushedModels:
     def __init__(self, registry: Registry, content: ContentStore, cache: ModelCache) -> None:
-        self.offers: Mapping[str, PushedOffer] = {}
+        self.artifacts: Mapping[str, PushedOffer] = {}
         self.trial = Index()
         self.state = ""
         self._registry, self._content, self._cache = registry, content, cache
@@ -138,8 +138,8 @@ class PushedModels:
             log.error("%s; the models stay as they are", error)
             return
         entries = index.models | self.trial.models
-        same = {name: x for name, x in self.offers.items() if name in entries and entries[name].manifest == x.digest}
-        self.offers = {
+        same = {name: x for name, x in self.artifacts.items() if name in entries and entries[name].manifest == x.digest}
+        self.artifacts = {
             name: same.get(name) or PushedOffer(name, entry, self._content, self._cache)
             for name, entry in entries.items()
         }

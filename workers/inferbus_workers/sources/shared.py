@@ -37,7 +37,7 @@ class SharedModels:
         cloud_identity: bool,
         tell: Callable[[], None],
     ) -> None:
-        self.offers: Mapping[str, SharedOffer] = {}
+        self.artifacts: Mapping[str, SharedOffer] = {}
         self.content, self.cache = content, cache
         self._record, self._registry, self._tell = record, registry, tell
         self._cloud_identity = cloud_identity
@@ -63,18 +63,25 @@ class SharedModels:
                 listed.update(worker.fleet.repositories)
                 for name, share in worker.fleet.shares.items():
                     holders.setdefault(name, {})[worker.id] = Taken(share=share, owner=worker.id, host=worker.host)
-        offers = {name: offer for name, offer in self.offers.items() if offer.share.repository not in listed}
+        artifacts = {
+            name: artifact for name, artifact in self.artifacts.items() if artifact.share.repository not in listed
+        }
         for name, choices in holders.items():
-            known = self.offers.get(name)
+            known = self.artifacts.get(name)
             taken = choices.get(known.owner if known else "") or next(iter(choices.values()))
             unchanged = known and (known.owner, known.share) == (taken.owner, taken.share)
-            offers[name] = known if known and unchanged else SharedOffer(name, taken, self)
+            artifacts[name] = known if known and unchanged else SharedOffer(name, taken, self)
         for name, taken in self._taken_by_all():
-            if name not in offers and taken.share.repository not in listed:
-                offers[name] = SharedOffer(name, taken.model_copy(deep=True), self)
-        offers = {name: offer for name, offer in offers.items() if is_plain_name(name) and not name.startswith(".")}
-        if offers != self.offers:
-            self.offers, self._record.taken = offers, {name: offer.taken for name, offer in offers.items()}
+            if name not in artifacts and taken.share.repository not in listed:
+                artifacts[name] = SharedOffer(name, taken.model_copy(deep=True), self)
+        artifacts = {
+            name: artifact for name, artifact in artifacts.items() if is_plain_name(name) and not name.startswith(".")
+        }
+        if artifacts != self.artifacts:
+            self.artifacts, self._record.taken = (
+                artifacts,
+                {name: artifact.taken for name, artifact in artifacts.items()},
+            )
             self._tell()
 
     async def answer_to(self, ask: Ask, taken: Taken) -> Answer:
@@ -106,9 +113,9 @@ class SharedModels:
 
     async def rescan(self, name: str) -> None:
         """Returns once the offer is as the owner's repository has it now."""
-        if name in self.offers:
+        if name in self.artifacts:
             with contextlib.suppress(InferError):
-                await self.ask(Ask(owner=self.offers[name].owner, model=name, outline=True, rescan=True))
+                await self.ask(Ask(owner=self.artifacts[name].owner, model=name, outline=True, rescan=True))
 
     async def in_bucket(self, name: str, share: Share) -> BucketOffer | None:
         """The same model, if this worker can read it where its owner does."""
@@ -125,8 +132,8 @@ class SharedModels:
                 self._unreachable.add(share.repository)
                 asyncio.get_running_loop().call_later(BUCKET_RETRY_S, self._unreachable.discard, share.repository)
             return None
-        offer = BucketOffer(name, objects, self._clients[share.repository], self.cache)
-        return offer if await offer.stamp() == share.stamp else None
+        artifact = BucketOffer(name, objects, self._clients[share.repository], self.cache)
+        return artifact if await artifact.stamp() == share.stamp else None
 
     def _taken_by_all(self) -> list[tuple[str, Taken]]:
         workers = sorted(self._registry.catalog.workers, key=lambda worker: worker.id)
@@ -185,7 +192,7 @@ class SharedOffer(RemoteOffer):
                 return manifest
         numbers = None if versions is None else tuple(versions)
         stamp = self._stamps.get(numbers[0], 0) if numbers and len(numbers) == 1 else 0
-        owner = self._source.offers.get(self.name, self).owner  # a cold version may outlive the first
+        owner = self._source.artifacts.get(self.name, self).owner  # a cold version may outlive the first
         ask = Ask(owner=owner, model=self.name, outline=outline, versions=numbers, stamp=stamp)
         answer = await self._source.answer_to(ask, self.taken)
         self._stamps = answer.stamps or self._stamps

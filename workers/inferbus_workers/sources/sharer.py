@@ -12,7 +12,7 @@ from inferbus.registry.fleet_records import Answer, Ask, FleetRecord, Share
 from inferbus.system import tasks
 from inferbus.system.errors import InferError, LoadError
 from inferbus_workers.repository.folders import layout_of
-from inferbus_workers.sources.base import SETTLE_S, Offer
+from inferbus_workers.sources.base import SETTLE_S, ModelArtifact
 from inferbus_workers.sources.copying import drop_broken_links
 from inferbus_workers.sources.folder import FolderOffer
 from inferbus_workers.sources.manifest import File, describe
@@ -29,7 +29,7 @@ class Sharer:
     ) -> None:
         self._id, self._record, self._tell = worker_id, record, tell
         self._registry, self._content = registry, content
-        self._offers: dict[str, tuple[Offer, bool]] = {}
+        self._artifacts: dict[str, tuple[ModelArtifact, bool]] = {}
         self._sent: dict[str, dict[File, File]] = {}  # by model, so that the next bare worker costs no reading
         self._listing = asyncio.Lock()
         self._left_garbage = True  # an earlier worker may have
@@ -38,14 +38,14 @@ class Sharer:
 
     @property
     def names(self) -> set[str]:
-        return set(self._offers)
+        return set(self._artifacts)
 
-    async def share(self, offers: Mapping[str, tuple[Offer, bool] | None], asked: bool) -> None:
+    async def share(self, artifacts: Mapping[str, tuple[ModelArtifact, bool] | None], asked: bool) -> None:
         """The fleet should have these as they are now, each with whether it loads unasked; or no longer have them."""
         async with self._listing:
-            self._offers = {name: each for name, each in {**self._offers, **offers}.items() if each}
+            self._artifacts = {name: each for name, each in {**self._artifacts, **artifacts}.items() if each}
             if self._record.shares is not None:
-                await self._list(set(offers), asked)
+                await self._list(set(artifacts), asked)
 
     async def run(self, rescan: Callable[[str], Awaitable[None]]) -> None:
         """`rescan` leads to a call of `share` for that model."""
@@ -66,7 +66,7 @@ class Sharer:
         bare = [each.fleet for each in self._registry.catalog.workers if each.fleet and not each.fleet.repositories]
         if bare and self._record.shares is None:
             async with self._listing:
-                await self._list(set(self._offers), asked=True)
+                await self._list(set(self._artifacts), asked=True)
         asks = {key: ask for record in bare for key, ask in record.asks.items() if ask.owner == self._id}
         self._record.answers = {key: answer for key, answer in self._record.answers.items() if key in asks}
         if not (unanswered := [key for key in asks if key not in self._record.answers]):
@@ -87,12 +87,12 @@ class Sharer:
         shares = dict(self._record.shares or {})
         for name in names:
             earlier = shares.pop(name, None)
-            if name in self._offers:
-                offer, load = self._offers[name]
-                stamp, size = await offer.stamp(), await offer.size()
-                keeps = earlier and not asked and isinstance(offer, FolderOffer)
+            if name in self._artifacts:
+                artifact, load = self._artifacts[name]
+                stamp, size = await artifact.stamp(), await artifact.size()
+                keeps = earlier and not asked and isinstance(artifact, FolderOffer)
                 shares[name] = Share(
-                    repository=offer.where.rpartition("/")[0],
+                    repository=artifact.where.rpartition("/")[0],
                     stamp=stamp,
                     size=size,
                     load=load,
@@ -110,22 +110,22 @@ class Sharer:
             return file.in_outline if ask.outline else file.needed_for(ask.versions)
 
         try:
-            if ask.model not in self._offers:
+            if ask.model not in self._artifacts:
                 raise LoadError("it has left the repository")
-            offer = self._offers[ask.model][0]
-            if ask.stamp and ask.versions and await offer.stamp(ask.versions[0]) != ask.stamp:
+            artifact = self._artifacts[ask.model][0]
+            if ask.stamp and ask.versions and await artifact.stamp(ask.versions[0]) != ask.stamp:
                 if (copy := self.copy_of(ask.model, ask.stamp)) is None:
                     raise LoadError("its files have changed since the load began; load the model again")
                 await asyncio.to_thread(drop_broken_links, copy)
-                offer = FolderOffer(ask.model, copy)
-            checkout = await (offer.outline() if ask.outline else offer.fetch(ask.versions))
+                artifact = FolderOffer(ask.model, copy)
+            checkout = await (artifact.outline() if ask.outline else artifact.fetch(ask.versions))
             listing = await asyncio.to_thread(describe, checkout.folder)
             with contextlib.suppress(KeyError):
-                if await offer.stamp() != (self._record.shares or {})[ask.model].stamp:
+                if await artifact.stamp() != (self._record.shares or {})[ask.model].stamp:
                     await asyncio.sleep(SETTLE_S)  # a copy may be under way, which `upload` then notices
             sent = self._sent.setdefault(ask.model, {})
             digest = await upload(self._content, checkout.folder, listing, wanted, sent_before=sent)
-            stamps = {x: await offer.stamp(x) for x in layout_of(checkout.folder).versions if ask.outline}
+            stamps = {x: await artifact.stamp(x) for x in layout_of(checkout.folder).versions if ask.outline}
         except (LoadError, InferError) as error:
             return Answer(problem=str(error))
         self._record.published[ask.model] = sorted({*self._record.published.get(ask.model, ()), digest})

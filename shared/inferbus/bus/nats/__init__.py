@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from inferbus.bus.base import Consumer, Delivery, Depth, OnReply, Ticket, queue_full
 from inferbus.bus.nats import jetstream
 from inferbus.bus.nats.consumer import PullConsumer
-from inferbus.bus.nats.exporter import Lender
-from inferbus.bus.nats.fetcher import Borrower
+from inferbus.bus.nats.exporter import TensorExporter
+from inferbus.bus.nats.fetcher import TensorFetcher
 from inferbus.bus.nats.link import Link
 from inferbus.bus.nats.presence import Presence
 from inferbus.bus.nats.replier import Replier
@@ -21,10 +21,10 @@ class NatsBus:
         self.link = Link(urls)
         self._urls = urls
         self._storage_link: Link | None = None
-        self.lender = Lender(self.link, pool)
-        self._borrower = Borrower(self.link, self.lender, pool)
-        self._submitter = Submitter(self.link, self.lender)
-        self._replier = Replier(self.link, self.lender, self._submitter)
+        self.exporter = TensorExporter(self.link, pool)
+        self._fetcher = TensorFetcher(self.link, self.exporter, pool)
+        self._submitter = Submitter(self.link, self.exporter)
+        self._replier = Replier(self.link, self.exporter, self._submitter)
         self._presence = Presence(self.link)
         self._consumers: dict[str, PullConsumer] = {}
 
@@ -47,7 +47,7 @@ class NatsBus:
 
     async def start(self) -> None:
         """Connect in the background, however long NATS takes to appear."""
-        await self.lender.start()
+        await self.exporter.start()
         await self._submitter.start()
         await self._presence.start()
         self.link.start()
@@ -69,7 +69,7 @@ class NatsBus:
         return model in self._consumers and not self._consumers[model].leaving
 
     async def fetch(self, tensors: Sequence[Tensor], tenant: str | None = None) -> list[Tensor]:
-        return await self._borrower.fetch(tensors, tenant)
+        return await self._fetcher.fetch(tensors, tenant)
 
     async def backlog(self, model: str) -> int:
         return await jetstream.backlog(self.link, model)
@@ -81,8 +81,8 @@ class NatsBus:
         for consumer in self._consumers.values():
             await consumer.close()
         await self._submitter.close()
-        await self.lender.close()
-        self._borrower.close()
+        await self.exporter.close()
+        self._fetcher.close()
         if self._storage_link is not None:
             await self._storage_link.close()
         await self.link.close()

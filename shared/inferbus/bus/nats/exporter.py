@@ -22,22 +22,22 @@ KEY_BYTES = 16
 class Loan:
     """The large tensors of one request or reply. It keeps handles that are only passed on alive too."""
 
-    def __init__(self, lender: "Lender") -> None:
+    def __init__(self, exporter: "TensorExporter") -> None:
         self.key = secrets.token_bytes(KEY_BYTES)
         self.offers: list[bytes] = []
         self.passed_on: list[Handle] = []
         self.expiry: asyncio.TimerHandle | None = None
-        self._lender = lender
+        self._exporter = exporter
 
     def end(self) -> None:
         """No more readers are served. Those that have mapped a tensor hold it until they release it."""
         if self.expiry is not None:
             self.expiry.cancel()
         self.passed_on.clear()
-        self._lender.forget(self)
+        self._exporter.forget(self)
 
 
-class Lender:
+class TensorExporter:
     def __init__(self, link: Link, pool: Pool) -> None:
         self._link = link
         self._pool = pool

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 
 from inferbus.bus.nats import subjects
-from inferbus.bus.nats.exporter import Lender
+from inferbus.bus.nats.exporter import TensorExporter
 from inferbus.bus.nats.link import LINK_ERRORS, RETRY_S, Link
 from inferbus.protocol import wire
 from inferbus.protocol.segments import Handle, Shared
@@ -29,10 +29,10 @@ class _Owner:
         self.lost = False
 
 
-class Borrower:
-    def __init__(self, link: Link, lender: Lender, pool: Pool) -> None:
+class TensorFetcher:
+    def __init__(self, link: Link, exporter: TensorExporter, pool: Pool) -> None:
         self._link = link
-        self._lender = lender
+        self._exporter = exporter
         self._pool = pool
         self._owners = weakref.WeakValueDictionary[str, _Owner]()
         self._handover = HandoverClient()
@@ -51,7 +51,7 @@ class Borrower:
 
     async def _fetch(self, name: str, handle: Handle, tenant: str | None) -> Shared:
         if handle.owner == self._link.id:
-            data = self._lender.find(handle.key)
+            data = self._exporter.find(handle.key)
         else:
             data = await self._handover.receive(handle) or await self._copy(handle, tenant)
         if data is None or data.length != handle.length:

@@ -1,7 +1,7 @@
 """Sends a loop turn's replies, grouped by inbox, and only then the acks that they allow."""
 
 from inferbus.bus.nats import subjects
-from inferbus.bus.nats.exporter import Lender
+from inferbus.bus.nats.exporter import TensorExporter
 from inferbus.bus.nats.link import Link
 from inferbus.bus.nats.pacing import GROUP_BYTES
 from inferbus.bus.nats.submitter import Submitter
@@ -15,9 +15,9 @@ LOAN_MARGIN_S = 30  # beyond the request's own timeout
 
 
 class Replier:
-    def __init__(self, link: Link, lender: Lender, submitter: Submitter) -> None:
+    def __init__(self, link: Link, exporter: TensorExporter, submitter: Submitter) -> None:
         self._link = link
-        self._lender = lender
+        self._exporter = exporter
         self._submitter = submitter
         self._replies: dict[str, list[bytes]] = {}
         self._acks: list[tuple[str, bytes]] = []
@@ -36,7 +36,7 @@ class Replier:
             outputs, loan = reply.outputs, None
             if request is not None and not fit_inline(outputs, self._link.max_inline_bytes):
                 for_s = request.timeout_s + LOAN_MARGIN_S
-                outputs, loan = self._lender.lend_large(outputs, for_s, tenant_in(request.parameters))
+                outputs, loan = self._exporter.lend_large(outputs, for_s, tenant_in(request.parameters))
             entry = wire.pack_reply(number, reply, outputs, loan.key if loan else None, index)
             if len(entry) > self._link.max_message_bytes and reply.visits:  # a trace must not cost the answer
                 reply.visits = None

@@ -12,7 +12,7 @@ from nats.aio.msg import Msg
 
 from inferbus.bus.base import MAX_QUEUED, OnReply, not_queued, queue_full, unknown_model
 from inferbus.bus.nats import jetstream, subjects
-from inferbus.bus.nats.exporter import Lender
+from inferbus.bus.nats.exporter import TensorExporter
 from inferbus.bus.nats.link import Link
 from inferbus.bus.nats.missing_queues import MissingQueues
 from inferbus.bus.nats.pacing import GROUP_BYTES
@@ -37,9 +37,9 @@ _RESENT = attrgetter("resent")
 
 
 class Submitter:
-    def __init__(self, link: Link, lender: Lender) -> None:
+    def __init__(self, link: Link, exporter: TensorExporter) -> None:
         self._link = link
-        self._lender = lender
+        self._exporter = exporter
         self._loop = asyncio.get_running_loop()
         self._numbers = itertools.count()
         self._tickets: dict[int, Ticket] = {}
@@ -74,7 +74,7 @@ class Submitter:
         number = next(self._numbers)
         inputs, loan = request.inputs, None
         if not fit_inline(inputs, self._link.max_inline_bytes):
-            inputs, loan = self._lender.lend_large(inputs, tenant=tenant_in(request.parameters))
+            inputs, loan = self._exporter.lend_large(inputs, tenant=tenant_in(request.parameters))
         try:
             entry = wire.pack_request(number, request, inputs)
             if len(entry) > self._link.max_message_bytes:

@@ -1,4 +1,4 @@
-"""NVML, for the machine that the folder FAKE_NVML describes. tests/workers/devices/test_nvml.py holds it to nvidia-ml-py."""
+"""NVML, for the machine that the folder FAKE_NVML describes. test_nvml.py holds it to nvidia-ml-py."""
 
 import json
 import os

@@ -86,7 +86,7 @@ class Stream:
         return partial(graph.launch, self._stream)
 
 
-class Lane:
+class CopyStream:
     def __init__(self, stream: Stream, empty: Callable[[tuple[int, ...], np.dtype], Array]) -> None:
         self.inputs, self.outputs = Buffers(), Buffers()
         self._stream = stream
@@ -127,7 +127,7 @@ class Device:
         self.file = file_for(spec, f"{digits[:-1]}.{digits[-1]}")
         self.pinned = partial(_pinned, cuda.PinnedMemoryPool())
         empty = self.pinned if self.settings.pins_outputs else np.empty
-        self.lanes = FreeList(Lane(self.new_stream(), empty) for _ in range(spec.lanes))
+        self.lanes = FreeList(CopyStream(self.new_stream(), empty) for _ in range(spec.lanes))
 
     def enter(self) -> None:
         """The current device belongs to a thread, so it is set for each batch."""

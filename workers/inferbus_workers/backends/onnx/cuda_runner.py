@@ -15,7 +15,7 @@ from inferbus.system.errors import LoadError, invalid, quoted
 from inferbus.system.extras import install_command
 from inferbus_workers.backends.base import Arrays, Config, DeviceLost, ModelSpec
 from inferbus_workers.backends.cuda.copy_streams import FreeList
-from inferbus_workers.backends.cuda.device import Buffers, Device, Lane, OnDevice
+from inferbus_workers.backends.cuda.device import Buffers, CopyStream, Device, OnDevice
 from inferbus_workers.backends.cuda.graphs import Graphs, warn_of_no_graphs
 from inferbus_workers.backends.failures import device_error, device_errors
 from inferbus_workers.backends.onnx.providers import CUDA, TENSORRT, Options, read_providers
@@ -98,7 +98,7 @@ class OnnxRunner:
         shape = tuple(value.shape())
         return OnDevice(value.data_ptr() if all(shape) else 0, shape, self._dtypes[name])
 
-    def _run_with_graphs(self, lane: Lane, inputs: dict[str, OnDevice], wanted: list[str]) -> Arrays:
+    def _run_with_graphs(self, lane: CopyStream, inputs: dict[str, OnDevice], wanted: list[str]) -> Arrays:
         shapes = {name: tensor.shape for name, tensor in inputs.items()}
         if (graph := self._graphs.known(shapes)) is None:
             _binding, outputs = self._run_once(inputs, list(self._dtypes))  # which tells the shapes of the outputs

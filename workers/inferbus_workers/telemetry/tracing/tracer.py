@@ -17,7 +17,7 @@ from inferbus.protocol.messages import TRACEPARENT, Reply, Request
 from inferbus.protocol.traces import MAX_ID_CHARS, MAX_VISITS, Purpose, Trace, Visit
 from inferbus.tracing.exporter import Exporter
 from inferbus.tracing.settings import TraceSettings
-from inferbus_workers.instance.frames import Task
+from inferbus_workers.instance.frames import InstanceRequest
 from inferbus_workers.telemetry.relay import Relay
 from inferbus_workers.telemetry.tracing import tensors
 
@@ -57,7 +57,7 @@ class Tracer:
         relay.request = msgspec.structs.replace(request, trace=visit.context)
         return relay
 
-    def note_batch(self, batch: Sequence[tuple[Request, Task]]) -> None:
+    def note_batch(self, batch: Sequence[tuple[Request, InstanceRequest]]) -> None:
         rows, now_ns = sum(task.rows for _, task in batch), time.time_ns()
         for request, task in batch:
             if request.trace and (state := self.open.get(request.trace.parent)):
