@@ -6,10 +6,12 @@ import sys
 import pytest
 
 SERVER = """
-from inferbus_cli import lifecycle, main, settings
+from inferbus_cli import main
+from inferbus_cli.launch import lifecycle
+from inferbus_cli.settings import server as settings
 
 async def load(_stopping):
-    import inferbus_cli.commands.{}
+    import inferbus_cli.{}
 
 lifecycle.run_until_signalled(load, settings.Common())
 """
@@ -24,10 +26,10 @@ def run(code):
 @pytest.mark.parametrize(
     ("code", "unused"),
     [
-        (SERVER.format("serve"), UNUSED | {"nats", "redis"}),
-        (SERVER.format("gateway_process"), UNUSED | {"inferbus_workers"}),
-        (SERVER.format("gateway_group"), {"nats", "numpy", "redis"}),
-        (SERVER.format("up"), {"inferbus_gateway", "nats", "numpy", "redis"}),
+        (SERVER.format("commands.serve"), UNUSED | {"nats", "redis"}),
+        (SERVER.format("launch.gateway_process"), UNUSED | {"inferbus_workers"}),
+        (SERVER.format("launch.gateway_group"), {"nats", "numpy", "redis"}),
+        (SERVER.format("commands.up"), {"inferbus_gateway", "nats", "numpy", "redis"}),
         (INSTANCE, {"difflib", "importlib.metadata"}),
     ],
     ids=["serve", "gateway", "hub", "up", "instance"],
@@ -38,5 +40,8 @@ def test_a_process_loads_only_what_it_uses(code, unused):
 
 
 def test_the_stock_client_can_follow_our_messages_into_a_process():
-    code = "from inferbus import protos; import tritonclient.grpc as client; client.InferInput('X', [1], 'FP32')"
+    code = (
+        "from inferbus.protocol import protos; import tritonclient.grpc as client"
+    code += "; client.InferInput('X', [1], 'FP32')"
+    )
     assert run(f"{code}; print(client.service_pb2 is protos.service_pb2)") == "True\n"

@@ -9,7 +9,7 @@ import pytest
 from inferbus.system.errors import Code, InferError
 from inferbus_gateway.core.registrations import SYSTEM, Registration
 from inferbus_gateway.metrics.figures import Figures
-from inferbus_gateway.multiprocess import coordinator as hubs
+from inferbus_gateway.multiprocess import coordinator
 from inferbus_gateway.multiprocess import messages as says
 from inferbus_gateway.multiprocess.channel import KIND, Channel, ClosedError
 from kit.processes import Process
@@ -53,7 +53,7 @@ async def test_a_region_that_one_member_refuses_is_taken_from_the_others():
     async def refuse(_message, _file):
         raise InferError(Code.UNAVAILABLE, "no room")
 
-    hub = hubs.Hub(2, None, asyncio.Event())
+    hub = coordinator.GatewayCoordinator(2, None, asyncio.Event())
     members = [await joined(hub, note), await joined(hub, refuse)]
     with pytest.raises(InferError, match="no room"):
         await members[0].ask(says.AddRegion("", Registration(SYSTEM, "r", 1)))
@@ -65,8 +65,8 @@ async def test_a_region_that_one_member_refuses_is_taken_from_the_others():
 
 
 async def test_a_silent_member_is_killed_and_holds_up_no_change(monkeypatch, tmp_path):
-    monkeypatch.setattr(hubs, "HUNG_S", 0)
-    hub = hubs.Hub(2, None, asyncio.Event())
+    monkeypatch.setattr(coordinator, "HUNG_S", 0)
+    hub = coordinator.GatewayCoordinator(2, None, asyncio.Event())
     with Process(["sleep", "600"], tmp_path / "log") as hung:
         await joined(hub, lambda *_: asyncio.Event().wait(), hung.child.pid)
         watching, other = asyncio.create_task(hub.keep_watch()), await joined(hub)

@@ -42,6 +42,6 @@ async def test_an_urgent_model_does_not_hold_back_the_model_that_it_waits_for():
     (calling,), (called,) = seated(caller, turns, 1, 0.01), seated(callee, turns, 1, 1000)
     calling.execute([frames.InstanceRequest(0, [], (), 1, "", None)], Mock())
     assert not callee.may_start(called, False, 1)
-    calling.data_received(frames.pack_frame(frames.Infer(0, Request("b", [])), (), None))
+    calling.data_received(frames.pack_frame(frames.Infer(0, Request("b", []), [], False), (), None))
     await retried.wait()
     assert callee.may_start(called, False, 1)

@@ -113,8 +113,8 @@ def test_samples_are_taken_from_the_whole_file_and_reshaped_as_the_config_says(t
     ("entry", "words"),
     [
         ({"ids": [1]}, "lacks the input 'mask'"),
-        ({"ids": [1.5], "mask": [1, 1]}, "'ids' holds values that are not INT64"),
-        ({"ids": [1], "mask": [2**40, 1]}, "'mask' holds values that are not INT32"),
+        ({"ids": [1.5], "mask": [1, 1]}, "'ids' cannot be read: it holds values that are not INT64"),
+        ({"ids": [1], "mask": [2**40, 1]}, "'mask' cannot be read: it holds values that are not INT32"),
         ({"ids": [1], "mask": [[1, 1, 1]]}, r"has shape \[1, 3\]; the model takes \[N, 2\]"),
         ({"ids": IDS, "mask": [1, 1]}, "different numbers of samples"),
         ({"ids": [[1], [1, 2]], "mask": MASK}, "'ids' cannot be read"),

@@ -6,11 +6,11 @@ from inferbus.bus.base import no_worker, not_queued, queue_full
 from inferbus.bus.memory import MemoryBus
 from inferbus.caller import Caller
 from inferbus.description import Description, Port
-from inferbus.errors import Code, InferError
 from inferbus.mapping import mapper
 from inferbus.mapping.feeding import feed_async
 from inferbus.mapping.options import MapOptions
-from inferbus.messages import Reply
+from inferbus.protocol.messages import Reply
+from inferbus.system.errors import Code, InferError
 
 MODEL = Description("m", 8, (Port("X", "FP32", (1,)),), (Port("X", "FP32", (1,)),), version=1)
 
