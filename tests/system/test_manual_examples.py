@@ -83,11 +83,13 @@ def backends(reader, page):
 def batch(reader, page):
     yield
     assert [json.loads(line)["total"] for line in Path("totals.jsonl").read_text().splitlines()] == [60, 90, 5]
-    assert "999 {'total': array([10020.]" in reader.printed
+    assert reader.printed.count("999 {'total': array([10020.]") == 2  # the map, and the job
+    results = [json.loads(line)["outputs"]["total"] for line in Path("results.jsonl").read_text().splitlines()]
+    assert results == [[60], [90], [5]]
 
 
 @scene
-def brokers(reader, page):
+def deploying(reader, page):
     write_certificates()
     Path("etc/producer-alice").mkdir(parents=True)
     Path("etc/producer-alice/nats.password").write_text(password := "a1" * 24)
@@ -113,65 +115,39 @@ def check(reader, page):
     tensors = tensor("input", "left", dims=[5]) + tensor("output", "total", dims=[2])
     config = f"max_batch_size: 8\n{tensors}dynamic_batching {{ }}\ninstance_group {{ kind: CPU }}\n"
     add_model(Path("models"), "sum", config, {"model.onnx": model.SerializeToString()})
+    reader.fills_in = {"inferbus doctor": "inferbus doctor --backend onnxruntime"}  # test_doctor.py tries them all
     yield
 
 
 @scene
-def drift(reader, page):
-    add_python(Path("models"), "watched", config=BATCHED + blocks_of(page, "protobuf")[0].text)
-    reader.type("inferbus serve --model-repository models")
-    reader.fills_in = {"MODEL": "watched"}
-    yield
-
-
-@scene
-def jobs(reader, page):
-    yield
-    results = [json.loads(line)["outputs"]["total"] for line in Path("results.jsonl").read_text().splitlines()]
-    assert results == [[60], [90], [5]] and "999 {'total': array([10020.]" in reader.printed
-
-
-@scene
-def logs(reader, page):
+def monitoring(reader, page):
+    add_python(Path("examples/models"), "watched", config=BATCHED + blocks_of(page, "protobuf")[0].text)
     reader.type(UP)
     reader.server.post("/v2/repository/models/scale/unload")
-    yield
-    (shown,) = re.findall(r"(?m)^A\d{4} .*?(\{.*\})", page.read_text())
     logged = reader.server.wait_for_log(r"(?m)^A\d{4} .*?(\{.*\})")[1]
+    with Collector() as collector:
+        reader.fills_in = {"MODEL": "watched", "http://collector:4318/v1/traces": collector.url}
+        yield
+    (shown,) = re.findall(r"(?m)^A\d{4} .*?(\{.*\})", page.read_text())
     assert json.loads(shown).keys() == json.loads(logged).keys() and "model.unload" in reader.printed
+    reader.server.infer("scaled_total", {"values": floats([1])})
+    reader.server.stop()
+    traced = {entry.get("model_name") for entry in json.loads(Path("trace.json").read_text())}
+    assert {"scaled_total", "scale", "total"} <= traced
 
 
 @scene
-def models(reader, page):
+def fleet(reader, page):
     reader.type(UP)
     reader.fills_in = {"MODEL_FOLDER": "examples/models/total"}
     yield
     assert "served by 2 of 2 workers" in reader.printed
     model = Path("examples/models/total/1/model.py").read_bytes()
     assert hashlib.sha256(model).hexdigest() in Path("examples/models/total/inferbus.sha256").read_text()
-
-
-@scene
-def optimize(reader, page):
-    folder = add_model(Path("models"), "resnet50", None, {"model.onnx": networks.classifier().SerializeToString()})
-    np.save("inputs.npy", networks.images(16))
-    decode = """import io, numpy as np, triton_python_backend_utils as pb
-class TritonPythonModel:
-    def execute(self, requests):
-        images = [np.load(io.BytesIO(each.inputs()[0].as_numpy().item())) for each in requests]
-        return [pb.InferenceResponse([pb.Tensor("X", image[None])]) for image in images]
-"""
-    photo = "max_batch_size: 1\n" + tensor("input", "photo", "BYTES", [1])
-    add_model(Path("models"), "decode", photo + tensor("output", "X", dims=[3, 8, 8]), {"model.py": decode})
-    steps = step("decode", {"photo": "photo"}, {"X": "X"}), step("resnet50", {"X": "X"}, {"Y": "Y"})
-    add_ensemble(Path("models"), "vision", *steps, config=photo + tensor("output", "Y", dims=[10]))
-    Path("photos").mkdir()
-    for number, image in enumerate(networks.images(16)):
-        with open(f"photos/{number}.image", "wb") as file:
-            np.save(file, image)
-    reader.fills_in = {"inferbus doctor": "inferbus doctor --backend onnxruntime"}  # test_doctor.py tries them all
-    yield
-    assert [report.parent.name for report in sorted(folder.glob("*/optimized.json"))] == ["2", "3"]
+    assert "version 2 gets 50%" in reader.printed
+    reader.type("inferbus rollout rollback scale")
+    answer = reader.server.post("/v2/repository/models/scale/rollout", json.loads(blocks_of(page, "json")[0].text))
+    assert answer.status == 200 and answer.json[0]["trial"]["parameter"] == "user"
 
 
 @scene
@@ -189,15 +165,6 @@ def python_models(reader, page):
             stream.send(name, floats([5]))
             assert stream.take(len(values)) == values
     eventually(lambda: reader.server.metric("rows_total", model="counting") == 1)
-
-
-@scene
-def rollouts(reader, page):
-    yield
-    assert "version 2 gets 50%" in reader.printed
-    reader.type("inferbus rollout rollback scale")
-    answer = reader.server.post("/v2/repository/models/scale/rollout", json.loads(blocks_of(page, "json")[0].text))
-    assert answer.status == 200 and answer.json[0]["trial"]["parameter"] == "user"
 
 
 @scene
@@ -237,7 +204,7 @@ def settings(reader, page):
 
 
 @scene
-def tenants(reader, page):
+def security(reader, page):
     write_certificates()
     Path("jwks.json").write_text(json.dumps({"keys": list(tokens.PUBLIC.values())}))
     reader.fills_in = {"https://login.example.com/jwks.json": "jwks.json", "https://login.example.com": "login"}
@@ -252,20 +219,26 @@ def tenants(reader, page):
 
 
 @scene
-def tracing(reader, page):
-    with Collector() as collector:
-        reader.fills_in = {"http://collector:4318/v1/traces": collector.url}
-        yield
-    reader.server.infer("scaled_total", {"values": floats([1])})
-    reader.server.stop()
-    traced = {entry.get("model_name") for entry in json.loads(Path("trace.json").read_text())}
-    assert {"scaled_total", "scale", "total"} <= traced
-
-
-@scene
 def tuning(reader, page):
+    folder = add_model(Path("models"), "resnet50", None, {"model.onnx": networks.classifier().SerializeToString()})
+    np.save("inputs.npy", networks.images(16))
+    decode = """import io, numpy as np, triton_python_backend_utils as pb
+class TritonPythonModel:
+    def execute(self, requests):
+        images = [np.load(io.BytesIO(each.inputs()[0].as_numpy().item())) for each in requests]
+        return [pb.InferenceResponse([pb.Tensor("X", image[None])]) for image in images]
+"""
+    photo = "max_batch_size: 1\n" + tensor("input", "photo", "BYTES", [1])
+    add_model(Path("models"), "decode", photo + tensor("output", "X", dims=[3, 8, 8]), {"model.py": decode})
+    steps = step("decode", {"photo": "photo"}, {"X": "X"}), step("resnet50", {"X": "X"}, {"Y": "Y"})
+    add_ensemble(Path("models"), "vision", *steps, config=photo + tensor("output", "Y", dims=[10]))
+    Path("photos").mkdir()
+    for number, image in enumerate(networks.images(16)):
+        with open(f"photos/{number}.image", "wb") as file:
+            np.save(file, image)
     reader.fills_in = {"inferbus perf": "inferbus perf --warm-up 100ms --window 100ms"}
     yield
+    assert [report.parent.name for report in sorted(folder.glob("*/optimized.json"))] == ["2", "3"]
     assert "Where the time went" in reader.printed
 
 

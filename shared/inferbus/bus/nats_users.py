@@ -1,4 +1,4 @@
-"""What each NATS user may do, as nats-server's configuration writes it. docs/brokers.md gives the reasons.
+"""What each NATS user may do, as nats-server's configuration writes it. docs/deploying.md gives the reasons.
 
 `inferbus up` imports this before anything else starts, so it spells out its subjects rather than import a NATS client.
 """

@@ -1,1 +1,1 @@
-"""Durable jobs: rows and their results in JetStream's files. docs/jobs.md says how the pieces fit."""
+"""Durable jobs: rows and their results in JetStream's files. docs/batch.md says how the pieces fit."""
