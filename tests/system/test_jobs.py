@@ -185,6 +185,16 @@ def test_http_takes_rows_in_several_requests_that_may_be_repeated(server, client
     assert client.jobs.status(job["id"]).failed == 1
 
 
+def test_large_rows_are_converted_outside_the_gateway_and_the_worker(server):
+    values = [number + 0.5 for number in range(100_000)]
+    job = server.post("/v2/models/double/jobs", {"rows": [values, [*values, "word"]]}).json
+    eventually(lambda: server.get(f"/v2/jobs/{job['id']}").json["state"] == "done")
+    good, bad = (server.get(f"/v2/jobs/{job['id']}/results?start={row}").json["results"][0] for row in (0, 1))
+    assert good["outputs"]["Y"] == [2 * value for value in values]
+    assert bad["code"] == "INVALID_ARGUMENT"
+    assert len({process.ppid() for process in server.descendants("inferbus.transfer.offload")}) == 2
+
+
 def test_http_cancels(server):
     job = server.post("/v2/models/nobody/jobs", {"rows": [1]}).json
     assert server.post(f"/v2/jobs/{job['id']}/cancel").json["state"] == "cancelled"

@@ -18,6 +18,9 @@ from inferbus.system.errors import Code, InferError, invalid, quoted
 
 ARRAY, MISTAKE = 1, 2  # msgpack's extension types
 
+_QUICK_LIST_BYTES = 128 * 1024
+_QUICK_COPY_BYTES = 16 * 2**20
+
 
 class Answer(Struct, array_like=True):
     error: wire.Failure | None
@@ -46,6 +49,17 @@ def unpack_row(packed: bytes) -> object:
         return _unpack(packed)
     except (TypeError, ValueError, RecursionError, wire.MalformedError, msgspec.DecodeError) as error:
         raise invalid(f"the row is not a msgpack value that can be read: {error}") from None
+
+
+def is_quick_to_read(packed: bytes) -> bool:
+    """Lists are read a value at a time, but arrays and bytes are only copied."""
+    if not _QUICK_LIST_BYTES < len(packed) <= _QUICK_COPY_BYTES:
+        return len(packed) <= _QUICK_LIST_BYTES
+    try:
+        _unpack_without_lists(packed)
+    except (ValueError, msgspec.DecodeError):
+        return False
+    return True
 
 
 def pack_answer(result: RowResult) -> bytes:
@@ -122,4 +136,6 @@ def _from_extension(code: int, data: memoryview) -> object:
 
 _pack = msgspec.msgpack.Encoder(enc_hook=_as_plain).encode
 _unpack = msgspec.msgpack.Decoder(ext_hook=_from_extension).decode
+_Whole = memoryview | Ext | int | float | bool | None
+_unpack_without_lists = msgspec.msgpack.Decoder(_Whole | dict[str, _Whole]).decode
 _unpack_answer = msgspec.msgpack.Decoder(Answer).decode

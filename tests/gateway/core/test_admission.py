@@ -5,6 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from inferbus.system.errors import InferError
+from inferbus_cli.launch.gateway_group import _of_one_member
+from inferbus_cli.settings.server import GatewaySettings
 from inferbus_gateway.core.admission import REQUEST_BYTES, Admission
 from inferbus_gateway.core.budget import Budget
 
@@ -119,6 +121,11 @@ def test_a_request_that_is_copied_into_a_message_counts_each_copy():
     admission.enter("m", 1000, "me")
     admission.enter("m", 2**20, "me")
     assert budget.used_bytes == 4000 + 2**20 + 2 * REQUEST_BYTES
+
+
+@pytest.mark.parametrize("setting", ["tensor_memory_bytes", "max_total_queued_bytes"])
+def test_the_processes_of_a_gateway_divide_its_budget(setting):
+    assert _of_one_member(GatewaySettings(gateways=4, **{setting: 4000}), {}).max_total_queued_bytes == 1000
 
 
 def test_a_queue_that_one_client_has_filled_takes_a_little_more_from_others():

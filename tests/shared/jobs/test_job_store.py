@@ -110,7 +110,7 @@ async def test_a_sweep_queues_again_the_parts_that_the_queue_has_lost(store):
 
 async def test_a_worker_ends_a_second_message_for_its_part_but_never_the_only_one(store):
     job = await submit(store, rows=ROWS[:3])
-    shift = JobConsumer(None, store, "m", "a", None, None)
+    shift = JobConsumer(None, store, None, "m", "a", None, None)
     await shift._taker.open()
     assert await shift._take()
     await queue.enqueue(store.storage, "a", (await store.read("a", job.id))[0], 0, 3)

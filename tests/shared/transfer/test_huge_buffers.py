@@ -3,8 +3,10 @@ import random
 import threading
 
 import msgspec
+import numpy as np
 
 from inferbus.jobs.records import Content
+from inferbus.jobs.rows import is_quick_to_read, pack_row
 from inferbus.system import mappings
 from inferbus.transfer.offload import Offload
 from inferbus.transfer.packing import pack_in_steps
@@ -48,3 +50,9 @@ async def test_huge_bytes_come_back_whole_from_a_conversion():
     finally:
         offload.close()
     assert list(map(bytes, result)) == [b"a", HUGE, b"b", HUGE[1:]]
+
+
+def test_only_a_row_of_long_lists_or_of_huge_size_is_slow_to_read():
+    image = np.zeros(600_000, np.uint8)
+    rows = [[1] * 1000, image, {"X": image, "N": 1}, image.tobytes(), {"X": image.tolist()}, HUGE]
+    assert [is_quick_to_read(pack_row(row)) for row in rows] == [True, True, True, True, False, False]

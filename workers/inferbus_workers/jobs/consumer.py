@@ -1,7 +1,9 @@
 """Works through the parts of one model and owner, until none is left."""
 
+import asyncio
 import contextlib
 import itertools
+import time
 from collections import deque
 from collections.abc import Callable
 
@@ -10,7 +12,7 @@ from inferbus.caller import Caller
 from inferbus.description import Description, describe, describe_all, pins_of
 from inferbus.jobs.queue import GIVE_BACK, Taker
 from inferbus.jobs.records import Record
-from inferbus.jobs.rows import unpack_row
+from inferbus.jobs.rows import is_quick_to_read, unpack_row
 from inferbus.jobs.store import JobStore
 from inferbus.jobs.subjects import owner_of, tenant_of
 from inferbus.mapping.mapper import Block, Mapper
@@ -20,12 +22,14 @@ from inferbus.protocol.context import tenant_in
 from inferbus.protocol.messages import TENANT
 from inferbus.protocol.pins import Pins, ReplacedError
 from inferbus.system.errors import Code, InferError, invalid, quoted
+from inferbus.transfer.offload import Offload
 from inferbus_workers.jobs.claimed_part import ClaimedPart
 
 SUSPECT_AFTER = 3  # deliveries of a part. Its rows then run one at a time, each noted on disk before it starts
 MAX_TRIES = 3
 BLOCK_ROWS = 256  # encoded in one turn of the loop, which live requests share
 BLOCK_BYTES = 4 * 2**20
+BLOCK_S = 0.02
 TIMEOUT_S = 3600
 
 _LOST = InferError(Code.INTERNAL, f"{MAX_TRIES} workers began this row and were lost before answering; see their logs")
@@ -36,6 +40,7 @@ class JobConsumer:
         self,
         caller: Caller,
         store: JobStore,
+        offload: Offload,
         model: str,
         owner: str,
         serves: Callable[[str], bool],
@@ -44,6 +49,7 @@ class JobConsumer:
         self.interrupted = self.winding_down = False
         self._caller = caller
         self._store = store
+        self._offload = offload
         self._link = store.storage.link
         self._model = model
         self._owner = owner
@@ -171,11 +177,19 @@ class JobConsumer:
                     unsent.extend((hand, *row) for row in hand.unanswered())
                 else:
                     self._next, ended = hand, True
-            block, size = [], 0
+            block, size, until = [], 0, time.monotonic() + BLOCK_S
             while unsent and len(block) < min(room, BLOCK_ROWS) and size < BLOCK_BYTES:
                 hand, place, packed = unsent.popleft()
                 sent[index := next(indexes)], size = (hand, place), size + len(packed)
-                block.append(_encoded(mapper.model, index, packed))
+                block.append(await self._encode(mapper.model, index, packed))
+                if time.monotonic() > until:
+                    await asyncio.sleep(0)
+                    break
+
+    async def _encode(self, model: Description, index: int, packed: bytes) -> Row | RowResult:
+        if is_quick_to_read(packed):
+            return _encoded(model, index, packed)
+        return await self._offload.run(self._owner, len(packed), _encoded, model, index, packed)
 
     async def _is_like(self, job: Record, first: Record) -> bool:
         try:
@@ -192,7 +206,7 @@ class JobConsumer:
                     if hand.revision is None:
                         self._let_go(hand, GIVE_BACK)
                         return
-                    results = await _result_of(mapper, _encoded(mapper.model, place, packed))
+                    results = await _result_of(mapper, await self._encode(mapper.model, place, packed))
                 except InferError:  # a shutdown, an unload or a full disk: this worker is not lost
                     hand.take_back_try()
                     raise

@@ -14,6 +14,7 @@ from inferbus.protocol.pins import Pins
 from inferbus.registry.base import Registry
 from inferbus.system import tasks
 from inferbus.system.errors import InferError, quoted
+from inferbus.transfer.offload import Offload
 from inferbus_workers.jobs.consumer import JobConsumer
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ class JobRunner:
         self._registry = registry
         self._caller = Caller(bus)
         self._store = store
+        self._offload = Offload()
         self._shifts: dict[_Key, tuple[JobConsumer, asyncio.Task[None]]] = {}
         self._began_at: dict[_Key, float] = {}
         self._news = asyncio.Event()
@@ -54,6 +56,7 @@ class JobRunner:
             shift.interrupt()
         await tasks.poll_until(lambda: not self._shifts, STOP_PATIENCE_S)
         await tasks.end_loops(*(task for _, task in self._shifts.values()))
+        self._offload.close()
 
     def _serves(self, model: str) -> bool:
         record = self._registry.catalog.models.get(model)
@@ -118,7 +121,7 @@ class JobRunner:
                 oldest = min(self._shifts, key=self._began_at.__getitem__)
                 self._shifts[oldest][0].winding_down |= time.monotonic() - self._began_at[oldest] > TURN_S
                 return
-            shift = JobConsumer(self._caller, self._store, *key, self._serves, self._anyone_has)
+            shift = JobConsumer(self._caller, self._store, self._offload, *key, self._serves, self._anyone_has)
             self._shifts[key], self._began_at[key] = (shift, tasks.spawn(self._work(key, shift))), time.monotonic()
 
     async def _work(self, key: _Key, shift: JobConsumer) -> None:
