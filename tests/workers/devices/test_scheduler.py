@@ -18,77 +18,81 @@ class Instance:
     live_at: float = 0
 
 
-def seat(turns, model, level=Level.DEFAULT, target_s=0, fixed_s=0.005, row_s=0.008, retry=lambda: None):
+def share(scheduler, model, level=Level.DEFAULT, target_s=0, fixed_s=0.005, row_s=0.008, retry=lambda: None):
     times = BatchTimes()
     for rows in (1, 32):
         times.observe(rows, fixed_s + row_s * rows)
-    turns.add(made := DeviceShare(model, (level, target_s), times, retry, runners=[Instance()]))
+    scheduler.add(made := DeviceShare(model, (level, target_s), times, retry, runners=[Instance()]))
     return made
 
 
 def test_equals_are_neither_held_nor_sized():
-    turns = DeviceScheduler(one_at_a_time=True)
-    one, other = seat(turns, "one"), seat(turns, "other")
+    scheduler = DeviceScheduler(one_at_a_time=True)
+    one, other = share(scheduler, "one"), share(scheduler, "other")
     other.runners[0].occupies = True
-    assert (turns.ranked, turns.most_rows(one, False, 32, 0), turns.ask(one, False, 32, 0)) == (False, 32, 0)
+    assert (scheduler.ranked, scheduler.most_rows(one, False, 32, 0), scheduler.ask(one, False, 32, 0)) == (
+        False,
+        32,
+        0,
+    )
 
 
 def test_batches_are_sized_to_the_tightest_target_until_its_model_has_long_been_unused():
-    turns = DeviceScheduler(one_at_a_time=True)
-    heavy, loose = seat(turns, "heavy"), seat(turns, "loose", Level.TARGETED, 0.1)
-    assert turns.most_rows(heavy, False, 32, 0) == 10
-    light = seat(turns, "light", Level.TARGETED, 0.04)
+    scheduler = DeviceScheduler(one_at_a_time=True)
+    heavy, loose = share(scheduler, "heavy"), share(scheduler, "loose", Level.TARGETED, 0.1)
+    assert scheduler.most_rows(heavy, False, 32, 0) == 10
+    light = share(scheduler, "light", Level.TARGETED, 0.04)
     light.observe(1, 0.003)
     light.observe(1, 0.030)  # it waited for the device
-    assert [turns.most_rows(each, False, 32, 0) for each in (heavy, loose, light)] == [3, 3, 32]
-    assert turns.most_rows(heavy, False, 32, IN_USE_S) == 32
+    assert [scheduler.most_rows(each, False, 32, 0) for each in (heavy, loose, light)] == [3, 3, 32]
+    assert scheduler.most_rows(heavy, False, 32, IN_USE_S) == 32
 
 
 def test_a_batch_waits_for_a_more_urgent_one_but_not_for_ever():
-    turns = DeviceScheduler(one_at_a_time=False)
-    heavy, light = seat(turns, "heavy"), seat(turns, "light", Level.MAX)
+    scheduler = DeviceScheduler(one_at_a_time=False)
+    heavy, light = share(scheduler, "heavy"), share(scheduler, "light", Level.MAX)
     light.runners[0].occupies = True
-    assert turns.ask(heavy, False, 1, 1) == pytest.approx(PATIENCE_IN_BATCHES * 0.013)
-    assert turns.ask(heavy, False, 1, 1.05) > 0
-    assert turns.ask(heavy, False, 1, 1.06) == 0
+    assert scheduler.ask(heavy, False, 1, 1) == pytest.approx(PATIENCE_IN_BATCHES * 0.013)
+    assert scheduler.ask(heavy, False, 1, 1.05) > 0
+    assert scheduler.ask(heavy, False, 1, 1.06) == 0
     heavy.runners[0].occupies = True
-    assert turns.ask(light, False, 32, 2) == 0
+    assert scheduler.ask(light, False, 32, 2) == 0
 
 
 def test_a_batch_too_short_to_matter_is_not_held():
-    turns = DeviceScheduler(one_at_a_time=True)
-    seat(turns, "light", Level.MAX).runners[0].occupies = True
-    assert turns.ask(seat(turns, "tokenizer", fixed_s=0.0002, row_s=0.0001), False, 1, 0) == 0
+    scheduler = DeviceScheduler(one_at_a_time=True)
+    share(scheduler, "light", Level.MAX).runners[0].occupies = True
+    assert scheduler.ask(share(scheduler, "tokenizer", fixed_s=0.0002, row_s=0.0001), False, 1, 0) == 0
 
 
 def test_background_batches_rank_below_every_other_models_live_ones():
-    turns = DeviceScheduler(one_at_a_time=False)
-    bulk, humble = seat(turns, "bulk", Level.MAX), seat(turns, "humble", Level.MIN)
+    scheduler = DeviceScheduler(one_at_a_time=False)
+    bulk, humble = share(scheduler, "bulk", Level.MAX), share(scheduler, "humble", Level.MIN)
     humble.runners[0].occupies = True
-    assert (turns.most_rows(bulk, True, 32, 0), turns.most_rows(bulk, False, 32, 0)) == (2, 32)
-    assert turns.ask(bulk, True, 2, 0) > 0
+    assert (scheduler.most_rows(bulk, True, 32, 0), scheduler.most_rows(bulk, False, 32, 0)) == (2, 32)
+    assert scheduler.ask(bulk, True, 2, 0) > 0
     humble.runners[0].background = True
-    assert turns.ask(bulk, True, 2, 0) == 0
+    assert scheduler.ask(bulk, True, 2, 0) == 0
 
 
 @pytest.mark.parametrize("one_at_a_time", [True, False])
-def test_lesser_models_take_turns_on_a_gpu_and_run_side_by_side_on_cores(one_at_a_time):
-    turns = DeviceScheduler(one_at_a_time)
-    seat(turns, "light", Level.MAX)
-    first, second = seat(turns, "first"), seat(turns, "second")
+def test_lesser_models_alternate_on_a_gpu_and_run_side_by_side_on_cores(one_at_a_time):
+    scheduler = DeviceScheduler(one_at_a_time)
+    share(scheduler, "light", Level.MAX)
+    first, second = share(scheduler, "first"), share(scheduler, "second")
     first.runners[0].occupies = True
-    assert bool(turns.ask(second, False, 1, 0)) == one_at_a_time
+    assert bool(scheduler.ask(second, False, 1, 0)) == one_at_a_time
     first.runners[0].occupies = False
-    assert bool(turns.ask(first, False, 1, 0.01)) == one_at_a_time
-    turns.retry_held()  # whose requests have gone, so that neither asks again
-    assert not turns.held
+    assert bool(scheduler.ask(first, False, 1, 0.01)) == one_at_a_time
+    scheduler.retry_held()  # whose requests have gone, so that neither asks again
+    assert not scheduler.held
 
 
 class Simulation:
     """A device that runs one batch at a time, in the order of their arrival."""
 
     def __init__(self, enabled):
-        self.turns, self.now, self.free_at = DeviceScheduler(True, enabled), 0, 0
+        self.scheduler, self.now, self.free_at = DeviceScheduler(True, enabled), 0, 0
         self.events, self.numbers = [], itertools.count()
 
     def at(self, when, action):
@@ -103,20 +107,20 @@ class Simulation:
 class Model:
     def __init__(self, world, name, rank, fixed_s, row_s, most):
         self.world, self.length_s, self.most = world, lambda rows: fixed_s + row_s * rows, most
-        self.seat = DeviceShare(name, rank, BatchTimes(), self.dispatch, runners=[Instance()])
+        self.share = DeviceShare(name, rank, BatchTimes(), self.dispatch, runners=[Instance()])
         self.waiting, self.latencies = deque(), []
-        world.turns.add(self.seat)
+        world.scheduler.add(self.share)
 
     def arrive(self):
         self.waiting.append(self.world.now)
         self.dispatch()
 
     def dispatch(self):
-        world, (instance,), began = self.world, self.seat.runners, self.world.now
+        world, (instance,), began = self.world, self.share.runners, self.world.now
         if instance.occupies or not self.waiting:
             return
-        rows = world.turns.most_rows(self.seat, False, min(self.most, len(self.waiting)), began)
-        if wait_s := world.turns.ask(self.seat, False, rows, began):
+        rows = world.scheduler.most_rows(self.share, False, min(self.most, len(self.waiting)), began)
+        if wait_s := world.scheduler.ask(self.share, False, rows, began):
             world.at(began + wait_s + 1e-9, self.dispatch)
             return
         instance.occupies, instance.live_at = True, began
@@ -125,12 +129,12 @@ class Model:
         world.at(world.free_at, lambda: self.finish(batch, began))
 
     def finish(self, batch, began):
-        self.seat.runners[0].occupies = False
-        for observe in (self.seat.times.observe, self.seat.observe):
+        self.share.runners[0].occupies = False
+        for observe in (self.share.times.observe, self.share.observe):
             observe(len(batch), self.world.now - began)
         self.latencies += [self.world.now - arrived for arrived in batch]
         self.dispatch()
-        self.world.turns.retry_held()
+        self.world.scheduler.retry_held()
 
 
 def simulate(seed, enabled=True, heavies=1, rate=50, seconds=20):

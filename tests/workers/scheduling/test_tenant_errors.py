@@ -14,7 +14,7 @@ def failure(scope=Scope.REQUEST, text=SECRET):
     return Failure(Code.INTERNAL, text, scope)
 
 
-def task(number, tenant):
+def request(number, tenant):
     return InstanceRequest(number, [], ("Y",) if tenant else (), 1, "", {TENANT: tenant} if tenant else None)
 
 
@@ -25,14 +25,14 @@ class Rig:
         self.screen.has_tenants = True
 
     def results(self, tenants, outcome):
-        done, _ = self.screen.watch([task(*each) for each in enumerate(tenants)], lambda *_: None)
+        done, _ = self.screen.watch([request(*each) for each in enumerate(tenants)], lambda *_: None)
         done(outcome, False)
         return outcome
 
     def streams(self, *tenants):
-        tasks = [task(*each) for each in enumerate(tenants)]
-        _, failed = self.screen.watch(tasks, lambda *_: None)
-        return [self.screen.watch_stream(each, failed, self.seen.append) for each in tasks]
+        requests = [request(*each) for each in enumerate(tenants)]
+        _, failed = self.screen.watch(requests, lambda *_: None)
+        return [self.screen.watch_stream(each, failed, self.seen.append) for each in requests]
 
     def texts(self):
         while self.timers:

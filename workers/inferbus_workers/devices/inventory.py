@@ -38,7 +38,7 @@ class GpuDevice:
     index: int  # what a config's `gpus` calls it
     gpu: Gpu
     memory: GpuMemory
-    turns: DeviceScheduler
+    scheduler: DeviceScheduler
     last_read: Memory | None
 
     def __str__(self) -> str:
@@ -54,7 +54,7 @@ class Devices:
         self.options = options = options or DeviceOptions()
         # Tried before a model is refused. It says whether it has freed anything, and returns once that is gone.
         self.make_room: Callable[[GpuDevice, int], Awaitable[bool]] = _no_room
-        self.cpu_turns = DeviceScheduler(one_at_a_time=False, enabled=options.shares_fairly)
+        self.cpu_scheduler = DeviceScheduler(one_at_a_time=False, enabled=options.shares_fairly)
         self.gpus: list[GpuDevice] = []
         self._cores = cores
         self._why_none = ""

@@ -79,65 +79,67 @@ class DeviceScheduler:
         """Batches on a GPU add up to one wait; those on CPU cores run side by side."""
         self.ranked = False  # live batches must ask too
         self.held: dict[DeviceShare, tuple[Rank, float]] = {}  # and since when, the earliest first
-        self.seats: list[DeviceShare] = []
+        self.shares: list[DeviceShare] = []
         self.yielding: set[Level] = set()  # whose processes run at a lower priority
         self._one_at_a_time = one_at_a_time
         self._enabled = enabled
         self._not_yet_back: set[DeviceShare] = set()
 
-    def add(self, seat: DeviceShare) -> None:
-        self.seats.append(seat)
+    def add(self, share: DeviceShare) -> None:
+        self.shares.append(share)
         self._compare_ranks()
 
-    def remove(self, seat: DeviceShare) -> None:
-        self.seats.remove(seat)
-        self.held.pop(seat, None)
+    def remove(self, share: DeviceShare) -> None:
+        self.shares.remove(share)
+        self.held.pop(share, None)
         self._compare_ranks()
 
-    def most_rows(self, seat: DeviceShare, background: bool, rows: int, now: float) -> int:
+    def most_rows(self, share: DeviceShare, background: bool, rows: int, now: float) -> int:
         """How many of these rows one batch may hold."""
-        above = self._above(seat, _BACKGROUND if background else seat.rank, now)
-        return seat.times.rows_within(min(other.bearable_s for other in above), rows) if above else rows
+        above = self._above(share, _BACKGROUND if background else share.rank, now)
+        return share.times.rows_within(min(other.bearable_s for other in above), rows) if above else rows
 
-    def ask(self, seat: DeviceShare, background: bool, rows: int, now: float) -> float:
-        """0 says to start. Else the seat is held, and should ask again after this many seconds at the latest."""
-        rank = _BACKGROUND if background else seat.rank
-        self._not_yet_back.discard(seat)
-        above, length_s = self._above(seat, rank, now), seat.times.seconds_for(rows) or 0
+    def ask(self, share: DeviceShare, background: bool, rows: int, now: float) -> float:
+        """0 says to start. Else the share is held, and should ask again after this many seconds at the latest."""
+        rank = _BACKGROUND if background else share.rank
+        self._not_yet_back.discard(share)
+        above, length_s = self._above(share, rank, now), share.times.seconds_for(rows) or 0
         if above and length_s > _HARMLESS_SHARE * min(other.bearable_s for other in above):
-            _, since = self.held.get(seat, (rank, now))
-            if (left_s := since + PATIENCE_IN_BATCHES * length_s - now) > 0 and self._blocked(seat, rank, since, above):
-                self.held[seat] = rank, since
+            _, since = self.held.get(share, (rank, now))
+            if (left_s := since + PATIENCE_IN_BATCHES * length_s - now) > 0 and self._blocked(
+                share, rank, since, above
+            ):
+                self.held[share] = rank, since
                 return left_s
-        self.held.pop(seat, None)
+        self.held.pop(share, None)
         return 0
 
     def retry_held(self) -> None:
-        """Call this when a batch has ended. A seat that does not ask again has nothing left to run."""
-        for seat in sorted(self.held, key=self.held.__getitem__):
-            self._not_yet_back = {seat}
-            seat.retry()
+        """Call this when a batch has ended. A share that does not ask again has nothing left to run."""
+        for share in sorted(self.held, key=self.held.__getitem__):
+            self._not_yet_back = {share}
+            share.retry()
             if self._not_yet_back:
-                self.held.pop(seat, None)
+                self.held.pop(share, None)
 
     def _compare_ranks(self) -> None:
-        self.ranked = self._enabled and len({seat.rank for seat in self.seats}) > 1
+        self.ranked = self._enabled and len({share.rank for share in self.shares}) > 1
 
-    def _above(self, seat: DeviceShare, rank: Rank, now: float) -> list[DeviceShare]:
+    def _above(self, share: DeviceShare, rank: Rank, now: float) -> list[DeviceShare]:
         """A model's own live and background requests are its scheduler's to order."""
         return [
             other
-            for other in (self.seats if self._enabled else ())
+            for other in (self.shares if self._enabled else ())
             if other.rank < rank
-            and other.model != seat.model
+            and other.model != share.model
             and any(now - runner.live_at < IN_USE_S for runner in other.runners)
         ]
 
-    def _blocked(self, seat: DeviceShare, rank: Rank, since: float, above: list[DeviceShare]) -> bool:
+    def _blocked(self, share: DeviceShare, rank: Rank, since: float, above: list[DeviceShare]) -> bool:
         if any(runner.occupies and not runner.background for other in above for runner in other.runners):
             return True
         if not self._one_at_a_time:
             return False
-        return any(runner.occupies for other in self.seats for runner in other.runners) or any(
-            place < (rank, since) for other, place in self.held.items() if other is not seat
+        return any(runner.occupies for other in self.shares for runner in other.runners) or any(
+            place < (rank, since) for other, place in self.held.items() if other is not share
         )

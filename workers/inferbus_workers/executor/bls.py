@@ -21,24 +21,26 @@ class BlsCaller:
         self._tracer = tracer
         self._timeout_s = timeout_s
 
-    def call(self, lane: InstanceHandle, frame: Infer) -> None:
+    def call(self, instance: InstanceHandle, frame: Infer) -> None:
         """Raises `InferError` if the call is refused."""
         request, origins = frame.request, frame.origins
-        served = [lane.requests[origin.number] for origin in origins if origin.number in lane.requests]
+        served = [instance.requests[origin.number] for origin in origins if origin.number in instance.requests]
         # Code that has outlived its requests, or never had any, may be working for any that are open.
-        candidates = served or ([] if frame.named else list(lane.requests.values()))
+        candidates = served or ([] if frame.named else list(instance.requests.values()))
         callers = [each.delivery.request for each in candidates]
         tenants = {origin.tenant for origin in origins} | {tenant_in(each.parameters) for each in callers}
         contexts = [CallContext.of(each.delivery.request, each.arrived_ns) for each in candidates]
-        CallContext.common_to(contexts, _sole_tenant(tenants, lane, request)).pass_to(request)
+        CallContext.common_to(contexts, _sole_tenant(tenants, instance, request)).pass_to(request)
 
-        if lane.runs_once or (request.parameters or {}).get("sequence_end"):  # side effects and clean-ups must finish
+        if instance.runs_once or (request.parameters or {}).get(
+            "sequence_end"
+        ):  # side effects and clean-ups must finish
             served = []
         # A short timeout is meant for live requests, which background ones must wait behind.
         limit_s = max(self._timeout_s, DEFAULT_TIMEOUT_S) if request.background else self._timeout_s
         request.timeout_s = min(limit_s, request.timeout_s + DEADLINE_MARGIN_S) if served else limit_s
 
-        call = _BlsCall(lane, frame, served)
+        call = _BlsCall(instance, frame, served)
         on_reply: OnReply = call.pass_reply
         own_ids = {*(origin.sequence_id for origin in origins), *map(sequence_of, callers)}
         if request.parameters and tenant_in(request.parameters) and sequence_of(request) not in own_ids:
@@ -49,8 +51,8 @@ class BlsCaller:
 
 
 class _BlsCall:
-    def __init__(self, lane: InstanceHandle, frame: Infer, served: Sequence[OpenRequest]) -> None:
-        self._lane = lane
+    def __init__(self, instance: InstanceHandle, frame: Infer, served: Sequence[OpenRequest]) -> None:
+        self._instance = instance
         self._number = frame.call
         self._request = frame.request
         self._served = served
@@ -68,10 +70,10 @@ class _BlsCall:
             if self._is_abandoned():
                 call.abort(_abandoned())
 
-        self._lane.at_end[self._number] = cancel
+        self._instance.at_end[self._number] = cancel
         if self._request.streamed:
             call.hold(True)
-            self._lane.grants[self._number] = call.grant
+            self._instance.grants[self._number] = call.grant
         for each in self._served:
             each.calls = each.calls or {}
             each.calls[self._number] = end_if_abandoned
@@ -82,28 +84,28 @@ class _BlsCall:
         failure = Failure.of(reply.error) if reply.error else None
         answer = Answer(self._number, reply.outputs, failure, reply.final, parameters=reply.parameters)
         if self._request.streamed:  # by value, since descriptors that the model is slow to take would fill their socket
-            self._lane.send(answer)
+            self._instance.send(answer)
         else:
-            self._lane.give(answer)
+            self._instance.give(answer)
 
     def _is_abandoned(self) -> bool:
         return bool(self._served) and all(each.delivery.cancelled for each in self._served)
 
     def _forget(self) -> None:
-        self._lane.at_end.pop(self._number, None)
-        self._lane.grants.pop(self._number, None)
+        self._instance.at_end.pop(self._number, None)
+        self._instance.grants.pop(self._number, None)
         for each in self._served:
             if each.calls:
                 each.calls.pop(self._number, None)
 
 
-def _sole_tenant(tenants: set[str], lane: InstanceHandle, request: Request) -> str:
+def _sole_tenant(tenants: set[str], instance: InstanceHandle, request: Request) -> str:
     """A call that could be for several gets a tenant of its own, so that it shares nothing with any."""
     if len(tenants) <= 1:
         return next(iter(tenants), "")
     if sequence_of(request) is not None:
         raise invalid(
-            f"model {quoted(lane.model)} serves several tenants at once, so there is no telling whose sequence of "
+            f"model {quoted(instance.model)} serves several tenants at once, so there is no telling whose sequence of "
             f"model {quoted(request.model)} this call is in; make its InferenceRequest with trace=request.trace()"
         )
     return f"?{secrets.token_hex(8)}"

@@ -1,4 +1,4 @@
-"""A model version's seats on its devices. This owns the timer and the processes' priorities; `Turns` decides."""
+"""A model version's shares of its devices. It has the timer and sets niceness; `DeviceScheduler` decides."""
 
 import asyncio
 import contextlib
@@ -28,51 +28,54 @@ class DevicePriority:
         self._times = times
         self._retry = retry
         self._rank = _rank_of(config)
-        self._seats: dict[DeviceScheduler, DeviceShare] = {}
+        self._shares: dict[DeviceScheduler, DeviceShare] = {}
         self._timer: asyncio.TimerHandle | None = None
 
     def add(self, process: InstanceProcess) -> None:
         """Call this after warm-up, whose batches are slow."""
         device = process.plan.device
-        turns = device.turns if device else self._devices.cpu_turns
-        if (seat := self._seats.get(turns)) is None:
+        scheduler = device.scheduler if device else self._devices.cpu_scheduler
+        if (share := self._shares.get(scheduler)) is None:
             times = BatchTimes() if self.spans_devices else self._times
             delay_s = self._config.dynamic_batching.max_queue_delay_microseconds / 1e6
-            seat = self._seats[turns] = DeviceShare(self._config.name, self._rank, times, self._retry, delay_s)
-            turns.add(seat)
-        for lane in process.lanes:
-            seat.runners.append(lane)
-            lane.turns, lane.observers = turns, [times.observe for times in {self._times, seat.times}]
+            share = self._shares[scheduler] = DeviceShare(self._config.name, self._rank, times, self._retry, delay_s)
+            scheduler.add(share)
+        for instance in process.instances:
+            share.runners.append(instance)
+            instance.device_scheduler, instance.observers = (
+                scheduler,
+                [times.observe for times in {self._times, share.times}],
+            )
             if self._rank[1]:
-                lane.observers.append(seat.observe)
+                instance.observers.append(share.observe)
             if self._rank[0] < Level.DEFAULT:  # so that its very first request is protected too
-                lane.live_at = time.monotonic()
+                instance.live_at = time.monotonic()
         if device is None:
-            seat.pids += process.own_pids
-            _yield_cores(turns)
+            share.pids += process.own_pids
+            _yield_cores(scheduler)
 
     def remove(self, process: InstanceProcess) -> None:
-        for lane in process.lanes:
-            if seat := self._seats.get(lane.turns):
-                seat.runners.remove(lane)
-                seat.pids = [pid for pid in seat.pids if pid not in process.own_pids]
+        for instance in process.instances:
+            if share := self._shares.get(instance.device_scheduler):
+                share.runners.remove(instance)
+                share.pids = [pid for pid in share.pids if pid not in process.own_pids]
 
     def leave(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        while self._seats:
-            turns, seat = self._seats.popitem()
-            turns.remove(seat)
-            asyncio.get_running_loop().call_soon(turns.retry_held)
+        while self._shares:
+            scheduler, share = self._shares.popitem()
+            scheduler.remove(share)
+            asyncio.get_running_loop().call_soon(scheduler.retry_held)
 
-    def most_rows(self, lane: InstanceHandle, background: bool, rows: int) -> int:
-        seat = self._seats.get(lane.turns)
-        return lane.turns.most_rows(seat, background, rows, time.monotonic()) if seat else rows
+    def most_rows(self, instance: InstanceHandle, background: bool, rows: int) -> int:
+        share = self._shares.get(instance.device_scheduler)
+        return instance.device_scheduler.most_rows(share, background, rows, time.monotonic()) if share else rows
 
-    def may_start(self, lane: InstanceHandle, background: bool, rows: int) -> bool:
+    def may_start(self, instance: InstanceHandle, background: bool, rows: int) -> bool:
         """If not, `retry` is called when that may have changed."""
-        seat = self._seats.get(lane.turns)
-        if seat is None or not (wait_s := lane.turns.ask(seat, background, rows, time.monotonic())):
+        share = self._shares.get(instance.device_scheduler)
+        if share is None or not (wait_s := instance.device_scheduler.ask(share, background, rows, time.monotonic())):
             return True
         if self._timer is not None:
             self._timer.cancel()
@@ -81,13 +84,15 @@ class DevicePriority:
 
     def quickest_first(self, idle: list[InstanceHandle]) -> list[InstanceHandle]:
         """By when a row would be done on each, if those before it had one too. An unknown device is worth a try."""
-        sharers = {turns: sum(runner.occupies for runner in seat.runners) for turns, seat in self._seats.items()}
+        sharers = {
+            scheduler: sum(runner.occupies for runner in share.runners) for scheduler, share in self._shares.items()
+        }
         done_in_s = {}
-        for lane in idle:
-            if seat := self._seats.get(lane.turns):
-                sharers[lane.turns] += 1
-                known_s = seat.times.seconds_for(1) if seat.times.batches > _TRIAL_BATCHES else None
-                done_in_s[lane] = sharers[lane.turns] * (known_s or 1e-9)
+        for instance in idle:
+            if share := self._shares.get(instance.device_scheduler):
+                sharers[instance.device_scheduler] += 1
+                known_s = share.times.seconds_for(1) if share.times.batches > _TRIAL_BATCHES else None
+                done_in_s[instance] = sharers[instance.device_scheduler] * (known_s or 1e-9)
         return sorted(done_in_s, key=done_in_s.__getitem__)
 
 
@@ -100,17 +105,17 @@ def _rank_of(config: Message) -> tuple[Level, float]:
     return Level.MIN if priority == _POLICY.PRIORITY_MIN else Level.DEFAULT, 0
 
 
-def _yield_cores(turns: DeviceScheduler) -> None:
+def _yield_cores(scheduler: DeviceScheduler) -> None:
     """Unlike a GPU, cores can be taken from a running batch, by the kernel.
 
     Only root may undo this, so a level that has yielded once goes on doing so, and its models stay equals.
     """
-    top = min(seat.rank[0] for seat in turns.seats)
-    turns.yielding |= {seat.rank[0] for seat in turns.seats if turns.ranked and seat.rank[0] > top}
-    for seat in turns.seats:
-        if seat.rank[0] in turns.yielding and seat.rank[0] in _NICENESS:
-            for pid in seat.pids:
-                _renice(pid, os.getpriority(os.PRIO_PROCESS, 0) + _NICENESS[seat.rank[0]])
+    top = min(share.rank[0] for share in scheduler.shares)
+    scheduler.yielding |= {share.rank[0] for share in scheduler.shares if scheduler.ranked and share.rank[0] > top}
+    for share in scheduler.shares:
+        if share.rank[0] in scheduler.yielding and share.rank[0] in _NICENESS:
+            for pid in share.pids:
+                _renice(pid, os.getpriority(os.PRIO_PROCESS, 0) + _NICENESS[share.rank[0]])
 
 
 def _renice(pid: int, niceness: int) -> None:

@@ -1,4 +1,4 @@
-"""The worker's end of the line to one instance, which runs one batch at a time."""
+"""The worker's end of the channel to one instance, which runs one batch at a time."""
 
 import asyncio
 import contextlib
@@ -44,26 +44,26 @@ class OpenRequest(Protocol):
 class InstanceHandle(asyncio.Protocol):
     def __init__(
         self,
-        pool: Pool,
+        memory: Pool,
         on_question: Callable[["InstanceHandle", frames.Question], None],
         fd_socket: socket.socket,
         on_lost: Callable[[], None],
     ) -> None:
-        self.streams: dict[int, Callable[[Respond], None]] = {}  # by task, until each has had its final response
-        self.requests: dict[int, OpenRequest] = {}  # by task: those that run or stream
+        self.streams: dict[int, Callable[[Respond], None]] = {}  # by request, until each has had its final response
+        self.requests: dict[int, OpenRequest] = {}  # by request: those that run or stream
         self.at_end: dict[object, Callable[[], None]] = {}  # undoes what the instance has asked for
         self.grants: dict[int, Callable[[int], None]] = {}  # for the streams that the instance reads
         self.model = ""
         self.calls_models = False
         self.runs_once = False  # its model has side effects
         self.gpu: int | None = None  # as the worker counts them
-        self.turns = DeviceScheduler(one_at_a_time=False)  # its device's, once it serves
+        self.device_scheduler = DeviceScheduler(one_at_a_time=False)  # its device's, once it serves
         self.observers: list[Callable[[int, float], None]] = []  # of the rows and seconds of each batch that succeeds
         self.on_fatal: Callable[[str], None] = lambda _why: None
         self.occupies = False  # its device, which it does not while it waits for another model
         self.partners: Sequence[
             InstanceHandle
-        ] = ()  # the other lanes of a process that has one more of them than instances
+        ] = ()  # the other instances of a process that has one more of them than instances
         self._waited = False
         self.live_at = -math.inf
         self._rows = 0
@@ -71,7 +71,7 @@ class InstanceHandle(asyncio.Protocol):
         self._active_at = 0.0
         self._stalls = 0
         self._told_crowded = False
-        self._pool = pool
+        self._memory = memory
         self._on_question = on_question
         self._leases = itertools.count()
         self._fd_socket = fd_socket
@@ -94,18 +94,18 @@ class InstanceHandle(asyncio.Protocol):
         self.send(frames.Load(json.dumps(argument)))
         return json.loads(await self._answer)
 
-    def execute(self, tasks: list[InstanceRequest], on_done: OnDone) -> None:
+    def execute(self, requests: list[InstanceRequest], on_done: OnDone) -> None:
         self._on_done, self._active_at, self._told_crowded = on_done, time.monotonic(), False
-        self._rows = tasks[0].rows if len(tasks) == 1 else sum(task.rows for task in tasks)
+        self._rows = requests[0].rows if len(requests) == 1 else sum(request.rows for request in requests)
         self.occupies, self._waited = True, self.would_wait if self.partners else False
         if not self.background:
             self.live_at = self._active_at
         try:
-            sent = tasks.copy()
-            for index, task in enumerate(tasks):
-                for tensor in task.inputs:
+            sent = requests.copy()
+            for index, request in enumerate(requests):
+                for tensor in request.inputs:
                     if len(tensor.data) >= SHARE_FROM_BYTES:
-                        sent[index] = self._shared(task)
+                        sent[index] = self._shared(request)
                         break
             self.send(frames.Execute(sent), self._inputs)
         except Exception as error:  # whatever it is, the batch must not wait for an answer that cannot come
@@ -125,7 +125,7 @@ class InstanceHandle(asyncio.Protocol):
         """Send an answer whose memory the model may keep for ever, and so never releases."""
         segments: list[Segment] = []
         with contextlib.suppress(InferError):  # with no memory to share, they go by value
-            answer.outputs = [frames.by_reference(tensor, self._pool, None, segments) for tensor in answer.outputs]
+            answer.outputs = [frames.by_reference(tensor, self._memory, None, segments) for tensor in answer.outputs]
         self.send(answer, segments)
 
     def send(self, frame: frames.Frame, segments: Sequence[Segment] = ()) -> None:
@@ -164,10 +164,10 @@ class InstanceHandle(asyncio.Protocol):
         except OSError as error:
             self._break(error)
 
-    def _shared(self, task: InstanceRequest) -> InstanceRequest:
-        tenant = tenant_in(task.parameters)
-        inputs = [frames.by_reference(tensor, self._pool, tenant, self._inputs) for tensor in task.inputs]
-        return msgspec.structs.replace(task, inputs=inputs)
+    def _shared(self, request: InstanceRequest) -> InstanceRequest:
+        tenant = tenant_in(request.parameters)
+        inputs = [frames.by_reference(tensor, self._memory, tenant, self._inputs) for tensor in request.inputs]
+        return msgspec.structs.replace(request, inputs=inputs)
 
     def _segments(self, fds: list[int]) -> list[Segment]:
         return [Segment.received(fd, partial(self._release, next(self._leases))) for fd in fds]
@@ -219,15 +219,15 @@ class InstanceHandle(asyncio.Protocol):
 
     def _leave_device(self) -> None:
         self.occupies = False
-        if self.turns.held:  # not at once, since this model may have another batch
-            self._loop.call_soon(self.turns.retry_held)
+        if self.device_scheduler.held:  # not at once, since this model may have another batch
+            self._loop.call_soon(self.device_scheduler.retry_held)
 
     def _release(self, number: int, unread: bool) -> None:
         with contextlib.suppress(RuntimeError):  # a lease may end at any moment, even after the loop has closed
             self._loop.call_soon_threadsafe(self.send, frames.Release(number, unread))
 
     def _break(self, error: OSError) -> None:
-        log.error("the line to a model's process failed: %s", error)
+        log.error("the channel to a model's process failed: %s", error)
         if self._transport is not None:
             self._transport.abort()
 

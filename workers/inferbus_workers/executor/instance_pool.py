@@ -35,7 +35,7 @@ MAX_BACK_OFF_S = 30.0
 class InstancePool(Roster):
     def __init__(self, source: ModelSource, context: WorkerContext) -> None:
         self.on_restart: Callable[[], None] = lambda: None
-        self.on_lost: Callable[[InstanceHandle, str], None] = lambda _lane, _reason: None
+        self.on_lost: Callable[[InstanceHandle, str], None] = lambda _instance, _reason: None
         with source.blamed():
             self.placement = DevicePlacement(source, context.devices, context.cores)
             hung_after_s = hang_timeout_s(source.config, context.hang_timeout_s)
@@ -75,7 +75,7 @@ class InstancePool(Roster):
 
     async def stop(self) -> None:
         serving, self._serving = self._serving, {}
-        busy = {process for process in serving if any(lane not in self.idle for lane in process.lanes)}
+        busy = {process for process in serving if any(instance not in self.idle for instance in process.instances)}
         self.idle.clear()
         self.priority.leave()
         try:
@@ -87,11 +87,11 @@ class InstancePool(Roster):
 
     def tell(self, frame: Frame) -> None:
         for process in self._processes:
-            for lane in process.lanes[:1]:
-                lane.send(frame)
+            for instance in process.instances[:1]:
+                instance.send(frame)
 
     def keep_running(self, coroutine: Coroutine[Any, Any, None]) -> None:
-        """Until it ends, or the group stops."""
+        """Until it ends, or the pool stops."""
         self._tasks.spawn(coroutine)
 
     async def add(self, plan: ProcessPlan) -> None:
@@ -108,7 +108,7 @@ class InstancePool(Roster):
     async def remove(self, plan: ProcessPlan) -> bool:
         """End a process, unless it is in use."""
         process = next((each for each in self._serving if each.plan is plan), None)
-        if process is None or any(lane not in self.idle or lane.streams for lane in process.lanes):
+        if process is None or any(instance not in self.idle or instance.streams for instance in process.instances):
             return False
         del self._serving[process]
         self._withdraw(process)
@@ -160,11 +160,11 @@ class InstancePool(Roster):
         self.config, self._samples = config, read_samples(config, self._source.folder)
 
     def _new_process(self, plan: ProcessPlan) -> InstanceProcess:
-        new_lane = partial(InstanceHandle, self._context.pool, self._context.services.handle)
+        new_instance = partial(InstanceHandle, self._context.pool, self._context.services.handle)
         if plan.process_group:
-            process: InstanceProcess = SharedInstance(plan, new_lane, self._exited, self._context.hosts)
+            process: InstanceProcess = SharedInstance(plan, new_instance, self._exited, self._context.shared_processes)
         else:
-            process = InstanceProcess(plan, new_lane, self._exited)
+            process = InstanceProcess(plan, new_instance, self._exited)
         self._processes.add(process)
         return process
 
@@ -192,11 +192,13 @@ class InstancePool(Roster):
         log.error("%s; starting another", reason)
         self.on_restart()
         # One that a request killed comes back at once, or bad requests could keep a model down for everyone.
-        by_itself = all(lane in self.idle for lane in process.lanes) and time.monotonic() - since < MAX_BACK_OFF_S
+        by_itself = (
+            all(instance in self.idle for instance in process.instances) and time.monotonic() - since < MAX_BACK_OFF_S
+        )
         self._back_off_s = min(max(2 * self._back_off_s, FIRST_BACK_OFF_S), MAX_BACK_OFF_S) if by_itself else 0
         self._withdraw(process)
-        for lane in process.lanes:
-            self.on_lost(lane, reason)
+        for instance in process.instances:
+            self.on_lost(instance, reason)
         self._context.on_state_change()
         self.keep_running(self._restart(process.plan, lived_s=time.monotonic() - since))
 

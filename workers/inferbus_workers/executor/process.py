@@ -20,18 +20,18 @@ from inferbus_workers.executor.warmup import Sample, warm_up
 from inferbus_workers.instance.frames import Stop
 
 FINALIZE_S = 10
-_LAST_WORDS_S = 0.5  # for a process that has closed its lines to show how it ended
+_LAST_WORDS_S = 0.5  # for a process that has closed its channels to show how it ended
 
 
-NewLane = Callable[[socket.socket, Callable[[], None]], InstanceHandle]
+NewInstance = Callable[[socket.socket, Callable[[], None]], InstanceHandle]
 OnExit = Callable[["InstanceProcess", str], None]
 
 
 class InstanceProcess:
-    def __init__(self, plan: ProcessPlan, new_lane: NewLane, on_exit: OnExit) -> None:
+    def __init__(self, plan: ProcessPlan, new_instance: NewInstance, on_exit: OnExit) -> None:
         self.plan = plan
-        self.lanes: list[InstanceHandle] = []
-        self._new_lane = new_lane
+        self.instances: list[InstanceHandle] = []
+        self._new_instance = new_instance
         self._on_exit = on_exit
         self._child: Child | None = None
 
@@ -45,36 +45,36 @@ class InstanceProcess:
         spec, visible = dataclasses.replace(self.plan.spec, completes_config=completes_config), self.plan.visible_gpus
         interpreter = await interpreter_for(spec, variables_for(spec) | ({} if visible is None else {VISIBLE: visible}))
         loop = asyncio.get_running_loop()
-        lines = [(socket.socketpair(), socket.socketpair(type=socket.SOCK_SEQPACKET)) for _ in range(spec.lanes)]
-        theirs = [pair[1] for line in lines for pair in line]
+        channels = [(socket.socketpair(), socket.socketpair(type=socket.SOCK_SEQPACKET)) for _ in range(spec.lanes)]
+        theirs = [pair[1] for channel in channels for pair in channel]
         try:
-            for (frames, _), (fds, _) in lines:
+            for (frames, _), (fds, _) in channels:
                 fds.setblocking(False)
-                self.lanes.append(lane := self._new_lane(fds, self._lost_line))
-                lane.model = spec.name
-                lane.on_fatal, lane.gpu = self.kill, self.plan.device.index if self.plan.device else None
-                await loop.create_unix_connection(lambda lane=lane: lane, sock=frames)  # type: ignore[misc]
-            for lane in self.lanes if spec.spare_lanes else ():
-                lane.partners = [other for other in self.lanes if other is not lane]
+                self.instances.append(instance := self._new_instance(fds, self._lost_channel))
+                instance.model = spec.name
+                instance.on_fatal, instance.gpu = self.kill, self.plan.device.index if self.plan.device else None
+                await loop.create_unix_connection(lambda instance=instance: instance, sock=frames)  # type: ignore[misc]
+            for instance in self.instances if spec.spare_lanes else ():
+                instance.partners = [other for other in self.instances if other is not instance]
             self._launch(interpreter, [end.fileno() for end in theirs])
         finally:
             for end in theirs:
                 end.close()
-        config: dict[str, Any] = await self.lanes[0].load(dataclasses.asdict(spec))
+        config: dict[str, Any] = await self.instances[0].load(dataclasses.asdict(spec))
         return config
 
     async def start(self, config: Message, samples: Sequence[Sample]) -> None:
-        await self.lanes[0].load(config_to_json(config))
-        for lane in self.lanes:
+        await self.instances[0].load(config_to_json(config))
+        for instance in self.instances:
             for sample in samples:
-                await warm_up(lane, config, sample)
+                await warm_up(instance, config, sample)
 
     async def stop(self, patience_s: float) -> None:
         if self._child is None:
             self._end("it was never started")
             return
-        for lane in self.lanes:
-            lane.send(Stop())
+        for instance in self.instances:
+            instance.send(Stop())
         await self._wait_until_gone(self._child, patience_s)
 
     def kill(self, why: str = "") -> None:
@@ -95,8 +95,8 @@ class InstanceProcess:
 
     def _end(self, reason: str) -> None:
         self._on_exit(self, reason)
-        for lane in self.lanes:
-            lane.end(reason)
+        for instance in self.instances:
+            instance.end(reason)
 
-    def _lost_line(self) -> None:
+    def _lost_channel(self) -> None:
         asyncio.get_running_loop().call_later(_LAST_WORDS_S, self.kill)

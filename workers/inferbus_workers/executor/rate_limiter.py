@@ -14,8 +14,8 @@ class Need:
     """One instance's."""
 
     resources: Counter[str]
-    priority: int  # 2 gets half the turns of 1
-    turns: int = 0  # weighed by priority
+    priority: int  # 2 runs half as often as 1
+    virtual_time: int = 0  # grows by its priority with each batch; the lowest goes first
 
 
 class RateLimiter:
@@ -25,7 +25,7 @@ class RateLimiter:
         self._limits = Counter(limits)
         self._used = Counter[str]()
         self._waiting: dict[Need, Callable[[], None]] = {}
-        self._latest_turn = 0
+        self._virtual_time = 0
         self._waking = False
 
     def need_of(self, group: Message, gpu: int | None = None) -> Need | None:
@@ -43,12 +43,12 @@ class RateLimiter:
 
     def acquire(self, need: Need, retry: Callable[[], None]) -> bool:
         """If the answer is no, `retry` is called when it may have changed."""
-        need.turns = max(need.turns, self._latest_turn)  # idling earns no right to crowd the others out
+        need.virtual_time = max(need.virtual_time, self._virtual_time)  # idling earns no right to crowd the others out
         if self._waking or not self._used + need.resources <= self._limits or self._would_overtake(need):
             self._waiting[need] = retry
             return False
         self._used += need.resources
-        self._latest_turn, need.turns = need.turns, need.turns + need.priority
+        self._virtual_time, need.virtual_time = need.virtual_time, need.virtual_time + need.priority
         return True
 
     def release(self, need: Need) -> None:
@@ -60,9 +60,9 @@ class RateLimiter:
     def _would_overtake(self, need: Need) -> bool:
         """Small needs that overlap would otherwise never leave enough free for a large one."""
         rivals = (other for other in self._waiting if other is not need and other.resources & need.resources)
-        return any(rival.turns <= need.turns for rival in rivals)
+        return any(rival.virtual_time <= need.virtual_time for rival in rivals)
 
     def _wake(self) -> None:
         waiting, self._waiting, self._waking = self._waiting, {}, False
-        for need in sorted(waiting, key=lambda need: need.turns):
+        for need in sorted(waiting, key=lambda need: need.virtual_time):
             waiting[need]()

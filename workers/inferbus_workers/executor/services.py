@@ -34,37 +34,37 @@ class Services:
         self._metrics = metrics
         self._is_local = is_local
 
-    def handle(self, lane: InstanceHandle, frame: frames.Question) -> None:
+    def handle(self, instance: InstanceHandle, frame: frames.Question) -> None:
         if isinstance(frame, frames.UpdateMetric):
             self._metrics.update(frame.metric, frame.action, frame.value)
             return
         try:
             if isinstance(frame, frames.Infer):
-                self._infer(lane, frame)
+                self._infer(instance, frame)
             elif isinstance(frame, frames.Abandon):
-                lane.at_end.pop(frame.call, lambda: None)()
-                lane.send(Answer(frame.call))
+                instance.at_end.pop(frame.call, lambda: None)()
+                instance.send(Answer(frame.call))
             elif isinstance(frame, frames.Control):
-                tasks.spawn(self._control(lane, frame))
+                tasks.spawn(self._control(instance, frame))
             elif isinstance(frame, frames.OpenMetric):
-                metric = self._metrics.open(frame.definition, lane)
-                lane.at_end["metrics"] = partial(self._metrics.close, lane)
-                lane.send(Answer(frame.call, value=metric))
+                metric = self._metrics.open(frame.definition, instance)
+                instance.at_end["metrics"] = partial(self._metrics.close, instance)
+                instance.send(Answer(frame.call, value=metric))
             else:
-                lane.send(Answer(frame.call, value=self._metrics.read(frame.metric)))
+                instance.send(Answer(frame.call, value=self._metrics.read(frame.metric)))
         except InferError as error:
-            lane.send(Answer(frame.call, failure=Failure.of(error)))
+            instance.send(Answer(frame.call, failure=Failure.of(error)))
 
-    def _infer(self, lane: InstanceHandle, frame: frames.Infer) -> None:
+    def _infer(self, instance: InstanceHandle, frame: frames.Infer) -> None:
         if self._is_local(frame.request.model):  # the catalog may trail a model that has only just loaded
             self.called.add(frame.request.model)
         else:
             self._registry.catalog.serving(frame.request.model)
-        self._bls.call(lane, frame)
+        self._bls.call(instance, frame)
 
-    async def _control(self, lane: InstanceHandle, frame: frames.Control) -> None:
+    async def _control(self, instance: InstanceHandle, frame: frames.Control) -> None:
         answer = Answer(frame.call)
-        actor = audit.Actor(f"model {lane.model}", f"worker on {socket.gethostname()}")
+        actor = audit.Actor(f"model {instance.model}", f"worker on {socket.gethostname()}")
         try:
             if frame.action == "load":
                 detail = "with an override" * bool(frame.argument or frame.files)
@@ -77,4 +77,4 @@ class Services:
                 answer.value = float(any(frame.argument in ("", "-1", str(n)) for n in ready_versions(record)))
         except InferError as error:
             answer.failure = Failure.of(error)
-        lane.send(answer)
+        instance.send(answer)

@@ -9,7 +9,7 @@ from inferbus.protocol.protos import Message
 from inferbus.protocol.tensors import Tensor
 from inferbus.system.errors import Code, LoadError, quoted
 from inferbus_workers.executor.instance_handle import InstanceHandle, RanOutOfMemory
-from inferbus_workers.instance.frames import Failure, InstanceRequest, Respond, Results, task_numbers
+from inferbus_workers.instance.frames import Failure, InstanceRequest, Respond, Results, request_numbers
 from inferbus_workers.repository import samples
 from inferbus_workers.repository.signature import Signature
 
@@ -34,29 +34,31 @@ def read_samples(config: Message, folder: Path) -> list[Sample]:
     ]
 
 
-async def warm_up(lane: InstanceHandle, config: Message, sample: Sample) -> None:
+async def warm_up(instance: InstanceHandle, config: Message, sample: Sample) -> None:
     outputs = tuple(output.name for output in config.output)
     for _ in range(sample.times):
         batch = [
-            InstanceRequest(next(task_numbers), sample.inputs, outputs, 1, "", None) for _ in range(sample.requests)
+            InstanceRequest(next(request_numbers), sample.inputs, outputs, 1, "", None) for _ in range(sample.requests)
         ]
-        if failure := await _run(lane, batch, config.model_transaction_policy.decoupled):
+        if failure := await _run(instance, batch, config.model_transaction_policy.decoupled):
             problem = f"the model_warmup sample {quoted(sample.name)} failed: {failure.message}"
-            raise RanOutOfMemory(problem, lane.gpu) if failure.code is Code.RESOURCE_EXHAUSTED else LoadError(problem)
+            raise (
+                RanOutOfMemory(problem, instance.gpu) if failure.code is Code.RESOURCE_EXHAUSTED else LoadError(problem)
+            )
 
 
-async def _run(lane: InstanceHandle, batch: list[InstanceRequest], decoupled: bool) -> Failure | None:
+async def _run(instance: InstanceHandle, batch: list[InstanceRequest], decoupled: bool) -> Failure | None:
     events: asyncio.Queue[Results | Respond] = asyncio.Queue()
     if decoupled:
-        lane.streams |= {task.number: events.put_nowait for task in batch}
-    lane.execute(batch, lambda results, _crashed: events.put_nowait(results))
+        instance.streams |= {request.number: events.put_nowait for request in batch}
+    instance.execute(batch, lambda results, _crashed: events.put_nowait(results))
     executed = False
-    while not executed or lane.streams or not events.empty():
+    while not executed or instance.streams or not events.empty():
         event = await events.get()
         if isinstance(event, Results):
             executed = True
             for index in event.rescheduled:
-                lane.streams.pop(batch[index].number, None)
+                instance.streams.pop(batch[index].number, None)
         for result in [event.failure, *event.results] if isinstance(event, Results) else [event.result]:
             if isinstance(result, Failure):
                 return result

@@ -9,7 +9,7 @@ from inferbus_workers.cache.stores import Store
 from inferbus_workers.devices.inventory import Devices
 from inferbus_workers.executor.rate_limiter import RateLimiter
 from inferbus_workers.executor.services import Services
-from inferbus_workers.executor.shared_process import Hosts
+from inferbus_workers.executor.shared_process import SharedProcesses
 from inferbus_workers.telemetry.tracing.tracer import Tracer
 
 
@@ -25,6 +25,6 @@ class WorkerContext:
     cache: Store | None
     on_state_change: Callable[[], None]
     devices: Devices = field(default_factory=Devices)
-    hosts: Hosts = field(default_factory=dict)
+    shared_processes: SharedProcesses = field(default_factory=dict)
     tracer: Tracer = field(default_factory=Tracer)
     load_timeout_s: float = 0

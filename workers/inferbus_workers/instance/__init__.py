@@ -1,1 +1,1 @@
-"""Instance processes, which run models. `main` is the child's side; `group`, `process` and `lane` are the worker's."""
+"""The code that runs in an instance process, and the frames that it exchanges with the worker's `executor`."""

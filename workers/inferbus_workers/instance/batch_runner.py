@@ -57,31 +57,33 @@ class BatchRunner:
             runs_once = self._decoupled or "sequence_batching" in config or runs_at_most_once(config)
             self._execute = SplittingBackend(spec.name, self._execute, may_rerun=not runs_once).execute
 
-    def run(self, tasks: list[InstanceRequest], fds: list[int]) -> None:
-        released = _map_inputs(tasks, fds) if fds else ()
+    def run(self, requests: list[InstanceRequest], fds: list[int]) -> None:
+        released = _map_inputs(requests, fds) if fds else ()
         outputs: list[Segment] = []
         try:
-            results = self._run(tasks, outputs)
+            results = self._run(requests, outputs)
         except DeviceLost as error:
             describe_exception(error, self.spec)
             self.channel.send(Fatal(sendable(str(error))))
             return
-        tasks.clear()
+        requests.clear()
         results.released = tuple(released)  # not the inputs that the model has kept
         self.channel.send(results, outputs)
 
-    def encode(self, task: InstanceRequest, answer: Arrays | InferError, lent: list[Segment]) -> list[Tensor] | Failure:
+    def encode(
+        self, request: InstanceRequest, answer: Arrays | InferError, lent: list[Segment]
+    ) -> list[Tensor] | Failure:
         if isinstance(answer, InferError):
             return Failure.of(answer)
         try:
-            return to_tensors(task.outputs, answer, self.pool, tenant_in(task.parameters), lent)
+            return to_tensors(request.outputs, answer, self.pool, tenant_in(request.parameters), lent)
         except InferError as error:
             code = error.code if error.code is Code.UNAVAILABLE else Code.INTERNAL  # never the caller's mistake
             return Failure(code, error.message)
 
-    def _run(self, tasks: list[InstanceRequest], lent: list[Segment]) -> Results:
-        began_ns, done = time.monotonic_ns(), Results([[]] * len(tasks))
-        items, places = self._decode(tasks, done)
+    def _run(self, requests: list[InstanceRequest], lent: list[Segment]) -> Results:
+        began_ns, done = time.monotonic_ns(), Results([[]] * len(requests))
+        items, places = self._decode(requests, done)
         decoded_ns = time.monotonic_ns()
         try:
             answers = self._execute(items) if items else ()
@@ -89,13 +91,13 @@ class BatchRunner:
             if len(answers) != len(items):
                 raise ValueError(f"the backend gave {len(answers)} answers to {len(items)} requests")
             for index, first in places.items():
-                task, answer = tasks[index], answers[first]
-                if task.members:
-                    self._note_bundle(done, index, task, answers[first : first + len(task.members)], lent)
+                request, answer = requests[index], answers[first]
+                if request.members:
+                    self._note_bundle(done, index, request, answers[first : first + len(request.members)], lent)
                 elif type(answer) is dict and not self._decoupled:
-                    done.results[index] = self.encode(task, answer, lent)
+                    done.results[index] = self.encode(request, answer, lent)
                 else:
-                    self._note_unusual(done, index, task, items[first], answer, lent)
+                    self._note_unusual(done, index, request, items[first], answer, lent)
         except DeviceLost:
             raise
         except Exception as error:
@@ -103,23 +105,32 @@ class BatchRunner:
         done.compute = Compute(decoded_ns - began_ns, executed_ns - decoded_ns, time.monotonic_ns() - executed_ns)
         return done
 
-    def _decode(self, tasks: list[InstanceRequest], done: Results) -> tuple[list[Item], dict[int, int]]:
-        """Also give where each sound task's items begin, by its index."""
+    def _decode(self, requests: list[InstanceRequest], done: Results) -> tuple[list[Item], dict[int, int]]:
+        """Also give where each sound request's items begin, by its index."""
         items: list[Item] = []
         places, stream, is_cancelled = {}, None, self.channel.is_cancelled
-        for index, task in enumerate(tasks):
-            first, cancelled = len(items), partial(is_cancelled, task.number)
+        for index, request in enumerate(requests):
+            first, cancelled = len(items), partial(is_cancelled, request.number)
             if self._decoupled:
-                stream = ResponseStream(self.spec.name, self.channel, self.encode, task, self._paced)
+                stream = ResponseStream(self.spec.name, self.channel, self.encode, request, self._paced)
             try:
-                if task.members:
-                    items += _items_of_bundle(task, task.members, cancelled)
+                if request.members:
+                    items += _items_of_bundle(request, request.members, cancelled)
                 else:
                     arrays = {}
-                    for tensor in task.inputs:
+                    for tensor in request.inputs:
                         arrays[tensor.name] = to_array(tensor)
                     items.append(
-                        Item(arrays, task.outputs, task.rows, task.id, task.parameters, cancelled, stream, task.number)
+                        Item(
+                            arrays,
+                            request.outputs,
+                            request.rows,
+                            request.id,
+                            request.parameters,
+                            cancelled,
+                            stream,
+                            request.number,
+                        )
                     )
                 places[index] = first
             except InferError as error:
@@ -129,25 +140,25 @@ class BatchRunner:
         return items, places
 
     def _note_unusual(
-        self, done: Results, index: int, task: InstanceRequest, item: Item, answer: Answer, lent: list[Segment]
+        self, done: Results, index: int, request: InstanceRequest, item: Item, answer: Answer, lent: list[Segment]
     ) -> None:
         if not isinstance(answer, Later):
-            done.results[index] = self.encode(task, answer, lent)
+            done.results[index] = self.encode(request, answer, lent)
         if type(answer) is WithParameters:
-            done.parameters = (done.parameters or {}) | {task.number: answer.parameters}
+            done.parameters = (done.parameters or {}) | {request.number: answer.parameters}
         if isinstance(item.stream, ResponseStream):
             item.stream.after_execute(answer)
         if answer is Later.RESCHEDULED:
             done.rescheduled += (index,)
 
     def _note_bundle(
-        self, done: Results, index: int, task: InstanceRequest, answers: Sequence[Any], lent: list[Segment]
+        self, done: Results, index: int, request: InstanceRequest, answers: Sequence[Any], lent: list[Segment]
     ) -> None:
-        if (tensors := _joined_answers(task.outputs, answers)) is not None:
+        if (tensors := _joined_answers(request.outputs, answers)) is not None:
             done.results[index] = tensors
         else:
-            each = [self.encode(task, answer, lent) for answer in answers]
-            done.apart = (done.apart or {}) | {task.number: each}
+            each = [self.encode(request, answer, lent) for answer in answers]
+            done.apart = (done.apart or {}) | {request.number: each}
 
     def _failed(self, items: list[Item], error: Exception) -> Results:
         if isinstance(error, InferError):
@@ -160,13 +171,13 @@ class BatchRunner:
         return Results([], failure=Failure.of(error))
 
 
-def _items_of_bundle(task: InstanceRequest, members: list[str], cancelled: Callable[[], bool]) -> list[Item]:
-    rows = task.rows // len(members)
+def _items_of_bundle(request: InstanceRequest, members: list[str], cancelled: Callable[[], bool]) -> list[Item]:
+    rows = request.rows // len(members)
     items = [
-        Item({}, task.outputs, rows, request_id, task.parameters, cancelled, None, task.number)
+        Item({}, request.outputs, rows, request_id, request.parameters, cancelled, None, request.number)
         for request_id in members
     ]
-    for tensor in task.inputs:
+    for tensor in request.inputs:
         name = tensor.name
         arrays: Iterable[Array]
         if tensor.datatype == "BYTES":  # each by itself, so that one's lengths cannot reach into another's data
@@ -192,7 +203,7 @@ def _joined_answers(wanted: Sequence[str], answers: Sequence[Any]) -> list[Tenso
     return tensors if wanted or all(isinstance(answer, dict) for answer in answers) else None
 
 
-def _map_inputs(tasks: list[InstanceRequest], fds: list[int]) -> Sequence[int]:
+def _map_inputs(requests: list[InstanceRequest], fds: list[int]) -> Sequence[int]:
     """Give a list that each descriptor's index joins once nothing reads its memory."""
     released: list[int] = []
 
@@ -201,6 +212,6 @@ def _map_inputs(tasks: list[InstanceRequest], fds: list[int]) -> Sequence[int]:
             released.append(index)
 
     segments = [Segment.received(fd, partial(on_end, index)) for index, fd in enumerate(fds)]
-    for task in tasks:
-        resolve_references(task.inputs, segments)
+    for request in requests:
+        resolve_references(request.inputs, segments)
     return released

@@ -72,7 +72,7 @@ class Load(_Frame):
 
 
 class Execute(_Frame):
-    tasks: list[InstanceRequest]
+    requests: list[InstanceRequest]
 
 
 class Cancel(_Frame):
@@ -80,7 +80,7 @@ class Cancel(_Frame):
 
 
 class Credit(_Frame):
-    """For a task's responses, or from an instance for those of a call that it has made. See inferbus.flow."""
+    """For a request's responses, or from an instance for those of a call that it has made. See inferbus.flow."""
 
     number: int
     taken: int
@@ -138,8 +138,8 @@ class Results(_Frame):
     compute: Compute = NO_COMPUTE
     failure: Failure | None = None  # of the batch as a whole
     released: tuple[int, ...] = ()  # the inputs' descriptors that the model has let go of
-    rescheduled: tuple[int, ...] = ()  # the tasks that are to run again, by their index
-    parameters: dict[int, Parameters] | None = None  # of the responses that have any, by their task's number
+    rescheduled: tuple[int, ...] = ()  # the requests that are to run again, by their index
+    parameters: dict[int, Parameters] | None = None  # of the responses that have any, by their request's number
     apart: dict[int, list[list[Tensor] | Failure]] | None = None  # of the bundles whose answers are not alike
 
 
@@ -214,7 +214,7 @@ Frame = (
     | Question
 )
 
-task_numbers = itertools.count()
+request_numbers = itertools.count()
 _decode = msgspec.msgpack.Decoder(Frame).decode
 
 

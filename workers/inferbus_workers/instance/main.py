@@ -63,7 +63,7 @@ def run_model(channels: list[WorkerChannel], pool: Pool, alone: bool) -> None:
     if alone:
         gc.freeze()  # the model's objects live as long as this process
     first, *others = (BatchRunner(backend, spec, config, pool, channel) for channel in channels)
-    threads = [threading.Thread(target=_serve, args=(executor,), daemon=True) for executor in others]
+    threads = [threading.Thread(target=_serve, args=(runner,), daemon=True) for runner in others]
     for thread in threads:
         thread.start()
     _serve(first)
@@ -76,7 +76,7 @@ def run_model(channels: list[WorkerChannel], pool: Pool, alone: bool) -> None:
 def fatal_unless_left() -> Iterator[None]:
     try:
         yield
-    except ConnectionError:  # the worker has closed the line, and waits for nothing on it
+    except ConnectionError:  # the worker has closed the channel, and waits for nothing on it
         pass
     except BaseException as error:  # a thread that ended quietly would leave its requests waiting
         log_exception(error)
@@ -112,13 +112,13 @@ def _load(spec: ModelSpec, channel: WorkerChannel) -> tuple[Backend, Config]:
     return backend, config
 
 
-def _serve(executor: BatchRunner) -> None:
+def _serve(runner: BatchRunner) -> None:
     with fatal_unless_left():
         while True:
-            frame, fds = executor.channel.next_order()
+            frame, fds = runner.channel.next_order()
             if not isinstance(frame, Execute):
                 return
-            executor.run(frame.tasks, fds)
+            runner.run(frame.requests, fds)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What a Python model asks of the server, carried over its instance's line."""
+"""What a Python model asks of the server, carried over its instance's channel."""
 
 import weakref
 from collections.abc import Callable

@@ -10,22 +10,22 @@ from inferbus_workers.instance.worker_channel import WorkerChannel
 
 
 def main() -> None:
-    (door_fd,) = follow_worker()
-    door, channels = socket.socket(fileno=door_fd), []
+    (control_fd,) = follow_worker()
+    control, channels = socket.socket(fileno=control_fd), []
     while True:
-        more, fds, _, _ = socket.recv_fds(door, 1, 2, socket.MSG_CMSG_CLOEXEC)
+        more, fds, _, _ = socket.recv_fds(control, 1, 2, socket.MSG_CMSG_CLOEXEC)
         if not more:
             return
         channels.append(WorkerChannel(*fds))
         if more != b"+":
-            threading.Thread(target=_host, args=(channels,), daemon=True).start()
+            threading.Thread(target=_run_model, args=(channels,), daemon=True).start()
             channels = []
 
 
-def _host(channels: list[WorkerChannel]) -> None:
+def _run_model(channels: list[WorkerChannel]) -> None:
     with fatal_unless_left():
         run_model(channels, Pool(), alone=False)
-    gc.collect()  # the worker takes closed lines to mean that the model's memory is free
+    gc.collect()  # the worker takes closed channels to mean that the model's memory is free
     for channel in channels:
         channel.close()
 

@@ -28,20 +28,22 @@ _sender = _Sender()
 
 
 class ResponseStream:
-    def __init__(self, model: str, channel: WorkerChannel, encode: Encode, task: InstanceRequest, paced: bool) -> None:
+    def __init__(
+        self, model: str, channel: WorkerChannel, encode: Encode, request: InstanceRequest, paced: bool
+    ) -> None:
         self.closed = False
         self._model = model
         self._channel = channel
         self._encode = encode
-        self._number = task.number
-        self._task = InstanceRequest(
-            task.number, [], task.outputs, task.rows, task.id, task.parameters
+        self._number = request.number
+        self._request = InstanceRequest(
+            request.number, [], request.outputs, request.rows, request.id, request.parameters
         )  # without its memory
         self._batch_thread = threading.get_ident()
         self._sent = 0
         self._comes_again = False
         self._paced = paced
-        channel.credits[task.number] = 0
+        channel.credits[request.number] = 0
 
     def send(self, answer: Arrays | InferError | None, final: bool) -> None:
         if answer is not None and not self.closed and self._is_ahead(flow.WINDOW) and not self._wait_for_reader():
@@ -51,7 +53,7 @@ class ResponseStream:
         if self.closed:
             return
         lent: list[Segment] = []
-        result = None if answer is None else self._encode(self._task, answer, lent)
+        result = None if answer is None else self._encode(self._request, answer, lent)
         self._sent += flow.cost_of(result if isinstance(result, list) else ())
         self._note_sender()
         self.closed = final

@@ -1,4 +1,4 @@
-"""An instance's end of its line to the worker.
+"""An instance's end of its channel to the worker.
 
 Any of a model's threads may wait on it. Whichever comes first reads for all, so a batch needs no hop between threads.
 """
@@ -24,7 +24,7 @@ _ABANDONED = Failure(Code.CANCELLED, "the call was cancelled")
 
 class WorkerChannel:
     def __init__(self, frames_fd: int, fds_fd: int) -> None:
-        self.credits: dict[int, int] = {}  # of each task that may outlive its batch
+        self.credits: dict[int, int] = {}  # of each request that may outlive its batch
         self.crowded = False
         self._frames = socket.socket(fileno=frames_fd)
         self._fds = socket.socket(fileno=fds_fd)
@@ -41,7 +41,7 @@ class WorkerChannel:
         self._lent: dict[int, Segment] = {}  # outputs that the worker has yet to release
         self._next_lease = 0
         self._lock = threading.Lock()
-        self._turn = threading.Condition(self._lock)
+        self._read_ended = threading.Condition(self._lock)
         self._others_wait = 0
         self._reading = self._closed = False
         self._sending = threading.RLock()  # the garbage collector may end a stream while it is held
@@ -100,7 +100,7 @@ class WorkerChannel:
                     return False
                 if self._reading:
                     self._others_wait += 1
-                    self._turn.wait(timeout_s)
+                    self._read_ended.wait(timeout_s)
                     self._others_wait -= 1
                     continue
                 self._reading = True
@@ -112,7 +112,7 @@ class WorkerChannel:
                     self._lock.acquire()
                     self._reading = False
                     if self._others_wait:
-                        self._turn.notify_all()
+                        self._read_ended.notify_all()
                 if readable:
                     self._digest(count)
         return True
@@ -128,7 +128,7 @@ class WorkerChannel:
             if type(frame) is frames.Execute:
                 if self.cancelled:
                     self.cancelled &= set(self.credits)
-                self.crowded = len(frame.tasks) > 1
+                self.crowded = len(frame.requests) > 1
                 self._orders.append((frame, fds))
             elif isinstance(frame, frames.Cancel):
                 self.cancelled.add(frame.number)

@@ -14,7 +14,7 @@ from inferbus.protocol.tensors import Tensor, has_handles
 from inferbus.system.errors import Code, InferError, invalid, quoted
 from inferbus_workers.executor.instance_handle import InstanceHandle
 from inferbus_workers.executor.instance_pool import InstancePool
-from inferbus_workers.instance.frames import Failure, InstanceRequest, Respond, Results, task_numbers
+from inferbus_workers.instance.frames import Failure, InstanceRequest, Respond, Results, request_numbers
 from inferbus_workers.repository import samples
 from inferbus_workers.scheduling.batcher import BatchPolicy
 from inferbus_workers.scheduling.running import InstanceScheduler, PendingRequest
@@ -44,13 +44,13 @@ class SequenceScheduler(InstanceScheduler):
     def __init__(
         self,
         number: int,
-        instances: InstancePool,
+        pool: InstancePool,
         labels: dict[str, list[str]],
         statistics: Statistics,
         bus: Bus,
         folder: Path,
     ) -> None:
-        super().__init__(number, instances, labels, statistics, bus)
+        super().__init__(number, pool, labels, statistics, bus)
         batching = self.config.sequence_batching
         self._model = quoted(self.config.name)
         self._iterative: bool = batching.iterative_sequence
@@ -60,12 +60,12 @@ class SequenceScheduler(InstanceScheduler):
         self._slots = Slots[PendingRequest](self._policy)
         self._open: dict[object, _Open] = {}
         self._waiting = 0
-        instances.on_lost = self._lose_instance
+        pool.on_lost = self._lose_instance
 
     @property
     def window(self) -> int:
         """In sequences, so that a worker with free slots takes the next."""
-        return self._instances.count * self._policy.slots
+        return self._pool.count * self._policy.slots
 
     @property
     def waiting(self) -> int:
@@ -78,45 +78,45 @@ class SequenceScheduler(InstanceScheduler):
     def has_sequence(self, sequence_id: object) -> bool:
         return sequence_id in self._open
 
-    def _admit(self, job: PendingRequest) -> None:
+    def _admit(self, pending: PendingRequest) -> None:
         try:
-            sequence = self._sequence_for(job)
+            sequence = self._sequence_for(pending)
         except InferError as error:
-            self._fail(job, error, "REJECTED" if error.code is Code.UNAVAILABLE else "OTHER")
+            self._fail(pending, error, "REJECTED" if error.code is Code.UNAVAILABLE else "OTHER")
             return
         if not self._iterative:  # there the request itself stands for its sequence
-            job.delivery.leave_window()
-        job.delivery.on_cancel = partial(self._cancel, sequence, job)
-        sequence.takes_more = not _flag(job, "sequence_end")
-        sequence.waiting.append(job)
+            pending.delivery.leave_window()
+        pending.delivery.on_cancel = partial(self._cancel, sequence, pending)
+        sequence.takes_more = not _flag(pending, "sequence_end")
+        sequence.waiting.append(pending)
         self._waiting += 1
         if sequence.expiry is not None:
             sequence.expiry.cancel()
-        if has_handles(job.task.inputs):
-            self._fetch_inputs(job, partial(self._fetched, sequence, job, job.shapes))
-            job.shapes = None
+        if has_handles(pending.payload.inputs):
+            self._fetch_inputs(pending, partial(self._fetched, sequence, pending, pending.shapes))
+            pending.shapes = None
         self._dispatch_at(0)
 
-    def _sequence_for(self, job: PendingRequest) -> _Open:
-        parameters: Parameters = dict(job.task.parameters or {})
-        sequence_id = asked_id = sequence_of(job.delivery.request)
+    def _sequence_for(self, pending: PendingRequest) -> _Open:
+        parameters: Parameters = dict(pending.payload.parameters or {})
+        sequence_id = asked_id = sequence_of(pending.delivery.request)
         if sequence_id is None and self._iterative:
-            sequence_id = 2**31 - 1 - job.task.number % 2**30  # far from the numbers that callers choose
+            sequence_id = 2**31 - 1 - pending.payload.number % 2**30  # far from the numbers that callers choose
             parameters |= {"sequence_id": sequence_id, "sequence_start": True}
         if sequence_id is None:
             raise invalid(f"model {self._model} runs sequences, so a request needs a sequence_id other than 0")
         self._inputs.check_id(sequence_id)
-        job.task.parameters = parameters
-        if job.rows != 1:
+        pending.payload.parameters = parameters
+        if pending.rows != 1:
             raise invalid(
-                f"the request has a batch of {job.rows}; model {self._model} takes sequences one row at a time"
+                f"the request has a batch of {pending.rows}; model {self._model} takes sequences one row at a time"
             )
         if self._waiting >= MAX_QUEUED:
             raise queue_full(self.config.name)
         sequence = self._open.get(sequence_id)
         if sequence is not None and sequence.tenant != parameters.get(TENANT):
             raise invalid(f"sequence_id {quoted(sequence_id)} cannot be used with model {self._model} now; use another")
-        if not _flag(job, "sequence_start") and not (sequence and sequence.takes_more):
+        if not _flag(pending, "sequence_start") and not (sequence and sequence.takes_more):
             raise invalid(
                 f"sequence {quoted(sequence_id)} of model {self._model} is not open: it has ended, was idle for "
                 f"{self._idle_s:g} s, or was lost; its first request must set the START flag, sequence_start"
@@ -125,28 +125,28 @@ class SequenceScheduler(InstanceScheduler):
             fitted_id = self._inputs.fitted_id(sequence_id, (each.fitted_id for each in self._open.values()))
             sequence = self._open[sequence_id] = _Open(sequence_id, fitted_id=fitted_id, tenant=parameters.get(TENANT))
             if asked_id is not None:
-                sequence.give_up_claim = job.delivery.claim_sequence(partial(self._lose_link, sequence))
+                sequence.give_up_claim = pending.delivery.claim_sequence(partial(self._lose_link, sequence))
             self._slots.add(sequence)
         return sequence
 
-    def _fetched(self, sequence: _Open, job: PendingRequest, shapes: object, error: InferError | None) -> None:
-        if job not in sequence.waiting:
+    def _fetched(self, sequence: _Open, pending: PendingRequest, shapes: object, error: InferError | None) -> None:
+        if pending not in sequence.waiting:
             return
         if error is not None:
             self._close(sequence, error)
-        job.shapes = shapes
+        pending.shapes = shapes
         self._dispatch()
 
-    def _cancel(self, sequence: _Open, job: PendingRequest) -> None:
+    def _cancel(self, sequence: _Open, pending: PendingRequest) -> None:
         # To leave out one request, or the calls that the model makes for it, would give wrong answers for the rest.
-        if job in sequence.waiting or (job is sequence.running and self.calls_models and not self.runs_once):
+        if pending in sequence.waiting or (pending is sequence.running and self.calls_models and not self.runs_once):
             problem = f"sequence {quoted(sequence.id)} was ended, because one of its requests was cancelled"
             self._close(sequence, InferError(Code.CANCELLED, f"{problem}; start it again"))
-        self._tell_cancelled(job)
+        self._tell_cancelled(pending)
 
-    def _lose_instance(self, lane: InstanceHandle, reason: str) -> None:
-        for seated in self._slots.on(lane):
-            self._close(self._open[seated.id], InferError(Code.UNAVAILABLE, f"{reason}; start the sequence again"))
+    def _lose_instance(self, instance: InstanceHandle, reason: str) -> None:
+        for assigned in self._slots.on(instance):
+            self._close(self._open[assigned.id], InferError(Code.UNAVAILABLE, f"{reason}; start the sequence again"))
 
     def _lose_link(self, sequence: _Open) -> None:
         problem = f"the worker that had sequence {quoted(sequence.id)} was cut off from NATS"
@@ -171,107 +171,116 @@ class SequenceScheduler(InstanceScheduler):
 
     def _dispatch(self) -> None:
         self.statistics.on_change()
-        self._slots.seat_backlog(self._instances.lanes)
+        self._slots.assign_backlog(self._pool.instances)
         now_ns, dues = time.monotonic_ns(), []
-        for lane in list(self._instances.idle):
-            for seated in self._slots.on(lane) if self._inputs.initial_state else ():
-                self._add_state(self._open[seated.id])
-            chosen, due_ns = self._slots.next_batch(lane, now_ns)
+        for instance in list(self._pool.idle):
+            for assigned in self._slots.on(instance) if self._inputs.initial_state else ():
+                self._add_state(self._open[assigned.id])
+            chosen, due_ns = self._slots.next_batch(instance, now_ns)
             if due_ns is not None:
                 dues.append(due_ns)
-            elif chosen and self._instances.reserve(lane):
-                self._start(lane, [self._open[seated.id] if seated else None for seated in chosen], now_ns)
+            elif chosen and self._pool.reserve(instance):
+                self._start(instance, [self._open[assigned.id] if assigned else None for assigned in chosen], now_ns)
         self._dispatch_at(min(dues, default=None))
 
     def _add_state(self, sequence: _Open) -> None:
         """States may differ in shape, and then cannot share a batch."""
-        if sequence.waiting and (job := sequence.waiting[0]).shapes is not None:
-            if _flag(job, "sequence_start"):
+        if sequence.waiting and (pending := sequence.waiting[0]).shapes is not None:
+            if _flag(pending, "sequence_start"):
                 sequence.state = dict(self._inputs.initial_state)
-            inputs = *job.task.inputs, *sequence.state.values()
-            job.shapes = job.only_with, frozenset((tensor.name, tensor.shape) for tensor in inputs)
+            inputs = *pending.payload.inputs, *sequence.state.values()
+            pending.shapes = pending.only_with, frozenset((tensor.name, tensor.shape) for tensor in inputs)
 
-    def _start(self, lane: InstanceHandle, places: list[_Open | None], now_ns: int) -> None:
+    def _start(self, instance: InstanceHandle, places: list[_Open | None], now_ns: int) -> None:
         running = {index: (each, each.waiting.popleft()) for index, each in enumerate(places) if each is not None}
         self._waiting -= len(running)
-        for sequence, job in running.values():
-            sequence.running = job
-        sequence, job = next(iter(running.values()))
-        template = [*job.task.inputs, *sequence.state.values()]
-        tasks = [self._task(*running[i]) if i in running else self._filler(template) for i in range(len(places))]
-        self._run(lane, [job for _, job in running.values()], tasks, partial(self._finished, lane, running, now_ns))
+        for sequence, pending in running.values():
+            sequence.running = pending
+        sequence, pending = next(iter(running.values()))
+        template = [*pending.payload.inputs, *sequence.state.values()]
+        requests = [
+            self._with_controls(*running[i]) if i in running else self._filler(template) for i in range(len(places))
+        ]
+        self._run(
+            instance,
+            [pending for _, pending in running.values()],
+            requests,
+            partial(self._finished, instance, running, now_ns),
+        )
 
-    def _task(self, sequence: _Open, job: PendingRequest) -> InstanceRequest:
-        task, state = job.task, sequence.state
-        controls = self._inputs.controls(sequence.fitted_id, _flag(job, "sequence_start"), _flag(job, "sequence_end"))
-        outputs = (*task.outputs, *sorted(state.keys() - task.outputs))
+    def _with_controls(self, sequence: _Open, pending: PendingRequest) -> InstanceRequest:
+        request, state = pending.payload, sequence.state
+        controls = self._inputs.controls(
+            sequence.fitted_id, _flag(pending, "sequence_start"), _flag(pending, "sequence_end")
+        )
+        outputs = (*request.outputs, *sorted(state.keys() - request.outputs))
         return InstanceRequest(
-            task.number, [*task.inputs, *controls, *state.values()], outputs, 1, task.id, task.parameters
+            request.number, [*request.inputs, *controls, *state.values()], outputs, 1, request.id, request.parameters
         )
 
     def _filler(self, template: list[Tensor]) -> InstanceRequest:
         blanks = [samples.zeros(tensor.name, tensor.datatype, tensor.shape) for tensor in template]
         return InstanceRequest(
-            next(task_numbers), [*blanks, *self._inputs.controls(None, False, False)], (), 1, "", None
+            next(request_numbers), [*blanks, *self._inputs.controls(None, False, False)], (), 1, "", None
         )
 
     def _finished(
         self,
-        lane: InstanceHandle,
+        instance: InstanceHandle,
         running: dict[int, tuple[_Open, PendingRequest]],
         started_ns: int,
         outcome: Results,
         crashed: bool,
     ) -> None:
-        batch = [job for _, job in running.values()]
-        self._came_back(lane, batch, crashed)
+        batch = [pending for _, pending in running.values()]
+        self._came_back(instance, batch, crashed)
         done = {}
-        for index, (sequence, job) in running.items():
+        for index, (sequence, pending) in running.items():
             result = outcome.failure or outcome.results[index]
             if not isinstance(result, Failure):
-                result = _take_state(sequence.state, result, job.task.outputs)
-            if index in outcome.rescheduled and not job.ended:
-                self._reschedule(sequence, job)
+                result = _take_state(sequence.state, result, pending.payload.outputs)
+            if index in outcome.rescheduled and not pending.ended:
+                self._reschedule(sequence, pending)
             else:
-                done[job] = result
-                sequence.awaits_state = self.decoupled and bool(sequence.state) and not job.ended
+                done[pending] = result
+                sequence.awaits_state = self.decoupled and bool(sequence.state) and not pending.ended
                 if not sequence.awaits_state:
-                    self._move_on(sequence, job)
+                    self._move_on(sequence, pending)
         if self.decoupled:
             self._executed_streams(batch, outcome)
         elif outcome.failure is not None:  # no rerun: the model's state may have changed
-            for job in batch:
-                self._fail_in_model(job, outcome.failure.as_error())
+            for pending in batch:
+                self._fail_in_model(pending, outcome.failure.as_error())
         else:
             self._answer(list(done), list(done.values()), started_ns, outcome)
         self._dispatch()
 
-    def _respond(self, job: PendingRequest, frame: Respond) -> None:
-        sequence = self._open.get((job.task.parameters or {}).get("sequence_id"))
-        if sequence is not None and sequence.running is not job:
+    def _respond(self, pending: PendingRequest, frame: Respond) -> None:
+        sequence = self._open.get((pending.payload.parameters or {}).get("sequence_id"))
+        if sequence is not None and sequence.running is not pending:
             sequence = None
         if self._inputs.initial_state and isinstance(frame.result, list):
-            frame.result = _take_state(sequence.state if sequence else {}, frame.result, job.task.outputs)
-        super()._respond(job, frame)
+            frame.result = _take_state(sequence.state if sequence else {}, frame.result, pending.payload.outputs)
+        super()._respond(pending, frame)
         if frame.final and sequence is not None and sequence.awaits_state:
-            self._move_on(sequence, job)
+            self._move_on(sequence, pending)
             self._dispatch_at(0)
 
-    def _reschedule(self, sequence: _Open, job: PendingRequest) -> None:
-        if job.delivery.cancelled or self._open.get(sequence.id) is not sequence:
+    def _reschedule(self, sequence: _Open, pending: PendingRequest) -> None:
+        if pending.delivery.cancelled or self._open.get(sequence.id) is not sequence:
             self._close(sequence)
-            self._fail(job, CANCELLED)
+            self._fail(pending, CANCELLED)
             return
-        job.task.parameters = (job.task.parameters or {}) | {"sequence_start": False}
+        pending.payload.parameters = (pending.payload.parameters or {}) | {"sequence_start": False}
         sequence.running = None
-        sequence.waiting.appendleft(job)
+        sequence.waiting.appendleft(pending)
         self._waiting += 1
 
-    def _move_on(self, sequence: _Open, job: PendingRequest) -> None:
+    def _move_on(self, sequence: _Open, pending: PendingRequest) -> None:
         sequence.running, sequence.awaits_state = None, False
         if sequence.waiting or self._open.get(sequence.id) is not sequence:
             return
-        if self._iterative or _flag(job, "sequence_end"):
+        if self._iterative or _flag(pending, "sequence_end"):
             self._close(sequence)
         else:
             self._start_idling(sequence)
@@ -287,8 +296,8 @@ class SequenceScheduler(InstanceScheduler):
             self._close(sequence)
 
 
-def _flag(job: PendingRequest, name: str) -> bool:
-    return bool(job.task.parameters and job.task.parameters.get(name))
+def _flag(pending: PendingRequest, name: str) -> bool:
+    return bool(pending.payload.parameters and pending.payload.parameters.get(name))
 
 
 def _take_state(state: State, outputs: list[Tensor], wanted: tuple[str, ...]) -> list[Tensor]:

@@ -34,7 +34,7 @@ class SlotPolicy:
 class Slots(Generic[T]):
     def __init__(self, policy: SlotPolicy) -> None:
         self._policy = policy
-        self._seated: dict[Hashable, dict[int, Sequence[T]]] = {}  # by instance and slot
+        self._by_instance: dict[Hashable, dict[int, Sequence[T]]] = {}  # by instance and slot
         self._backlog: deque[Sequence[T]] = deque()
 
     def add(self, sequence: Sequence[T]) -> None:
@@ -44,28 +44,28 @@ class Slots(Generic[T]):
         if sequence.instance is None:
             self._backlog.remove(sequence)
             return
-        seats = self._seated[sequence.instance]
-        del seats[next(slot for slot, seated in seats.items() if seated is sequence)]
-        if not seats:
-            del self._seated[sequence.instance]
+        slots = self._by_instance[sequence.instance]
+        del slots[next(slot for slot, assigned in slots.items() if assigned is sequence)]
+        if not slots:
+            del self._by_instance[sequence.instance]
 
     def on(self, instance: Hashable) -> list[Sequence[T]]:
-        return list(self._seated.get(instance, {}).values())
+        return list(self._by_instance.get(instance, {}).values())
 
-    def seat_backlog(self, instances: Iterable[Hashable]) -> None:
+    def assign_backlog(self, instances: Iterable[Hashable]) -> None:
         """The emptiest instance fills first, from its lowest slot, which keeps batches short."""
-        taken = {instance: len(self._seated.get(instance, ())) for instance in instances} if self._backlog else {}
+        taken = {instance: len(self._by_instance.get(instance, ())) for instance in instances} if self._backlog else {}
         while self._backlog and taken and min(taken.values()) < self._policy.slots:
             instance = min(taken, key=taken.__getitem__)
-            seats, sequence = self._seated.setdefault(instance, {}), self._backlog.popleft()
-            seats[next(slot for slot in range(self._policy.slots) if slot not in seats)] = sequence
+            slots, sequence = self._by_instance.setdefault(instance, {}), self._backlog.popleft()
+            slots[next(slot for slot in range(self._policy.slots) if slot not in slots)] = sequence
             sequence.instance = instance
             taken[instance] += 1
 
     def next_batch(self, instance: Hashable, now_ns: int) -> tuple[list[Sequence[T] | None], int | None]:
         """Give whose first waiting requests should run, or else when to ask again. None is an empty place."""
-        seats = self._seated.get(instance, {})
-        ready = {slot: each for slot, each in seats.items() if each.can_run}
+        slots = self._by_instance.get(instance, {})
+        ready = {slot: each for slot, each in slots.items() if each.can_run}
         if not ready:
             return [], None
         oldest_first = sorted(ready.values(), key=lambda sequence: sequence.waiting[0].arrived_ns)

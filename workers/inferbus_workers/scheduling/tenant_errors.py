@@ -37,24 +37,29 @@ class ErrorScreen:
         self._call_later = call_later
         self._failed_with = weakref.WeakValueDictionary[str, Tenants]()  # by text, while any such error is held
 
-    def watch(self, tasks: Sequence[InstanceRequest], done: OnDone) -> tuple[OnDone, Tenants | None]:
+    def watch(self, requests: Sequence[InstanceRequest], done: OnDone) -> tuple[OnDone, Tenants | None]:
         """Give what takes a batch's results and, if it has several tenants, a set for those whose streams fail."""
-        # A task that wants no outputs only fills a sequence's slot.
-        tenants = {index: tenant_in(task.parameters) for index, task in enumerate(tasks) if task.outputs}
+        # A request that wants no outputs only fills a sequence's slot.
+        tenants = {index: tenant_in(request.parameters) for index, request in enumerate(requests) if request.outputs}
         if len(set(tenants.values())) <= 1:
             return done, None
-        return partial(self._screen_results, tasks, tenants, done), set()
+        return partial(self._screen_results, requests, tenants, done), set()
 
-    def watch_stream(self, task: InstanceRequest, failed_in_batch: Tenants | None, respond: OnRespond) -> OnRespond:
-        return partial(self._screen_response, tenant_in(task.parameters), failed_in_batch, deque[_Held](), respond)
+    def watch_stream(self, request: InstanceRequest, failed_in_batch: Tenants | None, respond: OnRespond) -> OnRespond:
+        return partial(self._screen_response, tenant_in(request.parameters), failed_in_batch, deque[_Held](), respond)
 
     def _screen_results(
-        self, tasks: Sequence[InstanceRequest], tenants: dict[int, str], done: OnDone, outcome: Results, crashed: bool
+        self,
+        requests: Sequence[InstanceRequest],
+        tenants: dict[int, str],
+        done: OnDone,
+        outcome: Results,
+        crashed: bool,
     ) -> None:
         if failure := _by_model(outcome.failure):
             outcome.failure = self._withheld(failure)
         elif outcome.failure is None:
-            failures = {index: found for index in tenants if (found := _failure_of(index, tasks[index], outcome))}
+            failures = {index: found for index in tenants if (found := _failure_of(index, requests[index], outcome))}
             if len({tenants[index] for index in failures}) > 1:  # as when a model catches an exception itself
                 for index, failure in failures.items():
                     outcome.results[index] = self._withheld(failure)
@@ -96,6 +101,6 @@ def _by_model(result: object) -> Failure | None:
     return result if isinstance(result, Failure) and result.scope is not Scope.SERVER else None
 
 
-def _failure_of(index: int, task: InstanceRequest, outcome: Results) -> Failure | None:
-    members = outcome.apart.get(task.number, ()) if outcome.apart else ()
+def _failure_of(index: int, request: InstanceRequest, outcome: Results) -> Failure | None:
+    members = outcome.apart.get(request.number, ()) if outcome.apart else ()
     return next(filter(None, map(_by_model, (outcome.results[index], *members))), None)
