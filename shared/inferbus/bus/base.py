@@ -57,6 +57,30 @@ class Delivery:
             on_cancel()
 
 
+class Relay(Delivery):
+    """Stands in for another delivery, to see its replies on the way out."""
+
+    __slots__ = ("_on_reply", "_original")
+
+    def __init__(self, original: Delivery, on_reply: Callable[[Reply], None]) -> None:
+        self.request, self.cancelled, self.on_cancel, self.on_credit = original.request, original.cancelled, None, None
+        self.queued_ns = original.queued_ns
+        self._original = original
+        self._on_reply = on_reply
+        original.on_cancel, original.on_credit = self.mark_cancelled, self.pass_credit
+
+    def leave_window(self) -> None:
+        self._original.leave_window()
+
+    def claim_sequence(self, on_lost: Callable[[], None]) -> Callable[[], None]:
+        return self._original.claim_sequence(on_lost)
+
+    def respond(self, reply: Reply) -> None:
+        if reply.final:
+            self.on_cancel = self.on_credit = None
+        self._on_reply(reply)
+
+
 class Holdings:
     """How much one consumer has in hand."""
 

@@ -11,7 +11,7 @@ from functools import partial
 
 import msgspec
 
-from inferbus.bus.base import Delivery
+from inferbus.bus.base import Delivery, Relay
 from inferbus.bus.local import LocalDelivery
 from inferbus.protocol.messages import Reply, Request, sequence_of
 from inferbus.registry.rollouts import Rollout
@@ -22,7 +22,6 @@ from inferbus_workers.fleet.guard import Guard
 from inferbus_workers.fleet.lazy_version import LazyVersion
 from inferbus_workers.scheduling.version import ServedVersion
 from inferbus_workers.telemetry.drift.disagreement import Comparer, Pair
-from inferbus_workers.telemetry.relay import Relay
 
 log = logging.getLogger(__name__)
 

@@ -4,11 +4,12 @@ import abc
 import hashlib
 import secrets
 import time
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from inferbus.bus.base import Delivery
+from inferbus.bus.base import Delivery, Relay
 from inferbus.config.as_json import config_to_json
 from inferbus.description import DESCRIBE, Description, Port, Sample
 from inferbus.protocol import counters
@@ -25,7 +26,6 @@ from inferbus_workers.repository.ensemble_graph import steps_of
 from inferbus_workers.repository.signature import Accepted, Signature
 from inferbus_workers.scheduling.background import read_background_policy
 from inferbus_workers.telemetry.drift.monitor import DriftMonitor
-from inferbus_workers.telemetry.relay import Relay, ReplyOrder
 from inferbus_workers.telemetry.statistics import Statistics
 from inferbus_workers.telemetry.tracing.tracer import Tracer
 
@@ -225,3 +225,23 @@ class ServedVersion(abc.ABC):
         if reply.error is None and identity == self.identity:  # or a step has changed meanwhile
             spawn(cache.keep(key, list(reply.outputs), reply.parameters))
         delivery.respond(reply)
+
+
+class ReplyOrder:
+    """Holds replies back until those of every earlier request have gone."""
+
+    def __init__(self) -> None:
+        self._places: deque[tuple[Delivery, deque[Reply]]] = deque()
+
+    def admit(self, delivery: Delivery) -> Delivery:
+        replies = deque[Reply]()
+        self._places.append((delivery, replies))
+        return Relay(delivery, partial(self._hold, replies))
+
+    def _hold(self, replies: deque[Reply], reply: Reply) -> None:
+        replies.append(reply)
+        while self._places and self._places[0][1]:
+            delivery, ready = self._places[0]
+            if (first := ready.popleft()).final:
+                self._places.popleft()
+            delivery.respond(first)

@@ -12,13 +12,12 @@ from functools import partial
 
 import msgspec
 
-from inferbus.bus.base import Delivery
+from inferbus.bus.base import Delivery, Relay
 from inferbus.protocol.messages import TRACEPARENT, Reply, Request
 from inferbus.protocol.traces import MAX_ID_CHARS, MAX_VISITS, Purpose, Trace, Visit
 from inferbus.tracing.exporter import Exporter
 from inferbus.tracing.settings import TraceSettings
 from inferbus_workers.instance.frames import InstanceRequest
-from inferbus_workers.telemetry.relay import Relay
 from inferbus_workers.telemetry.tracing import tensors
 
 OnReply = Callable[[Reply], None]
