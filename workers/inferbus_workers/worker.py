@@ -16,7 +16,6 @@ from inferbus.tracing.settings import TraceOptions, TraceSettings
 from inferbus.transfer.pool import Pool
 from inferbus_workers.cache.stores import Store
 from inferbus_workers.devices.inventory import DeviceOptions, Devices
-from inferbus_workers.devices.monitor import GpuMonitor
 from inferbus_workers.executor.rate_limiter import RateLimiter
 from inferbus_workers.executor.services import Services
 from inferbus_workers.executor.worker_context import WorkerContext
@@ -36,6 +35,7 @@ from inferbus_workers.scheduling.version import ServedVersion
 from inferbus_workers.sources.merged import SourceOptions, Sources
 from inferbus_workers.sources.snapshots import Snapshots
 from inferbus_workers.telemetry.custom_metrics import CustomMetrics
+from inferbus_workers.telemetry.gpu_monitor import GpuMonitor
 from inferbus_workers.telemetry.tracing.tracer import Tracer
 
 log = logging.getLogger(__name__)
