@@ -12,8 +12,8 @@ from inferbus.bus.base import Delivery
 from inferbus.protocol.messages import Reply
 from inferbus.protocol.tensors import Tensor
 from inferbus.system.errors import InferError
-from inferbus_workers.ensemble.passes import EnsembleBranch
-from inferbus_workers.ensemble.run import EnsembleRequest, Wiring
+from inferbus_workers.ensemble.branch import EnsembleBranch
+from inferbus_workers.ensemble.request import EnsembleRequest, Wiring
 from inferbus_workers.instance import bundles
 from inferbus_workers.repository.ensemble_graph import Step
 from inferbus_workers.repository.signature import Accepted

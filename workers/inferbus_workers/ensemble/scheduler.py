@@ -9,10 +9,10 @@ from inferbus.caller import Caller
 from inferbus.protocol.protos import Message
 from inferbus.system.errors import Code, InferError, LoadError, quoted
 from inferbus_workers.ensemble import convoy
-from inferbus_workers.ensemble.depot import Depot
+from inferbus_workers.ensemble.branch import EnsembleBranch
+from inferbus_workers.ensemble.grouping import Depot
 from inferbus_workers.ensemble.part import StepModel
-from inferbus_workers.ensemble.passes import EnsembleBranch
-from inferbus_workers.ensemble.run import EnsembleRequest, Wiring
+from inferbus_workers.ensemble.request import EnsembleRequest, Wiring
 from inferbus_workers.repository.ensemble_graph import Graph, Step, steps_of
 from inferbus_workers.repository.signature import Accepted
 from inferbus_workers.scheduling.version import ServedVersion

@@ -4,7 +4,7 @@ from unittest.mock import Mock
 import pytest
 
 from inferbus.protocol.messages import Request
-from inferbus_workers.ensemble import depot
+from inferbus_workers.ensemble import grouping
 from inferbus_workers.repository.signature import Accepted
 
 ONE_ROW, OTHER_SHAPE, THREE_ROWS = Accepted((), 1, "a"), Accepted((), 1, "b"), Accepted((), 3, "a")
@@ -15,9 +15,9 @@ class Yard:
 
     def __init__(self, monkeypatch):
         self.now_ns, self.worked_ns, self.left, self.ends, self.loop = 10**9, 0, [], [], Mock()
-        monkeypatch.setattr(depot, "asyncio", SimpleNamespace(get_running_loop=lambda: self.loop))
-        monkeypatch.setattr(depot, "time", SimpleNamespace(thread_time_ns=lambda: self.worked_ns))
-        self.depot = depot.Depot(lambda: 4, self.depart)
+        monkeypatch.setattr(grouping, "asyncio", SimpleNamespace(get_running_loop=lambda: self.loop))
+        monkeypatch.setattr(grouping, "time", SimpleNamespace(thread_time_ns=lambda: self.worked_ns))
+        self.depot = grouping.Depot(lambda: 4, self.depart)
 
     def depart(self, accepted, members, on_end):
         self.left.append("".join(delivery.request.id for delivery, _ in members))
@@ -57,7 +57,7 @@ def test_large_and_background_requests_go_by_themselves(yard):
     assert not yard.offer("b", background=True)
 
 
-@pytest.mark.parametrize(("busy_share", "delay_s"), [(0.2, 0), (0.9, depot.MAX_WAIT_S)])
+@pytest.mark.parametrize(("busy_share", "delay_s"), [(0.2, 0), (0.9, grouping.MAX_WAIT_S)])
 def test_only_a_busy_worker_waits_for_the_convoy_ahead(yard, busy_share, delay_s):
     yard.worked_ns = busy_share * yard.now_ns
     yard.offer("ab")

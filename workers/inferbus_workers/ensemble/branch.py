@@ -11,7 +11,7 @@ from inferbus.protocol import flow
 from inferbus.protocol.messages import Compute, Reply
 from inferbus.protocol.tensors import ALWAYS_INLINE_BYTES, Tensor
 from inferbus.system.errors import Code, InferError, invalid
-from inferbus_workers.ensemble.run import EnsembleRequest
+from inferbus_workers.ensemble.request import EnsembleRequest
 from inferbus_workers.repository.ensemble_graph import Step
 
 
