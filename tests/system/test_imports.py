@@ -40,8 +40,6 @@ def test_a_process_loads_only_what_it_uses(code, unused):
 
 
 def test_the_stock_client_can_follow_our_messages_into_a_process():
-    code = (
-        "from inferbus.protocol import protos; import tritonclient.grpc as client"
+    code = "from inferbus.protocol import protos; import tritonclient.grpc as client"
     code += "; client.InferInput('X', [1], 'FP32')"
-    )
     assert run(f"{code}; print(client.service_pb2 is protos.service_pb2)") == "True\n"
