@@ -8,7 +8,8 @@ from contextlib import ExitStack
 import pytest
 from redis import Redis as RedisClient
 
-from inferbus.registry.keys_required import STREAM
+from inferbus.bus.nats.key_mark import NatsKeyMark
+from inferbus.bus.nats_users import KEYS_STREAM
 from inferbus.system.errors import SetupError
 from inferbus.system.tasks import poll_until
 from inferbus.transfer.pool import Pool
@@ -18,7 +19,6 @@ from inferbus_cli.main import main
 from inferbus_cli.settings.server import GatewaySettings
 from inferbus_gateway.access.identity import ANYONE
 from inferbus_gateway.access.key_file import read_book
-from inferbus_gateway.access.key_mark import KeyMark
 from inferbus_gateway.access.keyring import Keyring
 from kit.keys import add_key, bearer
 from kit.processes import INFERBUS, PATIENCE_S, Nats, Process, Redis, eventually, free_port, inferbus, is_listening
@@ -126,7 +126,7 @@ def test_a_cluster_that_has_had_keys_stays_closed_until_its_operator_opens_it(tm
             with gateway() as opened:
                 assert (status(opened), status(closed), status(closed, secret)) == (200, 401, 401)
                 keys("create", "again", at)  # which leaves it to the gateways to tell NATS
-                eventually(lambda: status(opened) == 401 and any(tmp_path.glob(f"jetstream/*/streams/{STREAM}")))
+                eventually(lambda: status(opened) == 401 and any(tmp_path.glob(f"jetstream/*/streams/{KEYS_STREAM}")))
                 assert status(opened, secret) == 401
         client.flushall()
         nats.stop()
@@ -147,7 +147,7 @@ async def test_an_open_gateway_that_has_lost_redis_learns_of_a_first_key_from_na
         await poll_until(lambda: tenancy.keyring.is_known, PATIENCE_S)
         assert tenancy.keyring.identify(None) is ANYONE
         redis.stop()
-        await KeyMark(bus.link).set()
+        await NatsKeyMark(bus.link).set()
         await poll_until(lambda: tenancy.keyring.is_closed, PATIENCE_S)
         assert tenancy.keyring.is_closed
 

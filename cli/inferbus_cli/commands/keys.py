@@ -14,7 +14,8 @@ from typing import Any
 
 import pydantic
 
-from inferbus.registry import audit, keys_required
+from inferbus.bus.nats.key_mark import NatsKeyMark
+from inferbus.registry import audit, orders
 from inferbus.registry.redis import RedisRegistry
 from inferbus.system.errors import InferError, SetupError, quoted
 from inferbus_cli.launch.connect import add_broker_flags, connected_bus, connected_registry, redis_url
@@ -22,7 +23,6 @@ from inferbus_cli.settings.flags import add_actions
 from inferbus_cli.tables import table_of
 from inferbus_gateway.access import key_file
 from inferbus_gateway.access.identity import Role
-from inferbus_gateway.access.key_mark import KeyMark
 from inferbus_gateway.access.key_sources import POLL_S
 from inferbus_gateway.access.key_store import KeyStore
 from inferbus_gateway.access.records import EVERYONE, Book, Key, Quota, describe, digest_of, is_name, new_secret
@@ -114,7 +114,7 @@ async def _mark(flags: argparse.Namespace) -> None:
     if flags.nats or not flags.redis:  # beside --redis, INFERBUS_NATS may be another cluster's
         with contextlib.suppress(SetupError, InferError):
             async with connected_bus(flags) as bus:
-                await KeyMark(bus.link).set()
+                await NatsKeyMark(bus.link).set()
 
 
 async def _open(flags: argparse.Namespace) -> None:
@@ -129,12 +129,12 @@ async def _open(flags: argparse.Namespace) -> None:
         # Running gateways make each of these again from the one before it, until they have seen that one go.
         await store.forget_keys()
         await asyncio.sleep(_SPREAD_S)
-        await registry.put_order(keys_required.ORDER, None)
+        await registry.put_order(orders.KEYS_REQUIRED, None)
         await asyncio.sleep(_SPREAD_S)
-        await (mark := KeyMark(bus.link)).clear()
+        await (mark := NatsKeyMark(bus.link)).clear()
         await asyncio.sleep(_SPREAD_S)
         await registry.refresh()
-        if keys_required.ORDER in registry.catalog.orders or await mark.is_set():
+        if orders.KEYS_REQUIRED in registry.catalog.orders or await mark.is_set():
             raise SetupError("a gateway has closed the cluster again; retry, and stop the gateways if it happens again")
     print("The cluster has no keys. Restart its gateways, or `inferbus up`, and they answer everyone.")
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import uvloop
 from tqdm import tqdm
 
-from inferbus.bus.nats.content import ContentStore
+from inferbus.bus.nats.content import NatsContentStore
 from inferbus.bus.nats.link import Link
 from inferbus.registry import audit
 from inferbus.registry.base import Registry
@@ -55,8 +55,8 @@ def run(flags: argparse.Namespace) -> None:
 
 
 @contextlib.asynccontextmanager
-async def _fleet(flags: argparse.Namespace) -> AsyncIterator[tuple[Registry, ContentStore, str]]:
-    content = ContentStore(Link(nats_url(flags)))
+async def _fleet(flags: argparse.Namespace) -> AsyncIterator[tuple[Registry, NatsContentStore, str]]:
+    content = NatsContentStore(Link(nats_url(flags)))
     async with connected_registry(flags) as registry:
         try:
             yield registry, content, await content.read_index(_FIRST_CONTACT_S)

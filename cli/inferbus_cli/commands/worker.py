@@ -4,12 +4,11 @@ import asyncio
 import logging
 from collections.abc import Iterator
 
-from inferbus.bus.nats.content import ContentStore
+from inferbus.bus.nats.content import NatsContentStore
 from inferbus.bus.nats.upkeep import tending_streams
-from inferbus.jobs.office import keeping_jobs
 from inferbus.transfer.pool import Pool
 from inferbus_cli.launch.build_worker import new_worker
-from inferbus_cli.launch.connect import joined
+from inferbus_cli.launch.connect import joined, serving_jobs
 from inferbus_cli.launch.health import answering_probes
 from inferbus_cli.launch.lifecycle import settle_heap, unless_stopped
 from inferbus_cli.settings.server import WorkerSettings
@@ -32,10 +31,10 @@ async def run(settings: WorkerSettings, stopping: asyncio.Event) -> None:
     async with (
         joined(settings, pool) as (bus, registry),
         tending_streams(bus, registry.claim),
-        keeping_jobs(bus, registry, settings.job_bytes_per_owner) as jobs,
+        serving_jobs(bus, registry, settings.job_bytes_per_owner) as jobs,
         answering_probes(settings.health_address, settings.health_port, why_not_ready),
     ):
-        worker = new_worker(settings, bus, registry, pool, ContentStore(bus.link))
+        worker = new_worker(settings, bus, registry, pool, NatsContentStore(bus.link))
         runner = JobRunner(bus, registry, jobs)
         try:
             if await unless_stopped(worker.start(settings.models_to_load(), settings.exit_on_error), stopping):

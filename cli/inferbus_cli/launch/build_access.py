@@ -55,10 +55,10 @@ async def following_keys(settings: Access, bus: Bus, registry: Registry) -> Asyn
         if redis is None:
             keyring.open()
         else:
-            from inferbus_gateway.access.key_mark import KeyMark  # `serve` loads no NATS client
+            from inferbus.bus.nats.key_mark import NatsKeyMark  # `serve` loads no NATS client
 
             await sources.read_redis(store := KeyStore(redis), redis)
-            mark = KeyMark(cast("NatsBus", bus).storage_link)
+            mark = NatsKeyMark(cast("NatsBus", bus).storage_link)
             following = sources.follow_redis(store, redis), sources.follow_mark(mark, store, redis), limiter.run()
             loops += map(tasks.spawn, following)
         yield Tenancy(keyring, accounts, limiter)

@@ -2,9 +2,8 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from inferbus.bus.base import Bus
+from inferbus.bus.base import Bus, ContentStore
 from inferbus.registry.base import Registry
 from inferbus.registry.labels import read_labels
 from inferbus.system.broker_urls import tls_context
@@ -29,12 +28,9 @@ from inferbus_workers.sources.cache import ModelCache
 from inferbus_workers.sources.merged import SourceOptions
 from inferbus_workers.worker import FleetOptions, Worker, WorkerOptions
 
-if TYPE_CHECKING:
-    from inferbus.bus.nats.content import ContentStore
-
 
 def new_worker(
-    settings: Models, bus: Bus, registry: Registry, pool: Pool, content: "ContentStore | None" = None
+    settings: Models, bus: Bus, registry: Registry, pool: Pool, content: ContentStore | None = None
 ) -> Worker:
     backends = read_backend_config(settings.backend_config)
     os.environ[DEFAULT_MAX_BATCH_VARIABLE] = str(backends.default_max_batch_size)

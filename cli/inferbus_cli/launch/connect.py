@@ -17,7 +17,11 @@ from redis.asyncio import ConnectionPool
 
 from inferbus.bus.nats import NatsBus
 from inferbus.bus.nats.credentials import connection_options
+from inferbus.jobs.service import JobService
+from inferbus.jobs.storage import JobStorage
+from inferbus.jobs.store import JobStore
 from inferbus.registry.backup import backing_up
+from inferbus.registry.base import Registry
 from inferbus.registry.orders import follow_log_settings
 from inferbus.registry.redis import RedisRegistry
 from inferbus.system import broker_urls
@@ -98,6 +102,15 @@ async def joined(settings: Brokers, pool: Pool) -> AsyncIterator[tuple[NatsBus, 
     finally:
         await bus.close()
         await registry.close()
+
+
+@asynccontextmanager
+async def serving_jobs(bus: NatsBus, registry: Registry | None = None, owner_bytes: int = 0) -> AsyncIterator[JobStore]:
+    store = JobStore(JobStorage(bus.storage_link), owner_bytes=owner_bytes)
+    if bus.connected:
+        await bus.storage_link.wait_until_connected()
+    async with JobService(store, bus, bus.link, bus.exporter, registry):
+        yield store
 
 
 def _checked_redis_url(url: str) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 import pydantic
 from pydantic import BaseModel
 
-from inferbus.registry import keys_required
+from inferbus.bus.nats_users import KEYS_STREAM
 from inferbus.system.errors import SetupError
 from inferbus_cli.launch.broker_configs import write_private
 from inferbus_cli.launch.nats_accounts import SERVERS_ACCOUNT
@@ -54,7 +54,7 @@ class DataDir:
         return any(self.path.glob("redis/*"))
 
     def has_had_keys(self) -> bool:
-        mark = self.path / "jetstream/jetstream" / SERVERS_ACCOUNT / "streams" / keys_required.STREAM
+        mark = self.path / "jetstream/jetstream" / SERVERS_ACCOUNT / "streams" / KEYS_STREAM
         return self.record.to_close or mark.exists()
 
     def holds_anything(self) -> bool:

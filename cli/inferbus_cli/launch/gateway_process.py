@@ -4,11 +4,10 @@ import asyncio
 import os
 
 from inferbus.bus.nats.upkeep import tending_streams
-from inferbus.jobs.office import keeping_jobs
 from inferbus.transfer.pool import Pool
 from inferbus_cli.launch.announcement import announce_when_started
 from inferbus_cli.launch.build_gateway import listening
-from inferbus_cli.launch.connect import joined
+from inferbus_cli.launch.connect import joined, serving_jobs
 from inferbus_cli.launch.health import answering_probes
 from inferbus_cli.launch.lifecycle import unless_stopped
 from inferbus_cli.settings.server import SEAT_VARIABLE, GatewaySettings
@@ -24,7 +23,7 @@ async def run(settings: GatewaySettings, stopping: asyncio.Event) -> None:
     async with (
         joined(settings, pool) as (bus, registry),
         tending_streams(bus, registry.claim),
-        keeping_jobs(bus, registry, settings.job_bytes_per_owner) as jobs,
+        serving_jobs(bus, registry, settings.job_bytes_per_owner) as jobs,
         parking(bus, registry, enabled=not settings.min_workers),
         listening(settings, bus, registry, pool, settings.min_workers, jobs, member) as gateway,
         answering_probes(settings.health_address, settings.health_port, gateway.service.why_not_ready),

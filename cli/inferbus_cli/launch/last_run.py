@@ -10,11 +10,11 @@ import logging
 import sys
 from collections.abc import Awaitable, Callable
 
+from inferbus.bus.nats.key_mark import NatsKeyMark
 from inferbus.registry import orders, scripts
 from inferbus.system.errors import InferError
 from inferbus.tracing.settings import PREFIX as TRACE_PREFIX
 from inferbus_cli.launch.connect import connected_bus, connected_registry
-from inferbus_gateway.access.key_mark import KeyMark
 
 RETRY_S = 0.1
 REPORT_EVERY = 100  # attempts
@@ -41,7 +41,7 @@ async def forget_settings() -> None:
 
 async def require_keys() -> None:
     async with connected_bus(argparse.Namespace()) as bus:
-        await KeyMark(bus.link).set()
+        await NatsKeyMark(bus.link).set()
 
 
 async def _until_done(step: Callable[[], Awaitable[None]]) -> None:

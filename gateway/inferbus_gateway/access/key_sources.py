@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from inferbus.registry.keys_required import ORDER
+from inferbus.registry.orders import KEYS_REQUIRED
 from inferbus.system.errors import InferError, SetupError
 from inferbus_gateway.access.key_file import read_book
 from inferbus_gateway.access.key_store import KeyStore
@@ -19,8 +19,8 @@ from inferbus_gateway.access.keyring import Keyring
 from inferbus_gateway.access.records import Book, Quota
 
 if TYPE_CHECKING:  # `serve` loads no client of NATS or Redis
+    from inferbus.bus.base import KeyMark
     from inferbus.registry.redis import RedisRegistry
-    from inferbus_gateway.access.key_mark import KeyMark
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ class KeySources:
                 log.error("%s; using the last keys that could be read", error)
 
     async def follow_redis(self, store: KeyStore, registry: "RedisRegistry") -> None:
-        registry.on_change.append(lambda: self._close() if ORDER in registry.catalog.orders else None)
+        registry.on_change.append(lambda: self._close() if KEYS_REQUIRED in registry.catalog.orders else None)
         while True:
             await asyncio.sleep(POLL_S)
             await self.read_redis(store, registry)
@@ -88,7 +88,7 @@ class KeySources:
         set_at, read_at, reported = -math.inf, -math.inf, False
         while True:
             try:
-                if store.has_had_keys or ORDER in registry.catalog.orders:
+                if store.has_had_keys or KEYS_REQUIRED in registry.catalog.orders:
                     if time.monotonic() > set_at + MARK_EVERY_S:
                         await mark.set()
                         set_at = time.monotonic()
@@ -99,7 +99,7 @@ class KeySources:
                         read_at = time.monotonic()
                 reported = False
             except InferError as error:
-                if mark.link.connected and not reported:  # or else the link says so
+                if mark.connected and not reported:  # or else the link says so
                     log.warning("%s; trying again", error)
                     reported = True
             is_starting = not self._keyring.is_known and self._redis_is_read and not reported
@@ -123,11 +123,11 @@ class KeySources:
                 self._apply()
         if not registry.is_read:
             await registry.refresh()
-        if ORDER in registry.catalog.orders:
+        if KEYS_REQUIRED in registry.catalog.orders:
             self._close()
             self._owes_order = False
         elif store.has_had_keys or self._owes_order:
-            await registry.put_order(ORDER, "true")
+            await registry.put_order(KEYS_REQUIRED, "true")
 
     def _close(self) -> None:
         if not self._keyring.is_closed:

@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, Protocol
 
 from inferbus.protocol.messages import Reply, Request
@@ -10,6 +10,7 @@ from inferbus.protocol.tensors import Tensor
 from inferbus.system.errors import Code, InferError, quoted
 
 MAX_QUEUED = 65536  # unanswered requests for one model
+PIECE_BYTES = 4 * 2**20  # of a model's file in a `ContentStore`
 
 OnReply = Callable[[Reply], None]
 
@@ -26,7 +27,7 @@ class Delivery:
     cancelled: bool
     on_cancel: Callable[[], object] | None
     queued_ns: int  # its wait for a worker. Only for statistics, since it may come from two hosts' clocks
-    on_credit: Callable[[int], object] | None  # see inferbus.flow
+    on_credit: Callable[[int], object] | None  # see inferbus.protocol.flow
 
     def respond(self, reply: Reply) -> None:
         raise NotImplementedError
@@ -141,6 +142,9 @@ class Bus(Protocol):
     async def consume(self, model: str, window: int, on_delivery: Callable[[Delivery], None]) -> Consumer:
         """Take a model's requests in order, holding about `window` at a time, and as many background ones."""
 
+    def consumes(self, model: str) -> bool:
+        """Whether this process takes the model's requests, and is not draining."""
+
     async def fetch(self, tensors: Sequence[Tensor], tenant: str | None = None) -> list[Tensor]:
         """Give the same tensors with their handles replaced by readable data, in memory that is `tenant`'s."""
 
@@ -151,6 +155,38 @@ class Bus(Protocol):
         """Of the live and the background queue together."""
 
     async def close(self) -> None: ...
+
+
+class ContentStore(Protocol):
+    """Where a cluster keeps models' files, in pieces that are named by their SHA-256. Failures are `InferError`s."""
+
+    async def put(self, data: bytes) -> str:
+        """Gives the digest. Only one process may be putting or collecting."""
+
+    async def has(self, digest: str) -> bool: ...
+
+    async def get(self, digest: str) -> bytes: ...
+
+    async def read_index(self) -> str:
+        """The one object that is not named by its content. Empty if there is none."""
+
+    async def write_index(self, text: str) -> None: ...
+
+    async def keep_only(self, digests: Collection[str]) -> None:
+        """Also clears what broken uploads have left."""
+
+    async def close(self) -> None: ...
+
+
+class KeyMark(Protocol):
+    """Remembers that a cluster has had keys, even if its registry is wiped. Failures are `InferError`s."""
+
+    @property
+    def connected(self) -> bool: ...
+
+    async def is_set(self) -> bool: ...
+
+    async def set(self) -> None: ...
 
 
 def unknown_model(model: str) -> InferError:

@@ -53,6 +53,9 @@ class MemoryBus:
         queues = (each.setdefault(model, _Queue()) for each in (self._queues, self._background))
         return _Consumers(*(_Consumer(queue, window, on_delivery) for queue in queues))
 
+    def consumes(self, model: str) -> bool:
+        return model in self._queues and bool(self._queues[model].consumers)
+
     async def fetch(self, tensors: Sequence[Tensor], tenant: str | None = None) -> list[Tensor]:
         return list(tensors)
 

@@ -8,6 +8,8 @@ SERVERS = (GATEWAY, WORKER, OPERATOR)  # an operator may run either of the other
 FROM = "inferbus.from."
 CROSSING_REPLY = "_R_."  # begins the reply addresses that NATS makes between accounts; no client can give one
 ROOM_PROBE = "inferbus_room_v1"  # a stream that is made and deleted to learn how much memory NATS has
+# That this empty stream exists says that the cluster has had keys. Only the operator's user can delete it.
+KEYS_STREAM = "inferbus_keys_required_v1"
 
 Permissions = dict[str, dict[str, list[str]]]
 

@@ -16,7 +16,6 @@ from inferbus.bus.nats_users import tenant_of
 from inferbus.jobs import questions, records, subjects
 from inferbus.jobs.records import Job
 from inferbus.jobs.rows import pack_row, unpack_answer
-from inferbus.jobs.storage import request
 from inferbus.mapping.rows import RowResult
 from inferbus.protocol import wire
 from inferbus.protocol.segments import Handle
@@ -117,7 +116,7 @@ class Producer:
             raise invalid(f"the question about the job cannot be sent: {problem}") from None
         while True:
             try:
-                packed = await request(link, subjects.desk(self._owner, action), question, timeout_s)
+                packed = await link.request_while_connected(subjects.question(self._owner, action), question, timeout_s)
                 response = wire.unpack(packed, questions.Response)
                 if response.error is None:
                     return wire.unpack(response.fields, kind)
@@ -125,7 +124,7 @@ class Producer:
             except nats.errors.NoRespondersError:
                 error = InferError(Code.UNAVAILABLE, "no gateway or worker is there to take jobs; start one")
             except LINK_ERRORS as lost:
-                problem_text = f"no answer came on {subjects.desk(self._owner, action)} ({lost})"
+                problem_text = f"no answer came on {subjects.question(self._owner, action)} ({lost})"
                 error = InferError(Code.UNAVAILABLE, f"{problem_text}; check NATS, and that this user may ask there")
                 timeout_s *= 1.5 if isinstance(lost, TimeoutError) else 1  # the answer may be a large one
             if error.code not in _PASSING or time.monotonic() > give_up_at:

@@ -24,7 +24,7 @@ _UNUSED_S = 600  # after which NATS removes a consumer
 
 
 class Waiting(NamedTuple):
-    model: str  # as `subjects.tenant_of` reads it: a name too long for a subject is known by its hash
+    model: str  # as `queued_name` gives it
     owner: str
     job_id: str
     rows: int
@@ -39,14 +39,29 @@ class Claim(NamedTuple):
     stored_ns: int  # tells its message from any other for the same part
     ack_subject: str
     generation: int
+    link: Link
 
     def duplicates(self, held: "Claim") -> bool:
         """Whether this is a second message for the part, rather than the held one offered again."""
         return self.generation == held.generation and self.stored_ns != held.stored_ns
 
+    def ack(self) -> None:
+        self.tell(self.link, jetstream.ACK)
+
+    def give_back(self) -> None:
+        self.tell(self.link, GIVE_BACK)
+
+    def show_progress(self) -> None:
+        self.tell(self.link, jetstream.IN_PROGRESS)
+
     def tell(self, link: Link, verdict: bytes) -> None:
         if self.generation == link.generation:  # otherwise it is offered again anyway
             link.post(self.ack_subject, verdict)
+
+
+def queued_name(model: str) -> str:
+    """A name too long for a subject is known by its hash."""
+    return subjects.tenant_of(model_token(model))
 
 
 async def enqueue(storage: JobStorage, owner: str, record: Record, first: int, rows: int) -> None:
@@ -122,4 +137,4 @@ class Taker:
             log.warning("dropped a message from the queue of jobs: %s", error)
             link.post(message.reply, jetstream.ACK)
             return None
-        return Claim(job_id, first, *jetstream.read_ack_subject(message.reply), message.reply, generation)
+        return Claim(job_id, first, *jetstream.read_ack_subject(message.reply), message.reply, generation, link)

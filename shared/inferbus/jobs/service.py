@@ -1,4 +1,4 @@
-"""Answers producers' questions about jobs. Every gateway and worker has a desk, and NATS gives a question to one.
+"""Answers producers' questions about jobs. Every gateway and worker does, and NATS gives each question to one.
 
 Producers thus need no access to JetStream, which could not keep them to their own jobs.
 """
@@ -9,11 +9,15 @@ from collections import Counter
 from msgspec import Raw
 from nats.aio.msg import Msg
 
-from inferbus.bus.nats import NatsBus, producers
+from inferbus.bus.base import Bus
+from inferbus.bus.nats import producers
+from inferbus.bus.nats.exporter import TensorExporter
+from inferbus.bus.nats.link import Link
 from inferbus.bus.nats.subjects import is_private
 from inferbus.jobs import questions, subjects
 from inferbus.jobs.records import MAX_ROW_BYTES, Order
 from inferbus.jobs.store import JobStore
+from inferbus.jobs.sweeper import keep_sweeping
 from inferbus.protocol import wire
 from inferbus.protocol.segments import Handle
 from inferbus.protocol.traces import Trace
@@ -28,21 +32,30 @@ MAX_QUESTIONS = 32  # of one owner, at a time
 MAX_OWNERS = 256  # likewise
 LOAN_S = 60
 
-_SUBJECT = subjects.desk("*", "*")
+_SUBJECT = subjects.question("*", "*")
+_GROUP = "desks"  # the same in every release, or a fleet of two would answer each question twice
 
 
 class JobService:
-    def __init__(self, bus: NatsBus, store: JobStore, registry: Registry | None) -> None:
+    """While it is entered, it answers questions and takes its turn at sweeping."""
+
+    def __init__(
+        self, store: JobStore, bus: Bus, link: Link, exporter: TensorExporter, registry: Registry | None
+    ) -> None:
+        self._link = link
+        self._exporter = exporter
         self._registry = registry
         self._bus = bus
         self._store = store
         self._asking = Counter[str]()
 
-    async def start(self) -> None:
-        await producers.answer_all(self._bus.link, _SUBJECT, self._receive, group="desks")
+    async def __aenter__(self) -> None:
+        await producers.answer_all(self._link, _SUBJECT, self._receive, group=_GROUP)
+        self._sweeper = tasks.spawn(keep_sweeping(self._store))
 
-    async def stop(self) -> None:
-        await producers.stop_answering(self._bus.link, _SUBJECT)
+    async def __aexit__(self, *_: object) -> None:
+        await tasks.end_loops(self._sweeper)
+        await producers.stop_answering(self._link, _SUBJECT)
         await tasks.poll_until(lambda: not self._asking, 1)  # a producer asks again
 
     def _receive(self, message: Msg) -> None:
@@ -76,7 +89,7 @@ class JobService:
     def _send(self, message: Msg, outcome: object) -> None:
         failure = wire.Failure(outcome.code, outcome.message) if isinstance(outcome, InferError) else None
         response = questions.Response(wire.VERSION, failure, Raw(wire.pack(None if failure else outcome)))
-        self._bus.link.post(message.reply, wire.pack(response))
+        self._link.post(message.reply, wire.pack(response))
 
     async def _answer(self, owner: str, action: str, fields: Raw) -> object:
         match action:
@@ -109,7 +122,7 @@ class JobService:
 
     async def _results(self, owner: str, asked: questions.Read) -> questions.Results:
         job, answers = await self._store.results(owner, asked.id, asked.start)
-        if sum(map(len, answers)) <= self._bus.link.max_message_bytes // 2:
+        if sum(map(len, answers)) <= self._link.max_message_bytes // 2:
             return questions.Results(job, list(answers))
-        lent, loan = self._bus.exporter.lend_large(questions.as_tensors(answers), LOAN_S)
+        lent, loan = self._exporter.lend_large(questions.as_tensors(answers), LOAN_S)
         return questions.Results(job, [tensor.data for tensor in lent], loan.key if loan else None)

@@ -1,14 +1,11 @@
 """JetStream's files as a store of values, each changed only by whoever has seen the one before."""
 
-import asyncio
 import contextlib
 import secrets
-import time
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import msgspec
-import nats.errors
 from msgspec import Struct
 
 from inferbus.bus.nats.link import LINK_ERRORS, Link
@@ -22,7 +19,6 @@ TIMEOUT_S = 5
 PIECE_BYTES = 512 * 1024
 NEW = 0  # the revision of what does not exist
 
-_CHECK_LINK_S = 0.2
 _REPLICAS = 3
 _MISSING = (10014, 10037, 10059)  # a consumer, a message, a stream
 _CONFLICTS = (10071, 10164)
@@ -144,26 +140,10 @@ class JobStorage:
 
     async def _ask(self, subject: str, payload: bytes, headers: dict[str, str] | None = None) -> Any:
         try:
-            return msgspec.json.decode(await request(self.link, subject, payload, TIMEOUT_S, headers))
+            return msgspec.json.decode(await self.link.request_while_connected(subject, payload, TIMEOUT_S, headers))
         except LINK_ERRORS as error:
             problem = f"JetStream, which keeps jobs, does not answer ({str(error) or 'timeout'})"
             raise InferError(Code.UNAVAILABLE, f"{problem}; check nats-server, then retry") from None
-
-
-async def request(
-    link: Link, subject: str, payload: bytes, timeout_s: float, headers: dict[str, str] | None = None
-) -> bytes:
-    """As `Link.request`, but it does not wait out its time for an answer that went with the connection."""
-    generation, give_up_at = link.generation, time.monotonic() + timeout_s
-    asking = asyncio.ensure_future(link.request(subject, payload, timeout_s, headers))
-    try:
-        while link.generation == generation and time.monotonic() < give_up_at and not asking.done():
-            await asyncio.wait([asking], timeout=_CHECK_LINK_S)
-        if asking.done() and not asking.cancelled():
-            return asking.result()
-        raise nats.errors.TimeoutError if link.generation == generation else nats.errors.ConnectionClosedError
-    finally:
-        asking.cancel()
 
 
 def unpack_stored(stored: bytes, kind: type[T]) -> T:

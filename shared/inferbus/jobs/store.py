@@ -32,6 +32,11 @@ class JobStore:
         self.clock = clock
         self.quota = Quota(owner_bytes, self._bytes_of, lambda: self.clock())
 
+    async def watch(self, on_notice: Callable[[bytes], None], on_connect: Callable[[], None]) -> None:
+        """A notice is the id of a cancelled job, or empty for new work. Some may be lost before `on_connect`."""
+        await self.storage.link.subscribe(subjects.NOTICES, lambda notice: on_notice(notice.data))
+        self.storage.link.on_connect.append(on_connect)
+
     async def open(self, owner: str, key: str, order: Order, keep_s: float, trace: Trace | None = None) -> Record:
         """The job that has this key, made now if there is none."""
         new = records.new_record(owner, key, order, keep_s, self.clock())

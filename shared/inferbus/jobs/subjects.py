@@ -3,10 +3,9 @@
 import re
 from urllib.parse import unquote
 
-from inferbus.bus.nats.subjects import model_token
+from inferbus.bus.nats.subjects import STORE, model_token
 
-DESK = "inferbus.v1.jobs"  # all that a producer uses
-STORE = "inferbus.v1.jobstore"  # for gateways and workers alone
+SERVICE = "inferbus.v1.jobs"  # all that a producer uses
 NOTICES = f"{STORE}.notice"  # empty when there is new work, or the id of a job that was cancelled
 SWEEP = f"{STORE}.record.sweep"
 
@@ -29,8 +28,8 @@ def is_owner(word: str) -> bool:
     return _OWNER.fullmatch(word) is not None
 
 
-def desk(owner: str, action: str) -> str:
-    return f"{DESK}.{owner}.{action}"
+def question(owner: str, action: str) -> str:
+    return f"{SERVICE}.{owner}.{action}"
 
 
 def everything_in(stream: str) -> str:

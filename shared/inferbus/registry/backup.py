@@ -16,8 +16,7 @@ from typing import Any
 import msgspec
 
 from inferbus.bus.nats.link import LINK_ERRORS, Link
-from inferbus.jobs.storage import request
-from inferbus.jobs.subjects import STORE
+from inferbus.bus.nats.subjects import STORE
 from inferbus.registry import orders, rollouts
 from inferbus.registry.base import tell_all
 from inferbus.registry.redis import POLL_S, RedisRegistry
@@ -34,7 +33,7 @@ LOOK_EVERY_S = 0.25
 REDIS_FIRST_S = 0.5
 RETRY_S = 5  # after a write has failed
 
-_SUBJECT = f"{STORE}.orders"  # where gateways and workers may publish, and nobody else
+_SUBJECT = f"{STORE}.orders"
 _CONFIG = {"name": STREAM, "subjects": [f"{_SUBJECT}.*"], "storage": "file", "max_msgs_per_subject": 1}
 _MISSING = (10037, 10059)  # a message, the stream
 _CONFLICTS = (10071, 10164)
@@ -182,7 +181,7 @@ class _Backup:
     ) -> Any:
         """None for one of the `expected` errors."""
         try:
-            answer = msgspec.json.decode(await request(self._link, subject, payload, TIMEOUT_S, headers))
+            answer = msgspec.json.decode(await self._link.request_while_connected(subject, payload, TIMEOUT_S, headers))
         except LINK_ERRORS as error:
             answer = {"error": {"description": str(error) or "it does not answer"}}
         if (problem := answer.get("error")) and problem.get("err_code") not in expected:

@@ -1,8 +1,8 @@
 """What a registry promises. tests/shared/registry/test_registry.py holds both implementations to it."""
 
 import logging
-from collections.abc import Callable, Iterable
-from typing import Protocol
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
 
 from inferbus.registry.catalog import Catalog
 from inferbus.registry.records import Counts, WorkerRecord
@@ -69,6 +69,13 @@ class Registry(Protocol):
         """Take or keep a role that only one process may have."""
 
     async def close(self) -> None: ...
+
+
+class ScriptRunner(Protocol):
+    """For records that a cluster's processes keep beside the registry's, under their own `keys`."""
+
+    async def run(self, script: str, *arguments: str | bytes | int, keys: Sequence[str]) -> Any:
+        """Run Lua atomically. Raises `InferError`."""
 
 
 def tell_all(listeners: Iterable[Callable[[], None]]) -> None:

@@ -16,6 +16,7 @@ from inferbus.system.errors import Code, InferError, invalid, quoted
 from inferbus.transfer.packing import pack_in_steps
 
 LOG = "log"
+KEYS_REQUIRED = "keys-required"  # closes every gateway; workers put it back after a wipe, as any order
 MODEL_PREFIX = "model:"
 PUSHED, PUSH_TRIAL = "pushed", "pushed-trial"
 MAX_CONFIG_CHARS = 2**20

@@ -135,7 +135,6 @@ class RedisRegistry:
         await self._redis.close()
 
     async def run(self, script: str, *arguments: str | bytes | int, keys: Sequence[str] = scripts.KEYS) -> Any:
-        """Run Lua. Others keep records of their own beside the registry's, under their own `keys`."""
         return await self._redis.ask("EVAL", script, len(keys), *keys, *arguments)
 
     async def _keep_following(self) -> None:

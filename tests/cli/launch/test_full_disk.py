@@ -11,11 +11,11 @@ import pytest
 from inferbus.bus.nats import NatsBus
 from inferbus.caller import Caller
 from inferbus.jobs import storage, subjects
-from inferbus.jobs.office import keeping_jobs
 from inferbus.protocol.messages import Reply, Request
 from inferbus.system.errors import InferError
 from inferbus.transfer.pool import Pool
 from inferbus_cli.launch import nats_store
+from inferbus_cli.launch.connect import serving_jobs
 from inferbus_cli.launch.local_brokers import prepare_brokers
 from inferbus_cli.launch.supervisor import Supervisor
 from inferbus_cli.settings.server import UpSettings
@@ -43,7 +43,7 @@ async def test_requests_go_on_what_is_stored_stays_readable_and_writes_resume_wi
         await (bus := NatsBus(nats.url, Pool())).connect()
         stack.push_async_callback(bus.close)
         await bus.consume("m", 1, lambda delivery: delivery.respond(Reply([], 1)))
-        jobs = (await stack.enter_async_context(keeping_jobs(bus))).storage
+        jobs = (await stack.enter_async_context(serving_jobs(bus))).storage
         assert jobs.link is not bus.link
         await jobs.ensure_streams()
         revision = await jobs.put(SUBJECT, "kept", None)

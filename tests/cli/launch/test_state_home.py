@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import pydantic
 import pytest
 
-from inferbus.registry.keys_required import STREAM
+from inferbus.bus.nats_users import KEYS_STREAM
 from inferbus.system.errors import SetupError
 from inferbus_cli.launch.local_brokers import with_ports_chosen
 from inferbus_cli.launch.state_home import kept_state
@@ -28,7 +28,7 @@ def running(repositories="a", port=8000, **settings):
 def ran(*arguments, keys=False, **settings):
     with running(*arguments, **settings) as data:
         if keys:
-            (data.path / "jetstream/jetstream/inferbus/streams" / STREAM).mkdir(parents=True)
+            (data.path / "jetstream/jetstream/inferbus/streams" / KEYS_STREAM).mkdir(parents=True)
         return data
 
 

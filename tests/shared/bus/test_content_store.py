@@ -4,7 +4,8 @@ import os
 import nats as nats_client
 import pytest
 
-from inferbus.bus.nats.content import PIECE_BYTES, ContentStore
+from inferbus.bus.base import PIECE_BYTES
+from inferbus.bus.nats.content import NatsContentStore
 from inferbus.bus.nats.link import Link
 from inferbus.system.errors import InferError
 from kit.processes import Nats
@@ -12,7 +13,7 @@ from kit.processes import Nats
 
 @pytest.fixture
 async def content(nats):
-    yield (store := ContentStore(Link(nats.url)))
+    yield (store := NatsContentStore(Link(nats.url)))
     await store.close()
 
 

@@ -7,7 +7,7 @@ import json
 import pytest
 
 from inferbus.bus.nats import NatsBus, jetstream, subjects, upkeep
-from inferbus.bus.nats.content import ContentStore
+from inferbus.bus.nats.content import NatsContentStore
 from inferbus.bus.nats.upkeep import Upkeep, tending_streams
 from inferbus.bus.nats_users import ROOM_PROBE
 from inferbus.caller import Caller
@@ -185,7 +185,7 @@ async def test_what_was_made_while_a_server_was_down_regains_its_replicas_and_ke
 
     with node(0), node(1):
         async with connected(ports[0]) as bus, contextlib.AsyncExitStack() as stack:
-            stack.push_async_callback((content := ContentStore(bus.link)).close)
+            stack.push_async_callback((content := NatsContentStore(bus.link)).close)
             consumer = await bus.consume("m", 0, lambda delivery: delivery.respond(ANSWER))
             await until(jobs_have_streams)
             digest, waiting = await content.put(b"weights"), ask(Caller(bus), "m")

@@ -9,14 +9,13 @@ from hypothesis import strategies as st
 
 from inferbus.bus.nats import NatsBus
 from inferbus.jobs import queue, records, subjects
-from inferbus.jobs.office import keeping_jobs
 from inferbus.jobs.records import Order
 from inferbus.jobs.rows import pack_row, unpack_row
-from inferbus.jobs.storage import request
 from inferbus.jobs.sweeper import sweep
 from inferbus.protocol.pins import Pin
 from inferbus.system.errors import Code, InferError
 from inferbus.transfer.pool import Pool
+from inferbus_cli.launch.connect import serving_jobs
 from inferbus_workers.jobs.claimed_part import ClaimedPart
 from inferbus_workers.jobs.consumer import JobConsumer
 from kit.jobs import ROWS, answer, code_of, hands_of, submit, values_of
@@ -26,7 +25,7 @@ from kit.jobs import ROWS, answer, code_of, hands_of, submit, values_of
 async def store(nats):
     await (bus := NatsBus(nats.url, Pool())).connect()
     await bus.link.wait_until_connected()
-    async with keeping_jobs(bus) as store:
+    async with serving_jobs(bus) as store:
         store.now, store.clock = 0, lambda: store.now
         yield store
     await bus.close()
@@ -135,7 +134,7 @@ async def test_streams_are_not_made_with_one_copy_because_nats_was_slow_to_make_
     async def lose_the_request(subject, payload, *rest, request=store.storage.link.request):
         if b"num_replicas" in payload:
             raise TimeoutError
-        return await request(subject, payload, *rest)
+        return await subject.request_while_connected(payload, *rest)
 
     monkeypatch.setattr(store.storage.link, "request", lose_the_request)
     assert await code_of(submit(store)) is Code.UNAVAILABLE
@@ -159,7 +158,7 @@ async def test_jobs_are_listed_in_pages_up_to_their_limit(store, monkeypatch):
 async def test_a_bad_question_is_answered_with_an_error(store, action, question):
     packed = question if isinstance(question, bytes) else msgspec.msgpack.encode(question)
     await store.storage.link.flush()
-    response = await request(store.storage.link, subjects.desk("a", action), packed, 30)
+    response = await store.storage.link.request_while_connected(subjects.question("a", action), packed, 30)
     assert msgspec.msgpack.decode(response)[1][0] == Code.INVALID_ARGUMENT
 
 

@@ -5,7 +5,7 @@ import logging
 import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 
-from inferbus.bus.nats.content import ContentStore
+from inferbus.bus.base import ContentStore
 from inferbus.registry.base import Registry
 from inferbus.registry.fleet_records import FleetRecord
 from inferbus.system import tasks

@@ -18,7 +18,7 @@ from inferbus_workers.sources.cache import ModelCache
 from inferbus_workers.sources.folder import FolderSource
 
 if TYPE_CHECKING:
-    from inferbus.bus.nats.content import ContentStore
+    from inferbus.bus.base import ContentStore
     from inferbus_workers.sources.fleet import Fleet
 
 log = logging.getLogger(__name__)

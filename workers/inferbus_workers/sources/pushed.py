@@ -12,7 +12,7 @@ from typing import Literal
 import pydantic
 from pydantic import BaseModel, field_validator
 
-from inferbus.bus.nats.content import ContentStore
+from inferbus.bus.base import ContentStore
 from inferbus.registry import orders
 from inferbus.registry.base import Registry
 from inferbus.system.errors import Code, InferError, LoadError, quoted

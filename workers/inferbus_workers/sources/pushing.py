@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
-from inferbus.bus.nats.content import ContentStore
+from inferbus.bus.base import ContentStore
 from inferbus.registry import orders
 from inferbus.registry.base import Registry
 from inferbus.registry.records import WorkerRecord

@@ -6,7 +6,7 @@ import logging
 import secrets
 from collections.abc import AsyncIterator, Callable, Collection, Mapping
 
-from inferbus.bus.nats.content import ContentStore
+from inferbus.bus.base import ContentStore
 from inferbus.registry.base import Registry
 from inferbus.registry.fleet_records import Answer, Ask, FleetRecord, Share, Taken
 from inferbus.registry.records import WorkerRecord

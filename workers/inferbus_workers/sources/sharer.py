@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 
-from inferbus.bus.nats.content import ContentStore
+from inferbus.bus.base import ContentStore
 from inferbus.registry import orders
 from inferbus.registry.base import LEASE_S, Registry
 from inferbus.registry.fleet_records import Answer, Ask, FleetRecord, Share

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, MutableMapping
 from pathlib import Path
 
-from inferbus.bus.nats.content import PIECE_BYTES, ContentStore
+from inferbus.bus.base import PIECE_BYTES, ContentStore
 from inferbus.system import tasks
 from inferbus.system.errors import LoadError
 from inferbus_workers.sources.cache import FILES_AT_ONCE

@@ -21,14 +21,13 @@ from inferbus.system.errors import Code, InferError
 
 T = TypeVar("T")
 
-PIECE_BYTES = 4 * 2**20
 PATIENCE_S = 30  # for NATS to come back
 
 _INDEX = "pushed"
 _TEMPORARY = (None, 10008, 10039, 10058, 10059)  # JetStream, a leader or the bucket is not there yet, or just now is
 
 
-class ContentStore:
+class NatsContentStore:
     """It has a connection of its own, so that no request waits behind weights. Failures are `InferError`s."""
 
     def __init__(self, link: Link) -> None:
@@ -39,7 +38,6 @@ class ContentStore:
         self._sending = weakref.WeakValueDictionary[str, asyncio.Lock]()
 
     async def put(self, data: bytes) -> str:
-        """Only one process may be putting or collecting."""
         digest = await asyncio.to_thread(digest_of, data)
 
         async def put(objects: Objects) -> None:
@@ -63,7 +61,6 @@ class ContentStore:
         return data
 
     async def read_index(self, patience_s: float = PATIENCE_S) -> str:
-        """The one object that is not named by its content. Empty if there is none."""
         for _ in range(2):  # it may have been replaced and collected while it was read
             stored = await self._insist(lambda objects: objects.get(_INDEX), patience_s)
             if stored and digest_of(stored[1]) == stored[0]:
@@ -75,7 +72,6 @@ class ContentStore:
         await self._insist(lambda objects: objects.put(_INDEX, digest_of(data), data))
 
     async def keep_only(self, digests: Collection[str]) -> None:
-        """Also clears what broken uploads have left."""
         kept = {subject for digest in digests for subject in subjects_of(digest, digest)}
         kept.update(subjects_of(_INDEX, digest_of((await self.read_index()).encode())))
         await self._purge(set(await self._insist(Objects.subjects)) - kept)

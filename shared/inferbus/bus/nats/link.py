@@ -132,6 +132,21 @@ class Link:
                 raise NotAllowedError(f"NATS does not let the user {self.user!r} publish on {subject}") from None
             raise
 
+    async def request_while_connected(
+        self, subject: str, payload: bytes, timeout_s: float, headers: dict[str, str] | None = None
+    ) -> bytes:
+        """As `request`, but it does not wait out its time for an answer that went with the connection."""
+        generation, give_up_at = self.generation, time.monotonic() + timeout_s
+        asking = asyncio.ensure_future(self.request(subject, payload, timeout_s, headers))
+        try:
+            while self.generation == generation and time.monotonic() < give_up_at and not asking.done():
+                await asyncio.wait([asking], timeout=RETRY_S)
+            if asking.done() and not asking.cancelled():
+                return asking.result()
+            raise nats.errors.TimeoutError if self.generation == generation else nats.errors.ConnectionClosedError
+        finally:
+            asking.cancel()
+
     async def subscribe(self, subject: str, handler: Handler, group: str = "") -> None:
         """Of all who subscribe with one `group`, only one gets each message."""
         if group:

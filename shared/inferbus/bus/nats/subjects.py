@@ -7,6 +7,7 @@ import secrets
 from inferbus.bus.nats_users import CROSSING_REPLY
 
 _PREFIX = "inferbus.v1"
+STORE = f"{_PREFIX}.jobstore"  # of jobs and orders on disk; only gateways and workers may publish under it
 _MAX_TOKEN_CHARS = 200  # stream names end at 255
 
 

@@ -2,18 +2,22 @@
 
 from inferbus.bus.nats import jetstream
 from inferbus.bus.nats.link import Link
-from inferbus.registry.keys_required import STREAM
+from inferbus.bus.nats_users import KEYS_STREAM
 from inferbus.system.errors import Code, InferError
 
 _NO_STREAM = 10059
-_CONFIG = {"name": STREAM, "storage": "file", "max_msgs": 1}
+_CONFIG = {"name": KEYS_STREAM, "storage": "file", "max_msgs": 1}
 
 
-class KeyMark:
+class NatsKeyMark:
     """A call that JetStream does not clearly answer raises `InferError`."""
 
     def __init__(self, link: Link) -> None:
-        self.link = link
+        self._link = link
+
+    @property
+    def connected(self) -> bool:
+        return self._link.connected
 
     async def is_set(self) -> bool:
         return await self._ask("INFO")
@@ -31,7 +35,7 @@ class KeyMark:
     async def _ask(self, action: str, body: object = None) -> bool:
         """False if there is no such stream."""
         try:
-            answer = await jetstream.ask(self.link, f"STREAM.{action}.{STREAM}", body)
+            answer = await jetstream.ask(self._link, f"STREAM.{action}.{KEYS_STREAM}", body)
             if answer.get("error", {}).get("err_code") == _NO_STREAM:
                 return False
             jetstream.checked(answer)
