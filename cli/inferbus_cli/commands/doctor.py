@@ -19,7 +19,7 @@ from inferbus.system.sizes import shown_size
 from inferbus_cli.launch.local_brokers import find_program
 from inferbus_cli.tables import as_table, table_of
 from inferbus_workers.devices import nvml
-from inferbus_workers.devices.choice import choose_gpus
+from inferbus_workers.devices.inventory import choose_gpus
 from inferbus_workers.tools.doctor import packages, trials
 from inferbus_workers.tools.doctor.packages import Finding
 

@@ -7,7 +7,7 @@ import pytest
 
 from inferbus.system.errors import SetupError
 from inferbus_workers.devices import nvml
-from inferbus_workers.devices.choice import choose_gpus
+from inferbus_workers.devices.inventory import choose_gpus
 from inferbus_workers.devices.nvml import NoGpus
 from kit.fake_nvml import MIB, Machine, gpu, load_fake
 

@@ -1,9 +1,9 @@
-"""The devices of one worker."""
+"""The devices of one worker: which of the machine's GPUs it takes, and what it can run on them."""
 
 import contextlib
 import logging
 import os
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -11,8 +11,9 @@ import psutil
 
 from inferbus.protocol.protos import Message, model_config_pb2
 from inferbus.registry.records import DeviceRecord
+from inferbus.system.errors import SetupError, quoted
 from inferbus.system.host import usable_memory_bytes
-from inferbus_workers.devices.choice import choose_gpus
+from inferbus_workers.devices import nvml
 from inferbus_workers.devices.memory import GpuMemory
 from inferbus_workers.devices.nvml import Gpu, Memory, NoGpus
 from inferbus_workers.devices.scheduler import DeviceScheduler
@@ -20,6 +21,7 @@ from inferbus_workers.devices.scheduler import DeviceScheduler
 log = logging.getLogger(__name__)
 
 ON_CPU_FLAG = "--gpu-models-on-cpu"
+VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 @dataclass(frozen=True)
@@ -118,3 +120,50 @@ class Devices:
         return GpuDevice(
             index, gpu, memory, DeviceScheduler(one_at_a_time=True, enabled=options.shares_fairly), gpu.memory()
         )
+
+
+def choose_gpus(flag: str, environment: Mapping[str, str]) -> list[Gpu]:
+    """Follow --gpus, among those that CUDA_VISIBLE_DEVICES leaves. Raises `NoGpus`, or `SetupError` if it must stop."""
+    flag = flag.strip()
+    if flag.lower() == "none":
+        raise NoGpus("it was started with --gpus=none")
+    optional = flag.lower() == "auto"
+    if optional and not nvml.has_driver():
+        raise NoGpus("this machine has no NVIDIA driver")
+    try:
+        visible = _visible(nvml.find_gpus(), environment.get(VISIBLE))
+    except NoGpus as error:
+        if optional:
+            log.warning("no GPU is used: %s", error)
+            raise
+        raise SetupError(f"--gpus is {quoted(flag)}, but there is no GPU: {error}") from None
+    if optional or flag.lower() == "all":
+        return visible
+    chosen = [_named(word, visible) for word in flag.split(",")]
+    if None in chosen or len(set(chosen)) < len(chosen):
+        known = ", ".join(f"{index} ({gpu.name}, {gpu.uuid})" for index, gpu in enumerate(visible))
+        raise SetupError(
+            f"--gpus is {quoted(flag)}; expected auto, all, none, or different numbers or UUIDs from: {known}"
+        )
+    return [gpu for gpu in chosen if gpu]
+
+
+def _visible(gpus: list[Gpu], listed: str | None) -> list[Gpu]:
+    if listed is None:
+        return gpus
+    visible: list[Gpu] = []
+    for word in listed.split(","):
+        if (gpu := _named(word, gpus)) is None or gpu in visible:  # CUDA too reads only up to the first bad entry
+            break
+        visible.append(gpu)
+    if not visible:
+        raise NoGpus(f"{VISIBLE} is {quoted(listed)}, which names none of this machine's {len(gpus)}")
+    return visible
+
+
+def _named(word: str, gpus: Sequence[Gpu]) -> Gpu | None:
+    """By its number, or by the start of its UUID."""
+    word = word.strip().lower()
+    numbered = [gpu for index, gpu in enumerate(gpus) if word == str(index)]
+    matching = numbered or [gpu for gpu in gpus if len(word) > len("GPU-") and gpu.uuid.lower().startswith(word)]
+    return matching[0] if len(matching) == 1 else None

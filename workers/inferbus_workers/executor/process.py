@@ -9,7 +9,7 @@ from typing import Any
 from inferbus.config.as_json import config_to_json
 from inferbus.protocol.protos import Message
 from inferbus.system.errors import quoted
-from inferbus_workers.devices.choice import VISIBLE
+from inferbus_workers.devices.inventory import VISIBLE
 from inferbus_workers.environments.choice import interpreter_for
 from inferbus_workers.environments.interpreter import Interpreter
 from inferbus_workers.environments.variables import variables_for

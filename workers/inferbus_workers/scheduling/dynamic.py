@@ -13,9 +13,9 @@ from inferbus.protocol import counters
 from inferbus.protocol.protos import Message
 from inferbus.protocol.tensors import has_handles
 from inferbus.system.errors import Code, InferError
+from inferbus_workers.executor.autoscaler import follow_queue
 from inferbus_workers.executor.instance_handle import InstanceHandle
 from inferbus_workers.executor.instance_pool import InstancePool
-from inferbus_workers.executor.scaler import follow_queue
 from inferbus_workers.instance import bundles
 from inferbus_workers.instance.frames import Results
 from inferbus_workers.parameters.padding import Padding, read_padding

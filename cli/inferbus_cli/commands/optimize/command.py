@@ -17,7 +17,7 @@ from inferbus.system.extras import install_command
 from inferbus_cli.commands.optimize.report import Report, as_json, as_text, notes_for
 from inferbus_workers.backends.base import Config, ModelSpec, added_inputs
 from inferbus_workers.backends.catalog import model_file
-from inferbus_workers.devices.choice import VISIBLE, choose_gpus
+from inferbus_workers.devices.inventory import VISIBLE, choose_gpus
 from inferbus_workers.devices.nvml import NoGpus
 from inferbus_workers.environments.variables import variables_for
 from inferbus_workers.tools.check.probe import probe

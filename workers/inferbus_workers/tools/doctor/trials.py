@@ -11,7 +11,7 @@ from inferbus.config.rules import fill_defaults
 from inferbus.protocol.protos import model_config_pb2
 from inferbus.system.errors import SetupError
 from inferbus_workers.backends.catalog import fill_backend, missing_runtime
-from inferbus_workers.devices.choice import VISIBLE
+from inferbus_workers.devices.inventory import VISIBLE
 from inferbus_workers.devices.nvml import Gpu
 from inferbus_workers.environments.variables import variables_for
 from inferbus_workers.tools.doctor import specimen

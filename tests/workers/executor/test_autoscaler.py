@@ -3,12 +3,12 @@ import random
 
 import pytest
 
-from inferbus_workers.executor.scaling import Scaling
+from inferbus_workers.executor.autoscaler import ScalingPolicy
 
 
 def counts(demands, least=1, most=4):
     """Each demand is how many instances a tenth of a second could keep busy."""
-    scaling, count, seen = Scaling(least, most, shrink_after_s=3), least, []
+    scaling, count, seen = ScalingPolicy(least, most, shrink_after_s=3), least, []
     for tick, demand in enumerate(demands):
         count += scaling.step(tick / 10, count, min(count, demand), max(0, demand - count))
         seen.append(count)
@@ -25,7 +25,7 @@ def test_a_short_burst_adds_nothing():
 
 
 def test_requests_that_wait_beside_an_idle_instance_add_nothing():
-    scaling = Scaling(2, 4, 3)
+    scaling = ScalingPolicy(2, 4, 3)
     assert not any(scaling.step(tick / 10, 2, 1, 50) for tick in range(100))
 
 
