@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -23,6 +24,7 @@ def pytest_configure(config):
     state = tempfile.TemporaryDirectory(prefix="inferbus-test-")
     config.add_cleanup(state.cleanup)
     os.environ.update(XDG_STATE_HOME=state.name, INFERBUS_CLUSTER_FILE=os.path.join(state.name, "cluster.json"))
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would pass on that it ignores it
     os.environ[POISON_VARIABLE] = "1"  # for the servers too, so that a late reader of a released block fails a test
 
 

@@ -52,6 +52,7 @@ def unload(server, model):
 def batch_sizes(server, gate, threads):
     held = threads.submit(ask, server, "heavy", **gate.parameters)
     gate.wait_until("entered")
+    server.wait_for_pending("heavy", 0)  # or the figure of the last round could pass for this one's
     asked = [threads.submit(ask, server, "heavy", do="count batch") for _ in range(4)]
     server.wait_for_pending("heavy", 4)
     gate.open()

@@ -62,7 +62,6 @@ def test_an_interrupted_search_leaves_no_process_and_changes_no_file(config, rep
         return {path: path.read_bytes() for path in repository.rglob("*") if path.is_file() and path.suffix != ".pyc"}
 
     before, flags = files(), [f"--model-repository={repository}", f"--report={repository}/report.html", "--apply"]
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would pass on that it ignores it
     with Process([*INFERBUS, "tune", "slow", *flags], tmp_path / "log", TMPDIR=str(tmp_path)) as tuner:
         family = eventually(lambda: len(found := tuner.descendants()) > 1 and found)
         tuner.child.send_signal(number)
