@@ -116,6 +116,7 @@ class Worker:
         self._reporter.start()
         self._gpu_monitor.start()
         self._follower.start()
+        self._snapshots.start()
         failed = [name for name in names if name not in self._models]
         for name in failed:
             log.error("cannot load model %s: the repository has only %s", quoted(name), quoted(list(self._models)))
@@ -146,7 +147,7 @@ class Worker:
         await self._gpu_monitor.stop()
         await self._reporter.leave()
         await asyncio.gather(*(model.stop() for model in self._models.values()))
-        await self._snapshots.release([*self._snapshots.taken])
+        await self._snapshots.close()
         await self._tracer.close()
 
     async def _drain(self) -> None:

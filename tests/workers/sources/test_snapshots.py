@@ -68,15 +68,6 @@ async def test_an_idle_copy_gives_way_and_is_made_again_only_from_the_same_files
     assert not os.listdir(tmp_path / "cache/copies")
 
 
-async def test_a_model_that_writes_in_its_copy_is_told_where_to_write(folder, tmp_path, caplog):
-    snapshot = await take(new_snapshots(tmp_path), folder)
-    await snapshot.fetch(), await snapshot.drop_copy()
-    assert not caplog.text
-    ((await snapshot.fetch()).folder / "2/notes").touch()
-    await snapshot.drop_copy()
-    assert "wrote '2/notes'" in caplog.text and "inferbus.in_place" in caplog.text
-
-
 async def test_what_a_killed_worker_left_is_removed(folder, tmp_path):
     (left := tmp_path / "cache/copies/0123").mkdir(parents=True)
     await take(new_snapshots(tmp_path), folder)

@@ -106,7 +106,8 @@ class Builder:
         source = dataclasses.replace(outlined, folder=checkout.folder, config_path=config_path)
         files = await asyncio.to_thread(files_of, source.folder, source.version)
         labels = labels_of(source, source.config)
-        stamps = await asyncio.to_thread(stamps_of, source.folder, files)
+        every_stamp = await asyncio.to_thread(stamps_of, source.folder, files)
+        stamps = {path: stamp for path, stamp in every_stamp.items() if path not in checkout.made_by_model}
         sample = await asyncio.to_thread(sample_of, source.folder, files, source.config)
         named = await asyncio.to_thread(names_in, files, source.config)
         reading = asyncio.create_task(fingerprint_of(source.folder, stamps, source.config))
@@ -118,7 +119,7 @@ class Builder:
                     bus = self._context.bus
                     version = EnsembleScheduler(source.version, config, labels, statistics, bus, find_part)
             else:
-                size = sum(stamp.size for stamp in stamps.values())
+                size = sum(stamp.size for stamp in every_stamp.values())
                 version = await self._start_within_memory(model, source, labels, statistics, size)
             version.fingerprint = await asyncio.to_thread(confirmed, await reading, source.folder, stamps)
         except BaseException:

@@ -325,8 +325,10 @@ class Loader:
         origin = _Origin(stamp, configs, override and override.scratch, artifact, override)
         current = model.versions.get(source.version)
         if current and self._origins[current][:3] == origin[:3] and not (current.trouble or is_ensemble(source.config)):
-            self._origins[current] = origin
-            return current
+            snapshot = next((each for each, reader in self._readers.items() if reader[1] is current), None)
+            if not (snapshot and await snapshot.was_written_to()):
+                self._origins[current] = origin
+                return current
         with source.blamed():
             may_change = isinstance(artifact, FolderOffer) and not (override and override.scratch)
             is_copied = may_change and not (is_ensemble(source.config) or runs_in_place(source.config))
@@ -343,6 +345,7 @@ class Loader:
             if isinstance(version := await self._build(model, snapshot, source), LazyVersion):
                 snapshot.is_in_use = lambda: version.waking or bool(version.loaded)
                 await self._snapshots.copy_ahead(snapshot)
+            await snapshot.note_loaded()
         except BaseException:
             await self._snapshots.release([snapshot])
             raise

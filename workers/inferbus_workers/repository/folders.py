@@ -16,6 +16,7 @@ from inferbus.protocol.protos import Message
 from inferbus.system.errors import LoadError, SetupError, quoted
 from inferbus_workers.backends.catalog import fill_backend
 from inferbus_workers.backends.files import find_file
+from inferbus_workers.repository.written_files import FileStamp, file_stamp, written_by_model
 
 CONFIG_FILE = "config.pbtxt"
 
@@ -138,12 +139,14 @@ def files_of(folder: Path, version: int | None = None) -> list[Path]:
 
 
 def stamp_of(folder: Path, version: int | None = None) -> int:
-    """A number that changes when a model's files do."""
+    """A number that changes when a model's files do, unless the model wrote them itself."""
     stamps: list[object] = [] if version is not None else [tuple(sorted(folder.glob("[0-9]*")))]
+    found: dict[Path, FileStamp | None] = {}
     for path in files_of(folder, version):
         with suppress(OSError):
-            status = path.stat()
-            stamps.append((path, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino))
+            found[path] = file_stamp(path.stat())
+    found |= {folder / path: each.replaced for path, each in written_by_model(folder).items() if folder / path in found}
+    stamps += [(path, *stamp) for path, stamp in found.items() if stamp]
     return int.from_bytes(hashlib.sha256(ascii(stamps).encode()).digest()[:6])  # the same in every process
 
 

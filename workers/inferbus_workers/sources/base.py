@@ -13,6 +13,7 @@ class Checkout:
     """A model's folder on this host. It stays for as long as something refers to this object."""
 
     folder: Path
+    made_by_model: Collection[Path] = ()  # its logs and caches, which do not make it another model
 
 
 class Files(Protocol):

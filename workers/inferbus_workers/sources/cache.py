@@ -126,6 +126,9 @@ def evict(tree: Path) -> bool:
     with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
         stack.callback(os.close, held := os.open(tree, os.O_RDONLY))
         if _try_lock(held, fcntl.LOCK_EX) and os.path.samestat(os.fstat(held), tree.stat()):
+            for record in tree.glob(".*"):  # first, so that half a tree never passes for a whole one
+                if record.is_file():
+                    record.unlink()
             shutil.rmtree(tree)
             return True
     return False

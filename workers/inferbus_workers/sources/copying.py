@@ -13,7 +13,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from inferbus_workers.repository.folders import is_version
-from inferbus_workers.sources.manifest import is_litter
+from inferbus_workers.repository.written_files import (
+    OWN_PREFIX,
+    FileStamp,
+    WrittenFile,
+    file_stamp,
+    removed_by_user,
+    written_by_model,
+)
+from inferbus_workers.sources.manifest import fingerprint, is_litter
 
 STEP_BYTES = 32 * 2**20  # between looks at whether the load was called off
 
@@ -29,6 +37,11 @@ class Original(NamedTuple):
     size: int
     modified_ns: int
     changed_ns: int  # since `cp -p` sets the other
+    inode: int
+
+    @property
+    def stamp(self) -> FileStamp:
+        return self[1:]
 
 
 @dataclass
@@ -39,6 +52,17 @@ class Listing:
     folders: list[str] = field(default_factory=list)
     files: dict[str, Original] = field(default_factory=dict)
     links: list[str] = field(default_factory=list)  # to what stays where it is
+    written: dict[str, WrittenFile] = field(default_factory=dict)  # by the model itself
+    removed: list[str] = field(default_factory=list)  # of those, by the user
+
+    @property
+    def key(self) -> str:
+        """The same until someone other than the model changes the folder."""
+        stamps = {
+            path: self.written[path].replaced if path in self.written else x.stamp for path, x in self.files.items()
+        }
+        folders, links = ([path for path in each if path not in self.written] for each in (self.folders, self.links))
+        return fingerprint(folders, links, {path: stamp for path, stamp in stamps.items() if stamp})
 
     @property
     def size(self) -> int:
@@ -51,6 +75,8 @@ def list_version(folder: Path, version: int, left_out: Path) -> Listing:
 
     def walk(prefix: str, above: set[str]) -> None:
         for name in sorted(os.listdir(folder / prefix)):
+            if name.startswith(OWN_PREFIX):
+                continue
             real = os.path.realpath(folder / (path := prefix + name))
             is_other = not prefix and is_version(name) and int(name) != version
             status = None if is_other or is_litter(name) or not os.access(real, os.R_OK) else os.stat(real)
@@ -64,6 +90,7 @@ def list_version(folder: Path, version: int, left_out: Path) -> Listing:
 
     real = folder.resolve()
     walk("", {*map(str, (real, *real.parents, left_out.resolve()))})
+    listing.written, listing.removed = written_by_model(folder), removed_by_user(folder)
     return listing
 
 
@@ -74,7 +101,7 @@ def copy(listing: Listing, target: Path, known: Mapping[Original, Path], called_
     for path in listing.links:
         (target / path).symlink_to(listing.folder / path)
     known = dict(known)
-    for path, file in listing.files.items():
+    for path, file in sorted(listing.files.items(), key=lambda each: -each[1].changed_ns):  # a log soon changes again
         if not (file in known and _link(known[file], target / path, file)):
             _copy_file(file, target / path, called_off)
             known[file] = target / path
@@ -98,7 +125,7 @@ def drop_broken_links(target: Path) -> None:
 
 
 def _original(path: str, status: os.stat_result) -> Original:
-    return Original(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return Original(path, *file_stamp(status))
 
 
 def _is_environment(folder: str) -> bool:

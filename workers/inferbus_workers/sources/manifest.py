@@ -12,10 +12,10 @@ import pydantic
 from pydantic import AfterValidator, BaseModel, Field, model_validator
 
 from inferbus.system.errors import LoadError, quoted
+from inferbus_workers.repository.written_files import OWN_PREFIX
 
 MAX_FILES = 200_000
 OUTLINE_FILE_BYTES = 4 * 2**20
-
 _LITTER = {".git", "__pycache__", "__MACOSX", ".DS_Store", "lost+found"}
 
 
@@ -26,7 +26,7 @@ def is_plain_name(name: str) -> bool:
 
 
 def is_litter(path: str) -> bool:
-    return not _LITTER.isdisjoint(path.split("/"))
+    return any(name in _LITTER or name.startswith(OWN_PREFIX) for name in path.split("/"))
 
 
 def parents_of(paths: Iterable[str]) -> set[str]:

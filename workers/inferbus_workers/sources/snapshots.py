@@ -1,7 +1,8 @@
 """A folder's model runs from a copy, so that nothing but a load changes its answers.
 
 Runtimes map their weights, models read files late, and instances start again after a crash, with more traffic, or on
-demand. The workers of a host share each copy, and the last to let go of it removes it.
+demand. The workers of a host share each copy, and the last to let go of it removes it. What a model writes in
+its copy is written back to the real folder: after its load, every second or so, when it unloads, and after a kill.
 """
 
 import asyncio
@@ -15,26 +16,31 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Collection
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from inferbus.config.parameters import read_switch
 from inferbus.protocol.protos import Message
-from inferbus.system.errors import LoadError, quoted
+from inferbus.system import tasks
+from inferbus.system.errors import LoadError
 from inferbus.system.sizes import shown_size
-from inferbus_workers.repository.folders import ModelSource
+from inferbus_workers.repository.folders import ModelSource, files_of
+from inferbus_workers.repository.written_files import removed_by_user
 from inferbus_workers.sources import checksums, copying
 from inferbus_workers.sources.base import Checkout
 from inferbus_workers.sources.cache import ModelCache, building, evict, hold
 from inferbus_workers.sources.manifest import fingerprint
+from inferbus_workers.sources.write_back import copy_in, has_record, start_record, write_back
 
 log = logging.getLogger(__name__)
 
 IN_PLACE = "inferbus.in_place"
 AHEAD_BYTES = 2**30  # of the models that no request has needed yet, only so much is copied
 COPIES_AT_ONCE = 3
+COPY_TRIES = 3
+WRITE_BACK_EVERY_S = 1
+WRITE_BACK_CPU_SHARE = 0.01  # so that with very many files it is less often
 
-_WHOLE = ".whole"
 _ADVICE = f"give --model-cache-dir a writable disk with room, or let the model run in place with {IN_PLACE}"
 
 
@@ -48,6 +54,14 @@ class Snapshots:
         self.turns = asyncio.Semaphore(COPIES_AT_ONCE)
         self._cache = cache
         self._opening = asyncio.Lock()
+        self._writing_back: asyncio.Task[None] | None = None
+
+    def start(self) -> None:
+        self._writing_back = tasks.spawn(self._keep_writing_back())
+
+    async def close(self) -> None:
+        await tasks.cancel(*filter(None, [self._writing_back]))
+        await self.release([*self.taken])
 
     async def take(self, source: ModelSource) -> "Snapshot":
         """Notes how the files are now. They are copied when they are fetched."""
@@ -55,10 +69,13 @@ class Snapshots:
         try:
             async with self._opening:
                 root = await asyncio.to_thread(lambda: self._root)
-            listing = await asyncio.to_thread(copying.list_version, folder, source.version, self._cache.folder)
+            for tree in root.glob(f"{_prefix_of(folder)}*"):  # so that this load sees all that earlier ones wrote
+                await asyncio.to_thread(_write_back_and_evict, tree)
+            relist = partial(copying.list_version, folder, source.version, self._cache.folder)
+            listing = await asyncio.to_thread(relist)
         except OSError as error:
             raise LoadError(f"cannot copy {folder}: {error}; {_ADVICE}") from None
-        self.taken.append(snapshot := Snapshot(self, root, listing, source))
+        self.taken.append(snapshot := Snapshot(self, root, listing, relist, source))
         return snapshot
 
     async def copy_ahead(self, snapshot: "Snapshot") -> None:
@@ -89,8 +106,20 @@ class Snapshots:
             (root := Path(tempfile.mkdtemp(prefix="inferbus-"), "copies")).mkdir()
             atexit.register(shutil.rmtree, root.parent, ignore_errors=True)
         for tree in root.iterdir():  # of workers that were killed
-            evict(tree)
+            _write_back_and_evict(tree.resolve())
         return root.resolve()
+
+    async def _keep_writing_back(self) -> None:
+        def write_back_all(trees: set[Path]) -> float:
+            began = time.thread_time()
+            for tree in trees:
+                _write_back(tree)
+            return time.thread_time() - began
+
+        while True:
+            trees = {each.tree for each in self.taken if each.copy and each.runs_code}
+            cpu_s = await asyncio.to_thread(write_back_all, trees) if trees else 0
+            await asyncio.sleep(max(WRITE_BACK_EVERY_S, min(cpu_s / WRITE_BACK_CPU_SHARE, 60)))
 
     def _idle(self) -> list["Snapshot"]:
         return [each for each in self.taken if each.copy is not None and not each.is_in_use()]
@@ -102,13 +131,22 @@ class Snapshots:
 class Snapshot:
     """One version's files, as they were when it was loaded."""
 
-    def __init__(self, owner: Snapshots, root: Path, listing: copying.Listing, source: ModelSource) -> None:
+    def __init__(
+        self,
+        owner: Snapshots,
+        root: Path,
+        listing: copying.Listing,
+        relist: Callable[[], copying.Listing],
+        source: ModelSource,
+    ) -> None:
         self.listing, self.size = listing, listing.size
         self.copy: Path | None = None
         self.used_at = 0.0
         self.is_in_use: Callable[[], bool] = lambda: True
-        self._owner, self._runs_code = owner, source.config.backend == "python"
-        self._tree = root / fingerprint(str(listing.folder), listing.folders, listing.files, listing.links)[:20]
+        self._owner, self.runs_code = owner, source.config.backend == "python"
+        self.tree = root / f"{_prefix_of(listing.folder)}{fingerprint(listing.key, listing.removed)[:12]}"
+        self._relist, self._version = relist, source.version
+        self._as_loaded = ""
         self._held: int | None = None
         self._changing = asyncio.Lock()
 
@@ -116,9 +154,20 @@ class Snapshot:
         copy = await self.make_copy()
         self.used_at = time.monotonic()
         await checksums.verify(copy, str(self.listing.folder), versions)
-        if self._runs_code:
+        if self.runs_code:
             await asyncio.to_thread(copying.link_surroundings, self.listing.folder, copy)
-        return Checkout(copy)
+        return Checkout(copy, await asyncio.to_thread(self._made_by_model, copy))
+
+    async def note_loaded(self) -> None:
+        self._as_loaded = await asyncio.to_thread(_write_back, self.tree) if self.copy else ""
+
+    async def was_written_to(self) -> bool:
+        """Since its load, in ways that the folder's stamp leaves out. Loading it again may give another model."""
+        if not (self.copy and self._as_loaded):
+            return False
+        now = await asyncio.to_thread(_write_back, self.tree)
+        removed = await asyncio.to_thread(removed_by_user, self.listing.folder)
+        return now != self._as_loaded or not {*removed} <= {*self.listing.removed}
 
     async def make_copy(self) -> Path:
         async with self._changing:
@@ -127,7 +176,7 @@ class Snapshot:
             except copying.ChangedError as error:
                 raise LoadError(f"{error} has changed since the load began; load the model again") from None
             except OSError as error:
-                problem = f"cannot copy {self.listing.folder} ({shown_size(self.size)}) to {self._tree.parent}"
+                problem = f"cannot copy {self.listing.folder} ({shown_size(self.size)}) to {self.tree.parent}"
                 raise LoadError(f"{problem}: {error.strerror}; {_ADVICE}") from None
             finally:
                 if self.copy is None:
@@ -136,46 +185,72 @@ class Snapshot:
 
     async def drop_copy(self) -> None:
         async with self._changing:
-            copy, self.copy = self.copy, None
-            if copy and self._runs_code and (written := await asyncio.to_thread(self._written_in, copy)):
-                advice = f"to keep it, write to another folder, or set {IN_PLACE}"
-                log.warning("model %s wrote %s in its copy, which goes now; %s", quoted(copy.name), written, advice)
+            self.copy = None
             await self._let_go()
 
     async def _build(self) -> Path:
-        self._held = self._held or await hold(self._tree)
-        # Below its whole path, so that messages and `..` lead to the same places.
-        target, called_off = self._tree.joinpath(*self.listing.folder.parts[1:]), threading.Event()
-        async with building(self._tree):
-            if not (self._tree / _WHOLE).exists():
-                known = {
-                    file: other.copy / path
-                    for other in self._owner.taken
-                    if other.copy is not None and other.listing.folder == self.listing.folder
-                    for path, file in other.listing.files.items()
-                }
-                async with self._owner.turns:
-                    await asyncio.to_thread(shutil.rmtree, target, ignore_errors=True)
-                    work = asyncio.create_task(asyncio.to_thread(copying.copy, self.listing, target, known, called_off))
-                    try:
-                        await asyncio.shield(work)
-                    finally:
-                        called_off.set()
-                        await asyncio.gather(work, return_exceptions=True)
-                (self._tree / _WHOLE).touch()
-        return target
+        self._held = self._held or await hold(self.tree)
+        async with building(self.tree):
+            for tries_left in reversed(range(COPY_TRIES)):
+                try:
+                    if not has_record(self.tree):
+                        await self._copy_files()
+                except copying.ChangedError:  # perhaps only by what another copy wrote back
+                    if not tries_left or (await asyncio.to_thread(self._relist)).key != self.listing.key:
+                        raise
+        return copy_in(self.tree, self.listing.folder)
 
-    def _written_in(self, copy: Path) -> str:
-        with contextlib.suppress(OSError):
-            for parent, _, names in os.walk(copy):
-                for path in (Path(parent, name) for name in names):
-                    listed, status = self.listing.files.get(relative := str(path.relative_to(copy))), path.lstat()
-                    if not path.is_symlink() and (listed is None or status.st_mtime_ns > listed.modified_ns):
-                        return quoted(relative)
-        return ""
+    async def _copy_files(self) -> None:
+        target, called_off = copy_in(self.tree, self.listing.folder), threading.Event()
+        async with self._owner.turns:
+            with contextlib.suppress(OSError):
+                if (now := await asyncio.to_thread(self._relist)).key == self.listing.key:
+                    self.listing = now
+            known: dict[copying.Original, Path] = {}
+            for other in self._owner.taken:
+                if other.copy is not None and other.listing.folder == self.listing.folder:
+                    # With what the model wrote, so that a log that two of its copies append to is one file.
+                    written = {path: file for path, file in self.listing.files.items() if path in self.listing.written}
+                    known |= {file: other.copy / path for path, file in (other.listing.files | written).items()}
+            await asyncio.to_thread(shutil.rmtree, target, ignore_errors=True)
+            work = asyncio.create_task(asyncio.to_thread(copying.copy, self.listing, target, known, called_off))
+            try:
+                await asyncio.shield(work)
+            finally:
+                called_off.set()
+                await asyncio.gather(work, return_exceptions=True)
+        await asyncio.to_thread(start_record, self.tree, self.listing)
+
+    def _made_by_model(self, copy: Path) -> set[Path]:
+        listing = self.listing
+        made = {path for path, entry in listing.written.items() if entry.replaced is None}
+        supplied, linked = (
+            {copy / path for path in listing.files.keys() - made},
+            {copy / path for path in listing.links},
+        )
+        files = files_of(copy, self._version) if self.runs_code else []
+        return {path for path in files if path not in supplied and linked.isdisjoint([path, *path.parents])}
 
     async def _let_go(self) -> None:
         held, self._held = self._held, None
         if held is not None:
             os.close(held)
-            await asyncio.to_thread(evict, self._tree)
+            await asyncio.to_thread(_write_back_and_evict, self.tree)
+
+
+def _prefix_of(folder: Path) -> str:
+    return fingerprint(str(folder))[:8]
+
+
+def _write_back(tree: Path) -> str:
+    try:
+        return write_back(tree)
+    except (OSError, ValueError) as error:
+        log.warning("cannot keep what a model wrote in its copy %s: %s", tree, error)
+        return ""
+
+
+def _write_back_and_evict(tree: Path) -> None:
+    """It stays if any worker still runs from it."""
+    _write_back(tree)
+    evict(tree)
