@@ -134,7 +134,7 @@ async def test_streams_are_not_made_with_one_copy_because_nats_was_slow_to_make_
     async def lose_the_request(subject, payload, *rest, request=store.storage.link.request):
         if b"num_replicas" in payload:
             raise TimeoutError
-        return await subject.request_while_connected(payload, *rest)
+        return await request(subject, payload, *rest)
 
     monkeypatch.setattr(store.storage.link, "request", lose_the_request)
     assert await code_of(submit(store)) is Code.UNAVAILABLE
