@@ -16,8 +16,8 @@ from inferbus_gateway.grpc.methods import GrpcMethods
 from inferbus_gateway.grpc.transport import Http2Connection
 from inferbus_gateway.http.connection import HttpConnection
 from inferbus_gateway.http.routes import HttpRoutes, MetricsRoute
-from inferbus_gateway.metrics.figures import LIMITS, Figures
 from inferbus_gateway.metrics.page import Metrics
+from inferbus_gateway.metrics.process_stats import LIMITS, ProcessStats
 from inferbus_gateway.metrics.reading import MetricsOptions
 from inferbus_gateway.ports import Address, listen
 from inferbus_gateway.tls import Tls
@@ -40,18 +40,18 @@ class Gateway:
         self._metrics: Metrics | None = None
         self._loops: list[asyncio.Task[None]] = []
 
-    def start(self, metrics: MetricsOptions, read_figures: Callable[[], Awaitable[Figures]] | None = None) -> None:
+    def start(self, metrics: MetricsOptions, read_stats: Callable[[], Awaitable[ProcessStats]] | None = None) -> None:
         """Then either `listen`, or `adopt` connections. `read_figures` gives a group's, in place of its own."""
         service, context = self.service, self._context
         if "http" in self.addresses:
             routes = HttpRoutes(service, context)
             self._connect["http"] = partial(HttpConnection, context, routes)
-            self._loops.append(tasks.spawn(routes.watcher.keep_reading()))
+            self._loops.append(tasks.spawn(routes.monitor.keep_reading()))
         if "grpc" in self.addresses:
             self._connect["grpc"] = partial(Http2Connection, context, GrpcMethods(service, context).accept)
         if address := self.addresses.get("metrics"):
             holder = f"{socket.gethostname()}:{address.port or os.getpid()}"
-            self._metrics = Metrics(service, holder, metrics, read_figures or self._read_own_figures)
+            self._metrics = Metrics(service, holder, metrics, read_stats or self._read_own_stats)
             self._connect["metrics"] = partial(HttpConnection, context, MetricsRoute(self._metrics, context))
         self._loops.append(tasks.spawn(self._keep_house()))
 
@@ -92,17 +92,17 @@ class Gateway:
         await tasks.end_loops(*self._loops)
         self._context.offload.close()
 
-    def own_figures(self) -> Figures:
+    def own_stats(self) -> ProcessStats:
         accounts = self.service.tenancy.accounts
         usage: dict[tuple[str, str, str], int] = {}
         for use, account in accounts.by_use.items():
             counts = {"requests": account.requests, "rows": account.rows} | {x: account.refusals[x] for x in LIMITS}
             usage |= {(*use, what): count for what, count in counts.items()}
         in_flight = {name: tenant.slots.used for name, tenant in accounts.tenants.items()}
-        return Figures(usage, in_flight, self.service.wants_a_worker)
+        return ProcessStats(usage, in_flight, self.service.wants_a_worker)
 
-    async def _read_own_figures(self) -> Figures:
-        return self.own_figures()
+    async def _read_own_stats(self) -> ProcessStats:
+        return self.own_stats()
 
     def _tls_options(self, protocol: str) -> dict[str, Any]:
         if protocol not in self.tls:

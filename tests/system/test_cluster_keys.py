@@ -17,9 +17,9 @@ from inferbus_cli.launch.build_access import following_keys, warn_of_open_ports
 from inferbus_cli.launch.connect import joined
 from inferbus_cli.main import main
 from inferbus_cli.settings.server import GatewaySettings
+from inferbus_gateway.access.guard import Keyring
 from inferbus_gateway.access.identity import ANYONE
 from inferbus_gateway.access.key_file import read_book
-from inferbus_gateway.access.keyring import Keyring
 from kit.keys import add_key, bearer
 from kit.processes import INFERBUS, PATIENCE_S, Nats, Process, Redis, eventually, free_port, inferbus, is_listening
 from kit.repository import add_python

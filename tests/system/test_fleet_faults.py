@@ -144,7 +144,7 @@ async def test_a_command_does_not_undo_a_rollback_that_its_gateway_has_yet_to_he
     worker, gateway = registries
     await worker.put_order(PREFIX + "m", TRYING.ended("rolled back", 2, "it failed").model_dump_json())
     with pytest.raises(InferError, match="rolled back: it failed"):
-        await Rollouts(gateway).obey("m", Command(action="set", trial={"percent": 50}))
+        await Rollouts(gateway).apply("m", Command(action="set", trial={"percent": 50}))
 
 
 async def test_a_load_that_fails_puts_back_an_order_that_its_gateway_has_yet_to_hear_of(registries):

@@ -25,7 +25,7 @@ from inferbus_gateway.access import key_file
 from inferbus_gateway.access.identity import Role
 from inferbus_gateway.access.key_sources import POLL_S
 from inferbus_gateway.access.key_store import KeyStore
-from inferbus_gateway.access.records import EVERYONE, Book, Key, Quota, describe, digest_of, is_name, new_secret
+from inferbus_gateway.access.records import EVERYONE, AccessConfig, Key, Quota, describe, digest_of, is_name, new_secret
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _NONE = "none"
@@ -140,7 +140,7 @@ async def _open(flags: argparse.Namespace) -> None:
 
 
 @contextlib.asynccontextmanager
-async def _editing(flags: argparse.Namespace, registry: RedisRegistry | None) -> AsyncIterator[Book]:
+async def _editing(flags: argparse.Namespace, registry: RedisRegistry | None) -> AsyncIterator[AccessConfig]:
     if registry is None:
         with key_file.editing(Path(flags.keys_file)) as book:
             yield book
@@ -150,7 +150,7 @@ async def _editing(flags: argparse.Namespace, registry: RedisRegistry | None) ->
         await store.save(book)
 
 
-def _create(book: Book, flags: argparse.Namespace, secret: str, now: datetime) -> None:
+def _create(book: AccessConfig, flags: argparse.Namespace, secret: str, now: datetime) -> None:
     if any(key.name == flags.name and key.state(now) == "active" for key in book.keys):
         raise SetupError(f"there is a key called {quoted(flags.name)}; revoke it, or use another name and --tenant")
     key = Key(
@@ -166,7 +166,7 @@ def _create(book: Book, flags: argparse.Namespace, secret: str, now: datetime) -
     book.keys.append(key)
 
 
-def _revoke(book: Book, name: str, now: datetime) -> None:
+def _revoke(book: AccessConfig, name: str, now: datetime) -> None:
     if not any(key.name == name for key in book.keys):
         raise SetupError(f"there is no key called {quoted(name)}; `inferbus keys list` shows them")
     book.keys = [
@@ -174,7 +174,7 @@ def _revoke(book: Book, name: str, now: datetime) -> None:
     ]
 
 
-def _set_limits(book: Book, tenant: str, flags: argparse.Namespace) -> None:
+def _set_limits(book: AccessConfig, tenant: str, flags: argparse.Namespace) -> None:
     if not (is_name(tenant) or tenant == EVERYONE):
         raise SetupError(f"{quoted(tenant)} cannot be a tenant's name")
     before = book.limits.get(tenant, Quota())
@@ -190,7 +190,7 @@ def _set_limits(book: Book, tenant: str, flags: argparse.Namespace) -> None:
     if quota.burst and not quota.rate:
         raise SetupError(f"a burst needs a rate; give --rate, or --burst {_NONE}")
     if quota != before:
-        book.limits |= Book(limits={tenant: quota}).limits
+        book.limits |= AccessConfig(limits={tenant: quota}).limits
 
 
 def _without_lifted(fields: dict[str, Any]) -> dict[str, Any]:

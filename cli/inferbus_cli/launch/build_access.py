@@ -17,11 +17,11 @@ from inferbus_cli.launch.addresses import addresses_of
 from inferbus_cli.settings.access import Access
 from inferbus_cli.settings.server import Front
 from inferbus_gateway.access.accounts import Accounts
+from inferbus_gateway.access.guard import Keyring
 from inferbus_gateway.access.key_sources import POLL_S, KeySources
 from inferbus_gateway.access.key_store import KeyStore
-from inferbus_gateway.access.keyring import Keyring
-from inferbus_gateway.access.ledger import Ledger
 from inferbus_gateway.access.limiter import Limiter
+from inferbus_gateway.access.shared_limits import SharedLimits
 from inferbus_gateway.access.tenancy import Tenancy
 from inferbus_gateway.tls import Tls, TlsFiles
 
@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 async def following_keys(settings: Access, bus: Bus, registry: Registry) -> AsyncIterator[Tenancy]:
     redis = None if isinstance(registry, MemoryRegistry) else cast("RedisRegistry", registry)
     keyring, accounts = Keyring(time.time), Accounts(time.monotonic)
-    sources, limiter = KeySources(keyring, accounts.set_limits), Limiter(Ledger(redis) if redis else None)
+    sources, limiter = KeySources(keyring, accounts.set_limits), Limiter(SharedLimits(redis) if redis else None)
     if settings.require_keys or settings.jwt_key_set:
         keyring.close()
     loops = []

@@ -15,10 +15,8 @@ from inferbus_cli.launch.addresses import addresses_of
 from inferbus_cli.launch.build_access import following_keys, tls_of, warn_of_open_ports
 from inferbus_cli.settings.compound_flags import read_metrics_config
 from inferbus_cli.settings.server import Front
-from inferbus_gateway.access.guard import Guard, grpc_restrictions, http_restrictions
-from inferbus_gateway.access.keyring import Keyring
-from inferbus_gateway.core.admission import NATS_COPIES, Admission
-from inferbus_gateway.core.budget import Budget
+from inferbus_gateway.access.guard import Guard, Keyring, grpc_restrictions, http_restrictions
+from inferbus_gateway.core.admission import NATS_COPIES, Admission, Budget
 from inferbus_gateway.core.context import Context, Limits
 from inferbus_gateway.core.live_settings import LiveSettings
 from inferbus_gateway.core.service import Service
@@ -28,7 +26,7 @@ from inferbus_gateway.server import Gateway
 
 if TYPE_CHECKING:
     from inferbus.jobs.store import JobStore
-    from inferbus_gateway.multiprocess.member import Member
+    from inferbus_gateway.multiprocess.process import GatewayProcess
 
 
 @asynccontextmanager
@@ -39,7 +37,7 @@ async def listening(
     pool: Pool,
     min_workers: int,
     jobs: "JobStore | None" = None,
-    member: "Member | None" = None,
+    member: "GatewayProcess | None" = None,
 ) -> AsyncIterator[Gateway]:
     new_tracer, new_service = (member.new_tracer, member.new_service) if member else (Tracer, Service)
     async with following_keys(settings, bus, registry) as tenancy, AsyncExitStack() as stack:
@@ -52,7 +50,7 @@ async def listening(
         stack.push_async_callback(live.tracer.close)
         service = new_service(bus, registry, context, admission, live, min_workers, settings.strict_readiness, tenancy)
         gateway = Gateway(service, context, addresses_of(settings), tls_of(settings))
-        gateway.start(_metrics_options(settings), member.read_figures if member else None)
+        gateway.start(_metrics_options(settings), member.read_stats if member else None)
         try:
             if member:
                 stack.push_async_callback(tasks.end_loops, tasks.spawn(member.take_part(gateway)))

@@ -15,7 +15,7 @@ from inferbus_cli.launch.supervisor import Program, Supervisor
 from inferbus_cli.settings.flags import as_variables
 from inferbus_cli.settings.server import SEAT_VARIABLE, STOP_MARGIN_S, GatewaySettings
 from inferbus_gateway.core.tracing.files import TraceFiles
-from inferbus_gateway.multiprocess.acceptor import dealing
+from inferbus_gateway.multiprocess.acceptor import accepting
 from inferbus_gateway.multiprocess.coordinator import GatewayCoordinator
 from inferbus_gateway.ports import Address
 
@@ -37,7 +37,7 @@ async def running_group(
         stack.push_async_callback(hub.close)
         stack.push_async_callback(tasks.end_loops, tasks.spawn(hub.keep_watch()))
         stack.callback(os.close, tallies := os.memfd_create("inferbus-tallies"))
-        addresses = await stack.enter_async_context(dealing(addresses_of(settings), hub.takers))
+        addresses = await stack.enter_async_context(accepting(addresses_of(settings), hub.targets))
         probes = answering_probes(settings.health_address, settings.health_port, hub.why_not_ready)
         await stack.enter_async_context(probes)
         variables = os.environ | as_variables(_of_one_member(settings, addresses))

@@ -11,20 +11,20 @@ from inferbus_cli.launch.connect import joined, serving_jobs
 from inferbus_cli.launch.health import answering_probes
 from inferbus_cli.launch.lifecycle import unless_stopped
 from inferbus_cli.settings.server import SEAT_VARIABLE, GatewaySettings
-from inferbus_gateway.fleet.scale_to_zero import parking
+from inferbus_gateway.fleet.scale_to_zero import allowing_scale_to_zero
 
 
 async def run(settings: GatewaySettings, stopping: asyncio.Event) -> None:
     pool, member = Pool(settings.tensor_memory_bytes), None
     if seat := os.environ.get(SEAT_VARIABLE):
-        from inferbus_gateway.multiprocess.member import Member
+        from inferbus_gateway.multiprocess.process import GatewayProcess
 
-        member = Member(*map(int, seat.split()))
+        member = GatewayProcess(*map(int, seat.split()))
     async with (
         joined(settings, pool) as (bus, registry),
         tending_streams(bus, registry.claim),
         serving_jobs(bus, registry, settings.job_bytes_per_owner) as jobs,
-        parking(bus, registry, enabled=not settings.min_workers),
+        allowing_scale_to_zero(bus, registry, enabled=not settings.min_workers),
         listening(settings, bus, registry, pool, settings.min_workers, jobs, member) as gateway,
         answering_probes(settings.health_address, settings.health_port, gateway.service.why_not_ready),
     ):

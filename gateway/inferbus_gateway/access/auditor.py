@@ -7,8 +7,7 @@ from inferbus.registry import audit
 from inferbus.registry.base import Registry
 from inferbus.system import tasks
 from inferbus.system.errors import InferError
-from inferbus_gateway.access.identity import ANYONE, NOBODY, Permission
-from inferbus_gateway.access.trust import Peer
+from inferbus_gateway.access.identity import ANYONE, NOBODY, Peer, Permission
 
 MAX_STORING = 16  # refusals on their way to the registry; in a flood, the rest are only logged
 

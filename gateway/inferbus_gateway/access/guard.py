@@ -1,16 +1,93 @@
-"""Admits a request to a route, by its headers. No I/O."""
+"""Admits a request to a route by its headers, from a local copy of the keys. No I/O."""
 
 import hmac
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, get_args
 
 from inferbus.system.errors import Code, InferError, SetupError
-from inferbus_gateway.access.identity import ANYONE, Api, Identity, Permission
-from inferbus_gateway.access.trust import Peer
+from inferbus_gateway.access.identity import ANYONE, Api, Identity, Peer, Permission
+from inferbus_gateway.access.records import Key, digest_of
+
+MAX_REMEMBERED = 16384
+MAX_HEADER_BYTES = 16384
 
 AUTHORIZATION = b"authorization"
+
+
+class Keyring:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.verify_token: Callable[[bytes], Identity] | None = None  # for JWTs
+        self.is_closed = False  # once it is, it stays so
+        self._is_open = False  # neither, until it is known whether there are keys
+        self._clock = clock
+        self._keys: dict[str, tuple[Key, Identity]] = {}  # by digest
+        self._by_header: dict[bytes | None, Identity] = {}
+
+    @property
+    def is_known(self) -> bool:
+        return self._is_open or self.is_closed
+
+    def open(self) -> None:
+        """There are no keys."""
+        self._is_open = not self.is_closed
+
+    def close(self) -> None:
+        self.is_closed, self._is_open = True, False
+
+    def replace(self, keys: Iterable[Key]) -> None:
+        before, self._keys = self._keys, {}
+        for key in keys:
+            same, identity = before.get(key.sha256, (None, None))
+            if identity is None or same != key:
+                identity = key.identity()
+                identity.revoked = key.revoked is not None
+            else:
+                del before[key.sha256]
+            self._keys[key.sha256] = key, identity
+        for _, outdated in before.values():
+            outdated.revoked = True
+        self.forget()
+
+    def forget(self) -> None:
+        self._by_header.clear()
+
+    def identify(self, header: bytes | None) -> Identity:
+        if self._is_open:
+            return ANYONE
+        identity = self._by_header.get(header) or self._look_up(header)
+        if identity.expires_at != math.inf and identity.expires_at <= self._clock():
+            raise unauthenticated("this key or token has expired; get a new one")
+        return identity
+
+    def _look_up(self, header: bytes | None) -> Identity:
+        if not self.is_closed:
+            raise InferError(Code.UNAVAILABLE, "this gateway has yet to read its keys from Redis; retry shortly")
+        words = (header or b"").split()
+        if len(words) != 2 or words[0].lower() != b"bearer" or len(header or b"") > MAX_HEADER_BYTES:
+            raise unauthenticated("this server needs a key; send it as a Bearer token in the Authorization header")
+        if known := self._keys.get(digest_of(words[1])):
+            identity = known[1]
+        elif self.verify_token is not None and words[1].count(b".") == 2:
+            identity = self.verify_token(words[1])
+        else:
+            raise unauthenticated("this key is not known here; ask for one from `inferbus keys create`")
+        if identity.revoked:
+            raise revoked()
+        if len(self._by_header) >= MAX_REMEMBERED:
+            self.forget()
+        self._by_header[header] = identity
+        return identity
+
+
+def unauthenticated(message: str) -> InferError:
+    return InferError(Code.UNAUTHENTICATED, message)
+
+
+def revoked() -> InferError:
+    return unauthenticated("this key has been revoked; get a new one")
 
 
 class Restriction(NamedTuple):

@@ -1,26 +1,14 @@
-"""A caller's tenant, role and models, and what each route asks of them. No I/O."""
+"""A caller's tenant, role, models and address, and what each route asks of them. No I/O."""
 
 import enum
 import fnmatch
+import ipaddress
 import math
 import re
-from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple, Protocol
 
 from inferbus.system.errors import Code, InferError, UnknownModelError, quoted
-
-
-class Role(enum.IntEnum):
-    """Each may do all that those before it may."""
-
-    READ = 1
-    INFER = 2
-    DEPLOY = 3
-    ADMIN = 4
-
-    def __str__(self) -> str:
-        return self.name.lower()
-
 
 # The groups that Triton's --http-restricted-api and --grpc-restricted-protocol name.
 Api = Literal[
@@ -34,6 +22,25 @@ Api = Literal[
     "trace",
     "logging",
 ]
+
+Network = ipaddress.IPv4Network | ipaddress.IPv6Network
+
+# A web page or a proxy on this host connects from loopback, but speaks for somebody else.
+# A service mesh's sidecar does too, and may add no more than X-Forwarded-Proto.
+_RELAYED = (b"origin", b"forwarded", b"via", b"x-real-ip")
+_RELAYED_PREFIX = b"x-forwarded-"
+
+
+class Role(enum.IntEnum):
+    """Each may do all that those before it may."""
+
+    READ = 1
+    INFER = 2
+    DEPLOY = 3
+    ADMIN = 4
+
+    def __str__(self) -> str:
+        return self.name.lower()
 
 
 class Permission(NamedTuple):
@@ -101,3 +108,28 @@ class Identity:
 ANYONE = Identity("anyone", "", Role.ADMIN, ["*"])
 # The caller of a route that needs no key, or one that has yet to be admitted.
 NOBODY = Identity("nobody", "-", Role.READ, [])
+
+
+class Peer(Protocol):
+    """The caller of an HTTP route or a gRPC method."""
+
+    identity: Identity
+
+    @property
+    def host(self) -> str: ...
+
+    def require_trust(self, action: str) -> None:
+        """For a server without keys, which has only addresses to go by."""
+
+
+def require_trust(action: str, host: str, headers: Mapping[bytes, bytes], trusted: Sequence[Network]) -> None:
+    """For load overrides, which run code on every worker, and shared memory, which reads this host."""
+    address = ipaddress.ip_address(host.partition("%")[0])
+    address = getattr(address, "ipv4_mapped", None) or address
+    relayed = any(header in _RELAYED or header.startswith(_RELAYED_PREFIX) for header in headers)
+    if not (any(address in network for network in trusted) or (address.is_loopback and not relayed)):
+        caller = f"a browser or proxy at {address}" if relayed else address
+        raise InferError(
+            Code.PERMISSION_DENIED,
+            f"{action} is open only to callers on the gateway's own host; to allow {caller}, name it in --trust-peers",
+        )

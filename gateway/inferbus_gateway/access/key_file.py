@@ -12,19 +12,19 @@ from pathlib import Path
 import pydantic
 
 from inferbus.system.errors import SetupError
-from inferbus_gateway.access.records import Book, describe
+from inferbus_gateway.access.records import AccessConfig, describe
 
 MAX_BYTES = 64 * 2**20
 
 
-def read_book(path: Path) -> Book:
+def read_book(path: Path) -> AccessConfig:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise ValueError(f"it is over {MAX_BYTES} bytes")
         # A misspelt limit or expiry must not pass for none.
-        return Book.model_validate(json.loads(data), extra="forbid")
+        return AccessConfig.model_validate(json.loads(data), extra="forbid")
     except OSError as error:
         problem = f"{error.strerror}; `inferbus keys create NAME --keys-file FILE` makes one"
     except pydantic.ValidationError as error:
@@ -35,14 +35,14 @@ def read_book(path: Path) -> Book:
 
 
 @contextmanager
-def editing(path: Path) -> Iterator[Book]:
+def editing(path: Path) -> Iterator[AccessConfig]:
     """One editor at a time, and a server never reads half a file."""
     path = path.resolve()
     try:
         folder = os.open(path.parent, os.O_RDONLY)
         try:
             fcntl.flock(folder, fcntl.LOCK_EX)
-            yield (book := read_book(path) if path.exists() else Book())
+            yield (book := read_book(path) if path.exists() else AccessConfig())
             _replace(path, book.model_dump_json(indent=2, exclude_none=True) + "\n")
         finally:
             os.close(folder)

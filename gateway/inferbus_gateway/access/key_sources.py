@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING
 
 from inferbus.registry.orders import KEYS_REQUIRED
 from inferbus.system.errors import InferError, SetupError
+from inferbus_gateway.access.guard import Keyring
 from inferbus_gateway.access.key_file import read_book
 from inferbus_gateway.access.key_store import KeyStore
-from inferbus_gateway.access.keyring import Keyring
-from inferbus_gateway.access.records import Book, Quota
+from inferbus_gateway.access.records import AccessConfig, Quota
 
 if TYPE_CHECKING:  # `serve` loads no client of NATS or Redis
     from inferbus.bus.base import KeyMark
@@ -33,7 +33,7 @@ class KeySources:
     def __init__(self, keyring: Keyring, set_limits: Callable[[Mapping[str, Quota]], None]) -> None:
         self._keyring = keyring
         self._set_limits = set_limits
-        self._in_file = self._in_redis = Book()
+        self._in_file = self._in_redis = AccessConfig()
         self._file_state: object = None
         self._learned = 0
         self._redis_is_read = False  # by the last attempt

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import pydantic
 
-from inferbus_gateway.access.records import FORMAT, Book, Key, Quota, describe
+from inferbus_gateway.access.records import FORMAT, AccessConfig, Key, Quota, describe
 
 if TYPE_CHECKING:  # `serve` loads no Redis client
     from inferbus.registry.redis import RedisRegistry
@@ -57,10 +57,10 @@ class KeyStore:
         self.learned = 0  # how many entries have been read
         self.has_had_keys = False  # even one that this release cannot read counts
 
-    def book(self) -> Book:
+    def book(self) -> AccessConfig:
         keys = [record for record in self._records.values() if isinstance(record, Key)]
         limits = {name.removeprefix(_LIMITS): each for name, each in self._records.items() if isinstance(each, Quota)}
-        return Book.model_construct(keys=keys, limits=limits)
+        return AccessConfig.model_construct(keys=keys, limits=limits)
 
     async def refresh(self) -> None:
         """Learn what Redis has, and give it what it lacks."""
@@ -76,7 +76,7 @@ class KeyStore:
         await self._put({f: entry for f, entry in self._entries.items() if _stamp(entry) > _stamp(stored.get(f, ""))})
         self._revision = revision
 
-    async def save(self, book: Book) -> None:
+    async def save(self, book: AccessConfig) -> None:
         """Store what differs from the last reading."""
         records: dict[str, Key | Quota] = {_LIMITS + tenant: quota for tenant, quota in book.limits.items()}
         records |= {_KEY + key.sha256: key for key in book.keys}  # last, so that no key is ever without its limits

@@ -11,7 +11,7 @@ from inferbus.caller import OnEnd
 from inferbus.system import tasks
 from inferbus.system.errors import InferError, OverLimitError, quoted
 from inferbus_gateway.access.allowances import SLOT_RETRY_S, Slots, TokenLease
-from inferbus_gateway.access.ledger import Ledger
+from inferbus_gateway.access.shared_limits import SharedLimits
 
 log = logging.getLogger(__name__)
 
@@ -50,12 +50,12 @@ class Waiter:
 
 
 class Limiter:
-    def __init__(self, ledger: Ledger | None, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, shared_limits: SharedLimits | None, clock: Callable[[], float] = time.monotonic) -> None:
         """With no ledger, this gateway is the only one."""
         self.waiters: list[Waiter] = []
-        self._ledger = ledger
+        self._shared_limits = shared_limits
         self._clock = clock
-        self._alone = ledger is None
+        self._alone = shared_limits is None
         self._due: set[TokenLease | Slots] = set()  # to be settled with Redis
         self._holding: set[TokenLease | Slots] = set()
         self._wake = asyncio.Event()
@@ -133,7 +133,7 @@ class Limiter:
         if self._alone:
             for token_lease in account.token_leases:
                 token_lease.draw_alone(rows if token_lease.counts_rows else 1, self._clock())
-            if account.tenant.slots.cap and self._ledger is not None:
+            if account.tenant.slots.cap and self._shared_limits is not None:
                 self._holding.add(account.tenant.slots)  # so that Redis learns of them when it is back
         return self._alone
 
@@ -143,7 +143,7 @@ class Limiter:
             self._wake.set()
 
     async def _exchange(self, idle: bool) -> None:
-        if self._ledger is None:
+        if self._shared_limits is None:
             return
         costs, crowds = self._needs()
         now = self._clock()
@@ -151,7 +151,7 @@ class Limiter:
         slot_asks = [slots.ask(count, idle and not (count or slots.used)) for slots, count in crowds.items()]
         try:
             async with asyncio.timeout(PATIENCE_S):
-                grants, holdings = await self._ledger.exchange(token_asks, slot_asks)
+                grants, holdings = await self._shared_limits.exchange(token_asks, slot_asks)
         except (InferError, TimeoutError) as error:
             if not self._alone:
                 log.warning("applying tenants' limits at this gateway alone: %s", str(error) or "Redis is too slow")

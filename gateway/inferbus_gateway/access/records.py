@@ -66,7 +66,7 @@ class Quota(BaseModel):
     best_priority: Annotated[int, Field(ge=1, le=MAX_RATE)] | None = None
 
 
-class Book(BaseModel):
+class AccessConfig(BaseModel):
     format: Literal[1] = FORMAT
     keys: list[Key] = []
     limits: dict[str, Quota] = {}  # by tenant

@@ -16,8 +16,8 @@ import jwt
 from inferbus.system import tasks
 from inferbus.system.errors import Code, InferError, SetupError, quoted
 from inferbus.system.urls import without_credentials
+from inferbus_gateway.access.guard import unauthenticated
 from inferbus_gateway.access.identity import Identity, Role
-from inferbus_gateway.access.keyring import unauthenticated
 from inferbus_gateway.access.records import MAX_NAME_CHARS, MAX_PATTERNS, is_name
 
 log = logging.getLogger(__name__)

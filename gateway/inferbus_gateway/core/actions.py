@@ -8,11 +8,10 @@ from inferbus.registry.base import Registry
 from inferbus.system.errors import Code, InferError, invalid, quoted
 from inferbus_gateway.access import identity as may
 from inferbus_gateway.access.auditor import Auditor
-from inferbus_gateway.access.identity import ANYONE, Role
-from inferbus_gateway.access.trust import Peer
+from inferbus_gateway.access.identity import ANYONE, Peer, Role
 from inferbus_gateway.core.descriptions import Json
 from inferbus_gateway.core.live_settings import LiveSettings
-from inferbus_gateway.core.regions import RegionBook, Regions
+from inferbus_gateway.core.regions import Regions, TenantRegions
 from inferbus_gateway.core.registrations import CUDA, SYSTEM, Registration
 
 MAX_OVERRIDE_FILES = 4096
@@ -34,7 +33,7 @@ class Actions:
         self._registry = registry
         self._auditor = auditor
         self._settings = settings
-        self.regions = RegionBook()
+        self.regions = TenantRegions()
 
     async def load(self, name: str, config: str, files: Mapping[str, bytes], peer: Peer) -> None:
         overridden = ", ".join(["config"] * bool(config) + list(files))

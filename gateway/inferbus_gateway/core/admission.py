@@ -1,4 +1,4 @@
-"""Bounds what each model has unanswered, and refuses the rest at once. No I/O, and it is handed its clock.
+"""Bounds the bytes and requests that wait, and refuses the rest at once. No I/O, and it is given its clock.
 
 A queue that is longer than its callers' patience does only useless work: each request is given up just as its turn
 comes. So once answers have dwindled and most callers give up, a model is sent only what it can answer in half the time
@@ -10,7 +10,12 @@ from functools import partial
 
 from inferbus.system.errors import Code, InferError, quoted
 from inferbus.transfer.pool import SHARE_FROM_BYTES
-from inferbus_gateway.core.budget import Budget, Holder
+
+Holder = tuple[str, str]  # a client, and the model that it calls; no model for a request that is still being read
+
+_OPEN_FRACTION = 0.75
+_HOLDERS_PART = 8  # past the open fraction, a holder may have an eighth of what is free
+_FIRST_REQUESTS_PART = 2  # or half of it, for a single request
 
 ROUND_S = 0.5
 ROUND_OUTCOMES = 8
@@ -21,6 +26,63 @@ REQUEST_BYTES = 4096  # what the server's own objects take for each request
 NATS_COPIES = 4  # what a request that travels inside its message takes here and in the broker, over its own size
 _CAPACITY_DECAY = 0.8
 _SPARE_PART = 8  # a queue that is full of others' bytes takes an eighth more from clients that have little in it
+
+
+class Budget:
+    """The bytes of all the requests in a process, from their first byte to their answer.
+
+    Three quarters of it go to whoever comes first. The rest is kept for those who hold little, so a flood is refused
+    while other models and clients still find room.
+    """
+
+    def __init__(self, limit_bytes: int) -> None:
+        self.limit_bytes = limit_bytes
+        self.used_bytes = 0
+        self.held_bytes: dict[Holder, int] = {}
+        self._open_bytes = int(limit_bytes * _OPEN_FRACTION)
+
+    def take(self, holder: Holder, size: int, taken: int = 0) -> None:
+        """`taken` is what the same request has already. A request that is alone is never refused."""
+        held, used = self.held_bytes.get(holder, 0), self.used_bytes + size
+        if used > self._open_bytes and self.used_bytes > taken:
+            free = self.limit_bytes - self.used_bytes + taken
+            if held + size > free // (_HOLDERS_PART if held > taken else _FIRST_REQUESTS_PART):
+                raise self._refusal(holder, held, size)
+        self.used_bytes, self.held_bytes[holder] = used, held + size
+
+    def give_back(self, holder: Holder, size: int) -> None:
+        self.used_bytes -= size
+        if left := self.held_bytes[holder] - size:
+            self.held_bytes[holder] = left
+        else:
+            del self.held_bytes[holder]
+
+    def _refusal(self, holder: Holder, held: int, size: int) -> InferError:
+        where = f"for model {quoted(holder[1])}" if holder[1] else "on their way here"
+        return InferError(
+            Code.UNAVAILABLE,
+            f"the server has no room for {size} more bytes: requests hold {self.used_bytes}, of which {held} are this "
+            f"client's {where}, and --max-total-queued-bytes is {self.limit_bytes}; retry later, or add workers",
+        )
+
+
+class Reservation:
+    """What one request holds until it is queued."""
+
+    __slots__ = ("_budget", "_holder", "size")
+
+    def __init__(self, budget: Budget, client: str) -> None:
+        self._budget = budget
+        self._holder = client, ""
+        self.size = 0
+
+    def resize(self, size: int) -> None:
+        """Only growing can raise."""
+        if size > self.size:
+            self._budget.take(self._holder, size - self.size, self.size)
+        elif size < self.size:
+            self._budget.give_back(self._holder, self.size - size)
+        self.size = size
 
 
 class Admission:

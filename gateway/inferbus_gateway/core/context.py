@@ -5,7 +5,7 @@ import contextlib
 import logging
 import re
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from sys import getsizeof
 from typing import TYPE_CHECKING, Protocol
@@ -15,15 +15,15 @@ from inferbus.system.errors import Code, InferError, invalid, quoted
 from inferbus.transfer.offload import Offload
 from inferbus.transfer.pool import Pool
 from inferbus_gateway.access.guard import AUTHORIZATION, Guard
-from inferbus_gateway.access.identity import ANYONE
-from inferbus_gateway.access.trust import Network, Peer
-from inferbus_gateway.core.budget import Budget
-from inferbus_gateway.core.deferred_calls import DeferredCalls
+from inferbus_gateway.access.identity import ANYONE, Network, Peer
+from inferbus_gateway.core.admission import Budget
 
 if TYPE_CHECKING:
     from inferbus.jobs.store import JobStore
 
 log = logging.getLogger(__name__)
+
+Job = Callable[[], None]
 
 IDLE_S = 3600
 HOLD_AT_BYTES = 2**20  # of one stream's unsent responses, where its model is told to wait
@@ -38,6 +38,55 @@ STEP_BYTES = 2 * 2**20  # to copy or send
 READ_STEP_S = 0.002  # for one read of a socket, of which the loop makes up to 32 in a row
 
 _ENTRY_BYTES = 128  # of the objects around a tensor or a parameter
+
+
+class DeferredCalls:
+    """Runs like calls back to back at the end of a loop turn.
+
+    Python between system calls runs on cold caches, and each lone write has to wake its reader again.
+    """
+
+    def __init__(self) -> None:
+        self._jobs: list[Job] = []
+        self._is_quiet = False  # the last turn had one job
+        self._loop: asyncio.AbstractEventLoop | None = None  # asking for it costs a system call
+
+    def add(self, job: Job) -> None:
+        if not self._jobs:
+            self._run_soon()
+        self._jobs.append(job)
+
+    def hurry(self, job: Job) -> None:
+        """As `add`, but while jobs come singly, the first of a turn runs at once."""
+        if self._jobs:
+            self._jobs.append(job)
+        elif self._is_quiet:
+            self._jobs.append(_done)
+            try:
+                job()
+            except Exception:
+                log.exception("serving a connection failed")
+            self._run_soon()
+        else:
+            self.add(job)
+
+    def run(self) -> None:
+        jobs, self._jobs = self._jobs, []
+        self._is_quiet = len(jobs) == 1
+        for job in jobs:
+            try:
+                job()
+            except Exception:  # the other jobs belong to other clients
+                log.exception("serving a connection failed")
+
+    def _run_soon(self) -> None:
+        if self._loop is None:
+            self._loop = asyncio.get_running_loop()
+        self._loop.call_soon(self.run)
+
+
+def _done() -> None:
+    """Keeps the place of a job that has run."""
 
 
 @dataclass(frozen=True)

@@ -1,25 +1,64 @@
-"""What a caller asks of the gateway itself, beside the inference: where tensors live, and in what form."""
+"""What a caller asks of the gateway itself, beside the inference: where tensors live, and Triton's classification."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
 from msgspec import Struct, field
 
+from inferbus.protocol.arrays import to_array
 from inferbus.protocol.messages import Reply
-from inferbus.protocol.tensors import Tensor
+from inferbus.protocol.tensors import Tensor, join_strings
 from inferbus.registry.records import ModelRecord
+from inferbus.system.errors import invalid, quoted
 from inferbus.transfer.offload import Offload
-from inferbus_gateway.core.classification import checked_class_count, classify, work_of
 from inferbus_gateway.core.context import QUICK_BYTES, as_infer_error
 from inferbus_gateway.core.descriptions import loaded_versions
-from inferbus_gateway.core.regions import QUICK_REGION_BYTES, REGION, Part, Place, read_part
+from inferbus_gateway.core.regions import QUICK_REGION_BYTES, REGION, MemorySlice, RegionSlice, read_part
+
+MAX_CLASSES = 1_000_000  # in one output, over all its rows
+
+_SCORES_PER_CLASS = 8  # that can be sorted in the time that one class takes to write
+
+
+def checked_class_count(output: str, count: object) -> int:
+    if type(count) is not int or count < 0:
+        raise invalid(f"output {quoted(output)} asks for {quoted(count)} classes; expected a whole number")
+    return count
+
+
+def work_of(tensor: Tensor, count: int, batched: bool) -> int:
+    """As the bytes of JSON that take about as long to parse."""
+    scores = math.prod(tensor.shape)
+    return 2 * (scores + _SCORES_PER_CLASS * min(scores, count * math.prod(tensor.shape[:1] if batched else ())))
+
+
+def classify(tensor: Tensor, count: int, labels: Sequence[str], batched: bool) -> Tensor:
+    """Give the highest scores, as "score:index:label"."""
+    if tensor.datatype == "BYTES":
+        raise invalid(f"output {quoted(tensor.name)} has datatype BYTES; classification expects numbers")
+    batch = tensor.shape[:1] if batched else ()
+    rows = to_array(tensor).reshape(math.prod(batch), math.prod(tensor.shape[len(batch) :]))
+    count = min(count, rows.shape[1])
+    if len(rows) * count > MAX_CLASSES:
+        raise invalid(f"output {quoted(tensor.name)} asks for {len(rows) * count} classes; the limit is {MAX_CLASSES}")
+    whole = rows.dtype.kind in "biu"
+    rows = rows if whole else rows.astype(np.float64)
+    # Inverting bits, unlike negating, also reverses the order of unsigned numbers.
+    order = np.argsort(~rows if whole else -rows, axis=1, kind="stable")[:, :count]
+    entries = []
+    for score, index in zip(np.take_along_axis(rows, order, 1).ravel().tolist(), order.ravel().tolist(), strict=True):
+        label = f":{labels[index]}" if index < len(labels) and labels[index] else ""
+        entries.append(f"{score:{'d' if whole else 'f'}}:{index}{label}".encode())
+    return Tensor(tensor.name, "BYTES", (*batch, count), join_strings(entries))
 
 
 class IoOptions(Struct):
     binary_by_default: bool = False
     binary: dict[str, bool] = field(default_factory=dict)
     classes: dict[str, int] = field(default_factory=dict)  # how many to keep, of each output to classify
-    sources: dict[int, Part] = field(default_factory=dict)  # by the input's place
-    targets: dict[str, Part] = field(default_factory=dict)
+    sources: dict[int, RegionSlice] = field(default_factory=dict)  # by the input's place
+    targets: dict[str, RegionSlice] = field(default_factory=dict)
 
     def note_output(self, name: str, parameters: Mapping[str, object]) -> None:
         if "classification" in parameters:
@@ -31,11 +70,15 @@ class IoOptions(Struct):
         return sum(part.size for part in self.sources.values()) > QUICK_REGION_BYTES
 
 
-class Finishing:
+class OutputProcessor:
     """Classifies a reply's outputs, and writes them to their regions."""
 
     def __init__(
-        self, model: ModelRecord, io_options: IoOptions, targets: Mapping[str, Place], on_done: Callable[[Reply], None]
+        self,
+        model: ModelRecord,
+        io_options: IoOptions,
+        targets: Mapping[str, MemorySlice],
+        on_done: Callable[[Reply], None],
     ) -> None:
         self._model = model
         self._classes = io_options.classes
@@ -77,7 +120,7 @@ class Finishing:
             if (count := self._classes.get(tensor.name))
         ]
 
-    def _take_targets(self, reply: Reply) -> list[tuple[Place, Tensor]]:
+    def _take_targets(self, reply: Reply) -> list[tuple[MemorySlice, Tensor]]:
         taken = []
         for index, tensor in enumerate(reply.outputs):
             if tensor.name in self._targets:

@@ -23,7 +23,7 @@ QUICK_REGION_BYTES = 16 * 2**20  # of one request, copied in a single turn of th
 _FOLDER = "/dev/shm"
 
 
-class Part(NamedTuple):
+class RegionSlice(NamedTuple):
     region: str
     offset: int
     size: int
@@ -62,10 +62,10 @@ class _Region(NamedTuple):
     described: dict[str, Any]
 
 
-class Place(NamedTuple):
+class MemorySlice(NamedTuple):
     memory: _SystemMemory | CudaMemory
     start: int
-    part: Part
+    part: RegionSlice
 
     def read(self, pool: Pool, tenant: str) -> memoryview | Shared:
         data, view = self._allocate(pool, tenant)
@@ -145,14 +145,14 @@ class Regions:
         chosen = {name: self._find(name)} if name else self._regions
         return [{"name": each, **r.described, "byte_size": r.size} for each, r in chosen.items() if r.kind == kind]
 
-    def locate(self, tensor: str, part: Part) -> Place:
+    def locate(self, tensor: str, part: RegionSlice) -> MemorySlice:
         region = self._find(part.region)
         if part.offset + part.size > region.size:
             raise invalid(
                 f"tensor {quoted(tensor)} ends at byte {part.offset + part.size} of region {quoted(part.region)}, "
                 f"which has {region.size}"
             )
-        return Place(region.memory, region.offset + part.offset, part)
+        return MemorySlice(region.memory, region.offset + part.offset, part)
 
     def _require_room(self, name: str) -> None:
         if name in self._regions:
@@ -166,7 +166,7 @@ class Regions:
         return self._regions[name]
 
 
-class RegionBook:
+class TenantRegions:
     def __init__(self) -> None:
         self._by_tenant = defaultdict[str, Regions](Regions)
 
@@ -180,8 +180,8 @@ class RegionBook:
         self.of(tenant).unregister(name, kind)
 
 
-def read_part(tensor: str, parameters: Mapping[str, Any]) -> Part:
-    part = Part(
+def read_part(tensor: str, parameters: Mapping[str, Any]) -> RegionSlice:
+    part = RegionSlice(
         parameters[REGION], parameters.get("shared_memory_offset", 0), parameters.get("shared_memory_byte_size", -1)
     )
     if type(part.region) is not str or any(type(number) is not int or number < 0 for number in part[1:]):

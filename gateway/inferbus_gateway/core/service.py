@@ -1,7 +1,7 @@
 """Takes requests to the bus, and says whether it is ready to."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 
 from inferbus.bus.base import Bus
@@ -13,21 +13,47 @@ from inferbus.registry.records import ModelRecord, State
 from inferbus.system import tasks
 from inferbus.system.errors import Code, InferError
 from inferbus_gateway.access.auditor import Auditor
-from inferbus_gateway.access.identity import ANYONE
+from inferbus_gateway.access.identity import ANYONE, Peer
 from inferbus_gateway.access.tenancy import Handle, OnReply, Tenancy
-from inferbus_gateway.access.trust import Peer
 from inferbus_gateway.core.actions import Actions
 from inferbus_gateway.core.admission import Admission
 from inferbus_gateway.core.context import Context, client_of
 from inferbus_gateway.core.descriptions import Descriptions, parse_version
-from inferbus_gateway.core.intake import Intake
-from inferbus_gateway.core.io_options import Finishing, IoOptions
+from inferbus_gateway.core.io_options import IoOptions, OutputProcessor
+from inferbus_gateway.core.large_bodies import LargeBodyReader
 from inferbus_gateway.core.live_settings import LiveSettings
-from inferbus_gateway.core.open_sequences import OpenSequences
 from inferbus_gateway.core.ordered_replies import OrderedReplies
-from inferbus_gateway.core.regions import Place
+from inferbus_gateway.core.regions import MemorySlice
+
+_FIRST_SWEEP = 1024
 
 DEMAND_S = 60  # longer than an autoscaler takes to look
+
+
+class OpenSequences:
+    """The sequences that have passed through this gateway and not ended, which a shutdown lets finish."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._idle_at: dict[Hashable, float] = {}  # when its worker will close each
+        self._sweep_at = _FIRST_SWEEP
+
+    def __contains__(self, key: Hashable) -> bool:
+        return self._idle_at.get(key, 0) > self._clock()
+
+    def __bool__(self) -> bool:
+        self._sweep()
+        return bool(self._idle_at)
+
+    def keep(self, key: Hashable, for_s: float) -> None:
+        self._idle_at[key] = self._clock() + for_s
+        if len(self._idle_at) >= self._sweep_at:
+            self._sweep()
+
+    def _sweep(self) -> None:
+        now = self._clock()
+        self._idle_at = {key: idle_at for key, idle_at in self._idle_at.items() if idle_at > now}
+        self._sweep_at = max(_FIRST_SWEEP, 2 * len(self._idle_at))
 
 
 class Service(Descriptions):
@@ -149,9 +175,9 @@ class Service(Descriptions):
             targets = {
                 name: self.actions.regions_for(peer).locate(name, part) for name, part in io_options.targets.items()
             }
-            finishing = Finishing(model, io_options, targets, on_done)
-            slowly = partial(finishing.slowly, self._offload, client)
-            replies = OrderedReplies(finishing.is_quick, finishing.quickly, slowly)
+            processor = OutputProcessor(model, io_options, targets, on_done)
+            slowly = partial(processor.slowly, self._offload, client)
+            replies = OrderedReplies(processor.is_quick, processor.quickly, slowly)
             on_done = replies.receive
         leave = self._admission.enter(request.model, self._limits.checked_size(request), client)
         try:
@@ -164,10 +190,10 @@ class Service(Descriptions):
         replies.call = call
         return replies
 
-    async def read_regions(self, intake: Intake, request: Request, io_options: IoOptions, peer: Peer) -> None:
+    async def read_regions(self, reader: LargeBodyReader, request: Request, io_options: IoOptions, peer: Peer) -> None:
         """Ahead of `infer`, for a request that `reads_much`."""
         for tensor, place in self._sources(request, io_options, peer):
-            intake.count(place.part.size)
+            reader.count(place.part.size)
             tensor.data = await place.read_in_steps(self._pool, peer.identity.tenant)
         io_options.sources = {}
 
@@ -198,7 +224,7 @@ class Service(Descriptions):
 
         return note_and_pass_on
 
-    def _sources(self, request: Request, io_options: IoOptions, peer: Peer) -> Iterator[tuple[Tensor, Place]]:
+    def _sources(self, request: Request, io_options: IoOptions, peer: Peer) -> Iterator[tuple[Tensor, MemorySlice]]:
         for index, part in io_options.sources.items():
             tensor = request.inputs[index]
             place = self.actions.regions_for(peer).locate(tensor.name, part)

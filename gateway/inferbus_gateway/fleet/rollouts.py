@@ -39,7 +39,7 @@ class Rollouts:
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
 
-    async def obey(self, name: str, command: Command) -> None:
+    async def apply(self, name: str, command: Command) -> None:
         """Returns once every worker has acted."""
         if command.action == "rollback":  # at once, since `start` may be waiting for a candidate that hangs
             await self._roll_back(name)

@@ -15,11 +15,11 @@ RETRY_S = 1
 
 
 @contextlib.asynccontextmanager
-async def parking(bus: Bus, registry: Registry, enabled: bool) -> AsyncIterator[None]:
+async def allowing_scale_to_zero(bus: Bus, registry: Registry, enabled: bool) -> AsyncIterator[None]:
     """Turned off, it forgets what was remembered while it was on."""
-    lot = _Lot(bus, registry)
-    keepers = [lot.keep_records(), lot.keep_queues()] if enabled else [lot.forget()]
-    running = [tasks.spawn(keeper) for keeper in keepers]
+    models = _RememberedModels(bus, registry)
+    loops = [models.keep_records(), models.keep_queues()] if enabled else [models.forget()]
+    running = [tasks.spawn(loop) for loop in loops]
     try:
         yield
     finally:
@@ -41,7 +41,7 @@ def to_remember(catalog: Catalog) -> dict[str, Parked]:
     return remembered
 
 
-class _Lot:
+class _RememberedModels:
     def __init__(self, bus: Bus, registry: Registry) -> None:
         self._bus = bus
         self._registry = registry

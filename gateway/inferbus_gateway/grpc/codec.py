@@ -12,8 +12,8 @@ from inferbus.protocol.tensors import Buffer, Shape, Tensor, check_declaration, 
 from inferbus.system.errors import Code, InferError, invalid, quoted
 from inferbus_gateway.core.context import STEP_BYTES
 from inferbus_gateway.core.descriptions import parse_version
-from inferbus_gateway.core.intake import Body, Decoded
 from inferbus_gateway.core.io_options import IoOptions
+from inferbus_gateway.core.large_bodies import Body, Decoded
 from inferbus_gateway.core.numbers import pack_numbers
 from inferbus_gateway.core.regions import REGION, read_part
 from inferbus_gateway.grpc.fields import RAW_OUTPUT, field_head

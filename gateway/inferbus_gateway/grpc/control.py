@@ -3,7 +3,7 @@
 from inferbus.protocol.protos import Message, service_pb2
 from inferbus.protocol.tensors import Buffer
 from inferbus.system.errors import invalid, quoted
-from inferbus_gateway.access.trust import Peer
+from inferbus_gateway.access.identity import Peer
 from inferbus_gateway.core.actions import MAX_PATH_CHARS, Overrides, checked_overrides
 from inferbus_gateway.core.descriptions import Json
 from inferbus_gateway.core.service import Service

@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 from inferbus.protocol.segments import Shared
 from inferbus.transfer.pool import SHARE_FROM_BYTES
-from inferbus_gateway.access.trust import Peer
-from inferbus_gateway.core.budget import Reservation
+from inferbus_gateway.access.identity import Peer
+from inferbus_gateway.core.admission import Reservation
 from inferbus_gateway.core.compression import too_large
 from inferbus_gateway.core.context import COUNT_FROM_BYTES, QUICK_BYTES, Context, client_of
-from inferbus_gateway.core.intake import Body
+from inferbus_gateway.core.large_bodies import Body
 from inferbus_gateway.grpc.fields import first_tensor_offset
 from inferbus_gateway.grpc.transport import Http2Connection
 

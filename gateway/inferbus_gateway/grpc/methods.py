@@ -11,12 +11,11 @@ from inferbus.protocol.protos import Message, service_pb2
 from inferbus.system.errors import InferError
 from inferbus.system.tasks import spawn
 from inferbus_gateway.access import identity as may
-from inferbus_gateway.access.identity import ANYONE, Permission
-from inferbus_gateway.access.trust import Peer
+from inferbus_gateway.access.identity import ANYONE, Peer, Permission
 from inferbus_gateway.core.context import Context, body_too_large, forward_headers
 from inferbus_gateway.core.descriptions import Json
-from inferbus_gateway.core.intake import Body, Intake, spawn_for
 from inferbus_gateway.core.io_options import IoOptions
+from inferbus_gateway.core.large_bodies import Body, LargeBodyReader, spawn_for
 from inferbus_gateway.core.registrations import CUDA, SYSTEM
 from inferbus_gateway.core.service import Service
 from inferbus_gateway.grpc.codec import fill_response, parse_message
@@ -87,9 +86,9 @@ class GrpcMethods:
             if (small := call.small_message(compressed, body)) is not None:
                 model, overrides = read_load(small)
             else:
-                with Intake(self._context, call) as intake:
-                    whole = await intake.unpack(body, call.encoding if compressed else None)
-                    model, overrides = await intake.parse(len(whole), read_load, whole)
+                with LargeBodyReader(self._context, call) as reader:
+                    whole = await reader.unpack(body, call.encoding if compressed else None)
+                    model, overrides = await reader.parse(len(whole), read_load, whole)
             self._check_access(call, may.LOAD, model)
             await self._service.actions.load(model, *overrides, call)
             call.respond(b"")

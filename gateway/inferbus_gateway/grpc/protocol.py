@@ -11,11 +11,10 @@ from inferbus.protocol.messages import MAX_TIMEOUT_S
 from inferbus.protocol.segments import view_of
 from inferbus.protocol.tensors import Buffer
 from inferbus.system.errors import Code, InferError, OverLimitError, invalid, quoted
-from inferbus_gateway.access.identity import NOBODY
-from inferbus_gateway.access.trust import require_trust
+from inferbus_gateway.access.identity import NOBODY, require_trust
 from inferbus_gateway.core.compression import inflate_if_small
 from inferbus_gateway.core.context import MAX_UNSENT_BYTES, QUICK_BYTES, Context, as_infer_error
-from inferbus_gateway.core.intake import Body, spawn_for
+from inferbus_gateway.core.large_bodies import Body, spawn_for
 from inferbus_gateway.grpc.frames import Headers, encode_headers, encode_quickly
 from inferbus_gateway.grpc.messages import PREFIX_BYTES, MessageReader, is_one_small_message
 from inferbus_gateway.grpc.transport import Stream

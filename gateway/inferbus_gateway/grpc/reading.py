@@ -5,7 +5,7 @@ from collections.abc import Callable
 from inferbus.protocol.protos import Message, service_pb2
 from inferbus.protocol.segments import Shared, view_of
 from inferbus_gateway.core.context import QUICK_BYTES, Context
-from inferbus_gateway.core.intake import Body, Decoded, Intake, worth_keeping
+from inferbus_gateway.core.large_bodies import Body, Decoded, LargeBodyReader, worth_keeping
 from inferbus_gateway.core.service import Service
 from inferbus_gateway.grpc import fields
 from inferbus_gateway.grpc.codec import decode_request, parse_message
@@ -23,14 +23,14 @@ def read_quickly(call: BaseCall, compressed: bool, body: Body, on_named: OnNamed
 async def read_slowly(
     context: Context, service: Service, call: BaseCall, compressed: bool, body: Body, on_named: OnNamed
 ) -> Decoded:
-    with Intake(context, call) as intake:
-        body = await intake.unpack(body, call.encoding if compressed else None)
+    with LargeBodyReader(context, call) as reader:
+        body = await reader.unpack(body, call.encoding if compressed else None)
         if (decoded := _decode_if_quick(call, body, on_named)) is None:
             if (names := _names_in(body)).model_name:
                 on_named(call, names)
-            decoded = await intake.decode(len(body), _decode, body, call.timeout_s)
+            decoded = await reader.decode(len(body), _decode, body, call.timeout_s)
             on_named(call, service_pb2.ModelInferRequest(model_name=decoded[0].model, id=decoded[0].id))
-        await service.read_regions(intake, *decoded, call)
+        await service.read_regions(reader, *decoded, call)
     return decoded
 
 

@@ -15,8 +15,8 @@ from inferbus_gateway.access.identity import ANYONE, INFER, Identity
 from inferbus_gateway.access.tenancy import Handle
 from inferbus_gateway.core.context import HOLD_AT_BYTES, MAX_UNSENT_BYTES, Context, as_infer_error, forward_headers
 from inferbus_gateway.core.descriptions import is_decoupled
-from inferbus_gateway.core.intake import Body
 from inferbus_gateway.core.io_options import IoOptions
+from inferbus_gateway.core.large_bodies import Body
 from inferbus_gateway.core.service import Service
 from inferbus_gateway.grpc.codec import fill_response
 from inferbus_gateway.grpc.fields import INFER_RESPONSE, field_head
@@ -29,7 +29,7 @@ from inferbus_gateway.grpc.transport import Stream
 _STEP_S = 0.01  # of reading one stream's requests, before others have a turn
 
 
-class _Turn:
+class _StreamRequest:
     """One request on the stream."""
 
     __slots__ = ("call", "id", "model", "ordered", "wants_empty_final", "withheld")
@@ -52,8 +52,8 @@ class InferStream(BaseCall):
         self._service = service
         self._reader = MessageReader(context, stream.connection, self)
         self._reading: asyncio.Task[None] | None = None  # what later messages wait for, so that they keep their order
-        self._open: set[_Turn] = set()
-        self._in_order: deque[_Turn] = deque()
+        self._open: set[_StreamRequest] = set()
+        self._in_order: deque[_StreamRequest] = deque()
         self._held: set[Handle] = set()
         self._withheld_bytes = 0
         self._asking = True
@@ -93,10 +93,10 @@ class InferStream(BaseCall):
         if self._reading is not None:
             self._reading.cancel()
         self._in_order.clear()
-        turns, self._open = self._open, set()
-        for turn in turns:
-            if turn.call is not None:
-                turn.call.cancel()
+        pendings, self._open = self._open, set()
+        for pending in pendings:
+            if pending.call is not None:
+                pending.call.cancel()
 
     def _is_idle(self) -> bool:
         return not (self._open or self._reader.whole)
@@ -118,79 +118,79 @@ class InferStream(BaseCall):
         except InferError as error:
             self._end(error)
             return
-        self._open.add(turn := _Turn())
+        self._open.add(pending := _StreamRequest())
         try:
-            if decoded := read_quickly(self, compressed, body, partial(self._note_names, turn)):
-                self._submit(turn, *decoded)
+            if decoded := read_quickly(self, compressed, body, partial(self._note_names, pending)):
+                self._submit(pending, *decoded)
             else:
-                self._reading = spawn(self._ask_slowly(turn, compressed, body))
+                self._reading = spawn(self._ask_slowly(pending, compressed, body))
         except Exception as error:
-            self._refuse(turn, error)
+            self._refuse(pending, error)
 
-    async def _ask_slowly(self, turn: _Turn, compressed: bool, body: Body) -> None:
+    async def _ask_slowly(self, pending: _StreamRequest, compressed: bool, body: Body) -> None:
         try:
-            on_named = partial(self._note_names, turn)
-            self._submit(turn, *await read_slowly(self._context, self._service, self, compressed, body, on_named))
+            on_named = partial(self._note_names, pending)
+            self._submit(pending, *await read_slowly(self._context, self._service, self, compressed, body, on_named))
         except Exception as error:
-            self._refuse(turn, error)
+            self._refuse(pending, error)
         self._read_messages()
 
-    def _note_names(self, turn: _Turn, _call: BaseCall, message: Message) -> None:
-        turn.model, turn.id = message.model_name, message.id
+    def _note_names(self, pending: _StreamRequest, _call: BaseCall, message: Message) -> None:
+        pending.model, pending.id = message.model_name, message.id
         if self.identity is not ANYONE:
-            self._service.tenancy.screen_message(self.identity, turn.model)
+            self._service.tenancy.screen_message(self.identity, pending.model)
 
-    def _refuse(self, turn: _Turn, error: Exception) -> None:
-        if turn.ordered:
-            self._in_order.append(turn)
-        self._receive(turn, Reply.failure(as_infer_error(self.identity.shown(error))))
+    def _refuse(self, pending: _StreamRequest, error: Exception) -> None:
+        if pending.ordered:
+            self._in_order.append(pending)
+        self._receive(pending, Reply.failure(as_infer_error(self.identity.shown(error))))
 
-    def _submit(self, turn: _Turn, request: Request, io_options: IoOptions) -> None:
+    def _submit(self, pending: _StreamRequest, request: Request, io_options: IoOptions) -> None:
         request.streamed = is_decoupled(self._service.config_for(request))
-        turn.ordered = not request.streamed
-        turn.wants_empty_final = bool((request.parameters or {}).get("triton_enable_empty_final_response"))
+        pending.ordered = not request.streamed
+        pending.wants_empty_final = bool((request.parameters or {}).get("triton_enable_empty_final_response"))
         if self._context.grpc_forwards:
             forward_headers(self._context.grpc_forwards, self.headers, request, self)
-        turn.call = self._service.infer(request, io_options, self, partial(self._receive, turn))
-        if turn.ordered:
-            self._in_order.append(turn)
+        pending.call = self._service.infer(request, io_options, self, partial(self._receive, pending))
+        if pending.ordered:
+            self._in_order.append(pending)
 
-    def _receive(self, turn: _Turn, reply: Reply) -> None:
-        if turn not in self._open:
+    def _receive(self, pending: _StreamRequest, reply: Reply) -> None:
+        if pending not in self._open:
             return
         if reply.error is not None and self._ends_at_error:
             self._end(reply.error)
             return
         connection, stream = self._stream.connection, self._stream
-        if stream.backlog_bytes + self._withheld_bytes > MAX_UNSENT_BYTES:
+        if stream.queued_bytes + self._withheld_bytes > MAX_UNSENT_BYTES:
             problem = (
                 f"over {MAX_UNSENT_BYTES} bytes of responses wait on this stream; read faster, or send less at once"
             )
             self._end(InferError(Code.RESOURCE_EXHAUSTED, problem))
             return
-        if error := self._too_much_unsent(stream.backlog_bytes):
+        if error := self._too_much_unsent(stream.queued_bytes):
             self._end(error)
             return
-        if turn.ordered:
-            turn.withheld = _encode(turn, reply)
-            for part in turn.withheld:
+        if pending.ordered:
+            pending.withheld = _encode(pending, reply)
+            for part in pending.withheld:
                 self._withheld_bytes += len(part)
             while self._in_order and (message := self._in_order[0].withheld):
                 self._in_order.popleft()
                 for part in message:
                     self._withheld_bytes -= len(part)
                     connection.push(stream, part)
-        elif not reply.bare or (reply.final and turn.wants_empty_final):
-            for part in _encode(turn, reply):
+        elif not reply.bare or (reply.final and pending.wants_empty_final):
+            for part in _encode(pending, reply):
                 connection.push(stream, part)
-            if turn.call is not None and stream.backlog_bytes + len(stream.unsent) > HOLD_AT_BYTES:
-                self._held.add(turn.call)
-                turn.call.hold(True)
+            if pending.call is not None and stream.queued_bytes + len(stream.unsent) > HOLD_AT_BYTES:
+                self._held.add(pending.call)
+                pending.call.hold(True)
         if reply.final:
-            self._open.discard(turn)
-            if turn.call is not None:  # its inputs no longer count towards any limit, so they must go
-                self._held.discard(turn.call)
-                turn.call = None
+            self._open.discard(pending)
+            if pending.call is not None:  # its inputs no longer count towards any limit, so they must go
+                self._held.discard(pending.call)
+                pending.call = None
             if not self._asking and self._is_idle():
                 self._end(None)
 
@@ -199,16 +199,16 @@ class InferStream(BaseCall):
         self._stream.connection.finish(self._stream, status_trailers(error))
 
 
-def _encode(turn: _Turn, reply: Reply) -> Sequence[Buffer]:
+def _encode(pending: _StreamRequest, reply: Reply) -> Sequence[Buffer]:
     message, following = service_pb2.ModelStreamInferResponse(), []
     try:
         if reply.error is not None:
             raise reply.error
-        following = fill_response(message.infer_response, turn.model, turn.id, reply)
+        following = fill_response(message.infer_response, pending.model, pending.id, reply)
     except Exception as error:
         message.Clear()
         message.error_message = as_infer_error(error).message or "the model failed, and gave no reason"
-        message.infer_response.id = turn.id
+        message.infer_response.id = pending.id
         error.__traceback__ = None
     message.infer_response.parameters["triton_final_response"].bool_param = reply.final
     if not following:

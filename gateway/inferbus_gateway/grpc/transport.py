@@ -46,10 +46,10 @@ class Receiver(Protocol):
 
 class Stream:
     __slots__ = (
-        "backlog",
-        "backlog_bytes",
         "connection",
         "id",
+        "queued",
+        "queued_bytes",
         "receiver",
         "receiving",
         "trailers",
@@ -66,8 +66,8 @@ class Stream:
         self.uncredited = 0  # received, and not yet given back to the peer's window
         self.window = window  # what the peer will take
         self.unsent = memoryview(b"")
-        self.backlog: deque[bytes | memoryview] | None = None  # messages that wait behind `unsent`
-        self.backlog_bytes = 0
+        self.queued: deque[bytes | memoryview] | None = None  # messages that wait behind `unsent`
+        self.queued_bytes = 0
         self.trailers = b""  # until they are given, the response is not whole
 
 
@@ -137,7 +137,7 @@ class Http2Connection(asyncio.Protocol):
         self._loop.call_soon(self._send_blocked)
 
     def unsent_bytes(self) -> int:
-        return sum(len(stream.unsent) + stream.backlog_bytes for stream in self._blocked.values())
+        return sum(len(stream.unsent) + stream.queued_bytes for stream in self._blocked.values())
 
     def answer(self, stream: Stream, headers: bytes, body: bytes, trailers: bytes) -> None:
         """Send a whole response. Without a body, `headers` ends the stream and `trailers` is not used."""
@@ -153,13 +153,13 @@ class Http2Connection(asyncio.Protocol):
 
     def begin(self, stream: Stream, headers: bytes) -> None:
         """Start a response of any number of messages."""
-        stream.backlog = deque()
+        stream.queued = deque()
         self._send_headers(stream.id, headers, h2.END_HEADERS)
 
     def push(self, stream: Stream, message: bytes | memoryview) -> None:
-        if stream.backlog is not None and stream.id in self._streams:
-            stream.backlog.append(message)
-            stream.backlog_bytes += len(message)
+        if stream.queued is not None and stream.id in self._streams:
+            stream.queued.append(message)
+            stream.queued_bytes += len(message)
             if stream.id not in self._blocked:
                 self._send_data(stream)
 
@@ -326,10 +326,10 @@ class Http2Connection(asyncio.Protocol):
                 self._send_data(stream)
 
     def _send_data(self, stream: Stream) -> None:
-        while stream.unsent or stream.backlog:
-            if stream.backlog and not stream.unsent:
-                stream.unsent = memoryview(stream.backlog.popleft())
-                stream.backlog_bytes -= len(stream.unsent)
+        while stream.unsent or stream.queued:
+            if stream.queued and not stream.unsent:
+                stream.unsent = memoryview(stream.queued.popleft())
+                stream.queued_bytes -= len(stream.unsent)
             size = min(len(stream.unsent), stream.window, self._window, self._frame_bytes)
             if size <= 0 or self._write_paused or self._yielding:
                 self._blocked[stream.id] = stream

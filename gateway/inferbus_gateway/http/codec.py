@@ -14,8 +14,8 @@ from inferbus.protocol.segments import Shared, view_of
 from inferbus.protocol.tensors import Buffer, Tensor, check_declaration, join_strings
 from inferbus.system.errors import invalid, quoted
 from inferbus_gateway.core.context import QUICK_BYTES
-from inferbus_gateway.core.intake import Body, Decoded, worth_keeping
 from inferbus_gateway.core.io_options import IoOptions
+from inferbus_gateway.core.large_bodies import Body, Decoded, worth_keeping
 from inferbus_gateway.core.numbers import UNPACKABLE, packer_of
 from inferbus_gateway.core.regions import REGION, read_part
 from inferbus_gateway.http.json_tensors import MAX_JSON_BYTES, encode_json, parse_leniently, read_data, written_data
@@ -74,7 +74,7 @@ def is_quick(body: Body, json_length: bytes | None, config_of: Callable[[], Any]
     return all(entry["data_type"] != "TYPE_STRING" for entry in config_of()["input"])
 
 
-def decode_apart(request: Request, body: Body, json_length: bytes | None, config: Any, nesting: int) -> Decoded:
+def decode_offloaded(request: Request, body: Body, json_length: bytes | None, config: Any, nesting: int) -> Decoded:
     """For another process, which has no configs and cannot fill in the caller's request."""
     return request, decode_request(request, body, json_length, lambda _: config, nesting)
 

@@ -10,7 +10,7 @@ from inferbus.protocol.segments import Shared
 from inferbus.protocol.tensors import Buffer
 from inferbus.system.errors import Code, InferError
 from inferbus.transfer.pool import SHARE_FROM_BYTES
-from inferbus_gateway.core.budget import Reservation
+from inferbus_gateway.core.admission import Reservation
 from inferbus_gateway.core.compression import too_large
 from inferbus_gateway.core.context import (
     COUNT_FROM_BYTES,
@@ -25,7 +25,7 @@ from inferbus_gateway.core.context import (
 )
 from inferbus_gateway.http.exchange import JSON_LENGTH, STATUS_LINES, Exchange, Router, describe_error
 from inferbus_gateway.http.framing import ChunkedBody, Head, take_head
-from inferbus_gateway.http.outbox import Outbox
+from inferbus_gateway.http.write_queue import WriteQueue
 
 MAX_READ_AHEAD_BYTES = 256 * 1024  # of pipelined requests; more than any one that is read this way
 LINGER_S = 5
@@ -62,7 +62,7 @@ class HttpConnection(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._outbox = Outbox(self._transport, self._outbox_emptied)
+        self._write_queue = WriteQueue(self._transport, self._write_queue_emptied)
         self.peer_host = peer_host(transport)
         self.context.connections.add(self)
 
@@ -70,7 +70,7 @@ class HttpConnection(asyncio.BufferedProtocol):
         self.context.connections.discard(self)
         exchange, self._exchange = self._exchange, None
         self._forget_input()
-        self._outbox.close()
+        self._write_queue.close()
         if exchange is not None:
             exchange.abandon()
 
@@ -98,12 +98,12 @@ class HttpConnection(asyncio.BufferedProtocol):
 
     def pause_writing(self) -> None:
         self._write_paused = True
-        self._outbox.pause(True)
+        self._write_queue.pause(True)
         self._tell_of_pressure()
 
     def resume_writing(self) -> None:
         self._write_paused = False
-        self._outbox.pause(False)
+        self._write_queue.pause(False)
         self._tell_of_pressure()
         self.context.to_parse.add(self._catch_up)
 
@@ -137,7 +137,7 @@ class HttpConnection(asyncio.BufferedProtocol):
         if length < _JOIN_BELOW_BYTES:
             self._response = (b"".join(self._response),)
         elif length > STEP_BYTES:
-            self._outbox.add(self._response)
+            self._write_queue.add(self._response)
             self._response = (b"",)
             return
         self.context.to_write.hurry(self._write_response)
@@ -147,8 +147,8 @@ class HttpConnection(asyncio.BufferedProtocol):
             return
         if self._unwritten_bytes() > MAX_UNSENT_BYTES:
             self._transport.abort()
-        elif self._outbox.size or sum(map(len, parts)) > STEP_BYTES:
-            self._outbox.add(parts)
+        elif self._write_queue.size or sum(map(len, parts)) > STEP_BYTES:
+            self._write_queue.add(parts)
             self._tell_of_pressure()
         else:
             self._transport.write(b"".join(parts))
@@ -157,18 +157,18 @@ class HttpConnection(asyncio.BufferedProtocol):
         if exchange is self._exchange:
             self._closing |= not exchange.head.knows_chunks
             self._response = (b"0\r\n\r\n" if exchange.head.knows_chunks else b"",)
-            if not self._outbox.size:
+            if not self._write_queue.size:
                 self._write_response()
 
     def _unwritten_bytes(self) -> int:
-        return self._transport.get_write_buffer_size() + self._outbox.size
+        return self._transport.get_write_buffer_size() + self._write_queue.size
 
-    def _outbox_emptied(self) -> None:
+    def _write_queue_emptied(self) -> None:
         self._write_response() if self._response else self._tell_of_pressure()
 
     def _tell_of_pressure(self) -> None:
         if self._exchange is not None and self._exchange.on_pressure is not None:
-            self._exchange.on_pressure(self._write_paused or self._outbox.size > 0)
+            self._exchange.on_pressure(self._write_paused or self._write_queue.size > 0)
 
     def _pause_reading(self) -> None:
         if not self._read_paused:

@@ -9,11 +9,10 @@ from inferbus.protocol.segments import Shared, view_of
 from inferbus.protocol.tensors import Buffer
 from inferbus.system.errors import Code, OverLimitError
 from inferbus.system.tasks import spawn
-from inferbus_gateway.access.identity import NOBODY
-from inferbus_gateway.access.trust import require_trust
+from inferbus_gateway.access.identity import NOBODY, require_trust
 from inferbus_gateway.core.compression import inflate_if_small
 from inferbus_gateway.core.context import QUICK_BYTES, as_infer_error
-from inferbus_gateway.core.intake import Body, Intake, spawn_for
+from inferbus_gateway.core.large_bodies import Body, LargeBodyReader, spawn_for
 from inferbus_gateway.http.framing import Head
 from inferbus_gateway.http.json_tensors import encode_json
 
@@ -112,8 +111,8 @@ class Exchange:
         limit_bytes = self._connection.context.limits.inflated_bytes
         return inflate_if_small(view_of(self.body), encoding, limit_bytes, small_bytes)
 
-    def intake(self) -> Intake:
-        return Intake(self._connection.context, self)
+    def large_body_reader(self) -> LargeBodyReader:
+        return LargeBodyReader(self._connection.context, self)
 
     def parsed_body(self, parse: Callable[[Buffer], T], small_bytes: int = QUICK_BYTES) -> Awaitable[T]:
         """Of any size. `parse` must be importable, and give few objects and little text."""
@@ -122,9 +121,9 @@ class Exchange:
         async def parsed(body: Body) -> T:
             if small is not None:
                 return parse(small)
-            with self.intake() as intake:
-                body = await intake.unpack(body, self.encoding)
-                return await intake.parse(len(body), parse, body)
+            with self.large_body_reader() as reader:
+                body = await reader.unpack(body, self.encoding)
+                return await reader.parse(len(body), parse, body)
 
         return parsed(self.body)
 

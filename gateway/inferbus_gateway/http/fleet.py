@@ -30,7 +30,7 @@ class Fleet:
         return self._rollouts.describe(sorted(filter(exchange.identity.sees, names)))
 
     def roll_out(self, exchange: Exchange, model: str) -> Awaitable[list[Json]]:
-        return self._obey(exchange, model, read_command(read_body(exchange, dict[str, Any])))
+        return self._apply(exchange, model, read_command(read_body(exchange, dict[str, Any])))
 
     def drift(self, exchange: Exchange) -> Awaitable[list[Json]]:
         caller = exchange.identity  # one who may deploy a model could read its requests anyway
@@ -41,9 +41,9 @@ class Fleet:
             await reset_baseline(self._service.registry, model)
         return await drift_of_versions(self._service.registry, lambda name: name == model, with_medians=True)
 
-    async def _obey(self, exchange: Exchange, model: str, command: Command) -> list[Json]:
+    async def _apply(self, exchange: Exchange, model: str, command: Command) -> list[Json]:
         action = ROLL_OUT._replace(action=f"rollout.{command.action}")
         detail = command.model_dump_json(exclude={"action"}, exclude_defaults=True)
         async with self._service.auditor.recording(exchange, action, model, detail.strip("{}")):
-            await self._rollouts.obey(model, command)
+            await self._rollouts.apply(model, command)
         return await self._rollouts.describe([model])

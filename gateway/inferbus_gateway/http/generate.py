@@ -13,8 +13,8 @@ from inferbus.protocol.tensors import Buffer, Tensor
 from inferbus.system.errors import invalid, quoted
 from inferbus.transfer.offload import Offload
 from inferbus_gateway.core.context import QUICK_OUTPUT_BYTES, as_infer_error, client_of
-from inferbus_gateway.core.intake import Decoded
 from inferbus_gateway.core.io_options import IoOptions
+from inferbus_gateway.core.large_bodies import Decoded
 from inferbus_gateway.http.exchange import JSON_TYPE, Exchange
 from inferbus_gateway.http.json_tensors import encode_json, flattened, parse_object, read_data, written_data
 
@@ -47,7 +47,7 @@ def decode_prompt(request: Request, body: Buffer, config: dict[str, Any], nestin
     return request, IoOptions()
 
 
-class Form(ABC):
+class ReplyWriter(ABC):
     """Turns a call's replies into JSON, and sends that in its own way."""
 
     def __init__(self, exchange: Exchange, request: Request, offload: Offload) -> None:
@@ -83,7 +83,7 @@ class Form(ABC):
         self._exchange.fail(error)
 
 
-class OneAnswer(Form):
+class JsonWriter(ReplyWriter):
     """A decoupled model may answer too, if it gives exactly one response."""
 
     _body = b""
@@ -98,7 +98,7 @@ class OneAnswer(Form):
             self._exchange.respond(HTTPStatus.OK, JSON_TYPE, [self._body])
 
 
-class Events(Form):
+class EventWriter(ReplyWriter):
     """An error before the first event is a status; after it, an event."""
 
     _begun = False

@@ -7,21 +7,21 @@ from inferbus.protocol.tensors import Buffer
 from inferbus_gateway.core.compression import best_encoding, deflate, deflate_in_steps
 from inferbus_gateway.core.context import QUICK_BYTES, QUICK_OUTPUT_BYTES, Context, client_of, forward_headers
 from inferbus_gateway.core.descriptions import Json, is_decoupled, parse_version
-from inferbus_gateway.core.intake import Body
 from inferbus_gateway.core.io_options import IoOptions
+from inferbus_gateway.core.large_bodies import Body
 from inferbus_gateway.core.ordered_replies import OrderedReplies
 from inferbus_gateway.core.service import Service
 from inferbus_gateway.http.codec import (
     BINARY_HEADERS,
     InferResponse,
-    decode_apart,
+    decode_offloaded,
     decode_request,
     is_quick,
     outline_response,
     write_response,
 )
 from inferbus_gateway.http.exchange import JSON_LENGTH, JSON_TYPE, Exchange
-from inferbus_gateway.http.generate import Form, decode_prompt
+from inferbus_gateway.http.generate import ReplyWriter, decode_prompt
 
 _DEFLATE_ON_THREAD_BYTES = 64 * 1024
 
@@ -52,38 +52,40 @@ class Inference:
         else:
             self._submit(exchange, request, io_options)
 
-    def generate(self, form: type[Form], exchange: Exchange, model: str, version: str) -> None:
+    def generate(self, writer_class: type[ReplyWriter], exchange: Exchange, model: str, version: str) -> None:
         if exchange.identity.was_over_limit:
             self._service.tenancy.screen(exchange.identity, model)
         request = Request(model, [], parse_version(version), timeout_s=self._context.limits.timeout_s)
         config = self._service.config_for(request)
         request.streamed = is_decoupled(config)
         if (body := exchange.small_body()) is None:
-            exchange.go_on(self._read_prompt_slowly(form, exchange, request, config, exchange.body))
+            exchange.go_on(self._read_prompt_slowly(writer_class, exchange, request, config, exchange.body))
         else:
-            self._submit_prompt(form, exchange, *decode_prompt(request, body, config, self._context.limits.nesting))
+            self._submit_prompt(
+                writer_class, exchange, *decode_prompt(request, body, config, self._context.limits.nesting)
+            )
 
     async def _read_slowly(self, exchange: Exchange, request: Request, body: Body) -> None:
         json_length, nesting = exchange.head.headers.get(JSON_LENGTH), self._context.limits.nesting
         config = self._service.config_for(request) if json_length and not json_length.strip(b"0") else None
-        with exchange.intake() as intake:
-            body = await intake.unpack(body, exchange.encoding)
+        with exchange.large_body_reader() as reader:
+            body = await reader.unpack(body, exchange.encoding)
             if is_quick(body, json_length, lambda: config):
                 io_options = decode_request(request, body, json_length, lambda _: config, nesting)
             else:
-                request, io_options = await intake.decode(
-                    len(body), decode_apart, request, body, json_length, config, nesting
+                request, io_options = await reader.decode(
+                    len(body), decode_offloaded, request, body, json_length, config, nesting
                 )
-            await self._service.read_regions(intake, request, io_options, exchange)
+            await self._service.read_regions(reader, request, io_options, exchange)
         self._submit(exchange, request, io_options)
 
     async def _read_prompt_slowly(
-        self, form: type[Form], exchange: Exchange, request: Request, config: Json, body: Body
+        self, writer_class: type[ReplyWriter], exchange: Exchange, request: Request, config: Json, body: Body
     ) -> None:
-        with exchange.intake() as intake:
-            body = await intake.unpack(body, exchange.encoding)
-            decoded = await intake.decode(len(body), decode_prompt, request, body, config, self._context.limits.nesting)
-        self._submit_prompt(form, exchange, *decoded)
+        with exchange.large_body_reader() as reader:
+            body = await reader.unpack(body, exchange.encoding)
+            decoded = await reader.decode(len(body), decode_prompt, request, body, config, self._context.limits.nesting)
+        self._submit_prompt(writer_class, exchange, *decoded)
 
     def _submit(self, exchange: Exchange, request: Request, io_options: IoOptions) -> None:
         if self._context.http_forwards:
@@ -91,10 +93,12 @@ class Inference:
         answer = partial(self._answer, exchange, request.model, request.id, io_options)
         exchange.on_abandon = self._service.infer(request, io_options, exchange, answer).cancel
 
-    def _submit_prompt(self, form: type[Form], exchange: Exchange, request: Request, io_options: IoOptions) -> None:
+    def _submit_prompt(
+        self, writer_class: type[ReplyWriter], exchange: Exchange, request: Request, io_options: IoOptions
+    ) -> None:
         if self._context.http_forwards:
             forward_headers(self._context.http_forwards, exchange.head.headers, request, exchange)
-        writer = form(exchange, request, self._context.offload)
+        writer = writer_class(exchange, request, self._context.offload)
         replies = OrderedReplies(writer.is_quick, writer.quickly, writer.slowly)
         replies.call = self._service.infer(request, io_options, exchange, replies.receive)
         exchange.on_abandon, exchange.on_pressure = replies.cancel, replies.hold

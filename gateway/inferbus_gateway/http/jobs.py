@@ -96,8 +96,8 @@ class Jobs:
         _if_visible(job, exchange)
         if (size := sum(map(len, answers))) <= _QUICK_BYTES:
             return _write_page(job, start, answers)
-        with exchange.intake() as intake:
-            return await intake.parse(size, _write_page, job, start, answers)
+        with exchange.large_body_reader() as reader:
+            return await reader.parse(size, _write_page, job, start, answers)
 
     async def cancel(self, exchange: Exchange, job_id: str) -> Job:
         store, owner = self._store_and_owner(exchange)
@@ -116,8 +116,8 @@ class Jobs:
         """`place_of` gives the job's id, and the number of the first row."""
         store, owner = self._store_and_owner(exchange)
         body = await reading
-        with exchange.intake() as intake:
-            intake.count(sum(map(len, body.rows)) + _ROW_BYTES * len(body.rows))
+        with exchange.large_body_reader() as reader:
+            reader.count(sum(map(len, body.rows)) + _ROW_BYTES * len(body.rows))
             return await store.add(owner, *await place_of(body), body.rows, body.more)
 
     def _store_and_owner(self, exchange: Exchange) -> "tuple[JobStore, str]":

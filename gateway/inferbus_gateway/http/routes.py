@@ -12,14 +12,14 @@ from inferbus.protocol.tensors import Buffer
 from inferbus.system.errors import Code, InferError, invalid, quoted
 from inferbus_gateway.access import identity as may
 from inferbus_gateway.access.identity import ANYONE, Permission
-from inferbus_gateway.activity.watcher import Watcher
+from inferbus_gateway.activity.monitor import ActivityMonitor
 from inferbus_gateway.core.context import Context
 from inferbus_gateway.core.service import Service
 from inferbus_gateway.http import console as console
 from inferbus_gateway.http.control import Control
 from inferbus_gateway.http.exchange import JSON_TYPE, Exchange
 from inferbus_gateway.http.fleet import RESET_BASELINE, ROLL_OUT, Fleet
-from inferbus_gateway.http.generate import Events, OneAnswer
+from inferbus_gateway.http.generate import EventWriter, JsonWriter
 from inferbus_gateway.http.inference import Inference
 from inferbus_gateway.http.jobs import CANCEL_JOB, Jobs
 from inferbus_gateway.http.json_tensors import encode_json
@@ -44,7 +44,7 @@ class HttpRoutes:
     def __init__(self, service: Service, context: Context) -> None:
         inference, control = Inference(service, context), Control(service)
         jobs, fleet = Jobs(service, context.jobs), Fleet(service)
-        self.watcher = watcher = Watcher(service)
+        self.monitor = monitor = ActivityMonitor(service)
         self._admit, self._auditor = context.http_guard.admit, service.auditor
         trace, logging = (
             Route(may.TRACE, _as_json(control.trace_settings)),
@@ -52,8 +52,8 @@ class HttpRoutes:
         )
         self.routes: dict[str, dict[bytes, Route]] = {
             f"{_MODEL}/infer": {_POST: Route(may.INFER, inference.infer)},
-            f"{_MODEL}/generate": {_POST: Route(may.INFER, partial(inference.generate, OneAnswer))},
-            f"{_MODEL}/generate_stream": {_POST: Route(may.INFER, partial(inference.generate, Events))},
+            f"{_MODEL}/generate": {_POST: Route(may.INFER, partial(inference.generate, JsonWriter))},
+            f"{_MODEL}/generate_stream": {_POST: Route(may.INFER, partial(inference.generate, EventWriter))},
             f"{_MODEL}/jobs": {_POST: Route(may.INFER, _as_json(jobs.submit))},
             "/v2/jobs": {_GET: Route(may.INFER, _as_json(jobs.listing))},
             "/v2/jobs/([^/]+)": {_GET: Route(may.INFER, _as_json(jobs.status))},
@@ -72,7 +72,7 @@ class HttpRoutes:
             "/v2/logging": {_GET: logging, _POST: logging},
             "/v2/repository/index": {_POST: Route(may.INDEX, _as_json(control.index))},
             "/v2/fleet": {_GET: Route(may.INDEX, _as_json(fleet.status))},
-            "/v2/activity": {_GET: Route(may.STATISTICS, _as_json(lambda asker: watcher.report(asker.identity)))},
+            "/v2/activity": {_GET: Route(may.STATISTICS, _as_json(lambda asker: monitor.report(asker.identity)))},
             "/v2/drift": {_GET: Route(may.STATISTICS, _as_json(fleet.drift))},
             f"{_REPOSITORY}/baseline": {_POST: Route(RESET_BASELINE, _as_json(fleet.reset_baseline))},
             "/v2/rollouts": {_GET: Route(may.INDEX, _as_json(fleet.rollouts))},

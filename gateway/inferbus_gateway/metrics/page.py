@@ -11,7 +11,7 @@ import psutil
 from inferbus.system.errors import InferError
 from inferbus_gateway.core.service import Service
 from inferbus_gateway.fleet.drift import drift_of_versions
-from inferbus_gateway.metrics.figures import Figures
+from inferbus_gateway.metrics.process_stats import ProcessStats
 from inferbus_gateway.metrics.reading import FleetReading, MetricsOptions
 
 if TYPE_CHECKING:
@@ -25,13 +25,17 @@ _ROLE = "metrics"
 
 class Metrics:
     def __init__(
-        self, service: Service, holder: str, options: MetricsOptions, read_figures: Callable[[], Awaitable[Figures]]
+        self,
+        service: Service,
+        holder: str,
+        options: MetricsOptions,
+        read_stats: Callable[[], Awaitable[ProcessStats]],
     ) -> None:
         """`holder` tells this gateway from the others, and should survive its restart."""
         self._service = service
         self._holder = holder
         self._options = options
-        self._read_figures = read_figures
+        self._read_stats = read_stats
         self._exports_fleet = True
         self._fleet = FleetReading()
         psutil.cpu_percent()  # each reading covers the time since the last
@@ -40,7 +44,7 @@ class Metrics:
         await self._read_registry()
         if self._exports_fleet:
             await self._read_queues()
-        return self._writer.write(await self._read_figures(), self._fleet if self._exports_fleet else None)
+        return self._writer.write(await self._read_stats(), self._fleet if self._exports_fleet else None)
 
     async def resign(self) -> None:
         with contextlib.suppress(InferError):

@@ -9,16 +9,13 @@ from prometheus_client import Metric, generate_latest
 
 from inferbus_gateway.core import statistics
 from inferbus_gateway.core.descriptions import Descriptions, is_decoupled
-from inferbus_gateway.metrics.custom import custom_families
-from inferbus_gateway.metrics.drift import drift_families
-from inferbus_gateway.metrics.figures import Figures
+from inferbus_gateway.metrics.custom_families import custom_families
+from inferbus_gateway.metrics.inferbus_families import drift_families, own_families, queue_families, usage_families
 from inferbus_gateway.metrics.latencies import Summaries, first_response_family
-from inferbus_gateway.metrics.own import own_families
-from inferbus_gateway.metrics.queues import queue_families
+from inferbus_gateway.metrics.process_stats import ProcessStats
 from inferbus_gateway.metrics.reading import FleetReading, MetricsOptions
 from inferbus_gateway.metrics.series import Series, family_of
-from inferbus_gateway.metrics.tritons import host_families, model_families, pending_family
-from inferbus_gateway.metrics.usage import usage_families
+from inferbus_gateway.metrics.triton_families import host_families, model_families, pending_family
 
 
 class Writer:
@@ -27,15 +24,15 @@ class Writer:
         self._options = options
         self._summaries = Summaries(options.quantiles, time.monotonic)
 
-    def write(self, figures: Figures, fleet: FleetReading | None) -> bytes:
+    def write(self, stats: ProcessStats, fleet: FleetReading | None) -> bytes:
         """`fleet` is none where another gateway exports it."""
-        families = [*(host_families() if self._options.host else ()), *usage_families(figures)]
+        families = [*(host_families() if self._options.host else ()), *usage_families(stats)]
         refuses = float(bool(self._server.registry.refusal))
         families.append(
             family_of("inferbus_redis_refuses_writes", "Whether Redis refuses writes", "gauge", [({}, refuses)])
         )
         if fleet is not None:
-            families += [*self._version_families(fleet), *queue_families(fleet, figures.wants_a_worker)]
+            families += [*self._version_families(fleet), *queue_families(fleet, stats.wants_a_worker)]
             families += custom_families(fleet.custom, taken={family.name for family in families})
         return _exposition(families)
 

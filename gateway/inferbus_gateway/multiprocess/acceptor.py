@@ -21,11 +21,11 @@ log = logging.getLogger(__name__)
 NO_TAKER_PAUSE_S = 0.01
 FAILED_PAUSE_S = 1
 
-Takers = Callable[[], Sequence[Channel]]
+Targets = Callable[[], Sequence[Channel]]
 
 
 @asynccontextmanager
-async def dealing(wanted: Mapping[str, Address], takers: Takers) -> AsyncIterator[dict[str, Address]]:
+async def accepting(wanted: Mapping[str, Address], targets: Targets) -> AsyncIterator[dict[str, Address]]:
     """Gives the addresses as they are, by protocol. While there is no taker, connections wait in the kernel."""
     with ExitStack() as stack:
         addresses, listeners = {}, []
@@ -33,21 +33,21 @@ async def dealing(wanted: Mapping[str, Address], takers: Takers) -> AsyncIterato
             server, addresses[protocol] = await listen(protocol, address, asyncio.Protocol)
             listeners += [(protocol, stack.enter_context(each.dup())) for each in server.sockets]
             server.close()
-        loops = [tasks.spawn(_deal(protocol, listener, takers)) for protocol, listener in listeners]
+        loops = [tasks.spawn(_hand_out(protocol, listener, targets)) for protocol, listener in listeners]
         try:
             yield addresses
         finally:
             await tasks.end_loops(*loops)
 
 
-async def _deal(protocol: str, listener: socket.socket, takers: Takers) -> None:
+async def _hand_out(protocol: str, listener: socket.socket, targets: Targets) -> None:
     listener.setblocking(False)
     # One member answers all scrapes, since summaries and the CPU's use are reckoned from the last one.
     for turn in itertools.count(step=0 if protocol == "metrics" else 1):
         try:
             connection, _ = await asyncio.get_running_loop().sock_accept(listener)
             with connection:
-                while not (channels := takers()):
+                while not (channels := targets()):
                     await asyncio.sleep(NO_TAKER_PAUSE_S)
                 channels[turn % len(channels)].tell(Connection(protocol), connection.fileno())
         except ConnectionError:  # the client has left already

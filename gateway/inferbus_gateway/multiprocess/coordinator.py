@@ -14,7 +14,7 @@ from io import FileIO
 from inferbus.system import tasks
 from inferbus.system.errors import InferError
 from inferbus_gateway.core.tracing.files import TraceFiles
-from inferbus_gateway.metrics.figures import Figures, summed
+from inferbus_gateway.metrics.process_stats import ProcessStats, summed
 from inferbus_gateway.multiprocess import messages as says
 from inferbus_gateway.multiprocess.channel import KIND, Channel, ClosedError
 
@@ -27,14 +27,14 @@ MAX_RETIRED_COUNTS = 2**18
 
 
 @dataclass(eq=False)
-class _Member:
+class _Process:
     channel: Channel
     pid: int = 0  # once it has asked to join
     joined: bool = False
     drained: bool = False
     silent_s: float = 0  # counted in ticks, so that a pause of the whole machine is nobody's fault
     status: says.Status = field(default_factory=says.Status)
-    figures: Figures = field(default_factory=Figures)
+    stats: ProcessStats = field(default_factory=ProcessStats)
 
 
 class GatewayCoordinator:
@@ -42,20 +42,20 @@ class GatewayCoordinator:
         self._size = size
         self._trace_files = trace_files
         self._stopping = stopping
-        self._members: list[_Member] = []
+        self._processs: list[_Process] = []
         self._all_started = False
         self._regions: dict[tuple[str, str], tuple[says.AddRegion, FileIO | None]] = {}  # by tenant and name
         self._changing_regions = asyncio.Lock()
-        self._retired = Figures()  # of members that have ended, so that no counter falls
+        self._retired = ProcessStats()  # of members that have ended, so that no counter falls
 
     def new_channel(self) -> socket.socket:
         """Gives the end for a process that is about to start."""
         ours, theirs = socket.socketpair(type=KIND)
-        self._members.append(member := _Member(Channel(ours)))
-        member.channel.start(partial(self._handle, member))
+        self._processs.append(process := _Process(Channel(ours)))
+        process.channel.start(partial(self._handle, process))
         return theirs
 
-    def takers(self) -> list[Channel]:
+    def targets(self) -> list[Channel]:
         """Of those that could take a connection, the ones that would serve it best."""
         able = [each for each in self._joined() if not each.channel.is_behind]
         ranks = [(each.status.draining, each.silent_s > LATE_S, bool(each.status.problem)) for each in able]
@@ -72,34 +72,34 @@ class GatewayCoordinator:
     async def keep_watch(self) -> None:
         while True:
             await asyncio.sleep(says.STATUS_EVERY_S)
-            for member in list(self._members):
-                member.silent_s += says.STATUS_EVERY_S
-                if member.channel.closed.is_set():
-                    self._retire(member)
-                elif member.pid and member.silent_s > HUNG_S:
-                    log.error("gateway process %d has been silent for %d s; killing it", member.pid, HUNG_S)
-                    member.channel.close()
+            for process in list(self._processs):
+                process.silent_s += says.STATUS_EVERY_S
+                if process.channel.closed.is_set():
+                    self._retire(process)
+                elif process.pid and process.silent_s > HUNG_S:
+                    log.error("gateway process %d has been silent for %d s; killing it", process.pid, HUNG_S)
+                    process.channel.close()
                     with contextlib.suppress(ProcessLookupError):
-                        os.kill(member.pid, signal.SIGKILL)
+                        os.kill(process.pid, signal.SIGKILL)
 
     async def close(self) -> None:
         """Once the members have ended."""
-        await tasks.poll_until(lambda: all(each.channel.closed.is_set() for each in self._members), LATE_S)
+        await tasks.poll_until(lambda: all(each.channel.closed.is_set() for each in self._processs), LATE_S)
         if self._trace_files:
             await self._trace_files.close()
 
-    def _joined(self) -> list[_Member]:
-        return [each for each in self._members if each.joined and not each.channel.closed.is_set()]
+    def _joined(self) -> list[_Process]:
+        return [each for each in self._processs if each.joined and not each.channel.closed.is_set()]
 
-    async def _handle(self, member: _Member, message: says.AnyMessage, file: FileIO | None) -> says.Answer | None:
+    async def _handle(self, process: _Process, message: says.AnyMessage, file: FileIO | None) -> says.Answer | None:
         match message:
             case says.Join(pid):
-                await self._admit(member, pid)
+                await self._admit(process, pid)
             case says.Status():
-                member.status, member.silent_s = message, 0
+                process.status, process.silent_s = message, 0
                 self._note_started()
             case says.Drained():
-                await self._wait_for_others_to_drain(member)
+                await self._wait_for_others_to_drain(process)
             case says.Traced(visits, setting) if self._trace_files:
                 self._trace_files.add(visits, setting)
             case says.AddRegion():
@@ -110,42 +110,42 @@ class GatewayCoordinator:
                 await self._ask_all(message)
             case says.SequenceEnded():
                 for other in self._joined():
-                    if other is not member:
+                    if other is not process:
                         other.channel.tell(message)
             case says.Report():
-                await asyncio.gather(*map(self._read_figures, self._joined()))
-                return says.Answer(summed([self._retired, *(each.figures for each in self._members)]))
+                await asyncio.gather(*map(self._read_stats, self._joined()))
+                return says.Answer(summed([self._retired, *(each.stats for each in self._processs)]))
         return None
 
-    async def _admit(self, member: _Member, pid: int) -> None:
-        member.pid, member.silent_s = pid, 0
+    async def _admit(self, process: _Process, pid: int) -> None:
+        process.pid, process.silent_s = pid, 0
         async with self._changing_regions:
             for message, file in self._regions.values():
                 try:
-                    await member.channel.ask(message, file.fileno() if file else None)
+                    await process.channel.ask(message, file.fileno() if file else None)
                 except ClosedError:
                     return
                 except InferError as error:
                     log.warning("gateway process %d lacks a region: %s", pid, error)
             if self._all_started:
-                await member.channel.ask(says.AllStarted())
-            member.joined = True
+                await process.channel.ask(says.AllStarted())
+            process.joined = True
         self._note_started()
 
     def _note_started(self) -> None:
         if not self._all_started and sum(each.status.started for each in self._joined()) >= self._size:
             self._all_started = True
-            for member in self._joined():
-                member.channel.tell(says.AllStarted())
+            for process in self._joined():
+                process.channel.tell(says.AllStarted())
 
-    async def _wait_for_others_to_drain(self, member: _Member) -> None:
-        def is_draining(other: _Member) -> bool:
+    async def _wait_for_others_to_drain(self, process: _Process) -> None:
+        def is_draining(other: _Process) -> bool:
             return (self._stopping.is_set() or other.status.draining) and (other.status.busy or not other.drained)
 
-        member.drained = True
+        process.drained = True
         while any(map(is_draining, self._joined())):
             await asyncio.sleep(0.01)
-        member.joined = False
+        process.joined = False
 
     async def _add_region(self, message: says.AddRegion, file: FileIO | None) -> None:
         """All members have it, or none."""
@@ -165,26 +165,26 @@ class GatewayCoordinator:
                     del self._regions[tenant, name]
             await self._ask_all(message)
 
-    async def _ask_all(self, message: says.AnyMessage, file: FileIO | None = None) -> dict[_Member, InferError | None]:
-        members = self._joined()
-        failures = await asyncio.gather(*(_failure_of(each, message, file) for each in members))
-        return dict(zip(members, failures, strict=True))
+    async def _ask_all(self, message: says.AnyMessage, file: FileIO | None = None) -> dict[_Process, InferError | None]:
+        processs = self._joined()
+        failures = await asyncio.gather(*(_failure_of(each, message, file) for each in processs))
+        return dict(zip(processs, failures, strict=True))
 
-    async def _read_figures(self, member: _Member) -> None:
+    async def _read_stats(self, process: _Process) -> None:
         with contextlib.suppress(InferError, TimeoutError):
             async with asyncio.timeout(REPORT_PATIENCE_S):
-                member.figures = (await member.channel.ask(says.Report())).figures or member.figures
+                process.stats = (await process.channel.ask(says.Report())).stats or process.stats
 
-    def _retire(self, member: _Member) -> None:
-        self._members.remove(member)
-        usage = summed([self._retired, member.figures]).usage
-        self._retired = Figures(dict(list(usage.items())[-MAX_RETIRED_COUNTS:]))
+    def _retire(self, process: _Process) -> None:
+        self._processs.remove(process)
+        usage = summed([self._retired, process.stats]).usage
+        self._retired = ProcessStats(dict(list(usage.items())[-MAX_RETIRED_COUNTS:]))
 
 
-async def _failure_of(member: _Member, message: says.AnyMessage, file: FileIO | None = None) -> InferError | None:
+async def _failure_of(process: _Process, message: says.AnyMessage, file: FileIO | None = None) -> InferError | None:
     """A member's death is none: its replacement is brought up to date when it joins."""
     try:
-        await member.channel.ask(message, file.fileno() if file else None)
+        await process.channel.ask(message, file.fileno() if file else None)
     except InferError as error:
         return None if isinstance(error, ClosedError) else error
     return None

@@ -6,7 +6,7 @@ from inferbus.protocol.traces import Visit
 from inferbus.system.errors import Code
 from inferbus.tracing.settings import Setting
 from inferbus_gateway.core.registrations import Registration
-from inferbus_gateway.metrics.figures import Figures
+from inferbus_gateway.metrics.process_stats import ProcessStats
 
 STATUS_EVERY_S = 0.25
 
@@ -18,7 +18,7 @@ class Message(Struct, tag=True, array_like=True):
 
 
 class Answer(Message):
-    figures: Figures | None = None
+    stats: ProcessStats | None = None
     failure: tuple[Code, str] | None = None
 
 

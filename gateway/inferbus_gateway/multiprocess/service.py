@@ -9,10 +9,9 @@ from typing import Any, cast
 from inferbus.protocol.messages import Request, sequence_of
 from inferbus.system.errors import InferError
 from inferbus_gateway.access.identity import Permission
-from inferbus_gateway.core.open_sequences import OpenSequences
-from inferbus_gateway.core.regions import RegionBook
+from inferbus_gateway.core.regions import TenantRegions
 from inferbus_gateway.core.registrations import Registration
-from inferbus_gateway.core.service import Service
+from inferbus_gateway.core.service import OpenSequences, Service
 from inferbus_gateway.multiprocess import messages as says
 from inferbus_gateway.multiprocess.channel import Channel
 
@@ -20,13 +19,13 @@ _NOT_IN_REGISTRY = ("shared-memory", "inference")  # regions and jobs
 
 
 class MemberService(Service):
-    def __init__(self, hub: Channel, *arguments: Any) -> None:
+    def __init__(self, coordinator: Channel, *arguments: Any) -> None:
         """`arguments` are those of a `Service`."""
         super().__init__(*arguments)
         self.all_started = False
-        self._hub = hub
-        self._sequences = _SharedSequences(hub, self._tell_if_draining)
-        self.actions.regions = _SharedRegionBook(hub)
+        self._coordinator = coordinator
+        self._sequences = _SharedSequences(coordinator, self._tell_if_draining)
+        self.actions.regions = _SharedRegionBook(coordinator)
         self.auditor.after_action = self._refresh_all
 
     @property
@@ -51,7 +50,7 @@ class MemberService(Service):
         self._tell_if_draining()
         await super().drain(timeout_s)
         with contextlib.suppress(InferError, TimeoutError):
-            await asyncio.wait_for(self._hub.ask(says.Drained()), give_up_at - time.monotonic())
+            await asyncio.wait_for(self._coordinator.ask(says.Drained()), give_up_at - time.monotonic())
         await super().drain(max(give_up_at - time.monotonic(), 0))
 
     def _continues_sequence(self, request: Request) -> bool:
@@ -60,18 +59,18 @@ class MemberService(Service):
 
     def _tell_if_draining(self) -> None:
         if self._draining:
-            self._hub.tell(self.status())
+            self._coordinator.tell(self.status())
 
     async def _refresh_all(self, permission: Permission) -> None:
         """So that the caller's next request finds the change, whichever member it comes to."""
         if permission.api not in _NOT_IN_REGISTRY:
-            await self._hub.ask(says.Refresh())
+            await self._coordinator.ask(says.Refresh())
 
 
 class _SharedSequences(OpenSequences):
-    def __init__(self, hub: Channel, on_step: Callable[[], None]) -> None:
+    def __init__(self, coordinator: Channel, on_step: Callable[[], None]) -> None:
         super().__init__(time.monotonic)
-        self._hub = hub
+        self._coordinator = coordinator
         self._on_step = on_step
 
     def keep(self, key: Hashable, for_s: float) -> None:
@@ -79,17 +78,17 @@ class _SharedSequences(OpenSequences):
         if for_s:
             self._on_step()
         else:
-            self._hub.tell(says.SequenceEnded(cast(says.SequenceKey, key)))
+            self._coordinator.tell(says.SequenceEnded(cast(says.SequenceKey, key)))
 
 
-class _SharedRegionBook(RegionBook):
-    def __init__(self, hub: Channel) -> None:
+class _SharedRegionBook(TenantRegions):
+    def __init__(self, coordinator: Channel) -> None:
         super().__init__()
-        self._hub = hub
+        self._coordinator = coordinator
 
     async def register(self, tenant: str, asked: Registration) -> None:
         file = self.of(tenant).open(asked)
-        await self._hub.ask(says.AddRegion(tenant, asked), file.fileno() if file else None)
+        await self._coordinator.ask(says.AddRegion(tenant, asked), file.fileno() if file else None)
 
     async def unregister(self, tenant: str, name: str, kind: str) -> None:
-        await self._hub.ask(says.DropRegions(tenant, name, kind))
+        await self._coordinator.ask(says.DropRegions(tenant, name, kind))

@@ -7,7 +7,7 @@ import os
 _BYTES = 8
 
 
-class SharedTallies:
+class SharedCounters:
     """A name's hash is its place in a sparse file. The kernel lifts the lock of a process that dies."""
 
     def __init__(self, descriptor: int) -> None:

@@ -15,16 +15,16 @@ from inferbus_gateway.access import limiter
 from inferbus_gateway.access.accounts import Accounts
 from inferbus_gateway.access.allowances import TokenLease
 from inferbus_gateway.access.key_store import ENTRIES_KEY, PREFIX, KeyStore
-from inferbus_gateway.access.ledger import Ledger
 from inferbus_gateway.access.limiter import Limiter, Waiter
-from inferbus_gateway.access.records import Book, Key, Quota
+from inferbus_gateway.access.records import AccessConfig, Key, Quota
+from inferbus_gateway.access.shared_limits import SharedLimits
 
 SLOW = 1e-3  # a rate at which nothing refills within a test
 
 
 class Gateway:
     def __init__(self, registry):
-        self.accounts, self.limiter = Accounts(time.monotonic), Limiter(Ledger(registry))
+        self.accounts, self.limiter = Accounts(time.monotonic), Limiter(SharedLimits(registry))
         self.running = tasks.spawn(self.limiter.run())
 
     async def admits(self, rows=1, model="m", then=lambda: None):
@@ -162,11 +162,11 @@ async def test_while_redis_hangs_each_gateway_limits_alone_and_then_they_share_a
 async def test_a_stale_copy_cannot_bring_a_revoked_key_back_after_a_wipe(registry, redis, stale_first):
     stale, fresh, new = (KeyStore(registry) for _ in range(3))
     key = Key(name="k", tenant="k", role="infer", models=["*"], sha256="0" * 64)
-    await fresh.save(Book(keys=[key], limits={"k": Quota(rate=1)}))
+    await fresh.save(AccessConfig(keys=[key], limits={"k": Quota(rate=1)}))
     await stale.refresh()
     await fresh.refresh()
     await fresh.save(
-        wanted := Book(keys=[key.model_copy(update={"revoked": datetime.now(UTC)})], limits={"k": Quota()})
+        wanted := AccessConfig(keys=[key.model_copy(update={"revoked": datetime.now(UTC)})], limits={"k": Quota()})
     )
     await fresh.refresh()
     with Redis.from_url(redis.url) as client:

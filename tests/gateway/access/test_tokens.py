@@ -7,8 +7,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from inferbus.system import tasks
 from inferbus.system.errors import Code, InferError, SetupError
+from inferbus_gateway.access.guard import Keyring
 from inferbus_gateway.access.identity import Role
-from inferbus_gateway.access.keyring import Keyring
 from inferbus_gateway.access.tokens import Provider, Tokens
 from kit.tokens import ISSUER, PUBLIC, token
 

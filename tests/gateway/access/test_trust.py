@@ -3,7 +3,7 @@ from ipaddress import ip_network
 import pytest
 
 from inferbus.system.errors import Code, InferError
-from inferbus_gateway.access.trust import require_trust
+from inferbus_gateway.access.identity import require_trust
 
 
 def is_trusted(host, header=b"host", networks=()):

@@ -5,8 +5,7 @@ import pytest
 from inferbus.protocol import counters
 from inferbus.registry.records import Counter
 from inferbus_gateway.activity.findings import Subject, findings
-from inferbus_gateway.activity.measures import Activity, StepTime, measure
-from inferbus_gateway.activity.window import Reading, Recent, Window
+from inferbus_gateway.activity.measures import Activity, Reading, Recent, StepTime, Window, measure
 from inferbus_workers.scheduling.batcher import Batcher, BatchPolicy
 from inferbus_workers.scheduling.running import PendingRequest
 

@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 from inferbus.system.errors import InferError
 from inferbus_cli.launch.gateway_group import _of_one_member
 from inferbus_cli.settings.server import GatewaySettings
-from inferbus_gateway.core.admission import REQUEST_BYTES, Admission
-from inferbus_gateway.core.budget import Budget
+from inferbus_gateway.core.admission import REQUEST_BYTES, Admission, Budget
 
 STEP_S = 0.001
 

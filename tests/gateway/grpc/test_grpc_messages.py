@@ -12,7 +12,7 @@ from inferbus.protocol.segments import view_of
 from inferbus.system.errors import InferError
 from inferbus.transfer.pool import Pool
 from inferbus_gateway.access.identity import ANYONE
-from inferbus_gateway.core.budget import Budget
+from inferbus_gateway.core.admission import Budget
 from inferbus_gateway.grpc import frames, transport
 from inferbus_gateway.grpc.fields import RAW_INPUT, field_head, fields_of
 from inferbus_gateway.grpc.messages import MessageReader

@@ -1,4 +1,4 @@
-"""Between a hub and its members, over real sockets."""
+"""Between a coordinator and its gateway processes, over real sockets."""
 
 import asyncio
 import os
@@ -8,7 +8,7 @@ import pytest
 
 from inferbus.system.errors import Code, InferError
 from inferbus_gateway.core.registrations import SYSTEM, Registration
-from inferbus_gateway.metrics.figures import Figures
+from inferbus_gateway.metrics.process_stats import ProcessStats
 from inferbus_gateway.multiprocess import coordinator
 from inferbus_gateway.multiprocess import messages as says
 from inferbus_gateway.multiprocess.channel import KIND, Channel, ClosedError
@@ -24,20 +24,20 @@ def started(end, handle=ignore):
     return channel
 
 
-async def joined(hub, handle=ignore, pid=0):
-    await (channel := started(hub.new_channel(), handle)).ask(says.Join(pid))
+async def joined(group, handle=ignore, pid=0):
+    await (channel := started(group.new_channel(), handle)).ask(says.Join(pid))
     return channel
 
 
 async def test_a_message_larger_than_the_sockets_buffer_arrives_whole_with_its_file():
     async def count(message, file):
-        return says.Answer(Figures({(message.name, file.read().decode(), ""): 1}))
+        return says.Answer(ProcessStats({(message.name, file.read().decode(), ""): 1}))
 
     ours, theirs = socket.socketpair(type=KIND)
     asker, answerer = started(ours), started(theirs, count)
     os.pwrite(file := os.memfd_create("test"), b"content", 0)
     answer = await asker.ask(says.DropRegions("", name := os.urandom(2**20).hex(), SYSTEM), file)
-    assert answer.figures.usage == {(name, "content", ""): 1}
+    assert answer.stats.usage == {(name, "content", ""): 1}
     os.close(file)
     answerer.close()
     with pytest.raises(ClosedError):
@@ -53,25 +53,25 @@ async def test_a_region_that_one_member_refuses_is_taken_from_the_others():
     async def refuse(_message, _file):
         raise InferError(Code.UNAVAILABLE, "no room")
 
-    hub = coordinator.GatewayCoordinator(2, None, asyncio.Event())
-    members = [await joined(hub, note), await joined(hub, refuse)]
+    group = coordinator.GatewayCoordinator(2, None, asyncio.Event())
+    members = [await joined(group, note), await joined(group, refuse)]
     with pytest.raises(InferError, match="no room"):
         await members[0].ask(says.AddRegion("", Registration(SYSTEM, "r", 1)))
-    members.append(await joined(hub, note))
+    members.append(await joined(group, note))
     assert heard == [says.AddRegion, says.DropRegions]
     for member in members:
         member.close()
-    await hub.close()
+    await group.close()
 
 
 async def test_a_silent_member_is_killed_and_holds_up_no_change(monkeypatch, tmp_path):
     monkeypatch.setattr(coordinator, "HUNG_S", 0)
-    hub = coordinator.GatewayCoordinator(2, None, asyncio.Event())
+    group = coordinator.GatewayCoordinator(2, None, asyncio.Event())
     with Process(["sleep", "600"], tmp_path / "log") as hung:
-        await joined(hub, lambda *_: asyncio.Event().wait(), hung.child.pid)
-        watching, other = asyncio.create_task(hub.keep_watch()), await joined(hub)
+        await joined(group, lambda *_: asyncio.Event().wait(), hung.child.pid)
+        watching, other = asyncio.create_task(group.keep_watch()), await joined(group)
         await other.ask(says.Refresh())
-        assert (hung.child.wait(), len(hub.takers())) == (-9, 1)
+        assert (hung.child.wait(), len(group.targets())) == (-9, 1)
     watching.cancel()
     other.close()
-    await hub.close()
+    await group.close()

@@ -12,7 +12,7 @@ from inferbus.registry import redis_client, scripts
 from inferbus.registry.records import Counter, ModelRecord, WorkerRecord
 from inferbus.registry.redis import RedisRegistry
 from inferbus.system.errors import Code, InferError
-from inferbus_gateway.access.ledger import Ledger
+from inferbus_gateway.access.shared_limits import SharedLimits
 from inferbus_loadtest.chaos.cable import Cable
 from inferbus_workers.cache import stores
 from kit.processes import Redis, eventually, free_port
@@ -93,7 +93,7 @@ async def test_workers_outlive_a_day_of_refused_writes_and_a_write_is_told_the_f
             await registry.refresh()
             assert list(registry.catalog.models) == ["stays"] and fix in registry.refusal
         assert await gateway.counts() == {}
-        for write in (lambda: gateway.put_order("key", "text"), lambda: Ledger(gateway).exchange([], [])):
+        for write in (lambda: gateway.put_order("key", "text"), lambda: SharedLimits(gateway).exchange([], [])):
             with pytest.raises(InferError, match=fix) as caught:
                 await write()
             assert caught.value.code is Code.UNAVAILABLE

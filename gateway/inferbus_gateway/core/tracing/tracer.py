@@ -1,7 +1,8 @@
-"""A traced request's time in the gateway."""
+"""Chooses the requests to trace, and records their time in the gateway."""
 
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Protocol, cast
 
@@ -11,16 +12,48 @@ from inferbus.registry.base import Registry
 from inferbus.system.errors import Code, InferError
 from inferbus.tracing.exporter import Exporter
 from inferbus.tracing.settings import Setting, TraceOptions, TraceSettings
+from inferbus_gateway.access.identity import Peer
 from inferbus_gateway.access.tenancy import Handle, OnReply
-from inferbus_gateway.access.trust import Peer
 from inferbus_gateway.core.tracing.files import TraceFiles
-from inferbus_gateway.core.tracing.sampler import OwnTallies, Sampler, Tallies
 from inferbus_gateway.grpc.protocol import BaseCall
 from inferbus_gateway.http.exchange import Exchange
 
 log = logging.getLogger(__name__)
 
 _RECEIVING = {"HTTP": "HTTP_RECV", "GRPC": "GRPC_WAITREAD"}
+
+
+class Counters(Protocol):
+    def add(self, name: str, amount: int) -> int:
+        """Give the new total."""
+
+
+class LocalCounters:
+    def __init__(self) -> None:
+        self._totals = Counter[str]()
+
+    def add(self, name: str, amount: int) -> int:
+        self._totals[name] += amount
+        return self._totals[name]
+
+
+class Sampler:
+    """Triton's rate and count. A model with no count of its own draws on the server's."""
+
+    def __init__(self, settings: TraceSettings, counters: Counters) -> None:
+        self._settings = settings
+        self._add = counters.add
+
+    def takes(self, model: str) -> bool:
+        setting, owner = self._settings.of(model), self._settings.owner(model)
+        if not setting.rate or not self.remaining(setting) or self._add(f"seen:{owner}", 1) % setting.rate:
+            return False
+        # Another process of the group may have taken the last one meanwhile.
+        return setting.count < 0 or self._add(f"taken:{setting.count_revision}", 1) <= setting.count
+
+    def remaining(self, setting: Setting) -> int:
+        """-1 for no limit."""
+        return -1 if setting.count < 0 else max(0, setting.count - self._add(f"taken:{setting.count_revision}", 0))
 
 
 class Files(Protocol):
@@ -31,11 +64,11 @@ class Files(Protocol):
 
 class Tracer:
     def __init__(
-        self, registry: Registry, options: TraceOptions, tallies: Tallies | None = None, files: Files | None = None
+        self, registry: Registry, options: TraceOptions, counters: Counters | None = None, files: Files | None = None
     ) -> None:
         """The processes of a group have their `tallies` and `files` in common."""
         self.settings = TraceSettings(registry, options)
-        self.sampler = Sampler(self.settings, tallies or OwnTallies())
+        self.sampler = Sampler(self.settings, counters or LocalCounters())
         self._exporter = Exporter(options) if options.exports else None
         self._files = (files or TraceFiles(options.file)) if options.writes_files else None
         self.warn_if_futile()

@@ -64,8 +64,8 @@ def model_families(series: Sequence[Series], with_durations: bool) -> Iterator[M
 
 def pending_family(series: Sequence[Series], models: Mapping[str, ModelRecord], depths: Mapping[str, Depth]) -> Metric:
     # A queued request has no version yet, and most go to the default.
-    backlogs = {(name, models[name].default): depth.waiting for name, depth in depths.items() if name in models}
-    pending = [(each.labels, each.counts[WAITING] + backlogs.get((each.model, each.version), 0)) for each in series]
+    queueds = {(name, models[name].default): depth.waiting for name, depth in depths.items() if name in models}
+    pending = [(each.labels, each.counts[WAITING] + queueds.get((each.model, each.version), 0)) for each in series]
     return family_of("nv_inference_pending_request_count", "Requests that wait to run", "gauge", pending)
 
 

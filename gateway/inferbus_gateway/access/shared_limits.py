@@ -53,7 +53,7 @@ return {{grants, holdings}}
 """
 
 
-class Ledger:
+class SharedLimits:
     def __init__(self, registry: "RedisRegistry") -> None:
         self._registry = registry
         self._gateway = secrets.token_hex(8)

@@ -10,8 +10,8 @@ from inferbus.protocol.tensors import Buffer
 from inferbus.system.errors import invalid
 from inferbus.system.tasks import spawn
 from inferbus.transfer.pool import SHARE_FROM_BYTES
-from inferbus_gateway.access.trust import Peer
-from inferbus_gateway.core.budget import Reservation
+from inferbus_gateway.access.identity import Peer
+from inferbus_gateway.core.admission import Reservation
 from inferbus_gateway.core.compression import inflated_pieces
 from inferbus_gateway.core.context import MAX_TEXT_BYTES, QUICK_BYTES, STEP_BYTES, Context, Limits, client_of
 from inferbus_gateway.core.io_options import IoOptions
@@ -41,7 +41,7 @@ def worth_keeping(body_bytes: int, text_bytes: int) -> bool:
     return text_bytes <= body_bytes // 8
 
 
-class Intake:
+class LargeBodyReader:
     """Leave it before the request is queued, where its bytes are counted anew."""
 
     def __init__(self, context: Context, peer: Peer) -> None:

@@ -9,15 +9,14 @@ from inferbus.registry.records import WAITING, Counter
 from inferbus.system.errors import InferError
 from inferbus_gateway.access.identity import Identity
 from inferbus_gateway.activity.findings import Subject, findings
-from inferbus_gateway.activity.measures import measure
-from inferbus_gateway.activity.window import READ_EVERY_S, Reading, Window
+from inferbus_gateway.activity.measures import READ_EVERY_S, Reading, Window, measure
 from inferbus_gateway.core.descriptions import Json
 from inferbus_gateway.core.service import Service
 
 FORMAT = 1
 
 
-class Watcher:
+class ActivityMonitor:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._window = Window()

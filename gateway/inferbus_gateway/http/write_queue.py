@@ -8,7 +8,7 @@ from inferbus.protocol.tensors import Buffer
 from inferbus_gateway.core.context import STEP_BYTES
 
 
-class Outbox:
+class WriteQueue:
     def __init__(self, transport: asyncio.Transport, on_empty: Callable[[], None]) -> None:
         self.size = 0
         self._transport = transport
