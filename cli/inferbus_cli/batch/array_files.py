@@ -11,9 +11,9 @@ import numpy as np
 
 from inferbus.samples.files import is_litter
 from inferbus.system.errors import SetupError, quoted
+from inferbus.system.text import decode_text
 from inferbus_cli.batch.arrow import import_arrow, plain_type
 from inferbus_cli.batch.tables import Hints, Record, Table
-from inferbus_cli.batch.text_files import marked_encoding
 
 BLOCK_BYTES = 2**20
 MAX_BLOCK_ROWS = 1024
@@ -134,7 +134,7 @@ class FolderTable(Table):
                 return np.lib.format.read_array(file)
         content = path.read_bytes()
         if path.suffix.lower() in (".txt", ".md"):
-            return content.decode(marked_encoding(content) or self._encoding or "utf-8").replace("\r\n", "\n")
+            return decode_text(content, self._encoding or "utf-8").replace("\r\n", "\n")
         return content
 
 

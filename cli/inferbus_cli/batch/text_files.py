@@ -1,6 +1,5 @@
 """Text as lines, and the two formats that have a record on each: plain lines and JSON Lines."""
 
-import codecs
 import gzip
 import io
 import itertools
@@ -13,21 +12,13 @@ from typing import IO, Any
 import msgspec
 
 from inferbus.system.errors import SetupError, quoted
+from inferbus.system.text import marked_encoding
 from inferbus_cli.batch.tables import Hints, Record, Table
 
 MAX_LINE_CHARS = 64 * 2**20
 MAX_COLUMNS = 16384
 
-_MARKS = (  # UTF-32's first, since one begins as UTF-16's does
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-    ((codecs.BOM_UTF8,), "utf-8-sig"),
-)
 _UNDECODED = re.compile("[\udc80-\udcff]")
-
-
-def marked_encoding(head: bytes) -> str | None:
-    return next((encoding for marks, encoding in _MARKS if head.startswith(marks)), None)
 
 
 class TextFile:
@@ -37,11 +28,13 @@ class TextFile:
             head = file.read(256)
         self._stated = marked_encoding(head) or encoding
         self.encoding = self._stated or "utf-8"
-        self.is_plain_utf8 = codecs.lookup(self.encoding).name == "utf-8"
+        self.is_plain_utf8 = self.encoding == "utf-8"  # --encoding has been given its canonical name
         if head.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
             raise SetupError(f"{path} is a workbook or an archive; save it as CSV")
-        if head.count(0) > len(head) // 8 and not self._stated:
-            raise SetupError(f"{path} is not UTF-8 text; if it is UTF-16, pass --encoding utf-16-le or utf-16-be")
+        if b"\0" in head and not self._stated:
+            raise SetupError(
+                f"{path} holds NUL bytes; if it is UTF-16, pass --encoding utf-16-le or utf-16-be, and if not, utf-8"
+            )
 
     def lines(self) -> Iterator[tuple[int, str]]:
         """Each with its number and its ending, which is always a line feed."""

@@ -1,6 +1,5 @@
 """Reads config.pbtxt and label files as people and their editors save them."""
 
-import codecs
 import copy
 import dataclasses
 import functools
@@ -14,6 +13,7 @@ from inferbus.config.problems import FieldPath, Problem, describe
 from inferbus.config.syntax import COMMENT, STRING, Outline, read_outline
 from inferbus.protocol.protos import Message, model_config_pb2
 from inferbus.system.errors import MAX_MESSAGE_CHARS, LoadError
+from inferbus.system.text import decode_text
 
 MAX_FILE_BYTES = 64 * 2**20
 _ZERO = -(2**63)  # stands for version 0 while a config is printed
@@ -43,11 +43,13 @@ def read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_FILE_BYTES + 1)
+        if len(raw) > MAX_FILE_BYTES:
+            raise ValueError(f"larger than the limit of {MAX_FILE_BYTES} bytes")
+        return re.sub(r"\r\n?", "\n", decode_text(raw)).removesuffix("\x1a")
     except OSError as error:
         raise LoadError(f"{path}: {error.strerror}") from None
-    if len(raw) > MAX_FILE_BYTES:
-        raise LoadError(f"{path}: larger than the limit of {MAX_FILE_BYTES} bytes")
-    return re.sub(r"\r\n?", "\n", _decode(raw)).removesuffix("\x1a")
+    except ValueError as error:
+        raise LoadError(f"{path}: {error}") from None
 
 
 def parse_config(text: str, source: str) -> Message:
@@ -97,15 +99,6 @@ def _default_step_versions(reading: Reading) -> None:
     for step, entry in zip(steps, written, strict=False):
         if not step.model_version and all(child.name != "model_version" for child in entry.children or ()):
             step.model_version = -1
-
-
-def _decode(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16", "replace")
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252", "replace")
 
 
 def _tidy(text: str) -> str:

@@ -13,6 +13,7 @@ import numpy as np
 from inferbus.protocol.arrays import DTYPES, Array, exact_numbers
 from inferbus.protocol.tensors import Tensor, split_strings
 from inferbus.system.errors import InferError, SetupError, quoted
+from inferbus.system.text import decode_text
 
 MAX_FILE_BYTES = 2**30  # of JSON or text; NumPy's files may be larger
 FORMATS = ".npy, .npz, .json or .jsonl"
@@ -84,11 +85,11 @@ def _read(path: Path, datatypes: Mapping[str, str], takes_files: bool, most: int
         raise ValueError(f"it has more than {MAX_FILE_BYTES} bytes")
     raw = path.read_bytes()
     if suffix in _JSON:
-        entries = [entry for value in _json_values(_text(raw)) for entry in _entries(value, datatypes)]
+        entries = [entry for value in _json_values(decode_text(raw)) for entry in _entries(value, datatypes)]
         for number, entry in spread(list(enumerate(entries, 1)), most):
             yield Record(origin := f"{path}, entry {number}", _arrays(entry, datatypes, origin))
     elif takes_files and suffix == ".txt":
-        lines = _text(raw).replace("\r\n", "\n").replace("\r", "\n").split("\n")
+        lines = decode_text(raw).replace("\r\n", "\n").replace("\r", "\n").split("\n")
         for number, line in spread([each for each in enumerate(lines, 1) if each[1].strip()], most):
             yield Record(f"{path}, line {number}", {only: np.array([line], object)})
     elif takes_files:
@@ -97,10 +98,6 @@ def _read(path: Path, datatypes: Mapping[str, str], takes_files: bool, most: int
         raise ValueError(
             f"expected {FORMATS}. Images and text are for the ensemble that takes them (optimize's --through)"
         )
-
-
-def _text(raw: bytes) -> str:
-    return raw.decode(json.detect_encoding(raw))
 
 
 def _json_values(text: str) -> Iterator[object]:

@@ -18,7 +18,8 @@ SAVED = {
     "cr": TIDY.replace("\n", "\r").encode(),
     "bom": TIDY.encode("utf-8-sig"),
     "utf-16": TIDY.encode("utf-16"),
-    "cp1252": TIDY.encode("cp1252"),
+    "utf-16, high byte first": f"\ufeff{TIDY}".encode("utf-16-be"),
+    "utf-32": TIDY.encode("utf-32"),
     "trailing commas": TIDY.replace("[-1]", "[-1, # last\n]").encode(),
     "pasted spaces": TIDY.replace(": ", ":\xa0").encode(),
 }
@@ -35,6 +36,24 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path, form):
 def test_labels_keep_their_places(tmp_path):
     (tmp_path / "labels.txt").write_bytes("cat\r\n\r\nsea lion\r\n".encode("utf-8-sig"))
     assert read_labels(tmp_path / "labels.txt") == ["cat", "", "sea lion"]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("cat\ncafé\n".encode("cp1252"), "line 2 is not UTF-8"),
+        ("cat\nщи\n".encode("cp1251"), "line 2 is not UTF-8"),
+        (b"\xef\xbb\xbfa\nb\n\xe9", "line 3 is not UTF-8"),
+        ("cat\ndog".encode("utf-16")[:-1], "line 2 is not UTF-16"),
+        ("cat\n".encode("utf-16-le"), "no byte order mark"),
+        ("щи\n".encode("utf-16-be"), "no byte order mark"),
+        ("一\n".encode("utf-16-le"), "no byte order mark"),
+    ],
+)
+def test_an_encoding_is_never_guessed(tmp_path, content, cause):
+    (tmp_path / "labels.txt").write_bytes(content)
+    with pytest.raises(LoadError, match=f"labels.txt: .*{cause}.*; save it as UTF-8"):
+        read_labels(tmp_path / "labels.txt")
 
 
 def test_a_mistake_is_reported_with_its_file_and_line():
