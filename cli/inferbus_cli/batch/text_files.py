@@ -31,9 +31,9 @@ class TextFile:
         self.is_plain_utf8 = self.encoding == "utf-8"  # --encoding has been given its canonical name
         if head.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
             raise SetupError(f"{path} is a workbook or an archive; save it as CSV")
-        if b"\0" in head and not self._stated:
+        if re.match(rb"[^\n]*\n?\0", head) and not self._stated:  # a later cell may hold one
             raise SetupError(
-                f"{path} holds NUL bytes; if it is UTF-16, pass --encoding utf-16-le or utf-16-be, and if not, utf-8"
+                f"{path} has NULs in line 1; if it is UTF-16, pass --encoding utf-16-le or utf-16-be, and if not, utf-8"
             )
 
     def lines(self) -> Iterator[tuple[int, str]]:

@@ -87,6 +87,12 @@ def test_a_file_that_cannot_be_read_names_the_cause_and_a_fix_that_works(tmp_pat
     assert flags is None or read(tmp_path / name, content, *flags) == EXPECTED
 
 
+def test_utf_16_with_no_mark_is_told_from_a_cell_that_ends_in_nul(tmp_path):
+    with pytest.raises(SetupError, match="--encoding utf-16-le"):
+        read(tmp_path / "a.txt", ("щи" * 20 + "\n").encode("utf-16-le"), ports=(TEXT,))  # also valid UTF-8
+    assert read(tmp_path / "a.csv", "text\ntea\0\n", ports=(TEXT,))[0][0].startswith(b"tea")
+
+
 def test_a_number_that_could_be_read_two_ways_follows_its_file_or_stops_the_run(tmp_path):
     path, doubtful = tmp_path / "a.csv", "text;unit_price\na;1.250\n"
     with pytest.raises(SetupError, match=r"line 2 .* '1\.250'.*--decimal"):
