@@ -61,3 +61,13 @@ def test_doctor_tries_a_backend_on_the_gpu(rig, backend, library):
     results = {trial["device"]: trial["result"] for trial in report["trials"]}
     assert results["GPU 0"] == "ok" and set(results.values()) == {"ok"}, report["findings"]
     assert "for CUDA up to" in report["machine"]["driver"] and report["gpus"][0]["total_mib"] > 0
+
+
+@pytest.mark.parametrize(("backend", "on_gpu"), [("tensorrt", True), ("onnxruntime", False), ("pytorch", False)])
+def test_the_benchmark_compares_a_served_model_with_its_bare_runtime(rig, backend, on_gpu):
+    rig.require(*{"tensorrt": ["tensorrt", "cupy"], "onnxruntime": ["onnxruntime-gpu"], "pytorch": ["torch"]}[backend])
+    tiny = ["--tokens=4", "--width=8", "--layers=1", "--seconds=0.3", f"--on-gpu={on_gpu or not rig.is_fake}"]
+    done = inferbus("bench", "gpu", f"--backend={backend}", *tiny, "--json", **rig.variables)
+    assert done.returncode == 0, done.stderr
+    ((row,),) = json.loads(done.stdout).values()
+    assert (row["backend"], row["right"], row["failed"], row["bare"] > 0) == (backend, True, 0, True)

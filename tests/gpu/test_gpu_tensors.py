@@ -11,7 +11,7 @@ import pytest
 from tritonclient.utils import InferenceServerException
 
 import kit
-from kit.gpu import ON_GPU, is_installed
+from kit.gpu import ON_GPU, is_installed, logged
 from kit.keys import add_key, bearer
 from kit.repository import BATCHED, add_python, parameter
 from kit.server import CLIENTS, floats
@@ -99,13 +99,13 @@ def test_an_output_that_does_not_fit_its_part_of_a_region_is_refused(client, pro
         infer_in_regions(client, protocol, 4, 7)
 
 
-def test_a_cuda_region_is_listed_and_unregistered_apart_from_system_ones(rig, server, client, protocol):
+def test_a_cuda_region_is_listed_and_unregistered_apart_from_system_ones(server, client, protocol):
     assert "cuda_shared_memory" in server.get("/v2").json["extensions"]
     client.unregister_system_shared_memory()
     assert regions(client.get_system_shared_memory_status()) == []
     assert regions(client.get_cuda_shared_memory_status()) == [{"name": "mine", "device_id": 0, "byte_size": SIZE}]
     client.unregister_cuda_shared_memory("mine")
-    assert not rig.is_fake or len(rig.events("open handle")) == len(rig.events("close handle"))
+    assert logged(server, "closed the CUDA memory", server.log.count("opened the CUDA memory"))
     with pytest.raises(InferenceServerException, match="no region 'mine'"):
         infer_in_regions(client, protocol, 4, 8)
 

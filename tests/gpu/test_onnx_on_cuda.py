@@ -1,3 +1,4 @@
+import ast
 import json
 
 import ml_dtypes
@@ -6,7 +7,7 @@ import pytest
 from onnx import TensorProto
 from tritonclient.utils import InferenceServerException
 
-from kit.gpu import FOURS, GRAPHS, ON_GPU, TOGETHER, is_installed, onnx_model, ran_batches, reason_of
+from kit.gpu import FOURS, GRAPHS, ON_GPU, TOGETHER, is_installed, logged, onnx_model, ran_batches, reason_of
 from kit.repository import X_TO_Y, add_model, parameter, tensor
 from kit.server import floats
 
@@ -67,11 +68,11 @@ def test_requests_run_together_on_two_instances_and_each_gets_the_outputs_it_ask
     assert ran_batches(server, "fours", 16) == 4
 
 
-def test_graphs_of_several_shapes_replay_with_new_values_from_any_lane(rig, server, threads):
+def test_graphs_of_several_shapes_replay_with_new_values_from_any_lane(server, threads):
     assert all(threads.map(lambda shape: is_right(server, "graphs", shape), [(4, 2), (4, 100), (4, 3)] * 4))
     assert is_right(server, "graphs", (4, 2), ["Z"])
     assert "'graphs': no CUDA graph" not in server.log
-    assert not rig.is_fake or len(rig.events("launch graph")) == 10
+    assert logged(server, "'graphs' replays its CUDA graph", 10)
 
 
 def test_a_model_that_cannot_be_captured_runs_without_graphs(server):
@@ -86,10 +87,11 @@ def test_a_model_that_reads_an_input_on_the_cpu_runs_without_graphs(server):
     assert "['S'] are read on the CPU" in server.log
 
 
-def test_tritons_settings_reach_the_cuda_provider(rig, server):
+def test_tritons_settings_reach_the_cuda_provider(server):
     assert is_right(server, "tuned", (2, 3))
     expected = {"use_tf32": "0", "gpu_mem_limit": str(2**30), "cudnn_conv_algo_search": "HEURISTIC", "device_id": "0"}
-    assert not rig.is_fake or options_with(rig, "use_tf32") == [["CUDAExecutionProvider", expected]]
+    reported = ast.literal_eval(server.wait_for_log(r"'tuned' runs with ({.*})")[1])
+    assert expected.items() <= reported.items()
 
 
 def test_the_tensorrt_provider_comes_before_cuda(rig, server):

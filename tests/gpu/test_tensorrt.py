@@ -3,7 +3,7 @@ import pytest
 from onnx import TensorProto
 from tritonclient.utils import InferenceServerException
 
-from kit.gpu import FOURS, GRAPHS, ON_GPU, TOGETHER, add_plan, onnx_model, ran_batches, reason_of
+from kit.gpu import FOURS, GRAPHS, ON_GPU, TOGETHER, add_plan, logged, onnx_model, ran_batches, reason_of
 from kit.repository import add_model, tensor
 from kit.server import floats
 
@@ -76,12 +76,11 @@ def test_requests_run_together_and_each_gets_its_own_rows(server, threads):
     assert ran_batches(server, "fours", 16) == 4
 
 
-def test_instances_run_side_by_side_each_batch_in_the_nearest_profile_that_allows_it(rig, server, threads):
+def test_instances_run_side_by_side_each_batch_in_the_nearest_profile_that_allows_it(server, threads):
     assert all(threads.map(lambda shape: negates(server, "profiles", shape), [(8, 4), (2, 64), (8, 1)] * 8))
     assert negates(server, "profiles", (1, 3))
-    if rig.is_fake:
-        assert rig.events("enqueue")[-1] == "enqueue [(1, 3)] in profile 0"
-        assert "enqueue [(2, 64)] in profile 1" in rig.events()
+    assert logged(server, "TensorRT runs {'X': (2, 64)} in profile 1", 8)
+    assert "TensorRT runs {'X': (1, 3)} in profile 1" not in server.log
 
 
 def test_a_shape_outside_every_profile_is_refused_with_their_bounds(server):
@@ -90,10 +89,10 @@ def test_a_shape_outside_every_profile_is_refused_with_their_bounds(server):
     assert refusal.value.status() == "400"
 
 
-def test_graphs_of_several_shapes_replay_with_new_values(rig, server):
+def test_graphs_of_several_shapes_replay_with_new_values(server):
     assert all(negates(server, "graphs", shape) for shape in [(1, 2), (8, 4), (3, 3)] * 3)
     assert "'graphs': no CUDA graph" not in server.log
-    assert not rig.is_fake or len(rig.events("launch graph")) == 6
+    assert logged(server, "'graphs' replays its CUDA graph", 6)
 
 
 def test_an_output_may_have_a_shape_that_depends_on_the_data_but_then_has_no_graph(server):
@@ -102,13 +101,13 @@ def test_an_output_may_have_a_shape_that_depends_on_the_data_but_then_has_no_gra
     assert server.log.count("'nonzero': no CUDA graph") == 1
 
 
-def test_a_shape_tensor_gets_the_batchs_size_and_only_equal_ones_run_together(rig, server, threads):
+def test_a_shape_tensor_gets_the_batchs_size_and_only_equal_ones_run_together(server, threads):
     def expanded(value, shape):
         return server.infer("expand", {"X": floats([value]), "S": np.array(shape)})["Y"].tolist()
 
     answers = threads.map(expanded, [1, 2, 3, 4], [[2], [3], [1, 2], [2]])  # one gives its batch's size too
     assert list(answers) == [[[1, 1]], [[2, 2, 2]], [[3, 3]], [[4, 4]]]
-    assert not rig.is_fake or "enqueue [(3, 1), (2,)] in profile 0" in rig.events()
+    assert logged(server, "TensorRT runs {'X': (3, 1)} in profile 0", 1)
 
 
 def test_an_output_that_is_a_shape_tensor_gives_each_row_the_shape_without_the_batch(server):

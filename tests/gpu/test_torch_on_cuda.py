@@ -7,7 +7,7 @@ import pytest
 import torch
 from tritonclient.utils import InferenceServerException
 
-from kit.gpu import FOURS, GRAPHS, ON_GPU, TOGETHER, ran_batches
+from kit.gpu import FOURS, GRAPHS, ON_GPU, TOGETHER, logged, ran_batches
 from kit.repository import BATCHED, X_TO_Y, add_model, tensor
 from kit.server import floats
 
@@ -101,16 +101,16 @@ def scales(server, model, shape):
     return np.array_equal(server.infer(model, {"X": x})["Y"], 3 * x + 1)
 
 
-def test_requests_run_together_on_two_instances_with_urgent_streams(rig, server, threads):
+def test_requests_run_together_on_two_instances_with_urgent_streams(server, threads):
     assert all(threads.map(lambda _: scales(server, "fours", (1, 2**16)), range(16)))
     assert ran_batches(server, "fours", 16) == 4
-    assert not rig.is_fake or len(rig.events("stream of priority -")) == 3 + 2  # the lanes, and the instances
+    assert logged(server, "a CUDA stream has the priority -", 3 + 2)  # for copies, and for the instances
 
 
-def test_graphs_of_several_shapes_replay_with_new_values(rig, server):
+def test_graphs_of_several_shapes_replay_with_new_values(server):
     assert all(scales(server, "graphs", shape) for shape in [(1, 2), (8, 100), (3, 3)] * 3)
     assert "'graphs': no CUDA graph" not in server.log
-    assert not rig.is_fake or len(rig.events("launch graph")) == 6
+    assert logged(server, "'graphs' replays its CUDA graph", 6)
 
 
 def test_a_model_that_cannot_be_captured_runs_without_graphs(server):

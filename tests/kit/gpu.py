@@ -65,7 +65,9 @@ class Rig:
             (pytest.fail if is_required else pytest.skip)(reason)
 
     def serve(self, *flags, **variables):
-        return serving("serve", self.repository, "--exit-on-error=false", *flags, **self.variables | variables)
+        return serving(
+            "serve", self.repository, "--exit-on-error=false", "--log-verbose=1", *flags, **self.variables | variables
+        )
 
     def python(self, *arguments):
         """Run a script that uses the GPU, which the process of the tests itself never does."""
@@ -96,6 +98,12 @@ def ran_batches(server, model, requests):
     """How many batches it took, once so many requests have been counted."""
     eventually(lambda: server.statistics(model)["inference_count"] >= requests)
     return server.statistics(model)["execution_count"]
+
+
+def logged(server, words, count):
+    """Whether the verbose log comes to have the words so many times. An instance's lines may trail its answers."""
+    eventually(lambda: server.log.count(words) >= count)
+    return server.log.count(words) == count
 
 
 def reason_of(server, model):

@@ -43,7 +43,8 @@ def run(flags: argparse.Namespace) -> None:
 
 
 async def _measure(benchmark: ModuleType, settings: BaseModel) -> bench.Report:
+    brokers = require_programs() if getattr(benchmark, "USES_BROKERS", True) else ("", "")
     with tempfile.TemporaryDirectory(prefix="inferbus-bench-") as folder:
-        async with Testbed(Programs(OWN_COMMAND, *require_programs()), Path(folder)) as bed:
+        async with Testbed(Programs(OWN_COMMAND, *brokers), Path(folder)) as bed:
             report: bench.Report = await benchmark.run(bed, settings)
     return report

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import importlib
 import importlib.util
+import logging
 from functools import cache
 from typing import Any
 
@@ -11,6 +12,8 @@ import numpy as np
 
 from inferbus.system.errors import Code, InferError, invalid, quoted
 from inferbus.system.extras import install_command
+
+log = logging.getLogger(__name__)
 
 HANDLE_BYTES = 64
 
@@ -35,6 +38,7 @@ class CudaMemory:
             self._cuda.runtime.setDevice(device)
             self._stream = self._cuda.Stream(non_blocking=True)
             self._address = self._cuda.runtime.ipcOpenMemHandle(handle)
+            log.debug("opened the CUDA memory of region %s", self._region)
             found = _bytes_from(self._address)
         except (ImportError, OSError, RuntimeError, OverflowError) as error:
             problem = f"cannot open the CUDA memory of region {self._region} on GPU {device}: {error}"
@@ -56,6 +60,7 @@ class CudaMemory:
             with contextlib.suppress(RuntimeError):
                 self._cuda.runtime.setDevice(self._device)
                 self._cuda.runtime.ipcCloseMemHandle(address)
+                log.debug("closed the CUDA memory of region %s", self._region)
 
     __del__ = release  # for a registration that is given up
 

@@ -1,4 +1,7 @@
-"""Each module here is `inferbus bench NAME`. It has a pydantic `Settings`, and `async run(bed, settings) -> Report`."""
+"""Each module here is `inferbus bench NAME`. It has a pydantic `Settings`, and `async run(bed, settings) -> Report`.
+
+One that sets `USES_BROKERS = False` also runs where NATS and Redis are not installed.
+"""
 
 import sys
 

@@ -45,6 +45,9 @@ class _Session(ort.InferenceSession):
             "CPUExecutionProvider"
         ]
 
+    def get_provider_options(self):
+        return self._asked
+
     def get_input_memory_infos(self):
         on_cpu = {node.input[1] for node in self._nodes if node.op_type in _READ_ON_THE_CPU}
         places = zip(self.get_inputs(), super().get_input_memory_infos(), strict=True)

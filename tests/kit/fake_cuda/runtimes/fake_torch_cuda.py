@@ -13,7 +13,7 @@ _state = _threading.local()
 
 class _Stream:
     def __init__(self, device=None, priority=0):
-        _device.note(f"stream of priority {priority}")
+        self.priority = priority
 
     def synchronize(self):
         _device.require_sound()

@@ -5,7 +5,7 @@ from typing import Generic, TypeVar
 
 from inferbus_workers.backends.base import Config, DeviceLost, ModelSpec
 from inferbus_workers.backends.failures import device_error
-from inferbus_workers.backends.ignored import warn
+from inferbus_workers.backends.ignored import log, warn
 
 MAX_GRAPHS = 32  # of one instance; each holds a copy of its inputs and outputs
 
@@ -22,7 +22,9 @@ class Graphs(Generic[Graph]):
         self._captures = True
 
     def known(self, shapes: Shapes) -> Graph | None:
-        return self._graphs.get(frozenset(shapes.items()))
+        if (graph := self._graphs.get(frozenset(shapes.items()))) is not None:
+            log.debug("model %r replays its CUDA graph for %s", self._spec.name, shapes)
+        return graph
 
     def capture(self, shapes: Shapes, capture: Callable[[], Graph]) -> None:
         """Call this once a batch has run well without a graph, so that a failure here is not a request's doing."""

@@ -18,6 +18,7 @@ from inferbus_workers.backends.cuda.copy_streams import FreeList
 from inferbus_workers.backends.cuda.device import Buffers, CopyStream, Device, OnDevice
 from inferbus_workers.backends.cuda.graphs import Graphs, warn_of_no_graphs
 from inferbus_workers.backends.failures import device_error, device_errors
+from inferbus_workers.backends.ignored import log
 from inferbus_workers.backends.onnx.providers import CUDA, TENSORRT, Options, read_providers
 
 _GRAPH_OPTION = "enable_cuda_graph"
@@ -166,6 +167,7 @@ class OnnxRunner:
                 f"ONNX Runtime could not start {lacking[0]}, and model {quoted(self._spec.name)} must not run without "
                 "it; the server's log has the runtime's reason, and inferbus doctor lists what is installed"
             )
+        log.debug("model %r runs with %s", self._spec.name, session.get_provider_options()[CUDA])
         return session
 
 

@@ -16,6 +16,7 @@ from inferbus_workers.backends.base import Config, ModelSpec
 from inferbus_workers.backends.cuda.copy_streams import FreeList, gather
 from inferbus_workers.backends.cuda.graphs import Graphs
 from inferbus_workers.backends.cuda.settings import GpuSettings, file_for, no_such_gpu, read_settings
+from inferbus_workers.backends.ignored import log
 from inferbus_workers.backends.joining import concatenate
 
 Values = dict[str, Any]  # tensors, and lists of strings
@@ -33,6 +34,7 @@ class _Stream:
         self._stream = torch.cuda.Stream(device, priority=settings.stream_priority)  # type: ignore[no-untyped-call,unused-ignore]
         self._done = torch.cuda.Event(blocking=not settings.spins)  # type: ignore[no-untyped-call,unused-ignore]
         self._lock = _stream_locks.setdefault(self._stream, threading.Lock())
+        log.debug("a CUDA stream has the priority %d", self._stream.priority)
 
     @contextmanager
     def finishing(self) -> Iterator[None]:

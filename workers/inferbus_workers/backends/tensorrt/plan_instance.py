@@ -12,6 +12,7 @@ from inferbus_workers.backends.base import Arrays
 from inferbus_workers.backends.cuda.device import Buffers, Device, OnDevice
 from inferbus_workers.backends.cuda.graphs import Graphs
 from inferbus_workers.backends.failures import device_error
+from inferbus_workers.backends.ignored import log
 from inferbus_workers.backends.tensorrt.plan import Plan, Port, TensorRtError, checked
 
 
@@ -137,6 +138,7 @@ class PlanInstance:
                 graph.launch()
                 stream.copy_within(outputs.on_device, graph.outputs)
             return outputs
+        log.debug("TensorRT runs %s in profile %d", shapes, profile)
         with stream.finishing():
             outputs = context.bind(inputs, buffers)
             context.enqueue()
