@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from inferbus.jobs.records import Job
     from inferbus.mapping.rows import RowResult
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["AsyncClient", "Client", "Code", "InferError", "Job", "RowResult", "__version__"]
 
 
