@@ -12,9 +12,9 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from inferbus.system.broker_urls import tls_context
 from inferbus.system.cluster_file import read_cluster_file
 from inferbus.system.errors import SetupError, quoted
+from inferbus.system.urls import tls_context
 from inferbus_cli.settings.flags import add_flags, read_settings
 
 DEFAULT_URL = "127.0.0.1:8000"

@@ -14,7 +14,7 @@ from inferbus import __version__
 from inferbus.system import logs
 from inferbus.system.errors import InferError, SetupError
 from inferbus.system.redaction import redacted
-from inferbus_cli.launch.concealment import conceal_credentials
+from inferbus_cli.launch.hide_credentials import hide_credentials
 from inferbus_cli.launch.lifecycle import CANNOT_START, CRASHED, run_until_signalled, start_logging
 from inferbus_cli.settings.flags import add_flags, read_settings
 from inferbus_cli.settings.server import Common, GatewaySettings, ServeSettings, UpSettings, WorkerSettings
@@ -130,7 +130,7 @@ def _run(flags: argparse.Namespace) -> None:
         return
     kind, module = _SERVERS[flags.command]
     settings = read_settings(kind, flags)
-    conceal_credentials(settings)
+    hide_credentials(settings)
     start_logging(settings)
     for warning in warnings_for(flags):
         logging.getLogger(__name__).warning(warning)

@@ -23,10 +23,10 @@ from inferbus.protocol.arrays import Array, from_array, to_array
 from inferbus.protocol.messages import DEFAULT_TIMEOUT_S, Parameters, Request, checked_parameters
 from inferbus.protocol.tensors import Tensor
 from inferbus.protocol.traces import Trace
-from inferbus.system.broker_urls import nats_urls
 from inferbus.system.cluster_file import read_cluster_file
 from inferbus.system.errors import Code, InferError, SetupError, invalid
 from inferbus.system.loop_thread import LoopThread
+from inferbus.system.urls import nats_urls
 from inferbus.transfer.pool import Pool
 
 

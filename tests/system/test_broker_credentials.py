@@ -10,8 +10,8 @@ import trustme
 
 import inferbus
 from inferbus.bus.nats.link import Link
-from inferbus.system.broker_urls import nats_urls
 from inferbus.system.errors import InferError, SetupError
+from inferbus.system.urls import nats_urls
 from inferbus_cli.launch import build_worker
 from inferbus_cli.launch.connect import connected_registry, nats_url, redis_url
 from inferbus_cli.launch.local_brokers import find_program

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from inferbus.protocol.arrays import DTYPES, Array
-from inferbus.system.extras import install_command
+from inferbus.system.errors import install_command
 from triton_python_backend_utils._errors import TritonModelException
 
 

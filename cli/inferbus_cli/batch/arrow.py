@@ -3,8 +3,7 @@
 import os
 from typing import Any
 
-from inferbus.system.errors import SetupError
-from inferbus.system.extras import install_command
+from inferbus.system.errors import SetupError, install_command
 
 
 def import_arrow() -> tuple[Any, Any]:

@@ -1,4 +1,4 @@
-"""`inferbus gateway`. The hub of a group serves no request, so it loads none of what would."""
+"""`inferbus gateway`. The coordinator of a group serves no request, so it loads none of what would."""
 
 import asyncio
 

@@ -1,1 +1,1 @@
-"""Starts, wires and supervises servers and their brokers."""
+"""Starts and supervises servers and their brokers, and hands each gateway and worker its bus and its registry."""

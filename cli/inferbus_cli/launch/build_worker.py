@@ -5,9 +5,9 @@ from pathlib import Path
 
 from inferbus.bus.base import Bus, ContentStore
 from inferbus.registry.base import Registry
-from inferbus.registry.labels import read_labels
-from inferbus.system.broker_urls import tls_context
+from inferbus.registry.fleet_records import read_labels
 from inferbus.system.host import usable_cores
+from inferbus.system.urls import tls_context
 from inferbus.transfer.pool import Pool
 from inferbus_cli.settings.compound_flags import (
     LocalCache,

@@ -24,7 +24,7 @@ from inferbus.registry.backup import backing_up
 from inferbus.registry.base import Registry
 from inferbus.registry.orders import follow_log_settings
 from inferbus.registry.redis import RedisRegistry
-from inferbus.system import broker_urls
+from inferbus.system import urls
 from inferbus.system.cluster_file import read_cluster_file
 from inferbus.system.errors import SetupError
 from inferbus.transfer.pool import Pool
@@ -45,10 +45,10 @@ def add_broker_flags(parser: argparse.ArgumentParser, *, nats: bool = True, redi
 def nats_url(source: argparse.Namespace | NatsSettings) -> str:
     settings = _settings(NatsSettings, source)
     if settings.nats:
-        urls = broker_urls.nats_urls(settings.nats, dict(settings))
-        for url in urls.split(","):
+        servers = urls.nats_urls(settings.nats, dict(settings))
+        for url in servers.split(","):
             connection_options(url)  # a server would otherwise try a mistake again for ever
-        return urls
+        return servers
     # Half of one cluster and half of another would be worse than an error.
     if not _settings(RedisSettings, source).redis and (cluster := read_cluster_file()):
         return cluster.nats
@@ -58,7 +58,7 @@ def nats_url(source: argparse.Namespace | NatsSettings) -> str:
 def redis_url(source: argparse.Namespace | RedisSettings) -> str:
     settings = _settings(RedisSettings, source)
     if settings.redis:
-        return _checked_redis_url(broker_urls.redis_url(settings.redis, dict(settings)))
+        return _checked_redis_url(urls.redis_url(settings.redis, dict(settings)))
     if not _settings(NatsSettings, source).nats and (cluster := read_cluster_file()):
         return cluster.redis
     raise SetupError("give --redis (or INFERBUS_REDIS), or start `inferbus up` and give neither --nats nor --redis")

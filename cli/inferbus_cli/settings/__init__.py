@@ -1,1 +1,1 @@
-"""Flags and variables."""
+"""The flags and variables of servers, and those that several tools share. A tool's own flags are in its module."""

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, IPvAnyNetwork, model_validator
 
-from inferbus.registry.labels import read_labels
+from inferbus.registry.fleet_records import read_labels
 from inferbus.system.sizes import read_size
 from inferbus_cli.settings import compound_flags
 from inferbus_cli.settings.access import Access

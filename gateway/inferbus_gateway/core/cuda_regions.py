@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from inferbus.system.errors import Code, InferError, invalid, quoted
-from inferbus.system.extras import install_command
+from inferbus.system.errors import Code, InferError, install_command, invalid, quoted
 
 log = logging.getLogger(__name__)
 

@@ -1,1 +1,1 @@
-"""The queues between callers and workers: one protocol, in memory and on NATS."""
+"""The queues between callers and workers. `base` has the protocols, which `memory` and `nats` implement."""

@@ -1,4 +1,4 @@
-"""The parts of jobs on the shelf, with the pieces that hold what is too large for them."""
+"""The parts of jobs in storage, with the pieces that hold what is too large for them."""
 
 import msgspec
 

@@ -1,4 +1,4 @@
-"""A producer's side of the desk. Every question is safe to ask twice, so it is asked until it is answered."""
+"""The client of `JobService`. Every question is safe to ask twice, so it is asked until it is answered."""
 
 import asyncio
 import itertools
@@ -58,15 +58,15 @@ class Producer:
         return await self._ask("open", question, questions.Opened)
 
     async def add(self, block: questions.Add) -> Job:
-        size, loan = sum(map(len, block.rows)), None
+        size, export = sum(map(len, block.rows)), None
         if size > self._bus.link.max_message_bytes // 2:
-            lent, loan = self._bus.exporter.lend_large(questions.as_tensors(block.rows))
-            block = questions.Add(block.id, block.first, [tensor.data for tensor in lent], block.more)
+            tensors, export = self._bus.exporter.export_large(questions.as_tensors(block.rows))
+            block = questions.Add(block.id, block.first, [tensor.data for tensor in tensors], block.more)
         try:
             return (await self._ask("add", block, questions.Status, TIMEOUT_S + size / SLOWEST_BYTES_A_S)).job
         finally:
-            if loan is not None:
-                loan.end()
+            if export is not None:
+                export.end()
 
     async def status(self, job_id: str) -> Job:
         return (await self._ask("status", questions.Named(job_id), questions.Status)).job
@@ -90,7 +90,7 @@ class Producer:
             if page.answers:
                 try:
                     return list(map(unpack_answer, itertools.count(start), await self._fetched(page)))
-                except InferError:  # the desk that lent them has gone
+                except InferError:  # the server that exported them has gone
                     if (losses := losses + 1) > 2:
                         raise
             elif not wait or page.job.state == "done":

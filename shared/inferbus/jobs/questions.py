@@ -71,7 +71,7 @@ class Opened(Status):
 
 class Results(Status):
     answers: list[Packed]
-    loan: Key | None = None
+    loan: Key | None = None  # the key of their `Export`
 
 
 class Listing(Struct):
@@ -80,7 +80,7 @@ class Listing(Struct):
 
 
 def as_tensors(values: "list[Packed] | list[bytes]") -> list[Tensor]:
-    """So that large ones are lent and fetched as tensors are."""
+    """So that large ones are exported and fetched as tensors are."""
     return [Tensor("row", "UINT8", (len(value),), value) for value in values]
 
 

@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 MAX_QUESTIONS = 32  # of one owner, at a time
 MAX_OWNERS = 256  # likewise
-LOAN_S = 60
+EXPORT_S = 60
 
 _SUBJECT = subjects.question("*", "*")
 _GROUP = "desks"  # the same in every release, or a fleet of two would answer each question twice
@@ -115,8 +115,8 @@ class JobService:
         raise invalid(f"the subject ends in {quoted(action)}; expected open, add, status, results, cancel or list")
 
     async def _add(self, owner: str, asked: questions.Add) -> questions.Status:
-        if (lent := sum(len(row) for row in asked.rows if isinstance(row, Handle))) > MAX_ROW_BYTES:
-            raise invalid(f"the rows' handles have {lent} bytes; the limit for one message is {MAX_ROW_BYTES}")
+        if (size := sum(len(row) for row in asked.rows if isinstance(row, Handle))) > MAX_ROW_BYTES:
+            raise invalid(f"the rows' handles have {size} bytes; the limit for one message is {MAX_ROW_BYTES}")
         rows = await questions.fetched(self._bus, asked.rows)
         return questions.Status(await self._store.add(owner, asked.id, asked.first, rows, asked.more))
 
@@ -124,5 +124,5 @@ class JobService:
         job, answers = await self._store.results(owner, asked.id, asked.start)
         if sum(map(len, answers)) <= self._link.max_message_bytes // 2:
             return questions.Results(job, list(answers))
-        lent, loan = self._exporter.lend_large(questions.as_tensors(answers), LOAN_S)
-        return questions.Results(job, [tensor.data for tensor in lent], loan.key if loan else None)
+        tensors, export = self._exporter.export_large(questions.as_tensors(answers), EXPORT_S)
+        return questions.Results(job, [tensor.data for tensor in tensors], export.key if export else None)

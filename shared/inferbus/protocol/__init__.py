@@ -1,1 +1,1 @@
-"""Requests, tensors, errors and the wire format, as every process sees them."""
+"""Requests, tensors and the wire format, as every process sees them."""

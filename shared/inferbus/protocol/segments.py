@@ -130,7 +130,7 @@ class Handle(Struct, array_like=True, dict=True):
     key: Key
     length: Annotated[int, Meta(gt=0, lt=2**62)]
     if TYPE_CHECKING:
-        lease: Lease | None = None  # keeps a reply's loan open; no part of a message
+        lease: Lease | None = None  # keeps a reply's export open; no part of a message
 
     def __len__(self) -> int:
         return self.length

@@ -40,7 +40,7 @@ class MalformedError(Exception):
 
 class Envelope(Struct, array_like=True):
     version: int
-    sender: Token  # names the sender's inbox, and the owner of its loans
+    sender: Token  # names the sender's inbox, and the owner of its exported tensors
     entries: Annotated[list[Raw], Meta(max_length=MAX_ENTRIES)]  # read one by one, so that a bad one fails alone
     resent: bool = False  # a worker may have had these requests before
 
@@ -75,7 +75,7 @@ class ReplyEntry(Numbered, array_like=True):
     error: Failure | None
     outputs: list[Tensor]
     version: int = 0
-    loan: Key | None = None  # by which the reader gives the large outputs back
+    loan: Key | None = None  # the key of the large outputs' `Export`, which the reader releases
     reserved: bool = False
     compute: Compute = NO_COMPUTE
     index: int = 0  # how many replies to this request came before
@@ -134,7 +134,7 @@ def in_groups(entries: Sequence[bytes], max_entries: int, max_bytes: int) -> Ite
 
 
 def pack_request(number: int, request: Request, inputs: list[Tensor]) -> bytes:
-    """Pack a request, with `inputs` standing for its own once the large ones have been lent."""
+    """Pack a request, with `inputs` standing for its own once the large ones have been exported."""
     return pack(
         RequestEntry(
             number,

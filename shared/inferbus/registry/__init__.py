@@ -1,1 +1,1 @@
-"""Which workers serve which models, and what they have done: one protocol, in memory and on Redis."""
+"""What the fleet is asked to serve, and what it serves. `base` has the protocols, for `memory` and `redis`."""

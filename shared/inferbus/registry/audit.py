@@ -24,13 +24,13 @@ from inferbus.system.errors import Code, InferError, sendable
 from inferbus.system.redaction import redacted
 
 FORMAT = 1
-KEPT = 10_000  # on each shelf
+KEPT = 10_000  # of each kind
 MAX_FIELD_CHARS = 300
 STORE_PATIENCE_S = 1.0
 _SEARCHED_CHARS = 1024  # for credentials; anyone can have a long name refused
 
 # Anyone can be refused, and some clients register memory for every request. Neither may push the rest out.
-_CHANGES, _REFUSALS, _MEMORY = _SHELVES = ("changes", "refusals", "memory")
+_CHANGES, _REFUSALS, _MEMORY = _KINDS = ("changes", "refusals", "memory")
 _REFUSED = (Code.PERMISSION_DENIED, Code.UNAUTHENTICATED)
 
 _log = logging.getLogger(logs.AUDIT_LOGGER)
@@ -90,10 +90,10 @@ async def record(
     _log.info("audit", extra={logs.AUDIT_FIELD: msgspec.structs.asdict(entry)})
     if registry is None:
         return
-    storage = _REFUSALS if outcome == "refused" else _MEMORY if action.startswith("shared_memory.") else _CHANGES
+    kind = _REFUSALS if outcome == "refused" else _MEMORY if action.startswith("shared_memory.") else _CHANGES
     try:
         async with asyncio.timeout(STORE_PATIENCE_S):
-            await registry.append_audit(storage, msgspec.json.encode(entry).decode(), KEPT)
+            await registry.append_audit(kind, msgspec.json.encode(entry).decode(), KEPT)
     except (InferError, TimeoutError) as error:
         reason = str(error) or "it is too slow"
         if reason not in detail:  # if the action failed for that reason, its own error has said so
@@ -103,8 +103,8 @@ async def record(
 async def read(registry: Registry) -> list[Record]:
     """Oldest first."""
     records = []
-    for storage in _SHELVES:
-        for text in await registry.read_audit(storage):
+    for kind in _KINDS:
+        for text in await registry.read_audit(kind):
             with contextlib.suppress(msgspec.DecodeError):
                 records.append(msgspec.json.decode(text, type=Record))
     return sorted(records, key=lambda entry: entry.time)

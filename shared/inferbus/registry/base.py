@@ -60,10 +60,10 @@ class Registry(Protocol):
 
     async def read_files(self, key: str) -> bytes | memoryview: ...
 
-    async def append_audit(self, storage: str, text: str, kept: int) -> None:
+    async def append_audit(self, kind: str, text: str, kept: int) -> None:
         """Add to a list, of which the last `kept` entries stay."""
 
-    async def read_audit(self, storage: str) -> list[str]: ...
+    async def read_audit(self, kind: str) -> list[str]: ...
 
     async def claim(self, role: str, holder: str, for_s: float) -> bool:
         """Take or keep a role that only one process may have."""

@@ -1,4 +1,4 @@
-"""What workers tell each other so that models can travel between them."""
+"""What workers tell each other so that models can be placed, and travel between them."""
 
 from pydantic import BaseModel
 
@@ -48,3 +48,11 @@ class FleetRecord(BaseModel):
     taken: dict[str, Taken] = {}  # by model. The content of these manifests must stay too
     pushes: str = ""  # the state of the pushed models that it has acted on
     push_problems: dict[str, str] = {}  # by model
+
+
+def read_labels(text: str) -> dict[str, str]:
+    """What a host has, or a model asks for. Letter case does not count."""
+    pairs = [entry.lower().partition("=") for entry in text.split(",") if entry.strip()]
+    if not all(key.strip() and value.strip() for key, _, value in pairs):
+        raise ValueError("expected labels such as gpu=a100,zone=west")
+    return {key.strip(): value.strip() for key, _, value in pairs}

@@ -86,11 +86,11 @@ class MemoryRegistry:
     async def read_files(self, key: str) -> bytes | memoryview:
         return self._files.get(key, b"")
 
-    async def append_audit(self, storage: str, text: str, kept: int) -> None:
-        self._audit.setdefault(storage, deque(maxlen=kept)).append(text)
+    async def append_audit(self, kind: str, text: str, kept: int) -> None:
+        self._audit.setdefault(kind, deque(maxlen=kept)).append(text)
 
-    async def read_audit(self, storage: str) -> list[str]:
-        return list(self._audit.get(storage, ()))
+    async def read_audit(self, kind: str) -> list[str]:
+        return list(self._audit.get(kind, ()))
 
     async def claim(self, role: str, holder: str, for_s: float) -> bool:
         current, until = self._roles.get(role, (holder, 0))

@@ -127,11 +127,11 @@ async def turn(registry: Registry, key: str) -> AsyncIterator[None]:
 
     while not await registry.claim(key, holder, _TURN_LEASE_S):
         await asyncio.sleep(5 * _POLL_S)
-    keeper = tasks.spawn(keep())
+    task = tasks.spawn(keep())
     try:
         yield
     finally:
-        await tasks.end_loops(keeper)
+        await tasks.end_loops(task)
         with contextlib.suppress(InferError):
             await registry.claim(key, holder, 0.001)
 

@@ -119,11 +119,11 @@ class RedisRegistry:
             pieces.append(piece)
         return await asyncio.to_thread(b"".join, pieces) if len(pieces) > 1 else b"".join(pieces)
 
-    async def append_audit(self, storage: str, text: str, kept: int) -> None:
-        await self.run(scripts.APPEND, text, kept, keys=[scripts.audit_key(storage)])
+    async def append_audit(self, kind: str, text: str, kept: int) -> None:
+        await self.run(scripts.APPEND, text, kept, keys=[scripts.audit_key(kind)])
 
-    async def read_audit(self, storage: str) -> list[str]:
-        stored = await self._redis.ask("LRANGE", scripts.audit_key(storage), 0, -1)
+    async def read_audit(self, kind: str) -> list[str]:
+        stored = await self._redis.ask("LRANGE", scripts.audit_key(kind), 0, -1)
         return [text.decode(errors="replace") for text in stored]
 
     async def claim(self, role: str, holder: str, for_s: float) -> bool:

@@ -157,8 +157,8 @@ redis.call('LTRIM', KEYS[1], -ARGV[2], -1)
 """
 
 
-def audit_key(storage: str) -> str:
-    return f"{{inferbus:v{FORMAT}}}:audit:{storage}"
+def audit_key(kind: str) -> str:
+    return f"{{inferbus:v{FORMAT}}}:audit:{kind}"
 
 
 def files_key(key: str) -> str:

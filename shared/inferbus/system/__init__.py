@@ -1,1 +1,1 @@
-"""What any process needs of its host: logs, tasks, child processes and credentials."""
+"""What any process needs, whatever it serves: errors, logs, tasks, child processes, credentials and text."""

@@ -2,6 +2,8 @@
 
 import enum
 import reprlib
+import shlex
+import sys
 
 MAX_MESSAGE_CHARS = 8000
 
@@ -76,3 +78,8 @@ def sendable(message: str) -> str:
 def quoted(value: object) -> str:
     """Show a user's value in a message: on one line, and of bounded length."""
     return _REPR.repr(value)
+
+
+def install_command(extra: str) -> str:
+    """For a message that tells users how to get an optional runtime."""
+    return shlex.join([sys.executable, "-m", "pip", "install", f"inferbus[{extra}]"])

@@ -8,8 +8,7 @@ import threading
 from collections.abc import Sequence
 
 from inferbus.protocol.traces import Visit
-from inferbus.system.errors import SetupError
-from inferbus.system.extras import install_command
+from inferbus.system.errors import SetupError, install_command
 from inferbus.tracing.settings import TraceOptions
 
 log = logging.getLogger(__name__)

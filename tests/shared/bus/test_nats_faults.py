@@ -7,8 +7,7 @@ import nats as nats_py
 import pytest
 
 from inferbus.bus.nats import NatsBus, subjects
-from inferbus.bus.nats.connecting import close_client, connect_to_any
-from inferbus.bus.nats.direct import DirectClient
+from inferbus.bus.nats.connection import DirectClient, close_client, connect_to_any
 from inferbus.caller import Caller
 from inferbus.protocol import wire
 from inferbus.protocol.messages import Reply, Request

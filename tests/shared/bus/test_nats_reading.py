@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inferbus.bus.nats.direct import DirectClient
+from inferbus.bus.nats.connection import DirectClient
 
 OURS, THEIRS = 1, 2
 STATUS = b"NATS/1.0 408 Request Timeout\r\n\r\n"

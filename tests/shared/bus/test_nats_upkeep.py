@@ -99,16 +99,16 @@ async def test_a_backlog_fills_only_its_own_queue_and_its_sender_is_told(bus):
 
 
 async def test_shares_shrink_as_queues_are_made_and_grow_again_as_they_go(bus, caplog):
-    keeper = Upkeep(bus.link)
+    maintainer = Upkeep(bus.link)
     for models, share in ((1, 8 * MIB), (3, 4 * MIB), (4, 2 * MIB), (40, MIB // 4)):
         for number in range(models):
             await jetstream.ensure_queue(bus.link, str(number))
-        await keeper.tend()
+        await maintainer.tend()
         assert list((await limits(bus)).values()) == [share] * models
     assert "raise its max_memory_store" in caplog.text
     for number in range(1, 40):
         await api(bus, f"STREAM.DELETE.{subjects.stream(str(number))}")
-    await keeper.tend()
+    await maintainer.tend()
     assert list((await limits(bus)).values()) == [8 * MIB]
 
 
@@ -117,10 +117,10 @@ async def test_a_busy_queue_among_many_idle_ones_gets_half_of_their_room_until_i
         await jetstream.ensure_queue(bus.link, str(number))
     await bus.link.request(subjects.requests("0"), b"", 30)
     await api(bus, f"STREAM.MSG.DELETE.{subjects.stream('0')}", {"seq": 1})
-    await (keeper := Upkeep(bus.link)).tend()
+    await (maintainer := Upkeep(bus.link)).tend()
     assert list((await limits(bus)).values()) == [4 * MIB] + [MIB // 8] * 39
     monkeypatch.setattr(upkeep, "BUSY_FOR_S", 0)
-    await keeper.tend()
+    await maintainer.tend()
     assert list((await limits(bus)).values()) == [MIB // 4] * 40
 
 
@@ -142,11 +142,11 @@ async def test_what_an_operator_has_set_stays_and_a_probe_that_was_left_goes(bus
     for name, config in (own | {ROOM_PROBE: {"max_bytes": 14 * MIB}}).items():
         await api(bus, f"STREAM.CREATE.{name}", {"name": name, "storage": "memory", **config})
     await jetstream.ensure_queue(bus.link, "edited")
-    await (keeper := Upkeep(bus.link)).tend()
+    await (maintainer := Upkeep(bus.link)).tend()
     edited = (await configs(bus))["inferbus_v1_edited"]
     assert edited["max_bytes"] == 8 * MIB
     await api(bus, "STREAM.UPDATE.inferbus_v1_edited", edited | {"max_bytes": 12345})
-    await keeper.tend()
+    await maintainer.tend()
     assert await limits(bus) == dict(zip(own, (MIB + 1, -1, -1), strict=True)) | {"inferbus_v1_edited": 12345}
 
 

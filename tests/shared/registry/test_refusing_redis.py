@@ -150,8 +150,8 @@ async def test_a_full_cache_still_gives_what_it_has(redis, client, monkeypatch):
 
 async def test_a_burst_of_calls_shares_a_few_connections_and_all_succeed(connect, client):
     registry = connect()
-    await asyncio.gather(*(registry.append_audit("shelf", str(number), 1000) for number in range(500)))
-    assert len(await registry.read_audit("shelf")) == 500
+    await asyncio.gather(*(registry.append_audit("changes", str(number), 1000) for number in range(500)))
+    assert len(await registry.read_audit("changes")) == 500
     assert client.info("clients")["connected_clients"] <= redis_client.CONNECTIONS + 1
 
 

@@ -62,23 +62,23 @@ def test_memory_that_a_forked_child_may_read_is_not_reused(pool):
     assert next_block(pool) == NEW
 
 
-@given(st.lists(st.tuples(st.sampled_from(["fill", "lend", "drop", "release", "forget"]), st.integers(0, 9))))
+@given(st.lists(st.tuples(st.sampled_from(["fill", "export", "drop", "release", "forget"]), st.integers(0, 9))))
 def test_no_reader_ever_sees_its_bytes_change(steps):
-    pool, owned, lent, silent = Pool(), [], [], []
+    pool, owned, exported, silent = Pool(), [], [], []
     for number, (step, index) in enumerate(steps):
         if step == "fill":
             owned.append((pool.share(data := b"%05d" % number, "alice"), data))
-        elif step == "lend" and owned:
+        elif step == "export" and owned:
             segment, data = owned[index % len(owned)][0].segment, owned[index % len(owned)][1]
-            lent.append((Segment.received(os.dup(segment.export_fd())).view(0, 5), data, segment.readers))
+            exported.append((Segment.received(os.dup(segment.export_fd())).view(0, 5), data, segment.readers))
             del segment
         elif step == "drop" and owned:
             del owned[index % len(owned)]
-        elif step == "release" and lent:
-            lent.pop(index % len(lent))[2].release()
-        elif step == "forget" and lent:
-            silent.append(lent.pop(index % len(lent))[:2])
-        assert all(bytes(each[0]) == each[1] for each in lent + silent)
+        elif step == "release" and exported:
+            exported.pop(index % len(exported))[2].release()
+        elif step == "forget" and exported:
+            silent.append(exported.pop(index % len(exported))[:2])
+        assert all(bytes(each[0]) == each[1] for each in exported + silent)
 
 
 def test_a_full_pool_refuses_until_there_is_room():

@@ -7,8 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from inferbus.system.errors import LoadError, quoted
-from inferbus.system.extras import install_command
+from inferbus.system.errors import LoadError, install_command, quoted
 from inferbus_workers.backends import plugins
 from inferbus_workers.backends.base import Backend, ModelSpec
 from inferbus_workers.backends.files import find_file

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from inferbus.config.parameters import number, read_parameter, whole_number
 from inferbus.protocol.protos import Message
-from inferbus.registry.labels import read_labels
+from inferbus.registry.fleet_records import read_labels
 from inferbus.system.sizes import read_size
 
 LABELS = "inferbus.labels"

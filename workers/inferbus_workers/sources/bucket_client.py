@@ -7,8 +7,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, NamedTuple
 
-from inferbus.system.errors import Code, InferError, SetupError
-from inferbus.system.extras import install_command
+from inferbus.system.errors import Code, InferError, SetupError, install_command
 from inferbus_workers.repository.addresses import Address
 from inferbus_workers.sources.credentials import settings_for
 

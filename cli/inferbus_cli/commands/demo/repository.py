@@ -6,8 +6,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from inferbus.system.errors import SetupError
-from inferbus.system.extras import install_command
+from inferbus.system.errors import SetupError, install_command
 from inferbus_workers.environments.cache import cache_home
 
 MODEL = "embed"

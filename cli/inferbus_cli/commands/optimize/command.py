@@ -12,8 +12,7 @@ from inferbus.config.as_json import config_to_json
 from inferbus.protocol.protos import Message
 from inferbus.samples import requests
 from inferbus.samples.requests import Sample
-from inferbus.system.errors import LoadError, SetupError
-from inferbus.system.extras import install_command
+from inferbus.system.errors import LoadError, SetupError, install_command
 from inferbus_cli.commands.optimize.report import Report, as_json, as_text, notes_for
 from inferbus_workers.backends.base import Config, ModelSpec, added_inputs
 from inferbus_workers.backends.catalog import model_file

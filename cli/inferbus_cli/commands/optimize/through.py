@@ -37,11 +37,11 @@ def samples_through(name: str, model_folder: Path, config: Config, paths: Sequen
     step = next((step for step in ensemble.ensemble_scheduling.step if step.model_name == config["name"]), None)
     if step is None:
         raise SetupError(f"ensemble {quoted(name)} has no step for model {quoted(config['name'])}")
-    outer, front = read_samples(paths, config_to_json(ensemble), most), _front_of(ensemble, step, config)
+    outer, upstream = read_samples(paths, config_to_json(ensemble), most), _upstream_of(ensemble, step, config)
     found: list[Arrays] = [{}] * len(outer)
-    if front.output:
-        with _serving(front, models) as client:
-            found = [_ask(client, front, sample) for sample in outer]
+    if upstream.output:
+        with _serving(upstream, models) as client:
+            found = [_ask(client, upstream, sample) for sample in outer]
     samples = []
     for sample, made in zip(outer, found, strict=True):
         tensors = sample.inputs | made
@@ -51,10 +51,10 @@ def samples_through(name: str, model_folder: Path, config: Config, paths: Sequen
     return samples
 
 
-def _front_of(ensemble: Message, step: Message, config: Config) -> Message:
+def _upstream_of(ensemble: Message, step: Message, config: Config) -> Message:
     """The ensemble, cut off where `step` would begin."""
     makers = {tensor: each for each in ensemble.ensemble_scheduling.step for tensor in each.output_map.values()}
-    front = model_config_pb2.ModelConfig(platform="ensemble", max_batch_size=ensemble.max_batch_size)
+    upstream = model_config_pb2.ModelConfig(platform="ensemble", max_batch_size=ensemble.max_batch_size)
     needed, waiting = set(), list(step.input_map.values())
     while waiting:
         if (tensor := waiting.pop()) not in needed:
@@ -64,8 +64,8 @@ def _front_of(ensemble: Message, step: Message, config: Config) -> Message:
         for unused in [own for own, tensor in each.output_map.items() if tensor not in needed]:
             del each.output_map[unused]
         if each.output_map:
-            front.ensemble_scheduling.step.append(each)
-    front.input.extend(tensor for tensor in ensemble.input if tensor.name in needed)
+            upstream.ensemble_scheduling.step.append(each)
+    upstream.input.extend(tensor for tensor in ensemble.input if tensor.name in needed)
     rows = [-1] if config["max_batch_size"] and not ensemble.max_batch_size else []
     taken = {step.input_map[each["name"]]: each for each in config["input"] if each["name"] in step.input_map}
     for tensor, declared in taken.items():
@@ -73,15 +73,15 @@ def _front_of(ensemble: Message, step: Message, config: Config) -> Message:
             dims = (
                 declared["dims"][1:] if ensemble.max_batch_size and not config["max_batch_size"] else declared["dims"]
             )
-            front.output.add(name=tensor, data_type=declared["data_type"], dims=rows + dims)
-    return front
+            upstream.output.add(name=tensor, data_type=declared["data_type"], dims=rows + dims)
+    return upstream
 
 
 @contextmanager
-def _serving(front: Message, models: dict[str, Path]) -> Iterator[Any]:
+def _serving(upstream: Message, models: dict[str, Path]) -> Iterator[Any]:
     with tempfile.TemporaryDirectory(prefix="inferbus-samples-") as extra:
         (folder := Path(extra, _FRONT)).mkdir()
-        (folder / CONFIG_FILE).write_text(config_text(front), "utf-8")
+        (folder / CONFIG_FILE).write_text(config_text(upstream), "utf-8")
         flags = [f"--model-repository={path}" for path in (extra, next(iter(models.values())).parent)]
         flags += ["--model-control-mode=explicit", f"--load-model={_FRONT}", "--gpu-models-on-cpu", "--log-info=false"]
         with (
@@ -91,13 +91,13 @@ def _serving(front: Message, models: dict[str, Path]) -> Iterator[Any]:
             yield client
 
 
-def _ask(client: Any, front: Message, sample: Sample) -> Arrays:
+def _ask(client: Any, upstream: Message, sample: Sample) -> Arrays:
     inputs = []
-    for name in (tensor.name for tensor in front.input if tensor.name in sample.inputs):
+    for name in (tensor.name for tensor in upstream.input if tensor.name in sample.inputs):
         array = sample.inputs[name]
         inputs.append(triton.InferInput(name, array.shape, datatype_of(name, array)).set_data_from_numpy(array))
     try:
         result = client.infer(_FRONT, inputs)
     except InferenceServerException as error:
         raise SetupError(f"the ensemble fails on {sample.origin}: {error.message()}") from None
-    return {tensor.name: np.array(result.as_numpy(tensor.name)) for tensor in front.output}
+    return {tensor.name: np.array(result.as_numpy(tensor.name)) for tensor in upstream.output}

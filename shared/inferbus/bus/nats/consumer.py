@@ -12,7 +12,7 @@ from nats.aio.msg import Msg
 from inferbus.bus.base import MAX_QUEUED, Delivery, OnReply, Ticket
 from inferbus.bus.local import LocalDelivery
 from inferbus.bus.nats import jetstream, producers, subjects
-from inferbus.bus.nats.deliveries import Held, NatsDelivery
+from inferbus.bus.nats.deliveries import HeldMessage, NatsDelivery
 from inferbus.bus.nats.link import Link
 from inferbus.bus.nats.presence import Presence
 from inferbus.bus.nats.puller import Puller
@@ -47,12 +47,16 @@ class PullConsumer:
         self._presence = presence
         self._model = model
         self._on_delivery = on_delivery
-        self._puller = Puller(link, model, window, lambda message: self._receive(message, message.reply))
+        self._claims: dict[str, list[Callable[[], None]]] = {}  # what to call if each is lost
+        self._puller = Puller(
+            link, model, window, lambda each: self._receive(each, each.reply), lambda: bool(self._claims)
+        )
         self.holdings = self._puller.holdings
         # A queue and a window of their own keep background requests out of the way of live ones.
-        self._background = Puller(link, model, window, lambda each: self._receive(each, each.reply, True), True)
-        self._claims: dict[str, list[Callable[[], None]]] = {}  # what to call if each is lost
-        self._held: set[Held] = set()
+        self._background = Puller(
+            link, model, window, lambda each: self._receive(each, each.reply, True), background=True
+        )
+        self._held: set[HeldMessage] = set()
         self._streams: dict[tuple[str, int], NatsDelivery] = {}
         self._cancelled: OrderedDict[tuple[str, int], None] = OrderedDict()  # by sender and number
         self._refused_pins = deque[int](maxlen=MAX_REFUSED_PINS)  # their hashes
@@ -60,16 +64,16 @@ class PullConsumer:
             subjects.cancellations(model): self._receive_cancellation,
             subjects.credits(model): self._receive_credit,
         }
-        self._keeper: asyncio.Task[None] | None = None
+        self._task: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
         for subject, handler in self._broadcasts.items():
             await self._link.subscribe(subject, handler)
         await producers.answer_all(self._link, subjects.roll_call(self._model), self._answer_roll_call)
-        self._link.holds_work = True
+        self._link.watch_pauses()
         self._link.on_disconnect.append(self._lose_sequences)
         self._presence.on_gone.append(self._drop_work_of)
-        self._keeper = tasks.spawn(self._keep_showing_progress())
+        self._task = tasks.spawn(self._keep_showing_progress())
         await asyncio.gather(self._puller.start(), self._background.start())
 
     def resize(self, window: int, sweeps: bool) -> None:
@@ -84,13 +88,13 @@ class PullConsumer:
         await self.close()
 
     async def close(self) -> None:
-        keeper, self._keeper = self._keeper, None
-        if keeper is None:
+        task, self._task = self._task, None
+        if task is None:
             return
         self._link.on_disconnect.remove(self._lose_sequences)
         self._presence.on_gone.remove(self._drop_work_of)
         await asyncio.gather(self._puller.stop(), self._background.stop())
-        await tasks.end_loops(keeper)
+        await tasks.end_loops(task)
         await self._link.flush()
         for subject in self._broadcasts:
             await self._link.unsubscribe(subject)
@@ -123,17 +127,15 @@ class PullConsumer:
             if not self._claims[subject]:
                 del self._claims[subject]
                 self._link.listen(subject, None)
-            self._puller.holds_sequences = bool(self._claims)
             self.holdings.release(1, 1)
 
         self._claims.setdefault(subject, []).append(on_lost)
-        self._puller.holds_sequences = True
         self._link.listen(subject, self._receive_direct)
         self.holdings.unanswered += 1
         self.holdings.in_window += 1
         return release
 
-    def release(self, held: Held) -> None:
+    def release(self, held: HeldMessage) -> None:
         self._held.remove(held)
         for key in held.streams:
             self._streams.pop(key, None)
@@ -147,7 +149,9 @@ class PullConsumer:
     def _receive(self, message: Msg, ack_subject: str, background: bool = False) -> int:
         if not self._link.is_in_touch():  # by now another worker has it, or its caller has been told
             return 0
-        held = Held(ack_subject, self._link.generation, (self._background if background else self._puller).holdings)
+        held = HeldMessage(
+            ack_subject, self._link.generation, (self._background if background else self._puller).holdings
+        )
         self._held.add(held)
         try:
             self._unpack(message, held, background)
@@ -173,7 +177,7 @@ class PullConsumer:
                 delivery.say_held()
         return len(deliveries)
 
-    def _unpack(self, message: Msg, held: Held, background: bool) -> None:
+    def _unpack(self, message: Msg, held: HeldMessage, background: bool) -> None:
         envelope = wire.unpack(message.data, wire.Envelope)
         sender = held.sender = envelope.sender
         if message.subject.startswith(FROM):

@@ -14,7 +14,7 @@ import nats.errors
 from nats.aio.client import Client
 from nats.js.errors import APIError
 
-from inferbus.bus.nats.connecting import close_client
+from inferbus.bus.nats.connection import close_client
 from inferbus.bus.nats.link import LINK_ERRORS, RETRY_S, Link
 from inferbus.bus.nats.objects import Objects, digest_of, holds_chunks, subjects_of
 from inferbus.system.errors import Code, InferError

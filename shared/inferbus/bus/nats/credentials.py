@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import SplitResult, parse_qsl, unquote
 
-from inferbus.system.broker_urls import NATS_FILES, split_url, tls_context
 from inferbus.system.errors import SetupError, quoted
+from inferbus.system.urls import NATS_FILES, split_url, tls_context
 
 MAX_FILE_BYTES = 2**20
 USER_NAME = re.compile(r"[A-Za-z0-9_-]{1,48}")  # so that a process's id fits in the address of a Unix socket

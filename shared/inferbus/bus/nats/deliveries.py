@@ -19,10 +19,10 @@ class Holder(Protocol):
 
     def claim(self, subject: str, on_lost: Callable[[], None]) -> Callable[[], None]: ...
 
-    def release(self, held: "Held") -> None: ...
+    def release(self, held: "HeldMessage") -> None: ...
 
 
-class Held:
+class HeldMessage:
     """A message with requests that are not all answered."""
 
     __slots__ = (
@@ -53,7 +53,7 @@ class Held:
 class NatsDelivery(Delivery):
     __slots__ = ("_held", "_holder", "_in_window", "_number", "_quiet_s", "_replies")
 
-    def __init__(self, request: Request, holder: Holder, held: Held, number: int) -> None:
+    def __init__(self, request: Request, holder: Holder, held: HeldMessage, number: int) -> None:
         self.request, self.cancelled, self.on_cancel, self.on_credit = request, False, None, None
         self.queued_ns = held.queued_ns
         self._holder = holder

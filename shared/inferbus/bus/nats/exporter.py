@@ -19,12 +19,12 @@ from inferbus.transfer.pool import Pool
 KEY_BYTES = 16
 
 
-class Loan:
+class Export:
     """The large tensors of one request or reply. It keeps handles that are only passed on alive too."""
 
     def __init__(self, exporter: "TensorExporter") -> None:
         self.key = secrets.token_bytes(KEY_BYTES)
-        self.offers: list[bytes] = []
+        self.keys: list[bytes] = []
         self.passed_on: list[Handle] = []
         self.expiry: asyncio.TimerHandle | None = None
         self._exporter = exporter
@@ -41,9 +41,9 @@ class TensorExporter:
     def __init__(self, link: Link, pool: Pool) -> None:
         self._link = link
         self._pool = pool
-        self._offers: dict[bytes, Shared] = {}
-        self._reply_loans: dict[bytes, Loan] = {}
-        self._none_lent = asyncio.Event()
+        self._exported: dict[bytes, Shared] = {}
+        self._reply_exports: dict[bytes, Export] = {}
+        self._none_exported = asyncio.Event()
         self._handover = HandoverServer(link.id, self.find)
 
     async def start(self) -> None:
@@ -56,19 +56,19 @@ class TensorExporter:
 
     async def close(self, patience_s: float = 5) -> None:
         """Give callers a moment to fetch the outputs that they have been promised."""
-        if self._reply_loans:
-            self._none_lent.clear()
-            await tasks.wait_for(self._none_lent, patience_s)
-        for loan in list(self._reply_loans.values()):
-            loan.end()
+        if self._reply_exports:
+            self._none_exported.clear()
+            await tasks.wait_for(self._none_exported, patience_s)
+        for export in list(self._reply_exports.values()):
+            export.end()
         self._handover.close()
 
-    def lend_large(
+    def export_large(
         self, tensors: list[Tensor], for_s: float | None = None, tenant: str | None = None
-    ) -> tuple[list[Tensor], Loan | None]:
+    ) -> tuple[list[Tensor], Export | None]:
         """Put handles in place of the data that cannot travel in a message.
 
-        With `for_s`, the reader ends the loan, or time does. Otherwise the caller must.
+        With `for_s`, the reader ends the export, or time does. Otherwise the caller must.
         """
         room = self._link.max_inline_bytes
         large: dict[int, Shared | Handle] = {}
@@ -80,31 +80,31 @@ class TensorExporter:
                 room -= len(data)
             else:
                 large[index] = data if isinstance(data, Shared) else self._pool.share(data, tenant)
-        loan, lent = Loan(self), list(tensors)
+        export, exported = Export(self), list(tensors)
         for index, held in large.items():
             if isinstance(held, Handle):
-                loan.passed_on.append(held)
+                export.passed_on.append(held)
             else:
                 tensor = tensors[index]
-                lent[index] = Tensor(tensor.name, tensor.datatype, tensor.shape, self._offer(held, loan))
+                exported[index] = Tensor(tensor.name, tensor.datatype, tensor.shape, self._add(held, export))
         if for_s is not None:
-            self._reply_loans[loan.key] = loan
-            loan.expiry = asyncio.get_running_loop().call_later(for_s, loan.end)
-        return lent, loan
+            self._reply_exports[export.key] = export
+            export.expiry = asyncio.get_running_loop().call_later(for_s, export.end)
+        return exported, export
 
-    def forget(self, loan: Loan) -> None:
-        for key in loan.offers:
-            self._offers.pop(key, None)
-        if self._reply_loans.pop(loan.key, None) and not self._reply_loans:
-            self._none_lent.set()
+    def forget(self, export: Export) -> None:
+        for key in export.keys:
+            self._exported.pop(key, None)
+        if self._reply_exports.pop(export.key, None) and not self._reply_exports:
+            self._none_exported.set()
 
     def find(self, key: bytes) -> Shared | None:
-        return self._offers.get(key)
+        return self._exported.get(key)
 
-    def _offer(self, data: Shared, loan: Loan) -> Handle:
+    def _add(self, data: Shared, export: Export) -> Handle:
         key = secrets.token_bytes(KEY_BYTES)
-        self._offers[key] = data
-        loan.offers.append(key)
+        self._exported[key] = data
+        export.keys.append(key)
         return Handle(self._link.id, key, data.length)
 
     def _read(self, message: Msg) -> None:
@@ -120,5 +120,5 @@ class TensorExporter:
     def _release(self, message: Msg) -> None:
         with contextlib.suppress(wire.MalformedError):
             release = wire.unpack(message.data, wire.Release)
-            if loan := self._reply_loans.get(release.loan):
-                loan.end()
+            if export := self._reply_exports.get(release.loan):
+                export.end()

@@ -13,11 +13,10 @@ from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
 from inferbus.bus.nats import subjects
-from inferbus.bus.nats.connecting import CONNECT_TIMEOUT_S, close_client, connect_to_any
-from inferbus.bus.nats.connecting import LINK_ERRORS as LINK_ERRORS
+from inferbus.bus.nats.connection import CONNECT_TIMEOUT_S, DirectClient, close_client, connect_to_any
+from inferbus.bus.nats.connection import LINK_ERRORS as LINK_ERRORS
+from inferbus.bus.nats.connection import Handler as Handler
 from inferbus.bus.nats.credentials import user_of
-from inferbus.bus.nats.direct import DirectClient
-from inferbus.bus.nats.direct import Handler as Handler
 from inferbus.system import tasks
 from inferbus.system.errors import InferError
 from inferbus.transfer.pool import SHARE_FROM_BYTES
@@ -47,7 +46,7 @@ class Link:
         self.max_inline_bytes = SHARE_FROM_BYTES  # of all the tensors in one request or reply
         self.on_connect: list[Callable[[], None]] = []
         self.on_disconnect: list[Callable[[], None]] = []
-        self.holds_work = False  # so it must notice its own pauses too
+        self._watches_pauses = False
         self.queue_lacks_limit = asyncio.Event()  # set by whoever makes or meets one, for `Upkeep`
         self._urls = [url.strip() for url in urls.split(",")]
         random.shuffle(self._urls)
@@ -66,15 +65,19 @@ class Link:
         self._will_write = self._write_failed = False
         self._trouble = asyncio.Event()
         self._subscribing = asyncio.Lock()
-        self._keeper: asyncio.Task[None] | None = None
+        self._task: asyncio.Task[None] | None = None
 
     @property
     def connected(self) -> bool:
         return self._nats is not None
 
+    def watch_pauses(self) -> None:
+        """For a process that holds requests, which NATS gives to another if this one stands still."""
+        self._watches_pauses = True
+
     def is_in_touch(self) -> bool:
         """If not, whatever arrives may be stale, and the connection is about to be replaced."""
-        if self.holds_work and time.monotonic() - self._echoed_at > OUT_OF_TOUCH_S:
+        if self._watches_pauses and time.monotonic() - self._echoed_at > OUT_OF_TOUCH_S:
             self._unechoed = OUT_OF_TOUCH_S // ECHO_EVERY_S
             self._trouble.set()
         return self._unechoed < OUT_OF_TOUCH_S // ECHO_EVERY_S
@@ -88,7 +91,7 @@ class Link:
 
     def start(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._keeper = tasks.spawn(self._keep_connected())
+        self._task = tasks.spawn(self._keep_connected())
 
     async def wait_until_connected(self) -> None:
         """After `start`. Gives up silently, as what is sent next then fails with its own error."""
@@ -96,8 +99,8 @@ class Link:
 
     async def close(self) -> None:
         await self.flush()
-        if self._keeper is not None:
-            await tasks.end_loops(self._keeper)
+        if self._task is not None:
+            await tasks.end_loops(self._task)
 
     def post(self, subject: str, payload: bytes, reply: str = "") -> None:
         if self._nats is not None:

@@ -25,11 +25,17 @@ SPARE_SWEEP_S = 0.05
 
 class Puller:
     def __init__(
-        self, link: Link, model: str, window: int, receive: Callable[[Msg], int], background: bool = False
+        self,
+        link: Link,
+        model: str,
+        window: int,
+        receive: Callable[[Msg], int],
+        holds_sequences: Callable[[], bool] = lambda: False,
+        background: bool = False,
     ) -> None:
         """`receive` takes a message, and says how many requests it held."""
         self.holdings = Holdings(self._want_more)
-        self.holds_sequences = False
+        self._holds_sequences = holds_sequences
         self._link = link
         self._model = model
         self._background = background
@@ -43,7 +49,7 @@ class Puller:
         self._next_sweep: asyncio.TimerHandle | None = None
         self._pulls_end_at = self._heard_at = 0.0
         self._ready, self._look_again = asyncio.Event(), asyncio.Event()
-        self._keeper: asyncio.Task[None] | None = None
+        self._task: asyncio.Task[None] | None = None
 
     @property
     def waits_for_work(self) -> bool:
@@ -54,17 +60,17 @@ class Puller:
         await self._link.subscribe(self._inbox, self._receive_pulled)
         await self._link.subscribe(self._sweep_inbox, self._receive_swept)
         self._link.on_connect.append(self._start_over)
-        self._keeper = tasks.spawn(self._keep_pulling())
+        self._task = tasks.spawn(self._keep_pulling())
         await self._ready.wait()
 
     async def stop(self) -> None:
         """Messages that are already on their way are still received."""
-        keeper, self._keeper, self._stopped = self._keeper, None, True
-        if keeper is not None:
+        task, self._task, self._stopped = self._task, None, True
+        if task is not None:
             self._link.on_connect.remove(self._start_over)
             await self._link.unsubscribe(self._inbox)
             await self._link.unsubscribe(self._sweep_inbox)
-            await tasks.end_loops(keeper)
+            await tasks.end_loops(task)
 
     def resize(self, window: int, sweeps: bool) -> None:
         self._window.size, self._sweeps = window, sweeps
@@ -113,7 +119,7 @@ class Puller:
     @property
     def _takes_a_spare(self) -> bool:
         """Sequences may fill every window for long, and a request of one that has ended must still be refused."""
-        return self.holds_sequences and self.holdings.in_window == self._window.size
+        return self.holdings.in_window == self._window.size and self._holds_sequences()
 
     def _sweep(self) -> None:
         """Workers with room have standing pulls, so what is still in the queue is wanted by none of them."""

@@ -33,14 +33,14 @@ class Replier:
             return True
         sent = True
         try:
-            outputs, loan = reply.outputs, None
+            outputs, export = reply.outputs, None
             if request is not None and not fit_inline(outputs, self._link.max_inline_bytes):
                 for_s = request.timeout_s + LOAN_MARGIN_S
-                outputs, loan = self._exporter.lend_large(outputs, for_s, tenant_in(request.parameters))
-            entry = wire.pack_reply(number, reply, outputs, loan.key if loan else None, index)
+                outputs, export = self._exporter.export_large(outputs, for_s, tenant_in(request.parameters))
+            entry = wire.pack_reply(number, reply, outputs, export.key if export else None, index)
             if len(entry) > self._link.max_message_bytes and reply.visits:  # a trace must not cost the answer
                 reply.visits = None
-                entry = wire.pack_reply(number, reply, outputs, loan.key if loan else None, index)
+                entry = wire.pack_reply(number, reply, outputs, export.key if export else None, index)
             if len(entry) > self._link.max_message_bytes:
                 raise InferError(Code.INTERNAL, "the reply has too many outputs for one message; raise max_payload")
         except InferError as error:

@@ -72,19 +72,19 @@ class Submitter:
         if len(queue.tickets) >= MAX_QUEUED:
             raise queue_full(request.model)
         number = next(self._numbers)
-        inputs, loan = request.inputs, None
+        inputs, export = request.inputs, None
         if not fit_inline(inputs, self._link.max_inline_bytes):
-            inputs, loan = self._exporter.lend_large(inputs, tenant=tenant_in(request.parameters))
+            inputs, export = self._exporter.export_large(inputs, tenant=tenant_in(request.parameters))
         try:
             entry = wire.pack_request(number, request, inputs)
             if len(entry) > self._link.max_message_bytes:
                 raise ValueError(f"its id, names and parameters exceed {self._link.max_message_bytes} bytes")
         except (ValueError, TypeError, OverflowError) as error:
-            if loan is not None:
-                loan.end()
+            if export is not None:
+                export.end()
             raise invalid(f"the request for model {quoted(request.model)} cannot be sent: {error}") from None
         ticket = self._tickets[number] = queue.tickets[number] = Ticket(
-            self, queue, number, entry, loan, on_reply, None, request.repeated
+            self, queue, number, entry, export, on_reply, None, request.repeated
         )
         if request.parameters and (sequence_id := sequence_of(request)) is not None:
             ticket.sequence = subjects.sequence(request.model, sequence_id)
@@ -202,8 +202,8 @@ class Submitter:
                 attach_lease(reply.outputs, Lease(partial(self._release, envelope.sender, entry.loan)))
             self.answer(entry.number, reply, entry.index)
 
-    def _release(self, owner: str, loan: bytes) -> None:
-        subject, payload = subjects.tensor_releases(owner), wire.pack(wire.Release(loan))
+    def _release(self, owner: str, key: bytes) -> None:
+        subject, payload = subjects.tensor_releases(owner), wire.pack(wire.Release(key))
         with contextlib.suppress(RuntimeError):  # a lease may end on any thread, even after the loop has closed
             self._loop.call_soon_threadsafe(self._link.post, subject, payload)
 
@@ -214,9 +214,9 @@ class Submitter:
             ticket.queue.unsent.pop(ticket.number, None)
             if ticket.sequence:
                 self._sequences.let_next_go(ticket)
-            if ticket.loan is not None:
-                ticket.loan.end()
-                ticket.loan = None
+            if ticket.export is not None:
+                ticket.export.end()
+                ticket.export = None
         return on_reply
 
     def _abandon(self, ticket: Ticket, error: InferError) -> None:

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from inferbus.bus.base import OnReply
 from inferbus.bus.nats import subjects
-from inferbus.bus.nats.exporter import Loan
+from inferbus.bus.nats.exporter import Export
 from inferbus.bus.nats.pacing import GroupSize
 
 
@@ -38,18 +38,18 @@ class Message:
         self.pub_ack = b""  # parsed only when it is needed
 
 
-class Office(Protocol):
+class Issuer(Protocol):
     def withdraw(self, ticket: "Ticket") -> None: ...
 
     def grant(self, ticket: "Ticket", taken: int) -> None: ...
 
 
 class Ticket(Struct, eq=False):
-    office: "Office"
+    issuer: Issuer
     queue: Queue
     number: int
     entry: bytes
-    loan: Loan | None
+    export: Export | None
     on_reply: OnReply | None
     message: Message | None = None
     resent: bool = False  # a worker may have it already
@@ -58,7 +58,7 @@ class Ticket(Struct, eq=False):
     heard_at: float | None = None  # from the worker that holds it
 
     def cancel(self) -> None:
-        self.office.withdraw(self)
+        self.issuer.withdraw(self)
 
     def grant(self, taken: int) -> None:
-        self.office.grant(self, taken)
+        self.issuer.grant(self, taken)

@@ -47,11 +47,11 @@ async def tending_streams(bus: NatsBus, claim: Callable[[str, str, float], Await
         except InferError:
             return True
 
-    keeper = tasks.spawn(Upkeep(bus.storage_link).run(bus.link.queue_lacks_limit, is_my_turn))
+    task = tasks.spawn(Upkeep(bus.storage_link).run(bus.link.queue_lacks_limit, is_my_turn))
     try:
         yield
     finally:
-        await tasks.end_loops(keeper)
+        await tasks.end_loops(task)
 
 
 class Upkeep:

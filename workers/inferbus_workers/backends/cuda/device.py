@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from inferbus.protocol.arrays import Array
-from inferbus.system.errors import LoadError
-from inferbus.system.extras import install_command
+from inferbus.system.errors import LoadError, install_command
 from inferbus_workers.backends.base import Arrays, ModelSpec
 from inferbus_workers.backends.cuda.copy_streams import FreeList, gather
 from inferbus_workers.backends.cuda.settings import file_for, no_such_gpu, read_settings

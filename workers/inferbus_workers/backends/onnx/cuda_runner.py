@@ -11,8 +11,7 @@ import numpy as np
 import onnxruntime as ort
 
 from inferbus.protocol.arrays import DTYPES, ONNX_BFLOAT16
-from inferbus.system.errors import LoadError, invalid, quoted
-from inferbus.system.extras import install_command
+from inferbus.system.errors import LoadError, install_command, invalid, quoted
 from inferbus_workers.backends.base import Arrays, Config, DeviceLost, ModelSpec
 from inferbus_workers.backends.cuda.copy_streams import FreeList
 from inferbus_workers.backends.cuda.device import Buffers, CopyStream, Device, OnDevice

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from inferbus.protocol.arrays import Array
-from inferbus.system.extras import install_command
+from inferbus.system.errors import install_command
 from inferbus_workers.backends.base import Config, ModelSpec
 from inferbus_workers.backends.cuda.copy_streams import FreeList, gather
 from inferbus_workers.backends.cuda.graphs import Graphs

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from inferbus.system.extras import install_command
+from inferbus.system.errors import install_command
 
 _SHOWN = re.compile(
     r"onnx|onnxruntime.*|torch|tensorflow(-cpu|-gpu)?|openvino|cupy(-.+)?|tensorrt(-.+)?|nvidia-ml-py3?|pynvml"

@@ -13,7 +13,7 @@ _PR_SET_DUMPABLE = 4
 _ARGUMENTS_FIELD = 45  # of /proc/PID/stat, counted after the name: where arguments, then variables, start and end
 
 
-def conceal_credentials(settings: Common) -> None:
+def hide_credentials(settings: Common) -> None:
     credentials.remember_settings(settings.model_dump(mode="json"))
     credentials.remember_variables(os.environ)
     if not credentials.known():

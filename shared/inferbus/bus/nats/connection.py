@@ -1,26 +1,37 @@
-"""nats-py, without the queues and tasks that it puts between a socket and its user. Each costs a turn of the loop.
+"""One connection to NATS. Only this file touches nats-py's private parts, which is why that package is pinned.
 
-This overrides private methods, which is why the package's version is pinned.
+`DirectClient` leaves out the queues and tasks that nats-py puts between a socket and its user, as each costs a turn of
+the loop.
 """
 
 import asyncio
+import contextlib
 import logging
 import re
 from collections.abc import Callable, Iterable
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import nats.errors
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
+from inferbus.bus.nats import subjects
+from inferbus.bus.nats.credentials import connection_options
+from inferbus.system.errors import Code, InferError, SetupError
+from inferbus.system.urls import without_credentials
+
 log = logging.getLogger(__name__)
+
+CONNECT_TIMEOUT_S = 5
+LINK_ERRORS = (nats.errors.Error, OSError)
 
 _MESSAGES = (b"MSG ", b"HMSG ")
 _words = re.compile(r"[^ ]+").findall  # a subject may hold other white space
 _has_space = re.compile(r"[ \t\r\n]").search
 
 Handler = Callable[[Msg], None]
+C = TypeVar("C", bound=Client)
 
 
 class DirectClient(Client):
@@ -102,6 +113,54 @@ class DirectClient(Client):
         self._pongs.append(future or asyncio.Future())
         await self._send_command(b"PING\r\n")
         await self._flush_pending()
+
+
+async def connect_to_any(urls: list[str], process: str, kind: type[C], **listeners: Any) -> C:
+    """Raises `InferError`. `urls` is rotated, so that the others are tried first if this server fails."""
+    problems = []
+    for url in list(urls):
+        urls.append(urls.pop(0))
+        client = kind()
+        try:
+            # nats-py's own reconnection gives up after some server errors, and replays stale acks.
+            await client.connect(
+                **connection_options(url),
+                allow_reconnect=False,
+                max_reconnect_attempts=1,
+                reconnect_time_wait=0,
+                connect_timeout=CONNECT_TIMEOUT_S,
+                inbox_prefix=subjects.private(process, "request"),
+                **listeners,
+            )
+            _note_tls(client)
+            return client
+        except (*LINK_ERRORS, ValueError, SetupError) as error:
+            await close_client(client)
+            problems.append(f"{without_credentials(url)}: {_cause(error)}")
+    raise InferError(Code.UNAVAILABLE, f"cannot connect to NATS at {'; '.join(sorted(problems))}")
+
+
+async def close_client(client: Client) -> None:
+    with contextlib.suppress(Exception):  # a broken connection fails to close in many ways
+        async with asyncio.timeout(1):
+            await client.close()
+    with contextlib.suppress(AttributeError):  # with a peer that reads nothing, the socket would stay open
+        client._transport._io_writer.transport.abort()  # type: ignore[union-attr]
+
+
+def _note_tls(client: Any) -> None:
+    """nats-py does not tell its stream that TLS has begun, so asyncio would log a warning at every close."""
+    with contextlib.suppress(AttributeError):
+        writer = client._transport._io_writer
+        writer._protocol._over_ssl = writer.get_extra_info("sslcontext") is not None
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, nats.errors.NoServersError):
+        return "nothing answers there"
+    if isinstance(error, ConnectionError):  # TLS 1.3 refuses a client only after the handshake
+        return "it closed the connection; if it verifies clients, give a certificate that it trusts"
+    return str(error) or repr(error)
 
 
 def _status_in(headers: bytes) -> dict[str, str] | None:
