@@ -16,7 +16,7 @@ from inferbus.registry.stamps import SILENT_AFTER_S
 from inferbus.system import tasks
 from inferbus.system.errors import InferError
 from inferbus_gateway.fleet.rollouts import Command, Rollouts
-from inferbus_workers.fleet.view import View
+from inferbus_workers.fleet.view import FleetView
 from kit.fleet import Fleet
 from kit.processes import PATIENCE_S, eventually, free_port
 from kit.repository import BATCHED, MODELS, add_model, parameter
@@ -109,7 +109,7 @@ async def registries(redis):
 async def test_a_worker_that_was_cut_off_does_not_roll_back_what_the_operator_has_done_since(registries):
     operator, worker = registries
     await operator.put_order(PREFIX + "m", (held := Rollout(phase="held", stable=3)).model_dump_json())
-    (view := View(worker, "w")).roll_back("m", TRYING, 2, "it failed")
+    (view := FleetView(worker, "w")).roll_back("m", TRYING, 2, "it failed")
     await orders.wait_for_workers(
         operator, "m", lambda: view.rollout("m").revision == worker.catalog.rollout("m").revision
     )
@@ -131,7 +131,7 @@ async def test_a_rollback_while_redis_is_away_outlasts_the_worker_that_made_it(r
     async with process() as finder:
         await finder.put_order(PREFIX + "m", TRYING.model_dump_json())
         redis.stop()
-        View(finder, "w").roll_back("m", TRYING, 2, "it failed")
+        FleetView(finder, "w").roll_back("m", TRYING, 2, "it failed")
         async with process() as other:
             other.contact.read_at -= SILENT_AFTER_S
             await tasks.poll_until(lambda: phase_in(other) == "rolled back", PATIENCE_S)

@@ -24,15 +24,15 @@ from inferbus_workers.fleet.memory_budget import MemoryBudget
 from inferbus_workers.fleet.model import Model
 from inferbus_workers.fleet.placement import why_unfit
 from inferbus_workers.fleet.reporter import Reporter
-from inferbus_workers.fleet.view import View
+from inferbus_workers.fleet.view import FleetView
 from inferbus_workers.instance.frames import Configure
-from inferbus_workers.loading.absence import Absence
-from inferbus_workers.loading.building import Builder, LoadOptions
-from inferbus_workers.loading.control import Control
-from inferbus_workers.loading.follower import Follower
+from inferbus_workers.loading.building import LoadOptions, VersionBuilder
+from inferbus_workers.loading.control_loop import ControlLoop
 from inferbus_workers.loading.loader import Loader
+from inferbus_workers.loading.reconciler import ModelReconciler
+from inferbus_workers.loading.stale_models import StaleModelGuard
 from inferbus_workers.scheduling.version import ServedVersion
-from inferbus_workers.sources.merged import SourceOptions, Sources
+from inferbus_workers.sources.catalog import SourceOptions, Sources
 from inferbus_workers.sources.snapshots import Snapshots
 from inferbus_workers.telemetry.custom_metrics import CustomMetrics
 from inferbus_workers.telemetry.gpu_monitor import GpuMonitor
@@ -96,17 +96,23 @@ class Worker:
             tracer=self._tracer,
             load_timeout_s=options.load_timeout_s,
         )
-        view = View(registry, self._reporter.id)
+        view = FleetView(registry, self._reporter.id)
         memory_budget = MemoryBudget(self._all_versions, fleet.memory_bytes)
         devices.make_room = memory_budget.free_gpu
-        keeper = IdlePolicy(self._models, bus, view, fleet.idle_unload_s)
-        self._builder = Builder(context, options.loading, memory_budget, self._reporter.tally, keeper.role_of, registry)
+        idle_policy = IdlePolicy(self._models, bus, view, fleet.idle_unload_s)
+        self._builder = VersionBuilder(
+            context, options.loading, memory_budget, self._reporter.tally, idle_policy.role_of, registry
+        )
         judge = partial(why_unfit, fleet.labels, devices) if fleet.places else None
         self._snapshots = Snapshots(options.sources.cache)
         self._loader = Loader(self._models, context, options.loading, self._builder, self._snapshots, view, judge)
-        self._control = control = Control(self._models, self._sources, self._loader, registry, self._reporter)
-        absence = Absence(self._models, bus, view, self._loader.steps, control.wish_for, control.is_as_wished)
-        self._follower = Follower(self._models, view, self._loader, keeper, memory_budget, absence, control.rescan)
+        self._control = control = ModelReconciler(self._models, self._sources, self._loader, registry, self._reporter)
+        stale_models = StaleModelGuard(
+            self._models, bus, view, self._loader.steps, control.wish_for, control.is_as_wished
+        )
+        self._follower = ControlLoop(
+            self._models, view, self._loader, idle_policy, memory_budget, stale_models, control.rescan
+        )
         self._log_settings = logs.current
         registry.on_change.append(self._pass_log_settings_on)
 

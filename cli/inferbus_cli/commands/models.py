@@ -106,14 +106,14 @@ def _models_in(folder: Path) -> dict[str, Path]:
     return models
 
 
-async def _parcel(name: str, folder: Path) -> pushing.Parcel:
+async def _parcel(name: str, folder: Path) -> pushing.ModelToPush:
     """Mistakes that need no worker to be found are found before anything is sent."""
     if name.startswith(".") or not is_plain_name(name):
         raise SetupError(f"{quoted(name)} cannot be a model's name; rename its folder")
     read_model(name, folder)
     listing = await asyncio.to_thread(describe, folder)
     await checksums.verify(folder, str(folder), None)
-    return pushing.Parcel(folder, listing)
+    return pushing.ModelToPush(folder, listing)
 
 
 async def _list(flags: argparse.Namespace) -> None:

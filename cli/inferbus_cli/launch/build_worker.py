@@ -25,7 +25,7 @@ from inferbus_workers.environments.cache import cache_home
 from inferbus_workers.environments.variables import give_to_models
 from inferbus_workers.loading.building import LoadOptions
 from inferbus_workers.sources.cache import ModelCache
-from inferbus_workers.sources.merged import SourceOptions
+from inferbus_workers.sources.catalog import SourceOptions
 from inferbus_workers.worker import FleetOptions, Worker, WorkerOptions
 
 

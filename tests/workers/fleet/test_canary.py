@@ -9,14 +9,14 @@ from inferbus.protocol.messages import Reply, Request
 from inferbus.registry.rollouts import Rollout, Trial
 from inferbus_workers.fleet import canary
 from inferbus_workers.fleet.lazy_version import LazyVersion
-from inferbus_workers.parameters.placement import read_terms
+from inferbus_workers.parameters.placement import read_placement
 from inferbus_workers.telemetry.statistics import Statistics
 
 
 def lazy(number, submit):
     """Without `submit`, it never finishes loading."""
     config, statistics = parse_config('name: "m"', "c"), Statistics(lambda: None, False)
-    version = LazyVersion(number, config, {}, statistics, read_terms(config), asyncio.Event().wait, lambda: None)
+    version = LazyVersion(number, config, {}, statistics, read_placement(config), asyncio.Event().wait, lambda: None)
     version.awake = submit and SimpleNamespace(submit=submit)
     return version
 

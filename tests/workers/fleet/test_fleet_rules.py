@@ -12,10 +12,10 @@ from inferbus.registry.rollouts import Rollout, Trial, read_rollout
 from inferbus.system.errors import LoadError
 from inferbus.system.sizes import read_size
 from inferbus_workers.fleet.canary import Split
-from inferbus_workers.fleet.guard import Guard
+from inferbus_workers.fleet.canary_analysis import CanaryAnalysis
 from inferbus_workers.fleet.placement import holds_replica
-from inferbus_workers.loading.steps import Steps
-from inferbus_workers.parameters.placement import read_terms
+from inferbus_workers.loading.steps import EnsembleSteps
+from inferbus_workers.parameters.placement import read_placement
 from inferbus_workers.repository.versions import WithheldError, choose_default, pick_for
 from kit.repository import parameter
 
@@ -103,27 +103,27 @@ def test_the_default_changes_only_to_a_version_that_every_worker_has():
     )
 
 
-def guard_after(requests, errors=(0, 0), latencies=(0.01, 0.01), **trial):
-    guard, chance = Guard(Trial(**trial)), random.Random(0)
+def analysis_after(requests, errors=(0, 0), latencies=(0.01, 0.01), **trial):
+    analysis, chance = CanaryAnalysis(Trial(**trial)), random.Random(0)
     for _ in range(requests):
-        for arm, error, latency in zip((guard.stable, guard.candidate), errors, latencies, strict=True):
+        for arm, error, latency in zip((analysis.stable, analysis.candidate), errors, latencies, strict=True):
             arm.note(chance.random() < error, latency * chance.uniform(0.8, 1.2))
-    return guard.verdict()
+    return analysis.verdict()
 
 
 def test_a_guard_judges_by_the_difference_and_only_after_enough_requests():
     assert (
-        guard_after(19, errors=(0, 1))
-        == guard_after(500, errors=(0.3, 0.3))
-        == guard_after(500, errors=(0, 0.01))
+        analysis_after(19, errors=(0, 1))
+        == analysis_after(500, errors=(0.3, 0.3))
+        == analysis_after(500, errors=(0, 0.01))
         == ""
     )
-    assert "failed 20 of 20" in guard_after(20, errors=(0, 1))
-    assert guard_after(20, errors=(0, 1), max_error_percent=100) == guard_after(50, latencies=(0.001, 0.01)) == ""
-    assert "median" in guard_after(50, latencies=(0.02, 0.1)) and not guard_after(
+    assert "failed 20 of 20" in analysis_after(20, errors=(0, 1))
+    assert analysis_after(20, errors=(0, 1), max_error_percent=100) == analysis_after(50, latencies=(0.001, 0.01)) == ""
+    assert "median" in analysis_after(50, latencies=(0.02, 0.1)) and not analysis_after(
         50, latencies=(0.02, 0.1), max_slowdown=0
     )
-    assert "95th" in guard_after(50, latencies=(0.1, 0.1), max_latency_ms=100)
+    assert "95th" in analysis_after(50, latencies=(0.1, 0.1), max_latency_ms=100)
 
 
 def test_a_rollout_in_another_format_is_passed_over():
@@ -139,15 +139,15 @@ def test_sizes(text, size):
 @given(st.sampled_from(["labels", "replicas", "memory", "load", "idle_unload_secs"]), st.text("-=,. 019aeinfGB"))
 def test_any_term_is_read_or_refused_by_name(key, text):
     try:
-        terms = read_terms(parse_config(parameter(f"inferbus.{key}", text), "c"))
+        placement = read_placement(parse_config(parameter(f"inferbus.{key}", text), "c"))
     except LoadError as error:
         assert f"inferbus.{key}" in str(error)
     else:
-        assert (terms.replicas or 1) >= 1 and (terms.idle_unload_s or 0) >= 0 and all(terms.labels.values())
+        assert (placement.replicas or 1) >= 1 and (placement.idle_unload_s or 0) >= 0 and all(placement.labels.values())
 
 
 def test_an_unplaced_ensemble_that_has_left_the_repository_is_forgotten():
-    steps = Steps({"kept": (kept := Mock(ensembles=[Mock()]))}, Mock(), True, Mock())
+    steps = EnsembleSteps({"kept": (kept := Mock(ensembles=[Mock()]))}, Mock(), True, Mock())
     steps.names |= {"gone": {"elsewhere"}, "kept": {"elsewhere"}}
     steps.rewire()
     assert list(steps.names) == ["kept"] and kept.ensembles[0].rewire.called

@@ -14,7 +14,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 from inferbus.system.errors import LoadError
-from inferbus_workers.environments import cache, pip, supplies
+from inferbus_workers.environments import cache, pip, server_packages
 from inferbus_workers.environments.interpreter import CommandFailed, Interpreter
 from inferbus_workers.environments.requirements import Requirements, read_requirements
 
@@ -38,7 +38,7 @@ async def prepare(path: Path, server: Interpreter) -> Interpreter:
     layered = Interpreter(str(venv / "bin" / "python"), server.variables).setting(VIRTUAL_ENV=str(venv))
     layered = layered.searching_first("PATH", venv / "bin")
     # Ours go first, because requirements often list a stand-in for triton_python_backend_utils.
-    ready = await supplies.add_links(layered, supplies.OWN)
+    ready = await server_packages.add_links(layered, server_packages.OWN)
 
     async def build() -> None:
         log.info("building an environment for %s in %s", path, venv)
@@ -48,7 +48,7 @@ async def prepare(path: Path, server: Interpreter) -> Interpreter:
             await pip.install(layered, venv, "--requirement", path, cwd=path.parent)
         except CommandFailed as error:
             raise LoadError(f"cannot be installed; {_fix_for(error)}. The build {error}") from None
-        await supplies.check_imports(ready)
+        await server_packages.check_imports(ready)
 
     await cache.build_once(venv, build)
     return ready

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from inferbus.system.errors import LoadError
-from inferbus_workers.environments import cache, supplies
+from inferbus_workers.environments import cache, server_packages
 from inferbus_workers.environments.interpreter import CommandFailed, Interpreter, Variables
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ import json, sys, sysconfig
 present = dict()
 if sys.version_info >= {OLDEST_PYTHON}:
     from importlib import metadata, util
-    for name in filter(util.find_spec, {tuple(supplies.THIRD_PARTY)}):
+    for name in filter(util.find_spec, {tuple(server_packages.THIRD_PARTY)}):
         present[name] = next((found.version for found in metadata.distributions(name=name)), "")
 facts = dict(version=sys.version_info[:2], abi=sysconfig.get_config_var("EXT_SUFFIX"), present=present)
 print("{_FACTS}" + json.dumps(facts))
@@ -33,9 +33,9 @@ print("{_FACTS}" + json.dumps(facts))
 async def prepare(path: Path, server: Interpreter) -> Interpreter:
     interpreter = _activate(path if path.is_dir() else await _unpacked(path, server), server.variables)
     facts = await _probe(interpreter)
-    interpreter = await supplies.add_missing(interpreter, facts["abi"], facts["present"])
-    interpreter = await supplies.add_links(interpreter, supplies.OWN)
-    await supplies.check_imports(interpreter)
+    interpreter = await server_packages.add_missing(interpreter, facts["abi"], facts["present"])
+    interpreter = await server_packages.add_links(interpreter, server_packages.OWN)
+    await server_packages.check_imports(interpreter)
     return interpreter
 
 
@@ -90,7 +90,7 @@ def _activate(root: Path, variables: Variables) -> Interpreter:
 
 def _is_shared_code(folder: str) -> bool:
     """Models share helpers through PYTHONPATH, but packages installed there were built for the server."""
-    holds_ours = any(Path(folder, name).is_dir() for name in supplies.OWN)
+    holds_ours = any(Path(folder, name).is_dir() for name in server_packages.OWN)
     return bool(folder) and not holds_ours and not any(Path(folder).glob("*.dist-info"))
 
 

@@ -18,7 +18,7 @@ from inferbus.registry.rollouts import Rollout
 from inferbus.system import logs
 from inferbus.system.errors import Code, InferError, quoted
 from inferbus_workers.backends.tracebacks import WITHHELD
-from inferbus_workers.fleet.guard import Guard
+from inferbus_workers.fleet.canary_analysis import CanaryAnalysis
 from inferbus_workers.fleet.lazy_version import LazyVersion
 from inferbus_workers.scheduling.version import ServedVersion
 from inferbus_workers.telemetry.drift.disagreement import Comparer, Pair
@@ -60,7 +60,7 @@ class Canary:
         """A request may outlast the trial, and `stable` too, so it falls back on the model's `default` of that time."""
         self.rollout, self.stable, self.candidate = rollout, stable, candidate
         self._on_failure, self._default = on_failure, default
-        self._split, self._guard = Split(rollout), Guard(rollout.trial)
+        self._split, self._analysis = Split(rollout), CanaryAnalysis(rollout.trial)
         self._repeatable = not any(each.decoupled or each.keeps_state or each.runs_once for each in (stable, candidate))
         self._trying: dict[Delivery, tuple[Delivery | None, float]] = {}  # each with its caller's, and since when
         self._shadows, self._comparer = 0, Comparer(candidate.statistics)
@@ -103,13 +103,13 @@ class Canary:
         return pair
 
     def _observe(self, by_candidate: bool, began_at: float, delivery: Delivery, reply: Reply) -> None:
-        error, arm = reply.error, self._guard.candidate if by_candidate else self._guard.stable
+        error, arm = reply.error, self._analysis.candidate if by_candidate else self._analysis.stable
         if reply.final and not delivery.request.background:
             if error is None:
                 arm.note(False, time.monotonic() - began_at)
             elif error.code not in (*_BLAMELESS, Code.INVALID_ARGUMENT) and not self._judged_by_rerun:
                 arm.note(True, 0)
-                self._guard.last_error = error if by_candidate else self._guard.last_error
+                self._analysis.last_error = error if by_candidate else self._analysis.last_error
         delivery.respond(reply)
 
     @property
@@ -130,7 +130,7 @@ class Canary:
             return
         delivery, began_at = self._forget(attempt)
         if reply.error is None and not attempt.request.background:
-            self._guard.candidate.note(False, time.monotonic() - began_at)
+            self._analysis.candidate.note(False, time.monotonic() - began_at)
         if delivery is not None:
             delivery.respond(reply)
 
@@ -148,8 +148,8 @@ class Canary:
         delivery.respond(reply)
 
     def _blame(self, error: InferError) -> None:
-        self._guard.candidate.note(True, 0)
-        self._guard.last_error = error
+        self._analysis.candidate.note(True, 0)
+        self._analysis.last_error = error
 
     def _forget(self, attempt: Delivery) -> tuple[Delivery | None, float]:
         delivery, began_at = self._trying.pop(attempt)
@@ -158,13 +158,13 @@ class Canary:
 
     def _judge(self) -> None:
         self._judging = asyncio.get_running_loop().call_later(JUDGE_EVERY_S, self._judge)
-        patience_s, now = self._guard.stuck_after_s, time.monotonic()
+        patience_s, now = self._analysis.stuck_after_s, time.monotonic()
         for attempt, (_, began_at) in list(self._trying.items()):
             if now - began_at > patience_s and attempt in self._trying and not attempt.request.background:
                 silence = InferError(Code.DEADLINE_EXCEEDED, f"no answer within {patience_s:.0f} s")
                 self._give_up(attempt, None if self._is_cold else silence)
-        if reason := self._guard.verdict():
-            if error := self._guard.last_error:
+        if reason := self._analysis.verdict():
+            if error := self._analysis.last_error:
                 text = quoted(error.message) if logs.choices.error_text else f"{error.code.name} {WITHHELD}"
                 log.warning("the last error of the candidate of model %s: %s", quoted(self.candidate.config.name), text)
             self._on_failure(f"version {self.candidate.number} was rolled back, because {reason}")

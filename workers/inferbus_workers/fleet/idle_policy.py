@@ -9,14 +9,14 @@ from inferbus.bus.base import Bus
 from inferbus_workers.fleet.lazy_version import RETRY_S, LazyVersion, Role
 from inferbus_workers.fleet.model import Model
 from inferbus_workers.fleet.placement import holds_replica
-from inferbus_workers.fleet.view import View
+from inferbus_workers.fleet.view import FleetView
 
 BACKLOG_TICKS = 3  # a queue that stays for this many looks has outgrown the workers that have its model loaded
 QUIET_QUEUES_A_TICK = 10  # each costs two questions to NATS, so many idle models take turns
 
 
 class IdlePolicy:
-    def __init__(self, models: Mapping[str, Model], bus: Bus, view: View, idle_unload_s: float) -> None:
+    def __init__(self, models: Mapping[str, Model], bus: Bus, view: FleetView, idle_unload_s: float) -> None:
         self._models = models
         self._bus = bus
         self._view = view
@@ -25,7 +25,7 @@ class IdlePolicy:
         self._next_quiet = 0
 
     def role_of(self, model: Model, version: LazyVersion) -> Role:
-        if replicas := version.terms.replicas:
+        if replicas := version.placement.replicas:
             me, others = self._view.worker_id, self._view.others(model.name)
             eligible = [worker for worker, record in others.items() if record.eligible]
             loaded = [worker for worker, record in others.items() if record.awake] + [me] * bool(version.awake)
@@ -34,7 +34,7 @@ class IdlePolicy:
             if not holds_replica(me, model.name, replicas, eligible, loaded):
                 return Role.SPARE
         # One that has failed must still take requests, to refuse them.
-        return Role.ON_DEMAND if version.terms.on_demand or version.problem else Role.KEPT
+        return Role.ON_DEMAND if version.placement.on_demand or version.problem else Role.KEPT
 
     def look(self) -> None:
         now = time.monotonic()
@@ -78,7 +78,7 @@ class IdlePolicy:
     def _patience_s(self, version: LazyVersion) -> float:
         if version.role is Role.SPARE:
             return RETRY_S  # for the requests that it had already asked for
-        idle_s = self._idle_unload_s if version.terms.idle_unload_s is None else version.terms.idle_unload_s
+        idle_s = self._idle_unload_s if version.placement.idle_unload_s is None else version.placement.idle_unload_s
         return idle_s if idle_s and version.role is Role.ON_DEMAND else float("inf")
 
     def _lazy(self) -> list[tuple[Model, list[LazyVersion]]]:

@@ -36,13 +36,13 @@ class LazyVersion(ServedVersion):
         config: Message,
         labels: dict[str, list[str]],
         statistics: Statistics,
-        terms: PlacementConfig,
+        placement: PlacementConfig,
         load: Callable[[], Awaitable[ServedVersion]],
         on_change: Callable[[], None],
     ) -> None:
         super().__init__(number, config, labels, statistics)
         self.keeps_state = config.HasField("sequence_batching")
-        self.terms = terms
+        self.placement = placement
         self.role = Role.ON_DEMAND
         self.stands_by = False  # it leaves the queue to a worker that has the model loaded
         self.awake: ServedVersion | None = None

@@ -17,7 +17,7 @@ from inferbus.system.errors import Code, InferError, quoted
 from inferbus_workers.ensemble.scheduler import EnsembleScheduler
 from inferbus_workers.fleet.canary import Canary
 from inferbus_workers.fleet.lazy_version import LazyVersion
-from inferbus_workers.fleet.view import View
+from inferbus_workers.fleet.view import FleetView
 from inferbus_workers.repository.versions import choose_default, is_everywhere
 from inferbus_workers.scheduling.version import ServedVersion
 from inferbus_workers.sources.base import ModelArtifact
@@ -48,7 +48,7 @@ class Model:
         self.lock = asyncio.Lock()  # held while it loads or unloads
         self.paused = False  # it stays off its queue, as what it has loaded may have been replaced
         self._state = State.LOADING
-        self._view: View | None = None
+        self._view: FleetView | None = None
         self._canary: Canary | None = None
         self._settling = self._has_several = self._is_off_queue = False
         self._consumer: Consumer | None = None
@@ -77,7 +77,7 @@ class Model:
         if not self.serving:
             self._state, self.expected_versions, self.problem = State.LOADING, versions, ""
 
-    async def serve(self, versions: Sequence[ServedVersion], bus: Bus, view: View) -> None:
+    async def serve(self, versions: Sequence[ServedVersion], bus: Bus, view: FleetView) -> None:
         """Take over from the versions that serve now, between one request and the next."""
         self.expected_versions, self._view = [version.number for version in versions], view
         self._keep({**self.versions, **{version.number: version for version in versions}})
@@ -218,7 +218,7 @@ class Model:
         if consumer is not None:
             self._draining = tasks.spawn(consumer.drain())
 
-    def _choose(self, view: View) -> None:
+    def _choose(self, view: FleetView) -> None:
         """Set the default version and the candidate, and retire what neither this worker nor the fleet needs."""
         rollout, peers = view.rollout(self.name), [peer.versions for peer in view.peers(self.name)]
         if rollout and (rollout.has_lapsed(self.newest) or rollout.stable not in self.versions):
@@ -258,7 +258,7 @@ class Model:
         if canary is not None:
             canary.stable.trial = canary.rollout.revision.encode()
 
-    def _roll_back(self, view: View, rollout: Rollout, reason: str) -> None:
+    def _roll_back(self, view: FleetView, rollout: Rollout, reason: str) -> None:
         if view.rollout(self.name) == rollout:
             view.roll_back(self.name, rollout, self.newest, reason)
         self._set_canary(None)

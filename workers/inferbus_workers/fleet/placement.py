@@ -9,7 +9,7 @@ from inferbus.system.host import usable_memory_bytes
 from inferbus.system.sizes import shown_size
 from inferbus_workers.backends.catalog import missing_runtime
 from inferbus_workers.devices.inventory import Devices
-from inferbus_workers.parameters.placement import LABELS, MEMORY, read_terms
+from inferbus_workers.parameters.placement import LABELS, MEMORY, read_placement
 
 
 class UnfitError(LoadError):
@@ -21,11 +21,11 @@ class NoRoomError(LoadError):
 
 
 def why_unfit(labels: Mapping[str, str], devices: Devices, config: Message) -> str:
-    terms = read_terms(config)
-    if lacking := [f"{key}={value}" for key, value in terms.labels.items() if labels.get(key) != value]:
+    placement = read_placement(config)
+    if lacking := [f"{key}={value}" for key, value in placement.labels.items() if labels.get(key) != value]:
         return f"{LABELS} asks for {','.join(lacking)}; start a worker with that in --labels"
-    if terms.memory_bytes and terms.memory_bytes > (usable := usable_memory_bytes()):
-        return f"{MEMORY} asks for {shown_size(terms.memory_bytes)}, and this host has {shown_size(usable)}"
+    if placement.memory_bytes and placement.memory_bytes > (usable := usable_memory_bytes()):
+        return f"{MEMORY} asks for {shown_size(placement.memory_bytes)}, and this host has {shown_size(usable)}"
     return devices.why_not(config) or missing_runtime(config.backend)
 
 

@@ -2,14 +2,14 @@
 
 from inferbus.config.as_json import config_from_json
 from inferbus.registry.records import VersionRecord
-from inferbus_workers.fleet.view import View
+from inferbus_workers.fleet.view import FleetView
 from inferbus_workers.repository.ensemble_graph import Step
 from inferbus_workers.repository.signature import Signature
 
 _Key = tuple[str, int | None]
 
 
-class RemotePart:
+class RemoteStepModel:
     trouble = ""  # its own workers report that
     bundle_rows = 0
 
@@ -21,12 +21,12 @@ class RemotePart:
         self.identity = identity
 
 
-class RemoteParts:
-    def __init__(self, view: View) -> None:
+class RemoteSteps:
+    def __init__(self, view: FleetView) -> None:
         self._view = view
-        self._parts: dict[_Key, RemotePart | None] = {}
+        self._parts: dict[_Key, RemoteStepModel | None] = {}
 
-    def find(self, step: Step) -> RemotePart | None:
+    def find(self, step: Step) -> RemoteStepModel | None:
         key = step.model, step.version
         self._parts[key] = self._look_up(key)
         return self._parts[key]
@@ -36,7 +36,7 @@ class RemoteParts:
         before, self._parts = self._parts, {key: self._look_up(key) for key in self._parts}
         return before != self._parts
 
-    def _look_up(self, key: _Key) -> RemotePart | None:
+    def _look_up(self, key: _Key) -> RemoteStepModel | None:
         (name, number), known = key, self._parts.get(key)
         model = self._view.registry.catalog.models.get(name)
         if model is None or not model.pulling:
@@ -48,4 +48,4 @@ class RemoteParts:
             return None
         rollout = self._view.rollout(name)
         identity = f"{name} {record.token} {rollout and rollout.revision}".encode()
-        return known if known and known.identity == identity else RemotePart(record, identity)
+        return known if known and known.identity == identity else RemoteStepModel(record, identity)

@@ -12,7 +12,7 @@ from inferbus.system.errors import InferError, quoted
 log = logging.getLogger(__name__)
 
 
-class View:
+class FleetView:
     def __init__(self, registry: Registry, worker_id: str) -> None:
         self.registry = registry
         self.worker_id = worker_id

@@ -1,4 +1,4 @@
-"""A part of a job in a worker's hands."""
+"""A part of a job that this worker has claimed."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field

@@ -56,23 +56,23 @@ class JobConsumer:
         self._serves = serves
         self._anyone_has = anyone_has
         self._taker = Taker(store.storage, model, owner)
-        self._hands: dict[tuple[str, int], ClaimedPart] = {}
+        self._claimed: dict[tuple[str, int], ClaimedPart] = {}
         self._next: ClaimedPart | None = None
         self._mapper: Mapper | None = None
         self._replaced: dict[str, InferError] = {}  # by job
 
     def holds(self, job_id: str) -> bool:
-        return any(held == job_id for held, _ in self._hands)
+        return any(held == job_id for held, _ in self._claimed)
 
     async def check_jobs(self) -> None:
         """The notice of a cancellation may be lost, or come while a part is being taken. Raises `InferError`."""
-        for job_id in {job_id for job_id, _ in self._hands}:
+        for job_id in {job_id for job_id, _ in self._claimed}:
             if (await self._store.read(self._owner, job_id))[0].cancelled and self.holds(job_id):
                 self.interrupt()
 
     def show_progress(self) -> None:
-        for hand in self._hands.values():
-            hand.claim.tell(self._link, jetstream.IN_PROGRESS)
+        for claimed in self._claimed.values():
+            claimed.claim.tell(self._link, jetstream.IN_PROGRESS)
 
     def interrupt(self) -> None:
         self.interrupted = self.winding_down = True
@@ -83,57 +83,57 @@ class JobConsumer:
         """Raises `InferError` if the rows must wait for something else."""
         try:
             await self._taker.open()
-            while not self.interrupted and (hand := self._next or await self._take()):
+            while not self.interrupted and (claimed := self._next or await self._take()):
                 self._next = None
-                await self._begin(hand)
+                await self._begin(claimed)
         finally:
-            for hand in list(self._hands.values()):
+            for claimed in list(self._claimed.values()):
                 with contextlib.suppress(InferError):
-                    await hand.save()
-                hand.claim.tell(self._link, GIVE_BACK)
-            self._hands.clear()
+                    await claimed.save()
+                claimed.claim.tell(self._link, GIVE_BACK)
+            self._claimed.clear()
             await self._taker.close()
 
     async def _take(self) -> ClaimedPart | None:
         while not self.winding_down and (claim := await self._taker.take()):
-            if held := self._hands.get(claim[:2]):  # queued twice, or offered again by a NATS that has restarted
+            if held := self._claimed.get(claim[:2]):  # queued twice, or offered again by a NATS that has restarted
                 if claim.duplicates(held.claim):
                     claim.tell(self._link, jetstream.ACK)
                 else:
                     held.claim = claim
-            elif hand := await ClaimedPart.of(self._store, self._owner, claim):
-                self._hands[claim[:2]] = hand
-                return hand
+            elif claimed := await ClaimedPart.of(self._store, self._owner, claim):
+                self._claimed[claim[:2]] = claimed
+                return claimed
         return None
 
-    async def _begin(self, hand: ClaimedPart) -> None:
+    async def _begin(self, claimed: ClaimedPart) -> None:
         try:
-            if known := self._replaced.get(hand.job.id):
-                await self._fail(hand, known)
+            if known := self._replaced.get(claimed.job.id):
+                await self._fail(claimed, known)
             else:
-                await self._score(hand)
+                await self._score(claimed)
         except ReplacedError as refusal:
-            if hand.job.pins and self._anyone_has(hand.job.pins):
+            if claimed.job.pins and self._anyone_has(claimed.job.pins):
                 raise InferError(Code.UNAVAILABLE, "the workers that have their version are busy") from None
             error = InferError(refusal.code, f"{refusal}; submit the rows again to score them with the new one")
-            for held in list(self._hands.values()):
+            for held in list(self._claimed.values()):
                 if held is not self._next:
                     self._replaced[held.job.id] = error
                     await self._fail(held, error)
 
-    async def _score(self, hand: ClaimedPart) -> None:
+    async def _score(self, claimed: ClaimedPart) -> None:
         try:
-            mapper = self._mapper = await self._open(hand.job)
+            mapper = self._mapper = await self._open(claimed.job)
         except InferError as error:
-            is_named = hand.job.order.version is not None and not isinstance(error, ReplacedError)
+            is_named = claimed.job.order.version is not None and not isinstance(error, ReplacedError)
             lacks_version = error.code is Code.NOT_FOUND and is_named and self._serves(self._model)
             if not (lacks_version or error.code is Code.INVALID_ARGUMENT):
                 raise
-            await self._fail(hand, error)  # no row of this job can run
+            await self._fail(claimed, error)  # no row of this job can run
             return
         try:
             if not self.interrupted:
-                await (self._run_warily if _is_suspect(hand) else self._run_alike)(mapper, hand)
+                await (self._run_warily if _is_suspect(claimed) else self._run_alike)(mapper, claimed)
         finally:
             mapper.stop()
 
@@ -172,15 +172,15 @@ class JobConsumer:
             for result in results:
                 await self._note(*sent.pop(result.index), result)
             if room and not (unsent or ended):
-                hand = await self._take()
-                if hand and not _is_suspect(hand) and await self._is_like(hand.job, first.job):
-                    unsent.extend((hand, *row) for row in hand.unanswered())
+                claimed = await self._take()
+                if claimed and not _is_suspect(claimed) and await self._is_like(claimed.job, first.job):
+                    unsent.extend((claimed, *row) for row in claimed.unanswered())
                 else:
-                    self._next, ended = hand, True
+                    self._next, ended = claimed, True
             block, size, until = [], 0, time.monotonic() + BLOCK_S
             while unsent and len(block) < min(room, BLOCK_ROWS) and size < BLOCK_BYTES:
-                hand, place, packed = unsent.popleft()
-                sent[index := next(indexes)], size = (hand, place), size + len(packed)
+                claimed, place, packed = unsent.popleft()
+                sent[index := next(indexes)], size = (claimed, place), size + len(packed)
                 block.append(await self._encode(mapper.model, index, packed))
                 if time.monotonic() > until:
                     await asyncio.sleep(0)
@@ -197,42 +197,42 @@ class JobConsumer:
         except InferError:  # it comes up again when the part begins by itself
             return False
 
-    async def _run_warily(self, mapper: Mapper, hand: ClaimedPart) -> None:
-        for place, packed in hand.unanswered():
+    async def _run_warily(self, mapper: Mapper, claimed: ClaimedPart) -> None:
+        for place, packed in claimed.unanswered():
             results = [RowResult(place, {}, _LOST)]
-            if hand.part.tries < MAX_TRIES:
+            if claimed.part.tries < MAX_TRIES:
                 try:
-                    await hand.count_try()
-                    if hand.revision is None:
-                        self._let_go(hand, GIVE_BACK)
+                    await claimed.count_try()
+                    if claimed.revision is None:
+                        self._let_go(claimed, GIVE_BACK)
                         return
                     results = await _result_of(mapper, await self._encode(mapper.model, place, packed))
                 except InferError:  # a shutdown, an unload or a full disk: this worker is not lost
-                    hand.take_back_try()
+                    claimed.take_back_try()
                     raise
-            await self._note(hand, place, results[0])
+            await self._note(claimed, place, results[0])
 
-    async def _fail(self, hand: ClaimedPart, error: InferError) -> None:
-        for place, _ in hand.unanswered():
-            await self._note(hand, place, RowResult(place, {}, error))
+    async def _fail(self, claimed: ClaimedPart, error: InferError) -> None:
+        for place, _ in claimed.unanswered():
+            await self._note(claimed, place, RowResult(place, {}, error))
 
-    async def _note(self, hand: ClaimedPart, place: int, result: RowResult) -> None:
-        await hand.note(place, result)
-        if hand.part.done:
-            await hand.save()
-            if hand.revision is not None:
+    async def _note(self, claimed: ClaimedPart, place: int, result: RowResult) -> None:
+        await claimed.note(place, result)
+        if claimed.part.done:
+            await claimed.save()
+            if claimed.revision is not None:
                 with contextlib.suppress(InferError):  # whoever next asks after the job does it
-                    await self._store.settle(self._owner, hand.claim.job_id)
+                    await self._store.settle(self._owner, claimed.claim.job_id)
             # If another worker was first, it may have stored only some of the answers.
-            self._let_go(hand, GIVE_BACK if hand.revision is None else jetstream.ACK)
+            self._let_go(claimed, GIVE_BACK if claimed.revision is None else jetstream.ACK)
 
-    def _let_go(self, hand: ClaimedPart, verdict: bytes) -> None:
-        del self._hands[hand.claim[:2]]
-        hand.claim.tell(self._link, verdict)
+    def _let_go(self, claimed: ClaimedPart, verdict: bytes) -> None:
+        del self._claimed[claimed.claim[:2]]
+        claimed.claim.tell(self._link, verdict)
 
 
-def _is_suspect(hand: ClaimedPart) -> bool:
-    return hand.claim.deliveries > SUSPECT_AFTER or bool(hand.part.tries)
+def _is_suspect(claimed: ClaimedPart) -> bool:
+    return claimed.claim.deliveries > SUSPECT_AFTER or bool(claimed.part.tries)
 
 
 def _encoded(model: Description, index: int, packed: bytes) -> Row | RowResult:

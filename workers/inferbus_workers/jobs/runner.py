@@ -1,4 +1,4 @@
-"""Starts a shift for each model and owner whose rows wait."""
+"""Starts a consumer for each model and owner whose rows wait."""
 
 import asyncio
 import contextlib
@@ -24,8 +24,8 @@ CHECK_S = 2
 IDLE_LOOK_S = 5  # a notice may be lost
 MIN_PAUSE_S = 0.05
 LOOKING_SHARE = 0.05  # of the time, at most, however many jobs wait
-MAX_SHIFTS = 16
-TURN_S = 30  # of a shift, while more than that many have work
+MAX_CONSUMERS = 16
+TURN_S = 30  # of a consumer, while more than that many have work
 STOP_PATIENCE_S = 3
 
 _Key = tuple[str, str]  # a model and an owner
@@ -38,7 +38,7 @@ class JobRunner:
         self._caller = Caller(bus)
         self._store = store
         self._offload = Offload()
-        self._shifts: dict[_Key, tuple[JobConsumer, asyncio.Task[None]]] = {}
+        self._consumers: dict[_Key, tuple[JobConsumer, asyncio.Task[None]]] = {}
         self._began_at: dict[_Key, float] = {}
         self._news = asyncio.Event()
         self._loops: list[asyncio.Task[None]] = []
@@ -52,10 +52,10 @@ class JobRunner:
     async def stop(self) -> None:
         """Store what has been answered, and give the rest back."""
         await tasks.end_loops(*self._loops)
-        for shift, _ in self._shifts.values():
-            shift.interrupt()
-        await tasks.poll_until(lambda: not self._shifts, STOP_PATIENCE_S)
-        await tasks.end_loops(*(task for _, task in self._shifts.values()))
+        for consumer, _ in self._consumers.values():
+            consumer.interrupt()
+        await tasks.poll_until(lambda: not self._consumers, STOP_PATIENCE_S)
+        await tasks.end_loops(*(task for _, task in self._consumers.values()))
         self._offload.close()
 
     def _serves(self, model: str) -> bool:
@@ -77,24 +77,24 @@ class JobRunner:
 
     def _note(self, cancelled: bytes) -> None:
         self._news.set()
-        for shift, _ in self._shifts.values():
-            if cancelled and shift.holds(cancelled.decode("latin-1")):
-                shift.interrupt()
+        for consumer, _ in self._consumers.values():
+            if cancelled and consumer.holds(cancelled.decode("latin-1")):
+                consumer.interrupt()
 
     async def _keep_claims(self) -> None:
         while True:
             await asyncio.sleep(TICK_S)
-            for (model, _), (shift, _) in self._shifts.items():
-                shift.show_progress()
+            for (model, _), (consumer, _) in self._consumers.items():
+                consumer.show_progress()
                 if not self._serves(model):
-                    shift.interrupt()
+                    consumer.interrupt()
 
     async def _keep_checking(self) -> None:
         while True:
             await asyncio.sleep(CHECK_S)
-            for shift, _ in list(self._shifts.values()):
+            for consumer, _ in list(self._consumers.values()):
                 with contextlib.suppress(InferError):
-                    await shift.check_jobs()
+                    await consumer.check_jobs()
 
     async def _keep_looking(self) -> None:
         while True:
@@ -106,31 +106,34 @@ class JobRunner:
                 await asyncio.sleep(TICK_S)
                 continue
             spent_s = time.monotonic() - began_at
-            self._begin_shifts(waiting)
+            self._begin_consumers(waiting)
             await asyncio.sleep(min(max(MIN_PAUSE_S, spent_s / LOOKING_SHARE), TICK_S))
             await tasks.wait_for(self._news, TICK_S if waiting else IDLE_LOOK_S)
 
-    def _begin_shifts(self, waiting: list[queue.Waiting]) -> None:
+    def _begin_consumers(self, waiting: list[queue.Waiting]) -> None:
         names = (
             {subjects.tenant_of(model_token(name)): name for name in self._registry.catalog.models} if waiting else {}
         )
         keys = {(names[each.model], each.owner) for each in waiting if self._serves(names.get(each.model, ""))}
-        self._began_at = {key: self._began_at.get(key, 0) for key in keys | self._shifts.keys()}
-        for key in sorted(keys - self._shifts.keys(), key=self._began_at.__getitem__):
-            if len(self._shifts) == MAX_SHIFTS:
-                oldest = min(self._shifts, key=self._began_at.__getitem__)
-                self._shifts[oldest][0].winding_down |= time.monotonic() - self._began_at[oldest] > TURN_S
+        self._began_at = {key: self._began_at.get(key, 0) for key in keys | self._consumers.keys()}
+        for key in sorted(keys - self._consumers.keys(), key=self._began_at.__getitem__):
+            if len(self._consumers) == MAX_CONSUMERS:
+                oldest = min(self._consumers, key=self._began_at.__getitem__)
+                self._consumers[oldest][0].winding_down |= time.monotonic() - self._began_at[oldest] > TURN_S
                 return
-            shift = JobConsumer(self._caller, self._store, self._offload, *key, self._serves, self._anyone_has)
-            self._shifts[key], self._began_at[key] = (shift, tasks.spawn(self._work(key, shift))), time.monotonic()
+            consumer = JobConsumer(self._caller, self._store, self._offload, *key, self._serves, self._anyone_has)
+            self._consumers[key], self._began_at[key] = (
+                (consumer, tasks.spawn(self._work(key, consumer))),
+                time.monotonic(),
+            )
 
-    async def _work(self, key: _Key, shift: JobConsumer) -> None:
+    async def _work(self, key: _Key, consumer: JobConsumer) -> None:
         try:
-            await shift.run()
+            await consumer.run()
         except InferError as error:
-            if error.message != self._reported and not shift.interrupted:
+            if error.message != self._reported and not consumer.interrupted:
                 log.warning("the jobs of model %s must wait: %s", quoted(key[0]), error)
             self._reported = error.message
-            await asyncio.sleep(0 if shift.interrupted else TICK_S)
+            await asyncio.sleep(0 if consumer.interrupted else TICK_S)
         finally:
-            del self._shifts[key]
+            del self._consumers[key]

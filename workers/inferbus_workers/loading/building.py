@@ -25,7 +25,7 @@ from inferbus_workers.fleet.tally import Tally
 from inferbus_workers.loading.fingerprint import confirmed, fingerprint_of, sample_of, stamps_of
 from inferbus_workers.loading.unsupported import ignored_fields, refuse_unsupported
 from inferbus_workers.parameters.drift import read_drift_policy
-from inferbus_workers.parameters.placement import read_terms
+from inferbus_workers.parameters.placement import read_placement
 from inferbus_workers.repository.callees import Callees, names_in
 from inferbus_workers.repository.folders import ModelSource, files_of, labels_of
 from inferbus_workers.scheduling.dynamic import DynamicScheduler
@@ -48,7 +48,7 @@ class LoadOptions:
     on_demand: bool = False  # for the models that do not say
 
 
-class Builder:
+class VersionBuilder:
     def __init__(
         self,
         context: WorkerContext,
@@ -80,15 +80,15 @@ class Builder:
         with source.blamed():
             refuse_unsupported(source.config)
             check_instances(source.config)
-            terms = read_terms(source.config)
+            placement = read_placement(source.config)
         statistics = self._tally.statistics_of(model, source.version)
         load = partial(self._load, model, artifact, source, statistics, find_part)
-        if terms.on_demand is None:
-            terms = dataclasses.replace(terms, on_demand=self._options.on_demand)
-        if is_ensemble(source.config) or not (terms.on_demand or terms.replicas):
+        if placement.on_demand is None:
+            placement = dataclasses.replace(placement, on_demand=self._options.on_demand)
+        if is_ensemble(source.config) or not (placement.on_demand or placement.replicas):
             return await load()
         labels = labels_of(source, source.config)
-        lazy = LazyVersion(source.version, source.config, labels, statistics, terms, load, on_change)
+        lazy = LazyVersion(source.version, source.config, labels, statistics, placement, load, on_change)
         lazy.role = self._role_of(model, lazy)
         needed = lazy.role is Role.KEPT or (lazy.role is Role.ON_DEMAND and self.tries_everything)
         if needed or not _describes_itself(source):
@@ -141,7 +141,7 @@ class Builder:
     async def _start_within_memory(
         self, model: Model, source: ModelSource, labels: dict[str, list[str]], statistics: Statistics, files_bytes: int
     ) -> ServedVersion:
-        stated, backend = read_terms(source.config).memory_bytes, source.config.backend
+        stated, backend = read_placement(source.config).memory_bytes, source.config.backend
         guess = model.memory_bytes or files_bytes + self._overheads.get(backend, FIRST_OVERHEAD_BYTES)
         async with self._slots, self._memory_budget.room_for(stated or guess):
             version = await self._start(source, labels, statistics)

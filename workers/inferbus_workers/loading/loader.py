@@ -24,15 +24,15 @@ from inferbus_workers.executor.worker_context import WorkerContext
 from inferbus_workers.fleet.lazy_version import LazyVersion
 from inferbus_workers.fleet.model import Model
 from inferbus_workers.fleet.placement import NoRoomError, UnfitError
-from inferbus_workers.fleet.view import View
-from inferbus_workers.loading.building import Builder, LoadOptions
-from inferbus_workers.loading.steps import Steps
+from inferbus_workers.fleet.view import FleetView
+from inferbus_workers.loading.building import LoadOptions, VersionBuilder
+from inferbus_workers.loading.steps import EnsembleSteps
 from inferbus_workers.repository.ensemble_graph import Step, steps_of
 from inferbus_workers.repository.folders import ModelSource, layout_of, read_model
 from inferbus_workers.repository.versions import WithheldError, pick_for
 from inferbus_workers.scheduling.version import ServedVersion
 from inferbus_workers.sources.base import Files, ModelArtifact
-from inferbus_workers.sources.folder import FolderOffer
+from inferbus_workers.sources.folder import FolderArtifact
 from inferbus_workers.sources.snapshots import Snapshot, Snapshots, runs_in_place
 
 log = logging.getLogger(__name__)
@@ -81,9 +81,9 @@ class Loader:
         models: Mapping[str, Model],
         context: WorkerContext,
         options: LoadOptions,
-        builder: Builder,
+        builder: VersionBuilder,
         snapshots: Snapshots,
-        view: View,
+        view: FleetView,
         why_unfit: Callable[[Message], str] | None,
     ) -> None:
         """With `why_unfit`, models that this host cannot run are left to other workers. Without, they fail."""
@@ -95,7 +95,7 @@ class Loader:
         self._readers: dict[Snapshot, tuple[Model, ServedVersion]] = {}
         self._view = view
         self._why_unfit = why_unfit
-        self.steps = Steps(models, view, why_unfit is not None, context.on_state_change)
+        self.steps = EnsembleSteps(models, view, why_unfit is not None, context.on_state_change)
         self._overrides: dict[str, Override | None] = {}
         self._origins = weakref.WeakKeyDictionary[ServedVersion, _Origin]()
         self._unloads = tasks.Pending()
@@ -210,7 +210,7 @@ class Loader:
     async def _try_loading(self, model: Model, override: Override | None, attempt: _Attempt) -> str:
         artifact, rollout, before = model.artifact, self._view.rollout(model.name), set(model.versions.values())
         if override and override.scratch:
-            artifact = FolderOffer(model.name, Path(override.scratch.name, model.name))
+            artifact = FolderArtifact(model.name, Path(override.scratch.name, model.name))
         versions: list[ServedVersion] = []
         model.last_built = None
         try:
@@ -330,7 +330,7 @@ class Loader:
                 self._origins[current] = origin
                 return current
         with source.blamed():
-            may_change = isinstance(artifact, FolderOffer) and not (override and override.scratch)
+            may_change = isinstance(artifact, FolderArtifact) and not (override and override.scratch)
             is_copied = may_change and not (is_ensemble(source.config) or runs_in_place(source.config))
         version = await (self._build_from_copy(model, source) if is_copied else self._build(model, artifact, source))
         self._origins[version] = origin

@@ -7,17 +7,17 @@ from inferbus.system.errors import LoadError
 from inferbus_workers.ensemble.part import StepModel
 from inferbus_workers.ensemble.scheduler import EnsembleScheduler
 from inferbus_workers.fleet.model import Model
-from inferbus_workers.fleet.remote import RemoteParts
-from inferbus_workers.fleet.view import View
+from inferbus_workers.fleet.remote import RemoteSteps
+from inferbus_workers.fleet.view import FleetView
 from inferbus_workers.repository.ensemble_graph import Step
 
 
-class Steps:
+class EnsembleSteps:
     def __init__(
-        self, models: Mapping[str, Model], view: View, spans_hosts: bool, on_state_change: Callable[[], None]
+        self, models: Mapping[str, Model], view: FleetView, spans_hosts: bool, on_state_change: Callable[[], None]
     ) -> None:
         self.names: dict[str, set[str]] = {}  # by ensemble, also one that waits for its steps
-        self.remote = RemoteParts(view)
+        self.remote = RemoteSteps(view)
         self._models = models
         self._view = view
         self._spans_hosts = spans_hosts

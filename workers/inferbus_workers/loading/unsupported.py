@@ -49,7 +49,7 @@ _OWN_PARAMETERS = (
 )
 _READERS: tuple[Callable[[Message], object], ...] = (
     runs_at_most_once,
-    placement.read_terms,
+    placement.read_placement,
     runs_in_place,
     read_background_policy,
     read_device_parameters,

@@ -29,7 +29,7 @@ class PlacementConfig:
     idle_unload_s: float | None
 
 
-def read_terms(config: Message) -> PlacementConfig:
+def read_placement(config: Message) -> PlacementConfig:
     return PlacementConfig(
         read_parameter(config, LABELS, {}, read_labels, "labels such as gpu=a100,zone=west"),
         read_parameter(config, REPLICAS, None, whole_number(1), "a number of workers, 1 or more"),

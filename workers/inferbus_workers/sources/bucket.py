@@ -20,11 +20,11 @@ from inferbus_workers.sources.manifest import (
     Manifest,
     fingerprint,
     first_problem,
-    is_litter,
+    is_ignored,
     is_plain_name,
     parents_of,
 )
-from inferbus_workers.sources.remote import RemoteOffer
+from inferbus_workers.sources.remote import RemoteArtifact
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ FIRST_SCAN_PATIENCE_S = 60
 RANGE_BYTES = 16 * 2**20
 
 
-class BucketOffer(RemoteOffer):
+class BucketArtifact(RemoteArtifact):
     from_fleet = False
 
     def __init__(self, name: str, objects: Sequence[Stored], client: BucketClient, cache: ModelCache) -> None:
@@ -82,7 +82,7 @@ class BucketSource:
     def __init__(self, client: BucketClient, cache: ModelCache) -> None:
         self.where = client.address.text
         self._client, self._cache = client, cache
-        self._artifacts: dict[str, BucketOffer] = {}
+        self._artifacts: dict[str, BucketArtifact] = {}
         self._scanned = False
 
     async def scan(self) -> Mapping[str, ModelArtifact]:
@@ -110,7 +110,7 @@ class BucketSource:
     def _accept(self, models: Mapping[str, Sequence[Stored] | None]) -> None:
         for name, objects in models.items():
             if objects:
-                self._artifacts[name] = BucketOffer(name, objects, self._client, self._cache)
+                self._artifacts[name] = BucketArtifact(name, objects, self._client, self._cache)
             else:
                 self._artifacts.pop(name, None)
 
@@ -133,6 +133,6 @@ def _by_model(objects: Sequence[Stored]) -> dict[str, list[Stored]]:
     models = defaultdict(list)
     for each in objects:
         name, _, inner = each.path.partition("/")
-        if inner and is_plain_name(name) and not name.startswith(".") and not is_litter(each.path):
+        if inner and is_plain_name(name) and not name.startswith(".") and not is_ignored(each.path):
             models[name].append(each)
     return dict(models)

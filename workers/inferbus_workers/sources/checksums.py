@@ -10,7 +10,7 @@ from inferbus.config.text import read_text
 from inferbus.system.errors import LoadError, quoted
 from inferbus_workers.backends.files import find_file
 from inferbus_workers.environments.cache import digest_of
-from inferbus_workers.sources.manifest import File, is_litter
+from inferbus_workers.sources.manifest import File, is_ignored
 
 CHECKSUM_FILE = "inferbus.sha256"
 
@@ -26,7 +26,7 @@ async def verify(folder: Path, where: str, versions: Collection[int] | None) -> 
         blamed = f"{where}/{listing.name}:{number}"
         if not (match := _LINE.fullmatch(line)) or not (file := _named(match[2])):
             raise LoadError(f"{blamed}: expected a SHA-256 digest and a path within the model, not {quoted(line)}")
-        if not file.needed_for(versions) or is_litter(file.path) or file.path == listing.name:
+        if not file.needed_for(versions) or is_ignored(file.path) or file.path == listing.name:
             continue
         if not (folder / file.path).is_file():
             raise LoadError(f"{blamed}: {quoted(file.path)} is missing; finish copying the model, or correct the list")

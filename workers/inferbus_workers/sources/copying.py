@@ -21,7 +21,7 @@ from inferbus_workers.repository.written_files import (
     removed_by_user,
     written_by_model,
 )
-from inferbus_workers.sources.manifest import fingerprint, is_litter
+from inferbus_workers.sources.manifest import fingerprint, is_ignored
 
 STEP_BYTES = 32 * 2**20  # between looks at whether the load was called off
 
@@ -79,7 +79,7 @@ def list_version(folder: Path, version: int, left_out: Path) -> Listing:
                 continue
             real = os.path.realpath(folder / (path := prefix + name))
             is_other = not prefix and is_version(name) and int(name) != version
-            status = None if is_other or is_litter(name) or not os.access(real, os.R_OK) else os.stat(real)
+            status = None if is_other or is_ignored(name) or not os.access(real, os.R_OK) else os.stat(real)
             if status and stat.S_ISREG(status.st_mode):
                 listing.files[path] = _original(real, status)
             elif status and stat.S_ISDIR(status.st_mode) and real not in above and not _is_environment(real):

@@ -24,7 +24,7 @@ OWNER_PATIENCE_S = 30
 CHECK_EVERY_S = 1
 
 
-class Fleet:
+class FleetSource:
     def __init__(
         self,
         worker_id: str,

@@ -12,7 +12,7 @@ from inferbus_workers.sources.base import Checkout, ModelArtifact
 
 
 @dataclass(frozen=True)
-class FolderOffer:
+class FolderArtifact:
     name: str
     folder: Path
     from_fleet = stalled = False
@@ -45,7 +45,7 @@ class FolderSource:
 
     async def scan(self) -> Mapping[str, ModelArtifact]:
         folders = await asyncio.to_thread(find_models, [self._repository])
-        return {name: FolderOffer(name, folder) for name, folder in folders.items()}
+        return {name: FolderArtifact(name, folder) for name, folder in folders.items()}
 
 
 def _size_of(path: Path) -> int:

@@ -16,7 +16,7 @@ from inferbus_workers.repository.written_files import OWN_PREFIX
 
 MAX_FILES = 200_000
 OUTLINE_FILE_BYTES = 4 * 2**20
-_LITTER = {".git", "__pycache__", "__MACOSX", ".DS_Store", "lost+found"}
+_IGNORED = {".git", "__pycache__", "__MACOSX", ".DS_Store", "lost+found"}
 
 
 def is_plain_name(name: str) -> bool:
@@ -25,8 +25,8 @@ def is_plain_name(name: str) -> bool:
     return name not in ("", ".", "..") and sendable.decode() == name and len(sendable) < 256 and not {*"/\0"} & {*name}
 
 
-def is_litter(path: str) -> bool:
-    return any(name in _LITTER or name.startswith(OWN_PREFIX) for name in path.split("/"))
+def is_ignored(path: str) -> bool:
+    return any(name in _IGNORED or name.startswith(OWN_PREFIX) for name in path.split("/"))
 
 
 def parents_of(paths: Iterable[str]) -> set[str]:
@@ -127,7 +127,7 @@ def describe(folder: Path) -> Manifest:
 
 def _walk(folder: Path, prefix: str, above: set[str]) -> Iterator[tuple[str, os.stat_result]]:
     for entry in sorted(folder.iterdir()):
-        if entry.name in _LITTER or (entry.name.startswith(".") and not entry.exists()):  # an editor's lock
+        if entry.name in _IGNORED or (entry.name.startswith(".") and not entry.exists()):  # an editor's lock
             continue
         yield prefix + entry.name, (status := entry.stat())
         if stat.S_ISDIR(status.st_mode) and (real := os.path.realpath(entry)) not in above:

@@ -26,7 +26,7 @@ from inferbus_workers.sources.manifest import (
     is_plain_name,
     read_manifest,
 )
-from inferbus_workers.sources.remote import RemoteOffer
+from inferbus_workers.sources.remote import RemoteArtifact
 from inferbus_workers.sources.transfer import STORE_TURN, pieces_of
 
 log = logging.getLogger(__name__)
@@ -101,7 +101,7 @@ async def collect(registry: Registry, content: ContentStore) -> None:
         await content.keep_only(kept)
 
 
-class PushedOffer(RemoteOffer):
+class PushedArtifact(RemoteArtifact):
     def __init__(self, name: str, entry: Entry, content: ContentStore, cache: ModelCache) -> None:
         super().__init__(name, f"pushed model {quoted(name)}", entry.size, int(entry.manifest[:13], 16), cache)
         self.digest = entry.manifest
@@ -121,7 +121,7 @@ class PushedOffer(RemoteOffer):
 
 class PushedModels:
     def __init__(self, registry: Registry, content: ContentStore, cache: ModelCache) -> None:
-        self.artifacts: Mapping[str, PushedOffer] = {}
+        self.artifacts: Mapping[str, PushedArtifact] = {}
         self.trial = Index()
         self.state = ""
         self._registry, self._content, self._cache = registry, content, cache
@@ -140,7 +140,7 @@ class PushedModels:
         entries = index.models | self.trial.models
         same = {name: x for name, x in self.artifacts.items() if name in entries and entries[name].manifest == x.digest}
         self.artifacts = {
-            name: same.get(name) or PushedOffer(name, entry, self._content, self._cache)
+            name: same.get(name) or PushedArtifact(name, entry, self._content, self._cache)
             for name, entry in entries.items()
         }
 

@@ -26,7 +26,7 @@ SPANNING_S = 5  # for an ensemble to find its steps on other workers
 _POLL_S = 0.02
 
 
-class Parcel(NamedTuple):
+class ModelToPush(NamedTuple):
     folder: Path
     listing: Manifest
 
@@ -34,7 +34,7 @@ class Parcel(NamedTuple):
 async def push(
     registry: Registry,
     content: ContentStore,
-    models: Mapping[str, Parcel],
+    models: Mapping[str, ModelToPush],
     advance: Callable[[int], object],
     patience_s: float,
     must_serve: bool,

@@ -10,7 +10,7 @@ from inferbus_workers.sources.cache import ModelCache
 from inferbus_workers.sources.manifest import File, Manifest
 
 
-class RemoteOffer(ABC):
+class RemoteArtifact(ABC):
     """It stands for one state of a model, so a source makes another when the model changes."""
 
     from_fleet = True

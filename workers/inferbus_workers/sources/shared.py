@@ -13,11 +13,11 @@ from inferbus.registry.records import WorkerRecord
 from inferbus.system.errors import Code, InferError, LoadError, SetupError, quoted
 from inferbus_workers.repository.addresses import is_bucket, read_address
 from inferbus_workers.sources.base import Checkout
-from inferbus_workers.sources.bucket import BucketOffer, list_model
+from inferbus_workers.sources.bucket import BucketArtifact, list_model
 from inferbus_workers.sources.bucket_client import BucketClient
 from inferbus_workers.sources.cache import ModelCache
 from inferbus_workers.sources.manifest import File, Manifest, is_plain_name, read_manifest
-from inferbus_workers.sources.remote import RemoteOffer
+from inferbus_workers.sources.remote import RemoteArtifact
 from inferbus_workers.sources.transfer import pieces_of
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class SharedModels:
         cloud_identity: bool,
         tell: Callable[[], None],
     ) -> None:
-        self.artifacts: Mapping[str, SharedOffer] = {}
+        self.artifacts: Mapping[str, SharedArtifact] = {}
         self.content, self.cache = content, cache
         self._record, self._registry, self._tell = record, registry, tell
         self._cloud_identity = cloud_identity
@@ -70,10 +70,10 @@ class SharedModels:
             known = self.artifacts.get(name)
             taken = choices.get(known.owner if known else "") or next(iter(choices.values()))
             unchanged = known and (known.owner, known.share) == (taken.owner, taken.share)
-            artifacts[name] = known if known and unchanged else SharedOffer(name, taken, self)
+            artifacts[name] = known if known and unchanged else SharedArtifact(name, taken, self)
         for name, taken in self._taken_by_all():
             if name not in artifacts and taken.share.repository not in listed:
-                artifacts[name] = SharedOffer(name, taken.model_copy(deep=True), self)
+                artifacts[name] = SharedArtifact(name, taken.model_copy(deep=True), self)
         artifacts = {
             name: artifact for name, artifact in artifacts.items() if is_plain_name(name) and not name.startswith(".")
         }
@@ -117,7 +117,7 @@ class SharedModels:
             with contextlib.suppress(InferError):
                 await self.ask(Ask(owner=self.artifacts[name].owner, model=name, outline=True, rescan=True))
 
-    async def in_bucket(self, name: str, share: Share) -> BucketOffer | None:
+    async def in_bucket(self, name: str, share: Share) -> BucketArtifact | None:
         """The same model, if this worker can read it where its owner does."""
         if not is_bucket(share.repository) or share.repository in self._unreachable:
             return None
@@ -132,7 +132,7 @@ class SharedModels:
                 self._unreachable.add(share.repository)
                 asyncio.get_running_loop().call_later(BUCKET_RETRY_S, self._unreachable.discard, share.repository)
             return None
-        artifact = BucketOffer(name, objects, self._clients[share.repository], self.cache)
+        artifact = BucketArtifact(name, objects, self._clients[share.repository], self.cache)
         return artifact if await artifact.stamp() == share.stamp else None
 
     def _taken_by_all(self) -> list[tuple[str, Taken]]:
@@ -140,7 +140,7 @@ class SharedModels:
         return [item for worker in workers if worker.fleet for item in worker.fleet.taken.items()]
 
 
-class SharedOffer(RemoteOffer):
+class SharedArtifact(RemoteArtifact):
     def __init__(self, name: str, taken: Taken, source: SharedModels) -> None:
         share = taken.share
         where = f"{share.repository}/{name} of the worker on {quoted(taken.host)}"
@@ -150,7 +150,7 @@ class SharedOffer(RemoteOffer):
         self._source = source
         self._manifests: dict[Ask, Manifest] = {}
         self._stamps: dict[int, int] = {}
-        self._direct: BucketOffer | None = None
+        self._direct: BucketArtifact | None = None
         self._tried_bucket = False
         self._trying = asyncio.Lock()
 
@@ -180,7 +180,7 @@ class SharedOffer(RemoteOffer):
                 return await super().fetch(versions)
         return await super().fetch(versions)
 
-    async def _bucket(self) -> BucketOffer | None:
+    async def _bucket(self) -> BucketArtifact | None:
         async with self._trying:
             if not self._tried_bucket:
                 self._direct, self._tried_bucket = await self._source.in_bucket(self.name, self.share), True

@@ -14,7 +14,7 @@ from inferbus.system.errors import InferError, LoadError
 from inferbus_workers.repository.folders import layout_of
 from inferbus_workers.sources.base import SETTLE_S, ModelArtifact
 from inferbus_workers.sources.copying import drop_broken_links
-from inferbus_workers.sources.folder import FolderOffer
+from inferbus_workers.sources.folder import FolderArtifact
 from inferbus_workers.sources.manifest import File, describe
 from inferbus_workers.sources.pushed import collect
 from inferbus_workers.sources.transfer import STORE_TURN, upload
@@ -90,7 +90,7 @@ class Sharer:
             if name in self._artifacts:
                 artifact, load = self._artifacts[name]
                 stamp, size = await artifact.stamp(), await artifact.size()
-                keeps = earlier and not asked and isinstance(artifact, FolderOffer)
+                keeps = earlier and not asked and isinstance(artifact, FolderArtifact)
                 shares[name] = Share(
                     repository=artifact.where.rpartition("/")[0],
                     stamp=stamp,
@@ -117,7 +117,7 @@ class Sharer:
                 if (copy := self.copy_of(ask.model, ask.stamp)) is None:
                     raise LoadError("its files have changed since the load began; load the model again")
                 await asyncio.to_thread(drop_broken_links, copy)
-                artifact = FolderOffer(ask.model, copy)
+                artifact = FolderArtifact(ask.model, copy)
             checkout = await (artifact.outline() if ask.outline else artifact.fetch(ask.versions))
             listing = await asyncio.to_thread(describe, checkout.folder)
             with contextlib.suppress(KeyError):

@@ -7,9 +7,9 @@ from inferbus.registry.memory import MemoryRegistry
 from inferbus.registry.records import ModelOrder, Outcome, WorkerRecord
 from inferbus.registry.stamps import ABSENT_AFTER_S
 from inferbus_workers.fleet.model import Model
-from inferbus_workers.fleet.view import View
-from inferbus_workers.loading.absence import Absence
-from inferbus_workers.loading.steps import Steps
+from inferbus_workers.fleet.view import FleetView
+from inferbus_workers.loading.stale_models import StaleModelGuard
+from inferbus_workers.loading.steps import EnsembleSteps
 
 LOAD = ModelOrder(load=True, revision="second").model_dump_json()
 
@@ -19,16 +19,16 @@ def worker():
     """It has a model and an ensemble around it, and has carried out no order."""
     registry, models = MemoryRegistry(), {name: Model(name, None) for name in ("m", "around", "other")}
     models["m"].versions[1] = object()
-    steps = Steps(models, view := View(registry, "me"), True, lambda: None)
+    steps = EnsembleSteps(models, view := FleetView(registry, "me"), True, lambda: None)
     steps.names["around"] = {"m"}
     obeyed = set()
-    absence = Absence(
+    stale_models = StaleModelGuard(
         models, None, view, steps, lambda name: registry.catalog.orders.get(f"model:{name}"), obeyed.__contains__
     )
     registry.contact.read_at = time.monotonic()
 
     def paused():
-        absence.look()
+        stale_models.look()
         return {name for name, model in models.items() if model.paused}
 
     assert not paused()

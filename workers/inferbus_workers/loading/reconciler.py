@@ -8,16 +8,16 @@ from inferbus.registry.base import Registry
 from inferbus.system import tasks
 from inferbus_workers.fleet.model import Model
 from inferbus_workers.fleet.reporter import Reporter
-from inferbus_workers.loading.arrivals import Arrivals, Wishes
+from inferbus_workers.loading.fleet_reconciler import FleetReconciler, Wishes
 from inferbus_workers.loading.loader import Loader
-from inferbus_workers.loading.obedience import Obedience, Stock
+from inferbus_workers.loading.order_reconciler import OrderReconciler, Stock
 from inferbus_workers.sources.base import SETTLE_S
-from inferbus_workers.sources.merged import Sources
+from inferbus_workers.sources.catalog import Sources
 
 RESCAN_S = 2  # of folders in explicit mode, for the index
 
 
-class Control:
+class ModelReconciler:
     def __init__(
         self, models: dict[str, Model], sources: Sources, loader: Loader, registry: Registry, reporter: Reporter
     ) -> None:
@@ -33,9 +33,9 @@ class Control:
         sources.on_change.append(self._take_artifacts)
         self._fleet = fleet = sources.join_fleet(reporter.id, registry, reporter.note_state_change)
         stock = Stock(sources, fleet, partial(self._scan, buckets=True), self._share, self._wants)
-        self._orders = loader.orders = Obedience(models, stock, loader, registry, reporter)
+        self._orders = loader.orders = OrderReconciler(models, stock, loader, registry, reporter)
         wishes = Wishes(self._wants, self._orders.standing_override)
-        self._arrivals = Arrivals(models, loader, fleet, wishes, reporter.note_state_change) if fleet else None
+        self._arrivals = FleetReconciler(models, loader, fleet, wishes, reporter.note_state_change) if fleet else None
         if fleet is not None:
             reporter.fleet, fleet.sharer.copy_of = fleet.record, loader.copy_of
 

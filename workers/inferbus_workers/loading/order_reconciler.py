@@ -13,12 +13,12 @@ from inferbus.system import tasks
 from inferbus.system.errors import InferError, LoadError, quoted
 from inferbus_workers.fleet.model import Model
 from inferbus_workers.fleet.reporter import Reporter
+from inferbus_workers.loading.desired_state import override_of
 from inferbus_workers.loading.loader import Loader, Override
-from inferbus_workers.loading.overrides import override_of
-from inferbus_workers.sources.merged import Sources
+from inferbus_workers.sources.catalog import Sources
 
 if TYPE_CHECKING:
-    from inferbus_workers.sources.fleet import Fleet
+    from inferbus_workers.sources.fleet import FleetSource
 
 log = logging.getLogger(__name__)
 
@@ -27,13 +27,13 @@ class Stock(NamedTuple):
     """The models that an order may name."""
 
     sources: Sources
-    fleet: "Fleet | None"
+    fleet: "FleetSource | None"
     scan: Callable[[], Awaitable[None]]
     share: Callable[[Collection[str]], Awaitable[None]]
     wants: Callable[[str], bool]
 
 
-class Obedience:
+class OrderReconciler:
     def __init__(
         self, models: dict[str, Model], stock: Stock, loader: Loader, registry: Registry, reporter: Reporter
     ) -> None:

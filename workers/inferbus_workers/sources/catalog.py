@@ -19,7 +19,7 @@ from inferbus_workers.sources.folder import FolderSource
 
 if TYPE_CHECKING:
     from inferbus.bus.base import ContentStore
-    from inferbus_workers.sources.fleet import Fleet
+    from inferbus_workers.sources.fleet import FleetSource
 
 log = logging.getLogger(__name__)
 
@@ -39,18 +39,18 @@ class Sources:
         self.on_change: list[Callable[[], None]] = []  # `offers` has; a folder's offer outlasts changes to its files
         self._options = options
         keep_credentials_for(options.repositories)
-        self._fleet: Fleet | None = None
+        self._fleet: FleetSource | None = None
         self._found: dict[Source, Mapping[str, ModelArtifact]] = {self._open(each): {} for each in options.repositories}
         self._scanning = asyncio.Lock()
         self._problems: dict[Source, str] = {}
 
-    def join_fleet(self, worker_id: str, registry: Registry, tell: Callable[[], None]) -> "Fleet | None":
+    def join_fleet(self, worker_id: str, registry: Registry, tell: Callable[[], None]) -> "FleetSource | None":
         if self._options.content is not None:
-            from inferbus_workers.sources.fleet import Fleet  # `serve` starts without NATS's library
+            from inferbus_workers.sources.fleet import FleetSource  # `serve` starts without NATS's library
 
             places, options = [source.where for source in self._found], self._options
             content, cache = self._options.content, options.cache
-            self._fleet = Fleet(worker_id, places, registry, content, cache, options.cloud_identity, tell)
+            self._fleet = FleetSource(worker_id, places, registry, content, cache, options.cloud_identity, tell)
             self._fleet.on_change.append(self._merge)
         return self._fleet
 

@@ -8,31 +8,31 @@ from inferbus.system import tasks
 from inferbus_workers.fleet.idle_policy import IdlePolicy
 from inferbus_workers.fleet.memory_budget import MemoryBudget
 from inferbus_workers.fleet.model import Model
-from inferbus_workers.fleet.view import View
-from inferbus_workers.loading.absence import Absence
+from inferbus_workers.fleet.view import FleetView
 from inferbus_workers.loading.loader import Loader
+from inferbus_workers.loading.stale_models import StaleModelGuard
 
 TICK_S = 0.5
 MEASURE_EVERY_S = 5
 
 
-class Follower:
+class ControlLoop:
     def __init__(
         self,
         models: Mapping[str, Model],
-        view: View,
+        view: FleetView,
         loader: Loader,
-        keeper: IdlePolicy,
+        idle_policy: IdlePolicy,
         memory_budget: MemoryBudget,
-        absence: Absence,
+        stale_models: StaleModelGuard,
         rescan: Callable[[str], Awaitable[None]],
     ) -> None:
         self._models = models
         self._view = view
         self._loader = loader
-        self._keeper = keeper
+        self._idle_policy = idle_policy
         self._memory_budget = memory_budget
-        self._absence = absence
+        self._stale_models = stale_models
         self._rescan = rescan
         self._reloads: dict[Model, asyncio.Task[None]] = {}
         self._candidates: dict[Model, int] = {}  # that those are loading
@@ -47,7 +47,7 @@ class Follower:
             self._view.registry.on_change.remove(self._follow)
             await tasks.end_loops(self._ticking)
             await tasks.cancel(*self._reloads.values())
-            await self._absence.stop()
+            await self._stale_models.stop()
 
     def _follow(self) -> None:
         changed = False
@@ -58,8 +58,8 @@ class Follower:
         for model in [model for model, number in self._candidates.items() if self._is_called_off(model, number)]:
             del self._candidates[model]
             self._reloads[model].cancel()  # it may never finish, and the rollback would wait for it
-        changed |= self._absence.look()
-        self._keeper.look()
+        changed |= self._stale_models.look()
+        self._idle_policy.look()
         self._loader.steps.follow(changed)
 
     def _begin_reload(self, model: Model) -> None:
@@ -102,7 +102,7 @@ class Follower:
         while True:
             self._follow()
             self._view.tell_rollbacks()
-            await self._keeper.help_out()
+            await self._idle_policy.help_out()
             await self._loader.tidy()
             if time.monotonic() - measured_at > MEASURE_EVERY_S:
                 await self._memory_budget.review()

@@ -29,7 +29,7 @@ class Arm:
         return sorted(self.latencies)[math.ceil(len(self.latencies) * percent / 100) - 1]
 
 
-class Guard:
+class CanaryAnalysis:
     def __init__(self, trial: Trial) -> None:
         self.stable, self.candidate = Arm(), Arm()
         self.last_error: InferError | None = None

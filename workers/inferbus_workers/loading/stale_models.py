@@ -14,19 +14,19 @@ from inferbus.registry.stamps import ABSENT_AFTER_S
 from inferbus.system import tasks
 from inferbus.system.errors import quoted
 from inferbus_workers.fleet.model import Model
-from inferbus_workers.fleet.view import View
-from inferbus_workers.loading.steps import Steps
+from inferbus_workers.fleet.view import FleetView
+from inferbus_workers.loading.steps import EnsembleSteps
 
 log = logging.getLogger(__name__)
 
 
-class Absence:
+class StaleModelGuard:
     def __init__(
         self,
         models: Mapping[str, Model],
         bus: Bus,
-        view: View,
-        steps: Steps,
+        view: FleetView,
+        steps: EnsembleSteps,
         wish_for: Callable[[str], object],
         is_as_wished: Callable[[str], bool],
     ) -> None:

@@ -12,7 +12,7 @@ from inferbus_workers.loading.loader import Loader, Override
 from inferbus_workers.sources.base import ModelArtifact
 
 if TYPE_CHECKING:
-    from inferbus_workers.sources.fleet import Fleet
+    from inferbus_workers.sources.fleet import FleetSource
 
 log = logging.getLogger(__name__)
 
@@ -26,9 +26,14 @@ class Wishes(NamedTuple):
     override: Callable[[str], Awaitable[Override | None]]
 
 
-class Arrivals:
+class FleetReconciler:
     def __init__(
-        self, models: Mapping[str, Model], loader: Loader, fleet: "Fleet", wishes: Wishes, tell: Callable[[], None]
+        self,
+        models: Mapping[str, Model],
+        loader: Loader,
+        fleet: "FleetSource",
+        wishes: Wishes,
+        tell: Callable[[], None],
     ) -> None:
         self._models, self._loader, self._fleet, self._wishes, self._tell = models, loader, fleet, wishes, tell
         self._seen: dict[str, tuple[ModelArtifact, str]] = {}  # each with the revision of its trial, if it is on one
