@@ -2,7 +2,6 @@
 
 import pytest
 
-from inferbus.bus.nats import jetstream
 from inferbus.jobs import queue
 from inferbus.jobs.records import Order
 from inferbus.jobs.rows import pack_row, unpack_answer
@@ -31,7 +30,7 @@ async def answer(hand, value=0):
     for place, _ in hand.unanswered():
         await hand.note(place, RowResult(place, {"Y": floats(value)}))
     await hand.save()
-    hand.claim.tell(hand.store.storage.link, jetstream.ACK)
+    hand.claim.ack()
     await hand.store.storage.link.flush()
 
 

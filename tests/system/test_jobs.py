@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from inferbus import AsyncClient, Client, Code, InferError
-from inferbus.jobs.queue import GIVE_BACK, Taker
+from inferbus.jobs.queue import Taker
 from inferbus.jobs.storage import JobStorage
 from inferbus.jobs.store import JobStore
 from inferbus_cli.settings.brokers import NatsSettings
@@ -233,7 +233,7 @@ async def load_after_losing_workers(server, model, count):
         hand = await ClaimedPart.of(JobStore(storage), "=", await taker.take())
         for _ in range(count):  # as each of those workers would have
             await hand.count_try()
-        hand.claim.tell(link, GIVE_BACK)
+        hand.claim.give_back()
     server.post(f"/v2/repository/models/{model}/load")
 
 

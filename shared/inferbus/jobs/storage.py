@@ -2,7 +2,7 @@
 
 import contextlib
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import msgspec
@@ -49,7 +49,22 @@ class JobStorage:
     """Whatever goes wrong is an `InferError`, after which a write may or may not have happened."""
 
     def __init__(self, link: Link) -> None:
-        self.link = link
+        self.link = link  # for `queue`, which is the rest of what jobs ask of JetStream
+
+    @property
+    def connected(self) -> bool:
+        return self.link.connected
+
+    @property
+    def max_message_bytes(self) -> int:
+        return self.link.max_message_bytes
+
+    def notify(self, notice: bytes) -> None:
+        self.link.post(subjects.NOTICES, notice)
+
+    async def watch(self, on_notice: Callable[[bytes], None], on_connect: Callable[[], None]) -> None:
+        await self.link.subscribe(subjects.NOTICES, lambda notice: on_notice(notice.data))
+        self.link.on_connect.append(on_connect)
 
     async def ensure_streams(self) -> None:
         """An operator may have tuned what exists, so it is left as it is."""

@@ -34,8 +34,7 @@ class JobStore:
 
     async def watch(self, on_notice: Callable[[bytes], None], on_connect: Callable[[], None]) -> None:
         """A notice is the id of a cancelled job, or empty for new work. Some may be lost before `on_connect`."""
-        await self.storage.link.subscribe(subjects.NOTICES, lambda notice: on_notice(notice.data))
-        self.storage.link.on_connect.append(on_connect)
+        await self.storage.watch(on_notice, on_connect)
 
     async def open(self, owner: str, key: str, order: Order, keep_s: float, trace: Trace | None = None) -> Record:
         """The job that has this key, made now if there is none."""
@@ -66,7 +65,7 @@ class JobStore:
             part = await self._add_part(owner, record, stored, next_rows, checksum)
             sizes[stored] = part.row_bytes
             stored, checksum = stored + part.count, part.checksum
-        self.storage.link.post(subjects.NOTICES, b"")
+        self.storage.notify(b"")
         while True:
             record, revision = await self.read(owner, job_id)
             _check_takes(record, end, more)
@@ -108,7 +107,7 @@ class JobStore:
         """A page of packed answers from row `start` on. It has one at least, if that row is answered."""
         record = await self.settle(owner, job_id)
         page: list[bytes] = []
-        room = min(PAGE_BYTES, self.storage.link.max_message_bytes // 2)
+        room = min(PAGE_BYTES, self.storage.max_message_bytes // 2)
         while (row := start + len(page)) < record.answered and len(page) < PAGE_ROWS:
             for stowed in await self.parts.answers_from(job_id, row):
                 answer = await self.storage.unstow(stowed) if isinstance(stowed, bytes) or not page else None
@@ -126,7 +125,7 @@ class JobStore:
             record = await self._mark_cancelled(owner, job_id)
         if record.cancelled:
             self.quota.forget(owner)
-            self.storage.link.post(subjects.NOTICES, job_id.encode())
+            self.storage.notify(job_id.encode())
             await asyncio.wait([tasks.spawn(self.trim(owner, record))], timeout=TRIM_S)
         return record.as_job()
 

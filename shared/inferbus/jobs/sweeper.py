@@ -48,7 +48,7 @@ async def sweep(store: JobStore) -> None:
             elif record.has_work and record.id not in queued and record.changed_at < began_at - SWEEP_EVERY_S / 4:
                 await _queue_again(store, owner, await store.settle(owner, record.id))
         except InferError as error:
-            if not storage.link.connected:
+            if not storage.connected:
                 raise
             log.warning("cannot sweep %s: %s", subject, error)
 
