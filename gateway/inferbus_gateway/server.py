@@ -41,7 +41,7 @@ class Gateway:
         self._loops: list[asyncio.Task[None]] = []
 
     def start(self, metrics: MetricsOptions, read_stats: Callable[[], Awaitable[ProcessStats]] | None = None) -> None:
-        """Then either `listen`, or `adopt` connections. `read_figures` gives a group's, in place of its own."""
+        """Then either `listen`, or `adopt` connections. `read_stats` gives a group's, in place of its own."""
         service, context = self.service, self._context
         if "http" in self.addresses:
             routes = HttpRoutes(service, context)

@@ -1,4 +1,4 @@
-"""--gateways. Connections are dealt in turn and each call here makes a new one, so two calls meet both processes."""
+"""--gateways. Connections are handed out in turn and each call makes a new one, so two calls meet both processes."""
 
 import json
 import os
@@ -79,7 +79,7 @@ def who_answers(server, count):
         return [peers[port] for port in ports]
 
 
-def test_connections_are_dealt_in_turn_and_the_server_is_announced_once(server):
+def test_connections_are_handed_out_in_turn_and_the_server_is_announced_once(server):
     first, second, *rest = who_answers(server, 4)
     assert first != second and rest == [first, second]
     assert server.log.count("console  http") == 1

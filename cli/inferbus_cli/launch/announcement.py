@@ -26,7 +26,7 @@ async def announce_when_started(gateway: Gateway, quietly: bool = False) -> None
         return
     rows = [
         (printable(row["name"]), row.get("version", "-"), printable(_status(row)))
-        for row in service.repository_index(only_ready=False)
+        for row in service.descriptions.repository_index(only_ready=False)
     ]
     lines = [
         *as_table([("model", "version", "status"), *rows[:MAX_TABLE_ROWS]]),

@@ -35,7 +35,15 @@ log = logging.getLogger(__name__)
 @asynccontextmanager
 async def following_keys(settings: Access, bus: Bus, registry: Registry) -> AsyncIterator[Tenancy]:
     redis = None if isinstance(registry, MemoryRegistry) else cast("RedisRegistry", registry)
-    keyring, accounts = Keyring(time.time), Accounts(time.monotonic)
+    tokens = None
+    if settings.jwt_key_set:
+        from inferbus_gateway.access.tokens import Provider, Tokens  # its cryptography is slow to import
+
+        claims = settings.jwt_tenant_claim, settings.jwt_role_claim, settings.jwt_models_claim
+        provider = Provider(settings.jwt_key_set, settings.jwt_issuer, settings.jwt_audience, *claims)
+        tokens = Tokens(provider, lambda: keyring.forget())
+    keyring: Keyring = Keyring(time.time, tokens.verify if tokens else None)
+    accounts = Accounts(time.monotonic)
     sources, limiter = KeySources(keyring, accounts.set_limits), Limiter(SharedLimits(redis) if redis else None)
     if settings.require_keys or settings.jwt_key_set:
         keyring.close()
@@ -44,13 +52,8 @@ async def following_keys(settings: Access, bus: Bus, registry: Registry) -> Asyn
         if settings.keys_file:
             sources.read_file(path := Path(settings.keys_file))
             loops.append(tasks.spawn(sources.follow_file(path)))
-        if settings.jwt_key_set:
-            from inferbus_gateway.access.tokens import Provider, Tokens  # its cryptography is slow to import
-
-            claims = settings.jwt_tenant_claim, settings.jwt_role_claim, settings.jwt_models_claim
-            provider = Provider(settings.jwt_key_set, settings.jwt_issuer, settings.jwt_audience, *claims)
-            await (tokens := Tokens(provider, keyring.forget)).start()
-            keyring.verify_token = tokens.verify
+        if tokens:
+            await tokens.start()
             loops.append(tasks.spawn(tokens.follow()))
         if redis is None:
             keyring.open()

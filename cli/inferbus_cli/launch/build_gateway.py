@@ -20,6 +20,7 @@ from inferbus_gateway.core.admission import NATS_COPIES, Admission, Budget
 from inferbus_gateway.core.context import Context, Limits
 from inferbus_gateway.core.live_settings import LiveSettings
 from inferbus_gateway.core.service import Service
+from inferbus_gateway.core.shared_state import LocalState
 from inferbus_gateway.core.tracing.tracer import Tracer
 from inferbus_gateway.metrics.reading import MetricsOptions
 from inferbus_gateway.server import Gateway
@@ -37,33 +38,35 @@ async def listening(
     pool: Pool,
     min_workers: int,
     jobs: "JobStore | None" = None,
-    member: "GatewayProcess | None" = None,
+    process: "GatewayProcess | None" = None,
 ) -> AsyncIterator[Gateway]:
-    new_tracer, new_service = (member.new_tracer, member.new_service) if member else (Tracer, Service)
+    shared = process or LocalState()
     async with following_keys(settings, bus, registry) as tenancy, AsyncExitStack() as stack:
-        context = _context(settings, pool, tenancy.keyring)
-        context.jobs = jobs
+        context = _context(settings, pool, tenancy.keyring, jobs)
         queued_bytes = settings.max_queued_bytes or pool.limit_bytes // 4
         copies = 1 if isinstance(bus, MemoryBus) else NATS_COPIES
         admission = Admission(settings.max_queued_requests, queued_bytes, context.budget, time.monotonic, copies)
-        live = LiveSettings(registry, new_tracer(registry, settings.trace_options()))
-        stack.push_async_callback(live.tracer.close)
-        service = new_service(bus, registry, context, admission, live, min_workers, settings.strict_readiness, tenancy)
+        tracer = Tracer(registry, settings.trace_options(), shared.trace_counters, shared.trace_files)
+        stack.push_async_callback(tracer.close)
+        live = LiveSettings(registry, tracer)
+        service = Service(
+            bus, registry, context, admission, live, min_workers, settings.strict_readiness, tenancy, shared
+        )
         gateway = Gateway(service, context, addresses_of(settings), tls_of(settings))
-        gateway.start(_metrics_options(settings), member.read_stats if member else None)
+        gateway.start(_metrics_options(settings), process.read_stats if process else None)
         try:
-            if member:
-                stack.push_async_callback(tasks.end_loops, tasks.spawn(member.take_part(gateway)))
+            if process:
+                stack.push_async_callback(tasks.end_loops, tasks.spawn(process.take_part(gateway)))
             else:
                 await gateway.listen()
-            if not member or member.number == 1:
+            if not process or process.number == 1:
                 stack.push_async_callback(tasks.cancel, tasks.spawn(warn_of_open_ports(settings, tenancy.keyring)))
             yield gateway
         finally:
             await gateway.stop(settings.exit_timeout_secs)
 
 
-def _context(settings: Front, pool: Pool, keyring: Keyring) -> Context:
+def _context(settings: Front, pool: Pool, keyring: Keyring, jobs: "JobStore | None") -> Context:
     forwards = (settings.http_header_forward_pattern, settings.grpc_header_forward_pattern)
     http_forwards, grpc_forwards = (re.compile(pattern, re.IGNORECASE) if pattern else None for pattern in forwards)
     return Context(
@@ -75,6 +78,7 @@ def _context(settings: Front, pool: Pool, keyring: Keyring) -> Context:
         grpc_forwards,
         http_guard=Guard(keyring.identify, http_restrictions(settings.http_restricted_api)),
         grpc_guard=Guard(keyring.identify, grpc_restrictions(settings.grpc_restricted_protocol)),
+        jobs=jobs,
         metrics_guard=Guard(keyring.identify) if settings.metrics_require_key else Guard(),
     )
 

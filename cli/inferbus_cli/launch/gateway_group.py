@@ -1,4 +1,4 @@
-"""`--gateways N`: this process becomes the hub of N gateway processes."""
+"""`--gateways N`: this process becomes the coordinator of N gateway processes."""
 
 import asyncio
 import os
@@ -32,30 +32,32 @@ async def running_group(
     settings: GatewaySettings, supervisor: Supervisor, stopping: asyncio.Event
 ) -> AsyncIterator[None]:
     tracing = settings.trace_options()
-    hub = GatewayCoordinator(settings.gateways, TraceFiles(tracing.file) if tracing.writes_files else None, stopping)
+    coordinator = GatewayCoordinator(
+        settings.gateways, TraceFiles(tracing.file) if tracing.writes_files else None, stopping
+    )
     async with AsyncExitStack() as stack:
-        stack.push_async_callback(hub.close)
-        stack.push_async_callback(tasks.end_loops, tasks.spawn(hub.keep_watch()))
-        stack.callback(os.close, tallies := os.memfd_create("inferbus-tallies"))
-        addresses = await stack.enter_async_context(accepting(addresses_of(settings), hub.targets))
-        probes = answering_probes(settings.health_address, settings.health_port, hub.why_not_ready)
+        stack.push_async_callback(coordinator.close)
+        stack.push_async_callback(tasks.end_loops, tasks.spawn(coordinator.keep_watch()))
+        stack.callback(os.close, counters := os.memfd_create("inferbus-counters"))
+        addresses = await stack.enter_async_context(accepting(addresses_of(settings), coordinator.targets))
+        probes = answering_probes(settings.health_address, settings.health_port, coordinator.why_not_ready)
         await stack.enter_async_context(probes)
-        variables = os.environ | as_variables(_of_one_member(settings, addresses))
-        members = [
+        variables = os.environ | as_variables(_of_one_process(settings, addresses))
+        processes = [
             Program(
                 f"gateway process {number}",
                 [*OWN_COMMAND, "gateway"],
-                variables | {SEAT_VARIABLE: f"{number} {tallies}"},
-                new_input=hub.new_channel,
-                descriptors=[tallies],
+                variables | {SEAT_VARIABLE: f"{number} {counters}"},
+                new_input=coordinator.new_channel,
+                descriptors=[counters],
             )
             for number in range(1, settings.gateways + 1)
         ]
-        async with supervisor.running(members, settings.exit_timeout_secs + STOP_MARGIN_S):
+        async with supervisor.running(processes, settings.exit_timeout_secs + STOP_MARGIN_S):
             yield
 
 
-def _of_one_member(settings: GatewaySettings, addresses: Mapping[str, Address]) -> GatewaySettings:
+def _of_one_process(settings: GatewaySettings, addresses: Mapping[str, Address]) -> GatewaySettings:
     """Each has an equal share of the bounds that are the whole server's."""
     size, default_memory = settings.gateways, usable_memory_bytes() // 2
     queued_bytes = settings.max_queued_bytes or (settings.tensor_memory_bytes or default_memory) // 4

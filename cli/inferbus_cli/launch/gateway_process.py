@@ -1,4 +1,4 @@
-"""One gateway process of a cluster, alone or as a member of a group."""
+"""One gateway process of a cluster, alone or as one of a group."""
 
 import asyncio
 import os
@@ -15,18 +15,18 @@ from inferbus_gateway.fleet.scale_to_zero import allowing_scale_to_zero
 
 
 async def run(settings: GatewaySettings, stopping: asyncio.Event) -> None:
-    pool, member = Pool(settings.tensor_memory_bytes), None
+    pool, process = Pool(settings.tensor_memory_bytes), None
     if seat := os.environ.get(SEAT_VARIABLE):
         from inferbus_gateway.multiprocess.process import GatewayProcess
 
-        member = GatewayProcess(*map(int, seat.split()))
+        process = GatewayProcess(*map(int, seat.split()))
     async with (
         joined(settings, pool) as (bus, registry),
         tending_streams(bus, registry.claim),
         serving_jobs(bus, registry, settings.job_bytes_per_owner) as jobs,
         allowing_scale_to_zero(bus, registry, enabled=not settings.min_workers),
-        listening(settings, bus, registry, pool, settings.min_workers, jobs, member) as gateway,
+        listening(settings, bus, registry, pool, settings.min_workers, jobs, process) as gateway,
         answering_probes(settings.health_address, settings.health_port, gateway.service.why_not_ready),
     ):
-        await unless_stopped(announce_when_started(gateway, quietly=bool(member and member.number > 1)), stopping)
+        await unless_stopped(announce_when_started(gateway, quietly=bool(process and process.number > 1)), stopping)
         await stopping.wait()

@@ -13,8 +13,8 @@ MAX_STORING = 16  # refusals on their way to the registry; in a flood, the rest 
 
 
 class Auditor:
-    def __init__(self, registry: Registry) -> None:
-        self.after_action: Callable[[Permission], Awaitable[None]] | None = None  # succeeds, before its answer
+    def __init__(self, registry: Registry, after_action: Callable[[Permission], Awaitable[None]]) -> None:
+        self._after_action = after_action  # succeeds, before its answer
         self._registry = registry
         self._storing = 0
 
@@ -22,8 +22,7 @@ class Auditor:
     async def recording(self, peer: Peer, permission: Permission, target: str, detail: str = "") -> AsyncIterator[None]:
         async with audit.recording(self._registry, _actor(peer), permission.action, target, detail):
             yield
-        if self.after_action:
-            await self.after_action(permission)
+        await self._after_action(permission)
 
     def note_refusal(self, peer: Peer, permission: Permission, target: str, error: InferError) -> None:
         if permission.action:

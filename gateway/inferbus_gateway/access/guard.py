@@ -18,8 +18,8 @@ AUTHORIZATION = b"authorization"
 
 
 class Keyring:
-    def __init__(self, clock: Callable[[], float]) -> None:
-        self.verify_token: Callable[[bytes], Identity] | None = None  # for JWTs
+    def __init__(self, clock: Callable[[], float], verify_token: Callable[[bytes], Identity] | None = None) -> None:
+        self._verify_token = verify_token  # for JWTs
         self.is_closed = False  # once it is, it stays so
         self._is_open = False  # neither, until it is known whether there are keys
         self._clock = clock
@@ -70,8 +70,8 @@ class Keyring:
             raise unauthenticated("this server needs a key; send it as a Bearer token in the Authorization header")
         if known := self._keys.get(digest_of(words[1])):
             identity = known[1]
-        elif self.verify_token is not None and words[1].count(b".") == 2:
-            identity = self.verify_token(words[1])
+        elif self._verify_token is not None and words[1].count(b".") == 2:
+            identity = self._verify_token(words[1])
         else:
             raise unauthenticated("this key is not known here; ask for one from `inferbus keys create`")
         if identity.revoked:

@@ -3,10 +3,11 @@
 import enum
 import fnmatch
 import ipaddress
+import logging
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple, Protocol
+from typing import ClassVar, Literal, NamedTuple, Protocol
 
 from inferbus.system.errors import Code, InferError, UnknownModelError, quoted
 
@@ -22,6 +23,8 @@ Api = Literal[
     "trace",
     "logging",
 ]
+
+log = logging.getLogger(__name__)
 
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 
@@ -113,10 +116,12 @@ NOBODY = Identity("nobody", "-", Role.READ, [])
 class Peer(Protocol):
     """The caller of an HTTP route or a gRPC method."""
 
+    protocol: ClassVar[str]  # HTTP or GRPC
     identity: Identity
+    host: str
 
     @property
-    def host(self) -> str: ...
+    def headers(self) -> Mapping[bytes, bytes]: ...
 
     def require_trust(self, action: str) -> None:
         """For a server without keys, which has only addresses to go by."""
@@ -133,3 +138,11 @@ def require_trust(action: str, host: str, headers: Mapping[bytes, bytes], truste
             Code.PERMISSION_DENIED,
             f"{action} is open only to callers on the gateway's own host; to allow {caller}, name it in --trust-peers",
         )
+
+
+def as_infer_error(error: Exception) -> InferError:
+    """A fault of ours is logged in full, and its caller still gets an answer."""
+    if isinstance(error, InferError):
+        return error
+    log.error("handling a request failed", exc_info=error)
+    return InferError(Code.INTERNAL, f"the gateway failed with {type(error).__name__}; see the server's log")

@@ -9,18 +9,15 @@ import math
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from inferbus.bus.base import KeyMark
+from inferbus.registry.base import Registry
 from inferbus.registry.orders import KEYS_REQUIRED
 from inferbus.system.errors import InferError, SetupError
 from inferbus_gateway.access.guard import Keyring
 from inferbus_gateway.access.key_file import read_book
 from inferbus_gateway.access.key_store import KeyStore
 from inferbus_gateway.access.records import AccessConfig, Quota
-
-if TYPE_CHECKING:  # `serve` loads no client of NATS or Redis
-    from inferbus.bus.base import KeyMark
-    from inferbus.registry.redis import RedisRegistry
 
 log = logging.getLogger(__name__)
 
@@ -61,13 +58,13 @@ class KeySources:
             except SetupError as error:
                 log.error("%s; using the last keys that could be read", error)
 
-    async def follow_redis(self, store: KeyStore, registry: "RedisRegistry") -> None:
+    async def follow_redis(self, store: KeyStore, registry: Registry) -> None:
         registry.on_change.append(lambda: self._close() if KEYS_REQUIRED in registry.catalog.orders else None)
         while True:
             await asyncio.sleep(POLL_S)
             await self.read_redis(store, registry)
 
-    async def read_redis(self, store: KeyStore, registry: "RedisRegistry") -> None:
+    async def read_redis(self, store: KeyStore, registry: Registry) -> None:
         owed_advice = self._owes_advice  # a first key is in Redis before any mark of it
         try:
             await self._read_redis(store, registry)
@@ -83,7 +80,7 @@ class KeySources:
                     "`inferbus keys create`, or go without with `inferbus keys open` and a restart"
                 )
 
-    async def follow_mark(self, mark: "KeyMark", store: KeyStore, registry: "RedisRegistry") -> None:
+    async def follow_mark(self, mark: KeyMark, store: KeyStore, registry: Registry) -> None:
         """A loop of its own, so that a silent NATS delays no revocation."""
         set_at, read_at, reported = -math.inf, -math.inf, False
         while True:
@@ -105,14 +102,14 @@ class KeySources:
             is_starting = not self._keyring.is_known and self._redis_is_read and not reported
             await asyncio.sleep(FIRST_POLL_S if is_starting else POLL_S)
 
-    async def _read_mark(self, mark: "KeyMark") -> None:
+    async def _read_mark(self, mark: KeyMark) -> None:
         if await mark.is_set():
             self._owes_order = True
             self._close()
         elif self._redis_is_read:
             self._keyring.open()
 
-    async def _read_redis(self, store: KeyStore, registry: "RedisRegistry") -> None:
+    async def _read_redis(self, store: KeyStore, registry: Registry) -> None:
         try:
             await store.refresh()
         finally:  # a Redis that refuses writes may have been read all the same

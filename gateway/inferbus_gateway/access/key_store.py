@@ -8,14 +8,12 @@ import logging
 import secrets
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pydantic
 
+from inferbus.registry.base import ScriptRunner
 from inferbus_gateway.access.records import FORMAT, AccessConfig, Key, Quota, describe
-
-if TYPE_CHECKING:  # `serve` loads no Redis client
-    from inferbus.registry.redis import RedisRegistry
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +47,7 @@ end
 class KeyStore:
     """A call that cannot reach Redis raises `InferError`."""
 
-    def __init__(self, registry: "RedisRegistry") -> None:
+    def __init__(self, registry: ScriptRunner) -> None:
         self._registry = registry
         self._revision = b"unread"
         self._entries: dict[str, str] = {}

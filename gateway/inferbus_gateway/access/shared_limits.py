@@ -3,13 +3,10 @@
 import json
 import secrets
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
+from inferbus.registry.base import ScriptRunner
 from inferbus_gateway.access.allowances import SlotAsk, TokenAsk
 from inferbus_gateway.access.key_store import PREFIX
-
-if TYPE_CHECKING:  # `serve` loads no Redis client
-    from inferbus.registry.redis import RedisRegistry
 
 SLOT_LEASE_S = 5  # then a gateway that has died holds none
 
@@ -54,7 +51,7 @@ return {{grants, holdings}}
 
 
 class SharedLimits:
-    def __init__(self, registry: "RedisRegistry") -> None:
+    def __init__(self, registry: ScriptRunner) -> None:
         self._registry = registry
         self._gateway = secrets.token_hex(8)
 

@@ -12,9 +12,8 @@ from inferbus.registry.records import ModelRecord
 from inferbus.system.errors import InferError, OverLimitError
 from inferbus_gateway.access.accounts import Accounts
 from inferbus_gateway.access.guard import Keyring, revoked
-from inferbus_gateway.access.identity import Identity
+from inferbus_gateway.access.identity import Identity, as_infer_error
 from inferbus_gateway.access.limiter import Account, Limiter, Waiter
-from inferbus_gateway.core.context import as_infer_error
 
 OnReply = Callable[[Reply], None]
 

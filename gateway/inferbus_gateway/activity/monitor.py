@@ -44,7 +44,9 @@ class ActivityMonitor:
     async def _read(self) -> Reading:
         registry = self._service.registry
         counts, models = await registry.counts(), registry.catalog.models
-        configs = {(name, n): models[name].versions[n].config for name, n in self._service.served_versions()}
+        configs = {
+            (name, n): models[name].versions[n].config for name, n in self._service.descriptions.served_versions()
+        }
         return Reading(time.monotonic(), counts, configs)
 
 

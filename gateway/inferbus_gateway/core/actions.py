@@ -11,8 +11,9 @@ from inferbus_gateway.access.auditor import Auditor
 from inferbus_gateway.access.identity import ANYONE, Peer, Role
 from inferbus_gateway.core.descriptions import Json
 from inferbus_gateway.core.live_settings import LiveSettings
-from inferbus_gateway.core.regions import Regions, TenantRegions
+from inferbus_gateway.core.regions import Regions
 from inferbus_gateway.core.registrations import CUDA, SYSTEM, Registration
+from inferbus_gateway.core.shared_state import SharedState
 
 MAX_OVERRIDE_FILES = 4096
 MAX_PATH_CHARS = 4096
@@ -29,11 +30,11 @@ def checked_overrides(config: str, files: dict[str, bytes]) -> Overrides:
 
 
 class Actions:
-    def __init__(self, registry: Registry, auditor: Auditor, settings: LiveSettings) -> None:
+    def __init__(self, registry: Registry, auditor: Auditor, settings: LiveSettings, shared: SharedState) -> None:
         self._registry = registry
         self._auditor = auditor
         self._settings = settings
-        self.regions = TenantRegions()
+        self._shared = shared
 
     async def load(self, name: str, config: str, files: Mapping[str, bytes], peer: Peer) -> None:
         overridden = ", ".join(["config"] * bool(config) + list(files))
@@ -63,18 +64,18 @@ class Actions:
 
     async def register_region(self, name: str, key: str, offset: int, size: int, peer: Peer) -> None:
         async with self._auditor.recording(peer, may.REGISTER, name, key):
-            await self.regions.register(_owner(peer), Registration(SYSTEM, name, size, key, offset))
+            await self._shared.add_region(_owner(peer), Registration(SYSTEM, name, size, key, offset))
 
     async def register_cuda_region(self, name: str, handle: bytes, device: int, size: int, peer: Peer) -> None:
         async with self._auditor.recording(peer, may.REGISTER, name, f"GPU {device}"):
-            await self.regions.register(_owner(peer), Registration(CUDA, name, size, handle=handle, device=device))
+            await self._shared.add_region(_owner(peer), Registration(CUDA, name, size, handle=handle, device=device))
 
     async def unregister_region(self, name: str, kind: str, peer: Peer) -> None:
         async with self._auditor.recording(peer, may.UNREGISTER, name or "all"):
-            await self.regions.unregister(_owner(peer), name, kind)
+            await self._shared.drop_regions(_owner(peer), name, kind)
 
     def regions_for(self, peer: Peer) -> Regions:
-        return self.regions.of(_owner(peer))
+        return self._shared.regions[_owner(peer)]
 
 
 def _owner(peer: Peer) -> str:

@@ -178,11 +178,3 @@ def forward_headers(pattern: re.Pattern[str], headers: Mapping[bytes, bytes], re
     chosen = {name: value.decode(errors="replace") for name, value in named if pattern.search(name)}
     if chosen := {name: value for name, value in chosen.items() if name not in PROTOCOL_PARAMETERS}:
         request.parameters = checked_parameters((request.parameters or {}) | chosen)
-
-
-def as_infer_error(error: Exception) -> InferError:
-    """A fault of ours is logged in full, and its caller still gets an answer."""
-    if isinstance(error, InferError):
-        return error
-    log.error("handling a request failed", exc_info=error)
-    return InferError(Code.INTERNAL, f"the gateway failed with {type(error).__name__}; see the server's log")

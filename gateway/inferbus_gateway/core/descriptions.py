@@ -41,7 +41,7 @@ class Descriptions:
         return {"name": "inferbus", "version": __version__, "extensions": extensions}
 
     def model_metadata(self, name: str, version: str) -> Json:
-        number, found = self._find_version(name, parse_version(version))
+        number, found = self.find_version(name, parse_version(version))
         config = found.config
         batch = [-1] if config["max_batch_size"] else []
         inputs, outputs = (
@@ -61,7 +61,7 @@ class Descriptions:
         }
 
     def model_config(self, name: str, version: str) -> Json:
-        return self._find_version(name, parse_version(version))[1].config
+        return self.find_version(name, parse_version(version))[1].config
 
     def repository_index(self, only_ready: bool, identity: Identity = ANYONE) -> list[Json]:
         catalog = self.registry.catalog
@@ -82,7 +82,7 @@ class Descriptions:
         if not name:
             chosen = [key for key in self.served_versions() if identity.sees(key[0])]
         elif version:
-            chosen = [(name, self._find_version(name, parse_version(version))[0])]
+            chosen = [(name, self.find_version(name, parse_version(version))[0])]
         else:
             chosen = [(name, number) for number in loaded_versions(self.registry.catalog.serving(name))]
         counts = statistics.by_version(await self.registry.counts())
@@ -93,9 +93,9 @@ class Descriptions:
         return [(name, number) for name, model in models.items() for number in loaded_versions(model)]
 
     def config_for(self, request: Request) -> Json:
-        return self._find_version(request.model, request.version)[1].config
+        return self.find_version(request.model, request.version)[1].config
 
-    def _find_version(self, name: str, number: int | None) -> tuple[int, VersionRecord]:
+    def find_version(self, name: str, number: int | None) -> tuple[int, VersionRecord]:
         model = self.registry.catalog.serving(name)
         loaded = loaded_versions(model)
         if number is None:

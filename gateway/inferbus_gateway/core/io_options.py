@@ -12,7 +12,8 @@ from inferbus.protocol.tensors import Tensor, join_strings
 from inferbus.registry.records import ModelRecord
 from inferbus.system.errors import invalid, quoted
 from inferbus.transfer.offload import Offload
-from inferbus_gateway.core.context import QUICK_BYTES, as_infer_error
+from inferbus_gateway.access.identity import as_infer_error
+from inferbus_gateway.core.context import QUICK_BYTES
 from inferbus_gateway.core.descriptions import loaded_versions
 from inferbus_gateway.core.regions import QUICK_REGION_BYTES, REGION, MemorySlice, RegionSlice, read_part
 
@@ -78,11 +79,14 @@ class OutputProcessor:
         model: ModelRecord,
         io_options: IoOptions,
         targets: Mapping[str, MemorySlice],
+        offload: Offload,
+        client: str,
         on_done: Callable[[Reply], None],
     ) -> None:
         self._model = model
         self._classes = io_options.classes
         self._targets = targets
+        self._offload, self._client = offload, client
         self._on_done = on_done
 
     def is_quick(self, reply: Reply) -> bool:
@@ -100,11 +104,13 @@ class OutputProcessor:
             reply = _failed(reply, error)
         self._on_done(reply)
 
-    async def slowly(self, offload: Offload, client: str, reply: Reply) -> None:
+    async def slowly(self, reply: Reply) -> None:
         try:
             for index, tensor, count, labels, batched in self._to_classify(reply):
                 work = work_of(tensor, count, batched)
-                reply.outputs[index] = await offload.run(client, work, classify, tensor, count, labels, batched)
+                reply.outputs[index] = await self._offload.run(
+                    self._client, work, classify, tensor, count, labels, batched
+                )
             for place, tensor in self._take_targets(reply):
                 await place.write_in_steps(tensor)
         except Exception as error:

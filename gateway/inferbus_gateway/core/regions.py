@@ -3,7 +3,6 @@
 import asyncio
 import os
 import stat
-from collections import defaultdict
 from collections.abc import Mapping
 from io import FileIO
 from typing import Any, NamedTuple
@@ -164,20 +163,6 @@ class Regions:
         if name not in self._regions:
             raise InferError(Code.NOT_FOUND, f"no region {quoted(name)} is registered with this gateway; register it")
         return self._regions[name]
-
-
-class TenantRegions:
-    def __init__(self) -> None:
-        self._by_tenant = defaultdict[str, Regions](Regions)
-
-    def of(self, tenant: str) -> Regions:
-        return self._by_tenant[tenant]
-
-    async def register(self, tenant: str, asked: Registration) -> None:
-        await self.of(tenant).register(asked, self.of(tenant).open(asked))
-
-    async def unregister(self, tenant: str, name: str, kind: str) -> None:
-        self.of(tenant).unregister(name, kind)
 
 
 def read_part(tensor: str, parameters: Mapping[str, Any]) -> RegionSlice:

@@ -1,8 +1,10 @@
-"""A client's request to register shared memory."""
+"""What a client has open at a gateway: shared memory and sequences. The coordinator imports it, so it has no NumPy."""
 
 from msgspec import Struct
 
 SYSTEM, CUDA = "system", "cuda"
+
+SequenceKey = tuple[str, int | str | float | bool]  # a model, and whatever a client gave as the id
 
 
 class Registration(Struct, frozen=True):

@@ -1,8 +1,14 @@
-"""Takes requests to the bus, and says whether it is ready to."""
+"""Takes requests to the bus, and says whether it is ready to.
+
+A request goes from `infer` through the tracer if tracing is on, through its tenant's limits if it has a key, then to
+`_start`, which reads its shared memory, and to `_enqueue`, which admits it and hands it to the `Caller`. Each of these
+steps may wrap the callback that the replies come back through. A plain request is wrapped by none.
+"""
 
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import cast
 
 from inferbus.bus.base import Bus
 from inferbus.caller import Caller, OnEnd
@@ -24,39 +30,13 @@ from inferbus_gateway.core.large_bodies import LargeBodyReader
 from inferbus_gateway.core.live_settings import LiveSettings
 from inferbus_gateway.core.ordered_replies import OrderedReplies
 from inferbus_gateway.core.regions import MemorySlice
-
-_FIRST_SWEEP = 1024
+from inferbus_gateway.core.registrations import SequenceKey
+from inferbus_gateway.core.shared_state import ProcessStatus, SharedState
 
 DEMAND_S = 60  # longer than an autoscaler takes to look
 
 
-class OpenSequences:
-    """The sequences that have passed through this gateway and not ended, which a shutdown lets finish."""
-
-    def __init__(self, clock: Callable[[], float]) -> None:
-        self._clock = clock
-        self._idle_at: dict[Hashable, float] = {}  # when its worker will close each
-        self._sweep_at = _FIRST_SWEEP
-
-    def __contains__(self, key: Hashable) -> bool:
-        return self._idle_at.get(key, 0) > self._clock()
-
-    def __bool__(self) -> bool:
-        self._sweep()
-        return bool(self._idle_at)
-
-    def keep(self, key: Hashable, for_s: float) -> None:
-        self._idle_at[key] = self._clock() + for_s
-        if len(self._idle_at) >= self._sweep_at:
-            self._sweep()
-
-    def _sweep(self) -> None:
-        now = self._clock()
-        self._idle_at = {key: idle_at for key, idle_at in self._idle_at.items() if idle_at > now}
-        self._sweep_at = max(_FIRST_SWEEP, 2 * len(self._idle_at))
-
-
-class Service(Descriptions):
+class Service:
     def __init__(
         self,
         bus: Bus,
@@ -67,15 +47,18 @@ class Service(Descriptions):
         min_workers: int,
         strict_readiness: bool,
         tenancy: Tenancy,
+        shared: SharedState,
     ) -> None:
-        super().__init__(registry)
+        self.registry = registry
+        self.descriptions = Descriptions(registry)
+        self._shared = shared
         self.tenancy = tenancy
         self._pool = context.pool
         self._limits = context.limits
         self._offload = context.offload
         self._admission = admission
-        self.auditor = Auditor(registry)
-        self.actions = Actions(registry, self.auditor, settings)
+        self.auditor = Auditor(registry, shared.publish_change)
+        self.actions = Actions(registry, self.auditor, settings, shared)
         self._tracer, self._trace_settings = settings.tracer, settings.tracer.settings
         self.bus = bus
         self._caller = Caller(bus)
@@ -84,12 +67,17 @@ class Service(Descriptions):
         self._draining = False
         self._jobs = context.jobs
         self._asked_in_vain_until = 0.0
-        self._sequences = OpenSequences(time.monotonic)
 
     @property
     def started(self) -> bool:
+        return self._shared.all_started and self.status().started
+
+    def status(self) -> ProcessStatus:
         has_workers = self.registry.catalog.started_workers >= self._min_workers
-        return self.bus.connected and has_workers and self.tenancy.keyring.is_known
+        started = self.bus.connected and has_workers and self.tenancy.keyring.is_known
+        return ProcessStatus(
+            started, self._draining, next(self.why_not_ready(), ""), self._draining and self._has_work()
+        )
 
     @property
     def wants_a_worker(self) -> bool:
@@ -112,6 +100,8 @@ class Service(Descriptions):
             yield "a model that was asked for is not ready, and --strict-readiness is on"
         if self._draining:
             yield "the gateway is shutting down"
+        if not self._shared.all_started:
+            yield "the gateway's other processes are starting"
 
     async def job_rows_waiting(self) -> dict[str, int]:
         if self._jobs is None:
@@ -122,7 +112,7 @@ class Service(Descriptions):
 
     def is_model_ready(self, name: str, version: str) -> bool:
         try:
-            _, found = self._find_version(name, parse_version(version))
+            _, found = self.descriptions.find_version(name, parse_version(version))
         except InferError:
             return False
         return found.state is State.READY and self.bus.connected and not self._draining
@@ -167,7 +157,6 @@ class Service(Descriptions):
         model = model or self._serving(request.model)
         if request.parameters and sequence_of(request) is not None:
             on_done = self._following_sequence(request, on_done)
-        client, replies = client_of(peer), None
         if io_options.sources:
             for tensor, place in self._sources(request, io_options, peer):
                 tensor.data = place.read(self._pool, peer.identity.tenant)
@@ -175,20 +164,17 @@ class Service(Descriptions):
             targets = {
                 name: self.actions.regions_for(peer).locate(name, part) for name, part in io_options.targets.items()
             }
-            processor = OutputProcessor(model, io_options, targets, on_done)
-            slowly = partial(processor.slowly, self._offload, client)
-            replies = OrderedReplies(processor.is_quick, processor.quickly, slowly)
-            on_done = replies.receive
-        leave = self._admission.enter(request.model, self._limits.checked_size(request), client)
+            processor = OutputProcessor(model, io_options, targets, self._offload, client_of(peer), on_done)
+            return OrderedReplies(processor, partial(self._enqueue, request, peer, on_end))
+        return self._enqueue(request, peer, on_end, on_done)
+
+    def _enqueue(self, request: Request, peer: Peer, on_end: OnEnd | None, on_done: OnReply) -> Handle:
+        leave = self._admission.enter(request.model, self._limits.checked_size(request), client_of(peer))
         try:
-            call = self._caller.call(request, on_done, partial(_call_both, leave, on_end) if on_end else leave)
+            return self._caller.call(request, on_done, partial(_call_both, leave, on_end) if on_end else leave)
         except BaseException:
             leave(True)
             raise
-        if replies is None:
-            return call
-        replies.call = call
-        return replies
 
     async def read_regions(self, reader: LargeBodyReader, request: Request, io_options: IoOptions, peer: Peer) -> None:
         """Ahead of `infer`, for a request that `reads_much`."""
@@ -199,27 +185,42 @@ class Service(Descriptions):
 
     async def drain(self, timeout_s: float) -> None:
         """Refuse new work, and see that what has been accepted gets an answer or an error."""
-        self._draining = True
+        give_up_at, self._draining = time.monotonic() + timeout_s, True
+        self._shared.report(self.status())
+        await self._finish_work(timeout_s)
+        # A sequence that is open at another process may go on here, so all stay until all have drained.
+        await self._shared.wait_for_others_to_drain(give_up_at - time.monotonic())
+        await self._finish_work(max(give_up_at - time.monotonic(), 0))
+
+    async def _finish_work(self, timeout_s: float) -> None:
         await tasks.poll_until(lambda: not self.tenancy.limiter.waiters, timeout_s)
         await tasks.poll_until(lambda: not self._has_work(), timeout_s)
         for call in self._caller.unanswered():
             call.abort(InferError(Code.UNAVAILABLE, "this server shut down before the answer came; retry on another"))
 
     def _has_work(self) -> bool:
-        return bool(self._caller.unanswered() or self._sequences)
+        return bool(self._caller.unanswered() or self._shared.sequences)
 
     def _continues_sequence(self, request: Request) -> bool:
         starts = (request.parameters or {}).get("sequence_start")
-        return not starts and (request.model, sequence_of(request)) in self._sequences
+        return not starts and sequence_of(request) is not None and self._shared.may_be_open(_sequence_key(request))
+
+    def _keep_sequence(self, key: SequenceKey, for_s: float) -> None:
+        if not for_s:
+            self._shared.end_sequence(key)
+            return
+        self._shared.sequences.keep(key, for_s)
+        if self._draining:
+            self._shared.report(self.status())
 
     def _following_sequence(self, request: Request, on_done: Callable[[Reply], None]) -> Callable[[Reply], None]:
-        batching = self.config_for(request).get("sequence_batching", {})  # an ensemble has none
+        batching = self.descriptions.config_for(request).get("sequence_batching", {})  # an ensemble has none
         ends = (request.parameters or {}).get("sequence_end")
         idle_s = 0 if ends else batching.get("max_sequence_idle_microseconds", 10**6) / 1e6
-        self._sequences.keep(key := (request.model, sequence_of(request)), idle_s)
+        self._keep_sequence(key := _sequence_key(request), idle_s)
 
         def note_and_pass_on(reply: Reply) -> None:
-            self._sequences.keep(key, 0 if reply.error else idle_s)
+            self._keep_sequence(key, 0 if reply.error else idle_s)
             on_done(reply)
 
         return note_and_pass_on
@@ -235,3 +236,7 @@ class Service(Descriptions):
 def _call_both(first: OnEnd, second: OnEnd, answered: bool) -> None:
     first(answered)
     second(answered)
+
+
+def _sequence_key(request: Request) -> SequenceKey:
+    return cast(SequenceKey, (request.model, sequence_of(request)))

@@ -30,10 +30,10 @@ class Control:
         self._actions = service.actions
 
     def index(self, asked: Message, peer: Peer) -> Json:
-        return {"models": self._service.repository_index(asked.ready, peer.identity)}
+        return {"models": self._service.descriptions.repository_index(asked.ready, peer.identity)}
 
     async def statistics(self, asked: Message, peer: Peer) -> Json:
-        return await self._service.model_statistics(asked.name, asked.version, peer.identity)
+        return await self._service.descriptions.model_statistics(asked.name, asked.version, peer.identity)
 
     async def unload(self, asked: Message, peer: Peer) -> None:
         with_dependents = bool(plain_parameters(asked.parameters).get("unload_dependents"))

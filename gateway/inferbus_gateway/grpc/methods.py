@@ -147,10 +147,16 @@ def _descriptions(service: Service) -> dict[str, tuple[Permission, _Describe]]:
     return {
         "ServerLive": (may.PROBE, lambda *_: {"live": True}),
         "ServerReady": (may.PROBE, lambda *_: {"ready": service.is_ready()}),
-        "ServerMetadata": (may.METADATA, lambda *_: service.server_metadata()),
+        "ServerMetadata": (may.METADATA, lambda *_: service.descriptions.server_metadata()),
         "ModelReady": (may.MODEL_READY, lambda asked, _: {"ready": service.is_model_ready(asked.name, asked.version)}),
-        "ModelMetadata": (may.METADATA, lambda asked, _: service.model_metadata(asked.name, asked.version)),
-        "ModelConfig": (may.CONFIG, lambda asked, _: {"config": service.model_config(asked.name, asked.version)}),
+        "ModelMetadata": (
+            may.METADATA,
+            lambda asked, _: service.descriptions.model_metadata(asked.name, asked.version),
+        ),
+        "ModelConfig": (
+            may.CONFIG,
+            lambda asked, _: {"config": service.descriptions.model_config(asked.name, asked.version)},
+        ),
         "ModelStatistics": (may.STATISTICS, control.statistics),
         "RepositoryIndex": (may.INDEX, control.index),
         "RepositoryModelUnload": (may.UNLOAD, control.unload),

@@ -4,16 +4,16 @@ import math
 import re
 from collections.abc import Callable, Coroutine
 from functools import lru_cache
-from typing import Any
+from typing import Any, ClassVar
 from urllib.parse import quote_from_bytes
 
 from inferbus.protocol.messages import MAX_TIMEOUT_S
 from inferbus.protocol.segments import view_of
 from inferbus.protocol.tensors import Buffer
 from inferbus.system.errors import Code, InferError, OverLimitError, invalid, quoted
-from inferbus_gateway.access.identity import NOBODY, require_trust
+from inferbus_gateway.access.identity import NOBODY, as_infer_error, require_trust
 from inferbus_gateway.core.compression import inflate_if_small
-from inferbus_gateway.core.context import MAX_UNSENT_BYTES, QUICK_BYTES, Context, as_infer_error
+from inferbus_gateway.core.context import MAX_UNSENT_BYTES, QUICK_BYTES, Context
 from inferbus_gateway.core.large_bodies import Body, spawn_for
 from inferbus_gateway.grpc.frames import Headers, encode_headers, encode_quickly
 from inferbus_gateway.grpc.messages import PREFIX_BYTES, MessageReader, is_one_small_message
@@ -32,17 +32,15 @@ _UNESCAPED = "".join(chr(code) for code in range(0x20, 0x7F) if chr(code) != "%"
 
 
 class BaseCall:
-    __slots__ = ("_context", "_stream", "headers", "identity")
+    protocol: ClassVar[str] = "GRPC"
+    __slots__ = ("_context", "_stream", "headers", "host", "identity")
 
     def __init__(self, context: Context, stream: Stream, headers: Headers) -> None:
         self._context = context
         self._stream = stream
+        self.host = stream.connection.peer_host
         self.headers = headers
         self.identity = NOBODY
-
-    @property
-    def host(self) -> str:
-        return self._stream.connection.peer_host
 
     @property
     def timeout_s(self) -> float:

@@ -11,9 +11,9 @@ from inferbus.protocol.protos import Message, service_pb2
 from inferbus.protocol.tensors import Buffer
 from inferbus.system.errors import Code, InferError, invalid
 from inferbus.system.tasks import spawn
-from inferbus_gateway.access.identity import ANYONE, INFER, Identity
+from inferbus_gateway.access.identity import ANYONE, INFER, Identity, as_infer_error
 from inferbus_gateway.access.tenancy import Handle
-from inferbus_gateway.core.context import HOLD_AT_BYTES, MAX_UNSENT_BYTES, Context, as_infer_error, forward_headers
+from inferbus_gateway.core.context import HOLD_AT_BYTES, MAX_UNSENT_BYTES, Context, forward_headers
 from inferbus_gateway.core.descriptions import is_decoupled
 from inferbus_gateway.core.io_options import IoOptions
 from inferbus_gateway.core.large_bodies import Body
@@ -146,7 +146,7 @@ class InferStream(BaseCall):
         self._receive(pending, Reply.failure(as_infer_error(self.identity.shown(error))))
 
     def _submit(self, pending: _StreamRequest, request: Request, io_options: IoOptions) -> None:
-        request.streamed = is_decoupled(self._service.config_for(request))
+        request.streamed = is_decoupled(self._service.descriptions.config_for(request))
         pending.ordered = not request.streamed
         pending.wants_empty_final = bool((request.parameters or {}).get("triton_enable_empty_final_response"))
         if self._context.grpc_forwards:

@@ -59,7 +59,7 @@ class Control:
         self._actions = service.actions
 
     def index(self, exchange: Exchange) -> list[Json]:
-        return self._service.repository_index(read_body(exchange, IndexRequest).ready, exchange.identity)
+        return self._service.descriptions.repository_index(read_body(exchange, IndexRequest).ready, exchange.identity)
 
     def load(self, exchange: Exchange, model: str) -> Awaitable[None]:
         parsing = exchange.parsed_body(_read_overrides)
@@ -74,7 +74,7 @@ class Control:
         return self._actions.unload(model, with_dependents, exchange)
 
     def statistics(self, exchange: Exchange, model: str, version: str) -> Awaitable[Json]:
-        return self._service.model_statistics(model, version, exchange.identity)
+        return self._service.descriptions.model_statistics(model, version, exchange.identity)
 
     def log_settings(self, exchange: Exchange) -> Awaitable[Json]:
         return self._actions.log_settings(read_body(exchange, dict[str, Any]), exchange)

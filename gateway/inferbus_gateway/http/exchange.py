@@ -1,17 +1,17 @@
 """One HTTP request as a route sees it, and the statuses of its errors."""
 
 import math
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from http import HTTPStatus
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
 
 from inferbus.protocol.segments import Shared, view_of
 from inferbus.protocol.tensors import Buffer
 from inferbus.system.errors import Code, OverLimitError
 from inferbus.system.tasks import spawn
-from inferbus_gateway.access.identity import NOBODY, require_trust
+from inferbus_gateway.access.identity import NOBODY, as_infer_error, require_trust
 from inferbus_gateway.core.compression import inflate_if_small
-from inferbus_gateway.core.context import QUICK_BYTES, as_infer_error
+from inferbus_gateway.core.context import QUICK_BYTES
 from inferbus_gateway.core.large_bodies import Body, LargeBodyReader, spawn_for
 from inferbus_gateway.http.framing import Head
 from inferbus_gateway.http.json_tensors import encode_json
@@ -46,10 +46,12 @@ STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".enc
 class Exchange:
     """One request, and the means to answer it once."""
 
-    __slots__ = ("_connection", "body", "head", "identity", "on_abandon", "on_pressure")
+    protocol: ClassVar[str] = "HTTP"
+    __slots__ = ("_connection", "body", "head", "host", "identity", "on_abandon", "on_pressure")
 
     def __init__(self, connection: "HttpConnection", head: Head, body: Buffer | Shared) -> None:
         self._connection = connection
+        self.host = connection.peer_host
         self.head = head
         self.body = body
         self.identity = NOBODY
@@ -57,8 +59,8 @@ class Exchange:
         self.on_pressure: Callable[[bool], None] | None = None  # told when the client falls behind, and catches up
 
     @property
-    def host(self) -> str:
-        return self._connection.peer_host
+    def headers(self) -> Mapping[bytes, bytes]:
+        return self.head.headers
 
     def respond(self, status: int, headers: bytes = b"", body: Sequence[Buffer] = ()) -> None:
         self.on_abandon = None

@@ -12,7 +12,8 @@ from inferbus.protocol.messages import Reply, Request, checked_parameters
 from inferbus.protocol.tensors import Buffer, Tensor
 from inferbus.system.errors import invalid, quoted
 from inferbus.transfer.offload import Offload
-from inferbus_gateway.core.context import QUICK_OUTPUT_BYTES, as_infer_error, client_of
+from inferbus_gateway.access.identity import as_infer_error
+from inferbus_gateway.core.context import QUICK_OUTPUT_BYTES, client_of
 from inferbus_gateway.core.io_options import IoOptions
 from inferbus_gateway.core.large_bodies import Decoded
 from inferbus_gateway.http.exchange import JSON_TYPE, Exchange

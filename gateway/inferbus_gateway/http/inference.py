@@ -30,22 +30,23 @@ class Inference:
     def __init__(self, service: Service, context: Context) -> None:
         self._service = service
         self._context = context
+        self._config_for = service.descriptions.config_for
 
     def infer(self, exchange: Exchange, model: str, version: str) -> None:
         if exchange.identity.was_over_limit:
             self._service.tenancy.screen(exchange.identity, model)
-        service, context, headers = self._service, self._context, exchange.head.headers
+        context, headers = self._context, exchange.head.headers
         request = Request(model, [], parse_version(version) if version else None, timeout_s=context.limits.timeout_s)
         body: Body | None = exchange.body
         json_length = headers.get(JSON_LENGTH)
         if b"content-encoding" in headers and exchange.encoding is not None:
             body = exchange.small_body()
         elif len(exchange.body) > QUICK_BYTES:
-            body = body if is_quick(exchange.body, json_length, partial(service.config_for, request)) else None
+            body = body if is_quick(exchange.body, json_length, partial(self._config_for, request)) else None
         if body is None:
             exchange.go_on(self._read_slowly(exchange, request, exchange.body))
             return
-        io_options = decode_request(request, body, json_length, service.config_for, context.limits.nesting)
+        io_options = decode_request(request, body, json_length, self._config_for, context.limits.nesting)
         if io_options.sources and io_options.reads_much():
             request.inputs = []
             exchange.go_on(self._read_slowly(exchange, request, exchange.body))
@@ -56,7 +57,7 @@ class Inference:
         if exchange.identity.was_over_limit:
             self._service.tenancy.screen(exchange.identity, model)
         request = Request(model, [], parse_version(version), timeout_s=self._context.limits.timeout_s)
-        config = self._service.config_for(request)
+        config = self._config_for(request)
         request.streamed = is_decoupled(config)
         if (body := exchange.small_body()) is None:
             exchange.go_on(self._read_prompt_slowly(writer_class, exchange, request, config, exchange.body))
@@ -67,7 +68,7 @@ class Inference:
 
     async def _read_slowly(self, exchange: Exchange, request: Request, body: Body) -> None:
         json_length, nesting = exchange.head.headers.get(JSON_LENGTH), self._context.limits.nesting
-        config = self._service.config_for(request) if json_length and not json_length.strip(b"0") else None
+        config = self._config_for(request) if json_length and not json_length.strip(b"0") else None
         with exchange.large_body_reader() as reader:
             body = await reader.unpack(body, exchange.encoding)
             if is_quick(body, json_length, lambda: config):
@@ -99,8 +100,7 @@ class Inference:
         if self._context.http_forwards:
             forward_headers(self._context.http_forwards, exchange.head.headers, request, exchange)
         writer = writer_class(exchange, request, self._context.offload)
-        replies = OrderedReplies(writer.is_quick, writer.quickly, writer.slowly)
-        replies.call = self._service.infer(request, io_options, exchange, replies.receive)
+        replies = OrderedReplies(writer, partial(self._service.infer, request, io_options, exchange))
         exchange.on_abandon, exchange.on_pressure = replies.cancel, replies.hold
 
     def _answer(self, exchange: Exchange, model: str, request_id: str, io_options: IoOptions, reply: Reply) -> None:

@@ -54,7 +54,7 @@ class Metrics:
     def _writer(self) -> "Writer":
         from inferbus_gateway.metrics.writer import Writer  # Prometheus's library waits for the first scrape
 
-        return Writer(self._service, self._options)
+        return Writer(self._service.descriptions, self._options)
 
     async def _read_registry(self) -> None:
         registry, fleet = self._service.registry, self._fleet

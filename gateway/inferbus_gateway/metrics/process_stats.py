@@ -1,4 +1,4 @@
-"""What the metrics need of one gateway process, beside the fleet's counters."""
+"""What the metrics need of one gateway process, beside the fleet's counters. The coordinator adds these up."""
 
 from collections import Counter
 from collections.abc import Sequence

@@ -19,15 +19,15 @@ from inferbus_gateway.metrics.triton_families import host_families, model_famili
 
 
 class Writer:
-    def __init__(self, server: Descriptions, options: MetricsOptions) -> None:
-        self._server = server
+    def __init__(self, descriptions: Descriptions, options: MetricsOptions) -> None:
+        self._descriptions = descriptions
         self._options = options
         self._summaries = Summaries(options.quantiles, time.monotonic)
 
     def write(self, stats: ProcessStats, fleet: FleetReading | None) -> bytes:
         """`fleet` is none where another gateway exports it."""
         families = [*(host_families() if self._options.host else ()), *usage_families(stats)]
-        refuses = float(bool(self._server.registry.refusal))
+        refuses = float(bool(self._descriptions.registry.refusal))
         families.append(
             family_of("inferbus_redis_refuses_writes", "Whether Redis refuses writes", "gauge", [({}, refuses)])
         )
@@ -37,10 +37,10 @@ class Writer:
         return _exposition(families)
 
     def _version_families(self, fleet: FleetReading) -> Iterator[Metric]:
-        catalog, counts = self._server.registry.catalog, statistics.by_version(fleet.counts)
+        catalog, counts = self._descriptions.registry.catalog, statistics.by_version(fleet.counts)
         series = [
             Series(name, number, catalog.models[name].versions[number], counts[name, number])
-            for name, number in self._server.served_versions()
+            for name, number in self._descriptions.served_versions()
         ]
         yield from model_families(series, self._options.counter_latencies)
         if self._options.quantiles:

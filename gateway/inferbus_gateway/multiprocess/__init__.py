@@ -1,1 +1,1 @@
-"""Several gateway processes that act as one server. A hub owns the ports, and keeps its members in step."""
+"""`--gateways`: several processes that act as one server. A coordinator owns the ports, and keeps them in step."""

@@ -1,6 +1,6 @@
-"""Owns a group's ports, and deals their connections to its members in turn.
+"""Owns a group's ports, and hands their connections to its processes in turn.
 
-With SO_REUSEPORT the kernel would deal by hash. A few gRPC connections would then fall unevenly, those of a dead member
+With SO_REUSEPORT the kernel would go by hash. A few gRPC connections would then fall unevenly, those of a dead process
 would wait for it, and any other server of the same user could join the port.
 """
 
@@ -18,7 +18,7 @@ from inferbus_gateway.ports import Address, listen
 
 log = logging.getLogger(__name__)
 
-NO_TAKER_PAUSE_S = 0.01
+NO_TARGET_PAUSE_S = 0.01
 FAILED_PAUSE_S = 1
 
 Targets = Callable[[], Sequence[Channel]]
@@ -26,7 +26,7 @@ Targets = Callable[[], Sequence[Channel]]
 
 @asynccontextmanager
 async def accepting(wanted: Mapping[str, Address], targets: Targets) -> AsyncIterator[dict[str, Address]]:
-    """Gives the addresses as they are, by protocol. While there is no taker, connections wait in the kernel."""
+    """Gives the addresses as they are, by protocol. While there is no target, connections wait in the kernel."""
     with ExitStack() as stack:
         addresses, listeners = {}, []
         for protocol, address in wanted.items():
@@ -42,13 +42,13 @@ async def accepting(wanted: Mapping[str, Address], targets: Targets) -> AsyncIte
 
 async def _hand_out(protocol: str, listener: socket.socket, targets: Targets) -> None:
     listener.setblocking(False)
-    # One member answers all scrapes, since summaries and the CPU's use are reckoned from the last one.
+    # One process answers all scrapes, since summaries and the CPU's use are reckoned from the last one.
     for turn in itertools.count(step=0 if protocol == "metrics" else 1):
         try:
             connection, _ = await asyncio.get_running_loop().sock_accept(listener)
             with connection:
                 while not (channels := targets()):
-                    await asyncio.sleep(NO_TAKER_PAUSE_S)
+                    await asyncio.sleep(NO_TARGET_PAUSE_S)
                 channels[turn % len(channels)].tell(Connection(protocol), connection.fileno())
         except ConnectionError:  # the client has left already
             pass

@@ -1,4 +1,4 @@
-"""Messages, and the descriptors that go with them, between a hub and one member."""
+"""Messages, and the descriptors that go with them, between a coordinator and one process."""
 
 import array
 import asyncio

@@ -1,4 +1,4 @@
-"""The one process of a group that hears all its members. No request passes through it."""
+"""Keeps the gateway processes of a group in step. No request passes through it."""
 
 import asyncio
 import contextlib
@@ -20,9 +20,9 @@ from inferbus_gateway.multiprocess.channel import KIND, Channel, ClosedError
 
 log = logging.getLogger(__name__)
 
-LATE_S = 1  # of silence, before a member is passed over for new connections
-HUNG_S = 30  # and before it is killed, since changes wait for every member
-REPORT_PATIENCE_S = 2  # then a member's last figures stand
+LATE_S = 1  # of silence, before a process is passed over for new connections
+HUNG_S = 30  # and before it is killed, since changes wait for every process
+REPORT_PATIENCE_S = 2  # then a process's last stats stand
 MAX_RETIRED_COUNTS = 2**18
 
 
@@ -46,7 +46,7 @@ class GatewayCoordinator:
         self._all_started = False
         self._regions: dict[tuple[str, str], tuple[says.AddRegion, FileIO | None]] = {}  # by tenant and name
         self._changing_regions = asyncio.Lock()
-        self._retired = ProcessStats()  # of members that have ended, so that no counter falls
+        self._retired = ProcessStats()  # of processes that have ended, so that no counter falls
 
     def new_channel(self) -> socket.socket:
         """Gives the end for a process that is about to start."""
@@ -83,7 +83,7 @@ class GatewayCoordinator:
                         os.kill(process.pid, signal.SIGKILL)
 
     async def close(self) -> None:
-        """Once the members have ended."""
+        """Once the processes have ended."""
         await tasks.poll_until(lambda: all(each.channel.closed.is_set() for each in self._processs), LATE_S)
         if self._trace_files:
             await self._trace_files.close()
@@ -148,7 +148,7 @@ class GatewayCoordinator:
         process.joined = False
 
     async def _add_region(self, message: says.AddRegion, file: FileIO | None) -> None:
-        """All members have it, or none."""
+        """All processes have it, or none."""
         async with self._changing_regions:
             failures = await self._ask_all(message, file)
             if failure := next(filter(None, failures.values()), None):
@@ -182,7 +182,7 @@ class GatewayCoordinator:
 
 
 async def _failure_of(process: _Process, message: says.AnyMessage, file: FileIO | None = None) -> InferError | None:
-    """A member's death is none: its replacement is brought up to date when it joins."""
+    """A process's death is none: its replacement is brought up to date when it joins."""
     try:
         await process.channel.ask(message, file.fileno() if file else None)
     except InferError as error:

@@ -1,16 +1,14 @@
-"""What a hub and its members say to each other. Both run the same release, so there is no format to keep."""
+"""What a coordinator and its gateway processes say to each other. They run one release, so no format is kept."""
 
 from msgspec import Struct
 
 from inferbus.protocol.traces import Visit
 from inferbus.system.errors import Code
 from inferbus.tracing.settings import Setting
-from inferbus_gateway.core.registrations import Registration
+from inferbus_gateway.core.registrations import Registration, SequenceKey
 from inferbus_gateway.metrics.process_stats import ProcessStats
 
 STATUS_EVERY_S = 0.25
-
-SequenceKey = tuple[str, int | str | float | bool]  # a model, and whatever a client gave as the id
 
 
 class Message(Struct, tag=True, array_like=True):
@@ -22,17 +20,17 @@ class Answer(Message):
     failure: tuple[Code, str] | None = None
 
 
-# From a member to the hub.
+# From a process to the coordinator.
 
 
 class Join(Message):
-    """The member is given every region, and from then on connections."""
+    """The process is given every region, and from then on connections."""
 
     pid: int
 
 
 class Status(Message):
-    """Also shows that the member's event loop runs."""
+    """Also shows that the process's event loop runs."""
 
     started: bool = False
     draining: bool = False
@@ -41,7 +39,7 @@ class Status(Message):
 
 
 class Drained(Message):
-    """Answered once the members that are stopping have all drained."""
+    """Answered once the processes that are stopping have all drained."""
 
 
 class Traced(Message):
@@ -49,7 +47,7 @@ class Traced(Message):
     setting: Setting
 
 
-# From the hub to a member.
+# From the coordinator to a process.
 
 
 class Connection(Message):
@@ -62,7 +60,7 @@ class AllStarted(Message):
     pass
 
 
-# From any member, through the hub, to all.
+# From any process, through the coordinator, to all.
 
 
 class AddRegion(Message):
@@ -87,7 +85,7 @@ class SequenceEnded(Message):
 
 
 class Report(Message):
-    """Answered with figures."""
+    """Answered with stats."""
 
 
 AnyMessage = (Answer | Join | Status | Drained | Traced | Connection | AllStarted) | (

@@ -1,4 +1,4 @@
-"""Named numbers in a memfd, which the members of a group add to at once."""
+"""Named numbers in a memfd, which the processes of a group add to at once."""
 
 import fcntl
 import hashlib

@@ -18,9 +18,10 @@ SHARED = {"kty": "oct", "k": "c2VjcmV0" * 8, "kid": "HS256"}
 class Verifier:
     def __init__(self, path, role_claim="role"):
         self.path, self.now = path, time.time()
-        self.keyring = Keyring(lambda: self.now)
-        self.tokens = Tokens(Provider(str(path), ISSUER, "bus", "tenant", role_claim, "models"), self.keyring.forget)
-        self.keyring.verify_token = self.tokens.verify
+        self.tokens = Tokens(
+            Provider(str(path), ISSUER, "bus", "tenant", role_claim, "models"), lambda: self.keyring.forget()
+        )
+        self.keyring = Keyring(lambda: self.now, self.tokens.verify)
         self.keyring.close()
 
     def publish(self, *keys):

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from inferbus.system.errors import InferError
-from inferbus_cli.launch.gateway_group import _of_one_member
+from inferbus_cli.launch.gateway_group import _of_one_process
 from inferbus_cli.settings.server import GatewaySettings
 from inferbus_gateway.core.admission import REQUEST_BYTES, Admission, Budget
 
@@ -124,7 +124,7 @@ def test_a_request_that_is_copied_into_a_message_counts_each_copy():
 
 @pytest.mark.parametrize("setting", ["tensor_memory_bytes", "max_total_queued_bytes"])
 def test_the_processes_of_a_gateway_divide_its_budget(setting):
-    assert _of_one_member(GatewaySettings(gateways=4, **{setting: 4000}), {}).max_total_queued_bytes == 1000
+    assert _of_one_process(GatewaySettings(gateways=4, **{setting: 4000}), {}).max_total_queued_bytes == 1000
 
 
 def test_a_queue_that_one_client_has_filled_takes_a_little_more_from_others():

@@ -1,6 +1,7 @@
 import asyncio
 import os
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -50,10 +51,13 @@ async def test_replies_wait_in_order_behind_a_slow_one_and_hold_their_model_mean
         holds.append(held)
         done.clear() if held else done.set()
 
-    replies = OrderedReplies(lambda reply: reply.version != 2, lambda reply: passed.append(reply.version), slowly)
-    replies.call = type("Call", (), {"hold": staticmethod(hold)})
+    sink = SimpleNamespace(
+        is_quick=lambda it: it.version != 2, quickly=lambda it: passed.append(it.version), slowly=slowly
+    )
+    callbacks = []
+    replies = OrderedReplies(sink, lambda on_reply: callbacks.append(on_reply) or SimpleNamespace(hold=hold))
     for version in (1, 2, 3):
-        replies.receive(Reply([], version, final=False))
+        callbacks[0](Reply([], version, final=False))
     replies.hold(False)
     assert (passed, holds) == ([1], [True, True])
     go.set()

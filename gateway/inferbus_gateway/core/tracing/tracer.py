@@ -2,9 +2,8 @@
 
 import logging
 import time
-from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import Protocol, cast
+from typing import Protocol
 
 from inferbus.protocol.messages import Reply, Request
 from inferbus.protocol.traces import MAX_ID_CHARS, Purpose, Trace, Visit
@@ -15,8 +14,6 @@ from inferbus.tracing.settings import Setting, TraceOptions, TraceSettings
 from inferbus_gateway.access.identity import Peer
 from inferbus_gateway.access.tenancy import Handle, OnReply
 from inferbus_gateway.core.tracing.files import TraceFiles
-from inferbus_gateway.grpc.protocol import BaseCall
-from inferbus_gateway.http.exchange import Exchange
 
 log = logging.getLogger(__name__)
 
@@ -26,15 +23,6 @@ _RECEIVING = {"HTTP": "HTTP_RECV", "GRPC": "GRPC_WAITREAD"}
 class Counters(Protocol):
     def add(self, name: str, amount: int) -> int:
         """Give the new total."""
-
-
-class LocalCounters:
-    def __init__(self) -> None:
-        self._totals = Counter[str]()
-
-    def add(self, name: str, amount: int) -> int:
-        self._totals[name] += amount
-        return self._totals[name]
 
 
 class Sampler:
@@ -63,12 +51,10 @@ class Files(Protocol):
 
 
 class Tracer:
-    def __init__(
-        self, registry: Registry, options: TraceOptions, counters: Counters | None = None, files: Files | None = None
-    ) -> None:
-        """The processes of a group have their `tallies` and `files` in common."""
+    def __init__(self, registry: Registry, options: TraceOptions, counters: Counters, files: Files | None) -> None:
+        """The processes of a group have their `counters` and `files` in common."""
         self.settings = TraceSettings(registry, options)
-        self.sampler = Sampler(self.settings, counters or LocalCounters())
+        self.sampler = Sampler(self.settings, counters)
         self._exporter = Exporter(options) if options.exports else None
         self._files = (files or TraceFiles(options.file)) if options.writes_files else None
         self.warn_if_futile()
@@ -79,12 +65,11 @@ class Tracer:
 
     def call(self, request: Request, peer: Peer, on_reply: OnReply, start: Callable[[OnReply], Handle]) -> Handle:
         """Start a request, and trace it if it is one to trace."""
-        setting, is_http = self.settings.of(request.model), isinstance(peer, Exchange)
-        headers = cast(Exchange, peer).head.headers if is_http else cast(BaseCall, peer).headers
-        context, parent_id = self._choose(request.model, setting, headers)
+        setting = self.settings.of(request.model)
+        context, parent_id = self._choose(request.model, setting, peer.headers)
         if context is None:
             return start(on_reply)
-        protocol, now_ns = "HTTP" if is_http else "GRPC", time.time_ns()
+        protocol, now_ns = peer.protocol, time.time_ns()
         times = {f"{_RECEIVING[protocol]}_{edge}": now_ns for edge in ("START", "END")}
         visit = Visit(context, parent_id, request.model[:MAX_ID_CHARS], request.id[:MAX_ID_CHARS], times, protocol)
         request.trace, visit.version = context, -1 if request.version is None else request.version
