@@ -5,7 +5,6 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Literal
 
 from inferbus.bus.base import Bus
 from inferbus.protocol.messages import DEFAULT_TIMEOUT_S
@@ -23,18 +22,18 @@ from inferbus_workers.fleet.idle_policy import IdlePolicy
 from inferbus_workers.fleet.memory_budget import MemoryBudget
 from inferbus_workers.fleet.model import Model
 from inferbus_workers.fleet.placement import why_unfit
-from inferbus_workers.fleet.reporter import Reporter
+from inferbus_workers.fleet.reporter import LoadingStatus, Reporter
 from inferbus_workers.fleet.view import FleetView
 from inferbus_workers.instance.frames import Configure
 from inferbus_workers.loading.building import LoadOptions, VersionBuilder
 from inferbus_workers.loading.control_loop import ControlLoop
+from inferbus_workers.loading.desired_state import ControlMode, DesiredState
 from inferbus_workers.loading.loader import Loader
 from inferbus_workers.loading.reconciler import ModelReconciler
 from inferbus_workers.loading.stale_models import StaleModelGuard
 from inferbus_workers.scheduling.version import ServedVersion
 from inferbus_workers.sources.catalog import SourceOptions, Sources
 from inferbus_workers.sources.snapshots import Snapshots
-from inferbus_workers.telemetry.custom_metrics import CustomMetrics
 from inferbus_workers.telemetry.gpu_monitor import GpuMonitor
 from inferbus_workers.telemetry.tracing.tracer import Tracer
 
@@ -53,7 +52,7 @@ class FleetOptions:
 class WorkerOptions:
     sources: SourceOptions
     cores: int
-    mode: Literal["none", "poll", "explicit"] = "none"
+    mode: ControlMode = "none"
     poll_s: float = 15
     loading: LoadOptions = field(default_factory=LoadOptions)
     completes_configs: bool = True
@@ -72,14 +71,17 @@ class Worker:
     def __init__(self, bus: Bus, registry: Registry, pool: Pool, options: WorkerOptions) -> None:
         self._options = options
         self._models: dict[str, Model] = {}
-        self._sources = Sources(options.sources)
-        metrics = CustomMetrics()
+        self._started = self._stopping = False
         devices = Devices(options.devices, options.cores)
         fleet = options.fleet
-        self._reporter = Reporter(
-            registry, self._models, metrics, devices, fleet.labels, fleet.memory_bytes, options.summarises_latency
+        self._reporter = reporter = Reporter(
+            registry, self._models, self._status, devices, fleet.labels, fleet.memory_bytes, options.summarises_latency
         )
-        self._gpu_monitor = GpuMonitor(devices, metrics, self._reporter.note_state_change)
+        metrics, announce = reporter.metrics, reporter.note_state_change
+        self._snapshots = Snapshots(options.sources.cache)
+        self._sources = Sources(options.sources, reporter.id, registry, self._snapshots.copy_of, announce)
+        self._desired = desired = DesiredState(options.mode, self._sources, registry)
+        self._gpu_monitor = GpuMonitor(devices, metrics, announce)
         self._tracer = Tracer(TraceSettings(registry, options.tracing))
         self._services = Services(bus, registry, metrics, self._takes_calls, self._tracer, options.call_timeout_s)
         context = WorkerContext(
@@ -91,7 +93,7 @@ class Worker:
             options.hang_timeout_s,
             None if options.resource_limits is None else RateLimiter(options.resource_limits),
             options.cache,
-            self._reporter.note_state_change,
+            announce,
             devices,
             tracer=self._tracer,
             load_timeout_s=options.load_timeout_s,
@@ -100,28 +102,28 @@ class Worker:
         memory_budget = MemoryBudget(self._all_versions, fleet.memory_bytes)
         devices.make_room = memory_budget.free_gpu
         idle_policy = IdlePolicy(self._models, bus, view, fleet.idle_unload_s)
-        self._builder = VersionBuilder(
-            context, options.loading, memory_budget, self._reporter.tally, idle_policy.role_of, registry
+        builder = VersionBuilder(
+            context, options.loading, memory_budget, idle_policy.role_of, registry, lambda: self._started
         )
-        judge = partial(why_unfit, fleet.labels, devices) if fleet.places else None
-        self._snapshots = Snapshots(options.sources.cache)
-        self._loader = Loader(self._models, context, options.loading, self._builder, self._snapshots, view, judge)
-        self._control = control = ModelReconciler(self._models, self._sources, self._loader, registry, self._reporter)
-        stale_models = StaleModelGuard(
-            self._models, bus, view, self._loader.steps, control.wish_for, control.is_as_wished
+        unfit = partial(why_unfit, fleet.labels, devices) if fleet.places else None
+        self._loader = loader = Loader(
+            self._models, context, options.loading, builder, self._snapshots, view, desired, unfit
         )
-        self._follower = ControlLoop(
-            self._models, view, self._loader, idle_policy, memory_budget, stale_models, control.rescan
+        new_model = partial(Model, bus=bus, view=view, new_statistics=reporter.new_statistics)
+        self._reconciler = reconciler = ModelReconciler(
+            self._models, new_model, self._sources, desired, loader, registry, announce
         )
+        stale = StaleModelGuard(self._models, view, loader.steps, desired.revision_of, reconciler.is_up_to_date)
+        self._loop = ControlLoop(self._models, view, loader, idle_policy, memory_budget, stale, reconciler.rescan)
         self._log_settings = logs.current
         registry.on_change.append(self._pass_log_settings_on)
 
     async def start(self, names: Sequence[str] | None, exit_on_error: bool) -> None:
         """Load the named models, or all of them."""
-        names = await self._control.start(self._options.mode, names)
+        names = await self._reconciler.start(names)
         self._reporter.start()
         self._gpu_monitor.start()
-        self._follower.start()
+        self._loop.start()
         self._snapshots.start()
         failed = [name for name in names if name not in self._models]
         for name in failed:
@@ -129,21 +131,22 @@ class Worker:
         if not (failed and exit_on_error):
             present = [name for name in names if name in self._models]
             for name in present:
-                self._models[name].wanted = True
+                self._models[name].want()
             failed += await self._loader.load(present)
         if exit_on_error and failed:
             raise SetupError(
                 f"cannot load {', '.join(map(quoted, failed))}, for the reasons above; "
                 "to serve the other models anyway, pass --exit-on-error=false"
             )
-        self._control.follow(self._options.poll_s)
-        await self._control.caught_up()
-        self._reporter.started = self._builder.tries_everything = True
+        self._reconciler.follow(self._options.poll_s)
+        await self._reconciler.caught_up()
+        self._started = True
         self._reporter.note_state_change()
 
     async def stop(self, drain_s: float) -> None:
-        await self._control.stop()
-        await self._follower.stop()
+        self._stopping = True
+        await self._reconciler.stop()
+        await self._loop.stop()
         await self._loader.cancel()
         try:
             async with asyncio.timeout(drain_s):
@@ -167,6 +170,10 @@ class Worker:
         # Ensembles and callers go first, because the requests that they hold still need the others.
         for depth in sorted(set(depths.values()), reverse=True):
             await asyncio.gather(*(model.drain() for model in depths if depths[model] == depth))
+
+    def _status(self) -> LoadingStatus:
+        fleet = self._sources.fleet.record if self._sources.fleet and not self._stopping else None
+        return LoadingStatus(self._started, self._desired.takes_orders, self._reconciler.outcomes, fleet)
 
     def _all_versions(self) -> list[ServedVersion]:
         return [version for model in self._models.values() for version in model.all_versions]

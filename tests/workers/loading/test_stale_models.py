@@ -17,22 +17,23 @@ LOAD = ModelOrder(load=True, revision="second").model_dump_json()
 @pytest.fixture
 def worker():
     """It has a model and an ensemble around it, and has carried out no order."""
-    registry, models = MemoryRegistry(), {name: Model(name, None) for name in ("m", "around", "other")}
+    view = FleetView(registry := MemoryRegistry(), "me")
+    models = {name: Model(name, None, view, None) for name in ("m", "around", "other")}
     models["m"].versions[1] = object()
-    steps = EnsembleSteps(models, view := FleetView(registry, "me"), True, lambda: None)
-    steps.names["around"] = {"m"}
-    obeyed = set()
+    steps = EnsembleSteps(models, view, True, lambda: None)
+    steps.note("around", ["m"])
+    applied = set()
     stale_models = StaleModelGuard(
-        models, None, view, steps, lambda name: registry.catalog.orders.get(f"model:{name}"), obeyed.__contains__
+        models, view, steps, lambda name: registry.catalog.orders.get(f"model:{name}"), applied.__contains__
     )
     registry.contact.read_at = time.monotonic()
 
     def paused():
-        stale_models.look()
+        stale_models.check()
         return {name for name, model in models.items() if model.paused}
 
     assert not paused()
-    return SimpleNamespace(registry=registry, contact=registry.contact, obeyed=obeyed, paused=paused)
+    return SimpleNamespace(registry=registry, contact=registry.contact, applied=applied, paused=paused)
 
 
 async def test_a_worker_that_hears_of_an_order_in_time_serves_on_even_if_redis_then_goes(worker):
@@ -44,11 +45,11 @@ async def test_a_worker_that_hears_of_an_order_in_time_serves_on_even_if_redis_t
     assert not worker.paused()
 
 
-async def test_a_worker_that_hears_of_an_order_late_pauses_that_model_until_it_has_obeyed(worker):
+async def test_a_worker_that_hears_of_an_order_late_pauses_that_model_until_it_has_applied_it(worker):
     worker.contact.is_late = True
     await worker.registry.put_order("model:m", LOAD)
     assert worker.paused() == worker.paused() == {"m", "around"}
-    worker.obeyed.add("m")
+    worker.applied.add("m")
     assert not worker.paused()
 
 

@@ -18,6 +18,10 @@ def new_snapshots(tmp_path, max_bytes=2**20):
     return Snapshots(ModelCache(tmp_path / "cache", max_bytes))
 
 
+def is_idle(_snapshot):
+    return True
+
+
 async def take(snapshots, folder):
     return await snapshots.take(read_model("m", folder)[0])
 
@@ -55,13 +59,12 @@ async def test_linked_files_are_copied_and_untidy_ones_do_no_harm(folder, tmp_pa
 
 async def test_an_idle_copy_gives_way_and_is_made_again_only_from_the_same_files(folder, tmp_path):
     snapshot = await take(snapshots := new_snapshots(tmp_path, max_bytes=1), folder)
-    await snapshot.fetch(), await snapshots.trim()
+    await snapshot.fetch(), await snapshots.trim(lambda _: False)
     assert snapshot.copy
-    snapshot.is_in_use = lambda: False
-    await snapshots.trim(), await snapshots.copy_ahead(snapshot)
+    await snapshots.trim(is_idle), await snapshots.copy_ahead(snapshot, is_idle)
     assert not os.listdir(tmp_path / "cache/copies")
     assert ((await snapshot.fetch()).folder / "2/w").read_text() == "old"
-    await snapshots.trim()
+    await snapshots.trim(is_idle)
     (folder / "2/w").write_text("newer")
     with pytest.raises(LoadError, match="2/w has changed since the load began"):
         await snapshot.fetch()

@@ -9,7 +9,7 @@ from inferbus.system import credentials, logs
 from inferbus.transfer.pool import POISON_VARIABLE
 from inferbus_workers.backends.base import BACKEND_VARIABLES, ModelSpec
 from inferbus_workers.environments.unpack import LIMIT_VARIABLE
-from inferbus_workers.repository.addresses import is_bucket, read_address
+from inferbus_workers.repository.addresses import scheme_of
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def keep_credentials_for(repositories: Sequence[str]) -> None:
     """Models get those of the other clouds, as in Triton. A worker with no repository may read any of the fleet's."""
     _servers_clouds.clear()
     _servers_clouds.update(
-        {read_address(each).scheme for each in repositories if is_bucket(each)} if repositories else credentials.CLOUDS
+        {*map(scheme_of, repositories)} & {*credentials.CLOUDS} if repositories else credentials.CLOUDS
     )
     if withheld := sorted(name for name in os.environ if _is_credential(name) and name not in _given):
         log.info("models do not get %s; name in --model-env any that they need", ", ".join(withheld))

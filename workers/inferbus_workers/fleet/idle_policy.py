@@ -1,4 +1,4 @@
-"""Decides, again and again, which of a worker's dormant versions should be awake."""
+"""Decides, again and again, which of a worker's lazy versions should be loaded."""
 
 import asyncio
 import itertools
@@ -36,15 +36,15 @@ class IdlePolicy:
         # One that has failed must still take requests, to refuse them.
         return Role.ON_DEMAND if version.placement.on_demand or version.problem else Role.KEPT
 
-    def look(self) -> None:
+    def apply(self) -> None:
         now = time.monotonic()
         for model, versions in self._lazy():
             elsewhere = any(record.awake for record in self._view.peers(model.name))
             windows = [version.window for version in versions]
             for version in versions:
-                version.role, version.stands_by = self.role_of(model, version), elsewhere
+                version.assign(self.role_of(model, version), stands_by=elsewhere)
                 if version.busy:
-                    version.used_at = now
+                    version.note_use(now)
                 elif version.awake and now - version.used_at > self._patience_s(version):
                     version.sleep()
                 is_kept = version.role is Role.KEPT and (not version.problem or version is model.default)
@@ -53,7 +53,7 @@ class IdlePolicy:
             if windows != [version.window for version in versions]:
                 model.resize()
 
-    async def help_out(self) -> None:
+    async def load_for_backlogs(self) -> None:
         """Load here too a model whose queue the other workers do not empty."""
         standing_by = {
             model: version

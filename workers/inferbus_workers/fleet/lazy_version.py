@@ -107,6 +107,12 @@ class LazyVersion(ServedVersion):
     def schedule(self, delivery: Delivery, accepted: Accepted, arrived_ns: int) -> None:
         raise AssertionError("`submit` passes requests on")
 
+    def assign(self, role: Role, stands_by: bool = False) -> None:
+        self.role, self.stands_by = role, stands_by
+
+    def note_use(self, now: float) -> None:
+        self.used_at = now
+
     def begin_waking(self) -> None:
         if self.awake is None and self._waking is None:
             self._waking = tasks.spawn(self._wake_for_requests())

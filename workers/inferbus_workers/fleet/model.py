@@ -1,62 +1,65 @@
-"""One model in a worker: its loaded versions, its place on the queue, and its record in the registry."""
+"""One model in a worker: how its last load went, its place on the queue, and its record in the registry."""
 
 import asyncio
 import math
 import time
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
 
-from inferbus.bus.base import Bus, Consumer, Delivery
-from inferbus.description import DESCRIBE
-from inferbus.protocol.messages import Reply, Request, sequence_of
-from inferbus.protocol.pins import check_pin, pin_of
+from inferbus.bus.base import Bus, Consumer
 from inferbus.registry.records import ModelRecord, State, VersionRecord
 from inferbus.registry.rollouts import Rollout
 from inferbus.system import tasks
 from inferbus.system.errors import Code, InferError, quoted
 from inferbus_workers.ensemble.scheduler import EnsembleScheduler
-from inferbus_workers.fleet.canary import Canary
 from inferbus_workers.fleet.lazy_version import LazyVersion
+from inferbus_workers.fleet.version_set import UNLOAD_PATIENCE_S, VersionSet
 from inferbus_workers.fleet.view import FleetView
-from inferbus_workers.repository.versions import choose_default, is_everywhere
 from inferbus_workers.scheduling.version import ServedVersion
 from inferbus_workers.sources.base import ModelArtifact
 from inferbus_workers.telemetry.statistics import Statistics
 
-UNLOAD_PATIENCE_S = 300
-
 
 class Model:
-    def __init__(self, name: str, artifact: ModelArtifact | None) -> None:
+    def __init__(
+        self, name: str, bus: Bus, view: FleetView, new_statistics: Callable[["Model", int], Statistics]
+    ) -> None:
         self.name = name
-        self.artifact = artifact  # none if no source has it
+        self.artifact: ModelArtifact | None = None  # none if no source has it
         self.wanted = False  # the server is not ready without it
+        self.lock = asyncio.Lock()  # held while it loads or unloads
         self.expected_versions: Sequence[int] = ()  # what the last load picked
-        self.versions: dict[int, ServedVersion] = {}  # those, and any that the fleet has yet to change over from
-        self.default: ServedVersion | None = None
-        self.untried: LazyVersion | None = None  # it would be the default, but has yet to load on any worker
-        self.retiring: dict[ServedVersion, asyncio.Task[None]] = {}  # replaced, and finishing what they hold
-        self.statistics: dict[int, Statistics] = {}
-        self.problem = ""  # with the last attempt to load it
-        self.last_built: int | None = None  # the version that that attempt got to
+        self.newest = 0  # the highest version in the repository then
+        self.rollout: Rollout | None = None  # as it stood then
+        self.problem = ""  # with that load
         self.declined = ""  # why this host leaves it to others
         self.lacks_steps: Sequence[str] = ()  # it is declined until some worker serves these
         self.retry_at = math.inf  # or until there may be room
-        self.rollout: Rollout | None = None  # as it stood at the last load
-        self.newest = 0  # the highest version in the repository then
-        self.memory_bytes = 0  # what a version took when it last loaded
-        self.lock = asyncio.Lock()  # held while it loads or unloads
         self.paused = False  # it stays off its queue, as what it has loaded may have been replaced
         self._state = State.LOADING
-        self._view: FleetView | None = None
-        self._canary: Canary | None = None
-        self._settling = self._has_several = self._is_off_queue = False
+        self._bus, self._view = bus, view
+        self._versions = VersionSet(name, view, self.resize, self._roll_back)
         self._consumer: Consumer | None = None
         self._draining: asyncio.Task[None] | None = None
+        self._is_off_queue = False
+        self._new_statistics = new_statistics
+        self._statistics: dict[int, Statistics] = {}
+
+    @property
+    def versions(self) -> Mapping[int, ServedVersion]:
+        return self._versions.loaded
+
+    @property
+    def default(self) -> ServedVersion | None:
+        return self._versions.default
+
+    @property
+    def untried(self) -> LazyVersion | None:
+        return self._versions.untried
 
     @property
     def all_versions(self) -> list[ServedVersion]:
-        return [*self.versions.values(), *self.retiring]
+        """With those that were replaced, and still finish what they hold."""
+        return self._versions.all
 
     @property
     def ensembles(self) -> list[EnsembleScheduler]:
@@ -73,20 +76,40 @@ class Model:
     def find_version(self, number: int | None) -> ServedVersion | None:
         return self.default if number is None else self.versions.get(number)
 
+    def statistics_of(self, number: int) -> Statistics:
+        """They outlast reloads of the version."""
+        if number not in self._statistics:
+            self._statistics[number] = self._new_statistics(self, number)
+        return self._statistics[number]
+
+    def use_artifact(self, artifact: ModelArtifact | None) -> bool:
+        """From its next load on. Says whether that is a change."""
+        if changed := self.artifact != artifact:
+            self.artifact = artifact
+        return changed
+
+    def want(self) -> None:
+        self.wanted = True
+
+    def note_versions_on_disk(self, versions: Sequence[int]) -> None:
+        self.newest = max(versions, default=0)
+
+    def note_missing_steps(self, steps: Sequence[str]) -> None:
+        self.lacks_steps = steps
+
     def begin_loading(self, versions: Sequence[int]) -> None:
         if not self.serving:
             self._state, self.expected_versions, self.problem = State.LOADING, versions, ""
 
-    async def serve(self, versions: Sequence[ServedVersion], bus: Bus, view: FleetView) -> None:
+    async def serve(self, versions: Sequence[ServedVersion], rollout: Rollout | None) -> None:
         """Take over from the versions that serve now, between one request and the next."""
-        self.expected_versions, self._view = [version.number for version in versions], view
-        self._keep({**self.versions, **{version.number: version for version in versions}})
-        self.default = self.default and self.versions[self.default.number]
+        self.expected_versions, self.rollout, self.declined = [version.number for version in versions], rollout, ""
+        self._versions.add(versions)
         for version in versions:
             version.on_window_change = self.resize
-        self._choose(view)
+        self._choose()
         if self._consumer is None and not self._is_off_queue:
-            await self._join_queue(bus)
+            await self._join_queue()
         self.resize()
         self._state, self.wanted, self.problem = State.READY, True, ""
 
@@ -94,46 +117,60 @@ class Model:
         self.paused = self._is_off_queue = True
         self._begin_draining()
 
-    async def resume(self, bus: Bus) -> None:
-        """Once `paused` has been cleared."""
+    def unpause(self) -> None:
+        self.paused = False
+
+    async def rejoin_queue(self) -> None:
+        """After `unpause`."""
         if self._draining is not None:  # a process has one consumer of a model at a time
             await asyncio.wait([self._draining])
         async with self.lock:
             if self._is_off_queue and not self.paused:
                 self._is_off_queue = False
                 if self.serving:
-                    await self._join_queue(bus)
+                    await self._join_queue()
                     self.resize()
 
     def follow(self) -> bool:
         """Act on what the rest of the fleet has done. Says whether anything changed."""
-        if not (self.serving and self._view and len(self.versions) > 1):
-            return False
-        before = self.default, self._canary, self._settling, len(self.versions)
-        self._choose(self._view)
-        return before != (self.default, self._canary, self._settling, len(self.versions))
+        return self.serving and len(self.versions) > 1 and self._choose()
+
+    def note_failed_load(self, rollout: Rollout | None) -> None:
+        """It was this host's to run, so it is no longer left to others."""
+        self.rollout, self.declined = rollout, ""
+
+    def decline(self, reason: str, rollout: Rollout | None, retry_s: float) -> None:
+        """Leave it to other workers, or to a later try."""
+        self.give_up("")
+        self.declined, self.wanted, self.rollout, self.retry_at = reason, True, rollout, time.monotonic() + retry_s
 
     def give_up(self, problem: str) -> None:
         self.problem = problem
         if not self.serving:
             self._state = State.UNAVAILABLE
 
+    def withdraw(self) -> None:
+        """Nobody wants it any more. `unload` follows."""
+        self.wanted, self.declined, self.lacks_steps = False, "", ()
+        self.begin_unloading()
+
     def begin_unloading(self) -> None:
         if self.serving:
             self._state = State.UNLOADING
 
-    async def unload(self, bus: Bus, empties_queue: bool = True) -> None:
+    async def unload(self, empties_queue: bool = True) -> None:
         """Answer what has been accepted, in the queue too, and then free everything."""
         give_up_at = time.monotonic() + UNLOAD_PATIENCE_S
-        while empties_queue and self._takes_more and await bus.backlog(self.name) and time.monotonic() < give_up_at:
+        while empties_queue and await self._has_backlog() and time.monotonic() < give_up_at:
             await asyncio.sleep(0.05)
         draining = tasks.spawn(self.drain())
         await asyncio.wait([draining], timeout=max(0, give_up_at - time.monotonic()))
-        self._set_canary(None)
+        self._versions.end_canary()
         await tasks.poll_until(lambda: not any(each.busy for each in self.all_versions), give_up_at - time.monotonic())
         await self.stop(InferError(Code.UNAVAILABLE, f"model {quoted(self.name)} was unloaded before it could answer"))
         await draining
-        self._state, self.problem, self.versions, self.default = State.UNAVAILABLE, "", {}, None
+        self._state, self.problem = State.UNAVAILABLE, ""
+        self._versions.clear()
 
     async def drain(self) -> None:
         """A worker that stops waits here too, for an unload that is under way."""
@@ -142,10 +179,7 @@ class Model:
             await self._draining
 
     async def stop(self, error: InferError | None = None) -> None:
-        versions = self.all_versions
-        await tasks.cancel(*self.retiring.values())
-        self.retiring.clear()
-        await asyncio.gather(*(version.stop(error) for version in versions))
+        await self._versions.stop(error)
 
     def resize(self) -> None:
         if self._consumer is not None:
@@ -167,7 +201,7 @@ class Model:
             newest=self.newest,
             declined=self.declined,
             eligible=self.wanted and self._state in (State.LOADING, State.READY) and not (failing or self.declined),
-            settling=self.serving and self._settling,
+            settling=self.serving and self._versions.settling,
             rollout=self.rollout.revision if self.rollout else "",
         )
 
@@ -199,17 +233,17 @@ class Model:
 
     @property
     def _window(self) -> int:
-        if self._view is not None and self._view.registry.contact.in_doubt:
+        if self._view.registry.contact.in_doubt:
             return 0
         return sum(version.window for version in self.all_versions)
 
-    @property
-    def _takes_more(self) -> bool:
+    async def _has_backlog(self) -> bool:
+        """Of requests that it can still take."""
         waking = any(isinstance(version, LazyVersion) and version.waking for version in self.versions.values())
-        return self.pulling and (waking or self._window > 0)
+        return self.pulling and (waking or self._window > 0) and bool(await self._bus.backlog(self.name))
 
-    async def _join_queue(self, bus: Bus) -> None:
-        self._consumer = await bus.consume(self.name, self._window, self._deliver)
+    async def _join_queue(self) -> None:
+        self._consumer = await self._bus.consume(self.name, self._window, self._versions.deliver)
         if self.paused:  # meanwhile
             self._begin_draining()
 
@@ -218,93 +252,9 @@ class Model:
         if consumer is not None:
             self._draining = tasks.spawn(consumer.drain())
 
-    def _choose(self, view: FleetView) -> None:
-        """Set the default version and the candidate, and retire what neither this worker nor the fleet needs."""
-        rollout, peers = view.rollout(self.name), [peer.versions for peer in view.peers(self.name)]
-        if rollout and (rollout.has_lapsed(self.newest) or rollout.stable not in self.versions):
-            rollout = None
-        wanted = rollout.stable if rollout else max(self.expected_versions)
-        if rollout is None and self.rollout != view.rollout(self.name) and self.default:
-            wanted = self.default.number  # until the load that the change calls for
-        self.default = self._next_default(self.versions[wanted], peers)
-        self._settling = self.default.number != wanted
-        candidate = self.versions.get(rollout.on_trial) if rollout and rollout.on_trial is not None else None
-        if not (rollout and candidate and candidate is not self.default and is_everywhere(candidate.number, peers)):
-            self._set_canary(None)
-        elif not (now := self._canary) or (now.rollout, now.stable, now.candidate) != (
-            rollout,
-            self.default,
-            candidate,
-        ):
-            on_failure = partial(self._roll_back, view, rollout)
-            self._set_canary(Canary(rollout, self.default, candidate, on_failure, lambda: self.default))
-        needed = {*self.expected_versions, self.default.number, wanted}
-        self._keep({number: version for number, version in self.versions.items() if number in needed})
+    def _choose(self) -> bool:
+        return self._versions.choose(self.expected_versions, self.newest, self.rollout)
 
-    def _next_default(self, wanted: ServedVersion, peers: Sequence[Mapping[int, VersionRecord]]) -> ServedVersion:
-        """A spare loads nothing, so it goes by whether the version has loaded on another worker."""
-        number, current, self.untried = wanted.number, self.default, None
-        has_loaded = wanted.load_s or any(versions[number].load_s for versions in peers if number in versions)
-        if current and current is not wanted and isinstance(wanted, LazyVersion) and not has_loaded:
-            self.untried = wanted
-            return current
-        return self.versions[choose_default(number, current.number if current else None, peers)]
-
-    def _set_canary(self, canary: Canary | None) -> None:
-        old, self._canary = self._canary, canary
-        if old is not None:
-            old.stable.trial = b""
-            old.end(lost=old.candidate not in (self.default, canary and canary.candidate))
-        if canary is not None:
-            canary.stable.trial = canary.rollout.revision.encode()
-
-    def _roll_back(self, view: FleetView, rollout: Rollout, reason: str) -> None:
-        if view.rollout(self.name) == rollout:
-            view.roll_back(self.name, rollout, self.newest, reason)
-        self._set_canary(None)
-
-    def _keep(self, versions: dict[int, ServedVersion]) -> None:
-        for replaced in set(self.versions.values()) - set(versions.values()):
-            self.retiring[replaced] = tasks.spawn(self._retire(replaced))
-        self.versions = dict(sorted(versions.items()))
-        self._has_several = len(self.all_versions) > 1
-
-    async def _retire(self, version: ServedVersion) -> None:
-        await tasks.poll_until(lambda: not version.busy, math.inf if version.keeps_state else UNLOAD_PATIENCE_S)
-        await version.stop(InferError(Code.UNAVAILABLE, f"model {quoted(self.name)} was reloaded meanwhile; retry"))
-        del self.retiring[version]
-        self._has_several = len(self.all_versions) > 1
-        self.resize()
-
-    def _deliver(self, delivery: Delivery) -> None:
-        number = delivery.request.version
-        version: ServedVersion | Canary | None = self.default if number is None else self.versions.get(number)
-        try:
-            if self._has_several:
-                version = self._owner_of(delivery) or (
-                    self._chosen_for(delivery.request) if number is None else version
-                )
-            if delivery.request.members and not (isinstance(version, ServedVersion) and version.bundle_rows):
-                raise InferError(Code.UNAVAILABLE, "it has stopped taking bundles")
-            if version is None:
-                check_pin(delivery.request, None)
-                message = f"model {quoted(self.name)} has no version {number} loaded; it serves {sorted(self.versions)}"
-                raise InferError(Code.NOT_FOUND, message)
-        except InferError as error:
-            delivery.respond(Reply.failure(error))
-        else:
-            version.submit(delivery)
-
-    def _chosen_for(self, request: Request) -> ServedVersion | Canary | None:
-        """A file or a job takes no part in a trial: it asks about the stable version, and is then pinned to it."""
-        if pin := pin_of(request):
-            return self.versions.get(pin.version)
-        is_question = not request.inputs and request.parameters and DESCRIBE in request.parameters
-        return self.default if is_question else self._canary or self.default
-
-    def _owner_of(self, delivery: Delivery) -> ServedVersion | None:
-        """A sequence keeps its instance, through reloads and rollouts."""
-        if not (sequence_id := sequence_of(delivery.request)):
-            return None
-        number, versions = delivery.request.version, [*self.retiring, *self.versions.values()]
-        return next((v for v in versions if v.has_sequence(sequence_id) and number in (None, v.number)), None)
+    def _roll_back(self, rollout: Rollout, reason: str) -> None:
+        if self._view.rollout(self.name) == rollout:
+            self._view.roll_back(self.name, rollout, self.newest, reason)

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
-from inferbus.bus.nats import jetstream
 from inferbus.jobs.queue import Claim
 from inferbus.jobs.records import Content, Part, Record
 from inferbus.jobs.rows import pack_answer
@@ -46,8 +45,11 @@ class ClaimedPart:
         except InferError as error:
             if error.code is not Code.NOT_FOUND:
                 raise
-        claim.tell(store.storage.link, jetstream.ACK)
+        claim.ack()
         return None
+
+    def renew(self, claim: Claim) -> None:
+        self.claim = claim
 
     def unanswered(self) -> Iterator[tuple[int, bytes]]:
         """The rows, by their places in the part."""

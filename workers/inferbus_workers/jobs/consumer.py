@@ -7,10 +7,9 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from inferbus.bus.nats import jetstream
 from inferbus.caller import Caller
 from inferbus.description import Description, describe, describe_all, pins_of
-from inferbus.jobs.queue import GIVE_BACK, Taker
+from inferbus.jobs.queue import Taker
 from inferbus.jobs.records import Record
 from inferbus.jobs.rows import is_quick_to_read, unpack_row
 from inferbus.jobs.store import JobStore
@@ -46,11 +45,10 @@ class JobConsumer:
         serves: Callable[[str], bool],
         anyone_has: Callable[[Pins], bool],
     ) -> None:
-        self.interrupted = self.winding_down = False
+        self.interrupted = self._winding_down = False
         self._caller = caller
         self._store = store
         self._offload = offload
-        self._link = store.storage.link
         self._model = model
         self._owner = owner
         self._serves = serves
@@ -72,10 +70,14 @@ class JobConsumer:
 
     def show_progress(self) -> None:
         for claimed in self._claimed.values():
-            claimed.claim.tell(self._link, jetstream.IN_PROGRESS)
+            claimed.claim.show_progress()
+
+    def wind_down(self) -> None:
+        """Finish the parts that it has, and take no more."""
+        self._winding_down = True
 
     def interrupt(self) -> None:
-        self.interrupted = self.winding_down = True
+        self.interrupted = self._winding_down = True
         if self._mapper is not None:
             self._mapper.stop()
 
@@ -90,17 +92,17 @@ class JobConsumer:
             for claimed in list(self._claimed.values()):
                 with contextlib.suppress(InferError):
                     await claimed.save()
-                claimed.claim.tell(self._link, GIVE_BACK)
+                claimed.claim.give_back()
             self._claimed.clear()
             await self._taker.close()
 
     async def _take(self) -> ClaimedPart | None:
-        while not self.winding_down and (claim := await self._taker.take()):
+        while not self._winding_down and (claim := await self._taker.take()):
             if held := self._claimed.get(claim[:2]):  # queued twice, or offered again by a NATS that has restarted
                 if claim.duplicates(held.claim):
-                    claim.tell(self._link, jetstream.ACK)
+                    claim.ack()
                 else:
-                    held.claim = claim
+                    held.renew(claim)
             elif claimed := await ClaimedPart.of(self._store, self._owner, claim):
                 self._claimed[claim[:2]] = claimed
                 return claimed
@@ -133,7 +135,7 @@ class JobConsumer:
             return
         try:
             if not self.interrupted:
-                await (self._run_warily if _is_suspect(claimed) else self._run_alike)(mapper, claimed)
+                await (self._run_one_by_one if _is_suspect(claimed) else self._run_alike)(mapper, claimed)
         finally:
             mapper.stop()
 
@@ -197,14 +199,14 @@ class JobConsumer:
         except InferError:  # it comes up again when the part begins by itself
             return False
 
-    async def _run_warily(self, mapper: Mapper, claimed: ClaimedPart) -> None:
+    async def _run_one_by_one(self, mapper: Mapper, claimed: ClaimedPart) -> None:
         for place, packed in claimed.unanswered():
             results = [RowResult(place, {}, _LOST)]
             if claimed.part.tries < MAX_TRIES:
                 try:
                     await claimed.count_try()
                     if claimed.revision is None:
-                        self._let_go(claimed, GIVE_BACK)
+                        self._release(claimed, finished=False)
                         return
                     results = await _result_of(mapper, await self._encode(mapper.model, place, packed))
                 except InferError:  # a shutdown, an unload or a full disk: this worker is not lost
@@ -224,11 +226,14 @@ class JobConsumer:
                 with contextlib.suppress(InferError):  # whoever next asks after the job does it
                     await self._store.settle(self._owner, claimed.claim.job_id)
             # If another worker was first, it may have stored only some of the answers.
-            self._let_go(claimed, GIVE_BACK if claimed.revision is None else jetstream.ACK)
+            self._release(claimed, finished=claimed.revision is not None)
 
-    def _let_go(self, claimed: ClaimedPart, verdict: bytes) -> None:
+    def _release(self, claimed: ClaimedPart, finished: bool) -> None:
         del self._claimed[claimed.claim[:2]]
-        claimed.claim.tell(self._link, verdict)
+        if finished:
+            claimed.claim.ack()
+        else:
+            claimed.claim.give_back()
 
 
 def _is_suspect(claimed: ClaimedPart) -> bool:

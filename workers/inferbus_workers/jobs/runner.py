@@ -5,10 +5,9 @@ import contextlib
 import logging
 import time
 
-from inferbus.bus.nats import NatsBus
-from inferbus.bus.nats.subjects import model_token
+from inferbus.bus.base import Bus
 from inferbus.caller import Caller
-from inferbus.jobs import queue, subjects
+from inferbus.jobs import queue
 from inferbus.jobs.store import JobStore
 from inferbus.protocol.pins import Pins
 from inferbus.registry.base import Registry
@@ -32,7 +31,7 @@ _Key = tuple[str, str]  # a model and an owner
 
 
 class JobRunner:
-    def __init__(self, bus: NatsBus, registry: Registry, store: JobStore) -> None:
+    def __init__(self, bus: Bus, registry: Registry, store: JobStore) -> None:
         self._bus = bus
         self._registry = registry
         self._caller = Caller(bus)
@@ -45,8 +44,7 @@ class JobRunner:
         self._reported = ""
 
     async def start(self) -> None:
-        await self._store.storage.link.subscribe(subjects.NOTICES, lambda notice: self._note(notice.data))
-        self._store.storage.link.on_connect.append(self._news.set)
+        await self._store.watch(self._note, self._news.set)
         self._loops = [tasks.spawn(loop()) for loop in (self._keep_looking, self._keep_claims, self._keep_checking)]
 
     async def stop(self) -> None:
@@ -111,15 +109,14 @@ class JobRunner:
             await tasks.wait_for(self._news, TICK_S if waiting else IDLE_LOOK_S)
 
     def _begin_consumers(self, waiting: list[queue.Waiting]) -> None:
-        names = (
-            {subjects.tenant_of(model_token(name)): name for name in self._registry.catalog.models} if waiting else {}
-        )
+        names = {queue.queued_name(name): name for name in self._registry.catalog.models} if waiting else {}
         keys = {(names[each.model], each.owner) for each in waiting if self._serves(names.get(each.model, ""))}
         self._began_at = {key: self._began_at.get(key, 0) for key in keys | self._consumers.keys()}
         for key in sorted(keys - self._consumers.keys(), key=self._began_at.__getitem__):
             if len(self._consumers) == MAX_CONSUMERS:
                 oldest = min(self._consumers, key=self._began_at.__getitem__)
-                self._consumers[oldest][0].winding_down |= time.monotonic() - self._began_at[oldest] > TURN_S
+                if time.monotonic() - self._began_at[oldest] > TURN_S:
+                    self._consumers[oldest][0].wind_down()
                 return
             consumer = JobConsumer(self._caller, self._store, self._offload, *key, self._serves, self._anyone_has)
             self._consumers[key], self._began_at[key] = (

@@ -1,5 +1,5 @@
 """Which models a worker has loaded.
 
-`control` picks them by mode, with `obedience` for orders and `arrivals` for pushes. `loader` reads each, and has
-`building` make its versions.
+`desired_state` says which it should have, and `reconciler` makes it so. `control_loop` acts on rollouts and on time.
+Both go through `loader`, which reads a model and has `building` make its versions.
 """

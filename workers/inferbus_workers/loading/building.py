@@ -21,7 +21,6 @@ from inferbus_workers.executor.worker_context import WorkerContext
 from inferbus_workers.fleet.lazy_version import LazyVersion, Role
 from inferbus_workers.fleet.memory_budget import MemoryBudget
 from inferbus_workers.fleet.model import Model
-from inferbus_workers.fleet.tally import Tally
 from inferbus_workers.loading.fingerprint import confirmed, fingerprint_of, sample_of, stamps_of
 from inferbus_workers.loading.unsupported import ignored_fields, refuse_unsupported
 from inferbus_workers.parameters.drift import read_drift_policy
@@ -54,20 +53,21 @@ class VersionBuilder:
         context: WorkerContext,
         options: LoadOptions,
         memory_budget: MemoryBudget,
-        tally: Tally,
         role_of: Callable[[Model, LazyVersion], Role],
         registry: Registry,
+        has_started: Callable[[], bool],
     ) -> None:
-        self.tries_everything = False  # once the worker has started, so that a bad version never replaces a good one
+        """Once the worker `has_started`, every version is tried, so that a bad one never replaces a good one."""
+        self._has_started = has_started
         self._context = context
         self._options = options
         self._memory_budget = memory_budget
-        self._tally = tally
         self._role_of = role_of
         self._registry = registry
         self._slots = asyncio.Semaphore(options.at_once)
         self._checkouts = weakref.WeakKeyDictionary[ServedVersion, Checkout]()
         self._overheads: dict[str, int] = {}  # by backend
+        self._last_sizes = weakref.WeakKeyDictionary[Model, int]()  # what a version took when it last loaded
 
     async def build(
         self, model: Model, artifact: Files, source: ModelSource, find_part: FindPart, on_change: Callable[[], None]
@@ -81,7 +81,7 @@ class VersionBuilder:
             refuse_unsupported(source.config)
             check_instances(source.config)
             placement = read_placement(source.config)
-        statistics = self._tally.statistics_of(model, source.version)
+        statistics = model.statistics_of(source.version)
         load = partial(self._load, model, artifact, source, statistics, find_part)
         if placement.on_demand is None:
             placement = dataclasses.replace(placement, on_demand=self._options.on_demand)
@@ -89,8 +89,8 @@ class VersionBuilder:
             return await load()
         labels = labels_of(source, source.config)
         lazy = LazyVersion(source.version, source.config, labels, statistics, placement, load, on_change)
-        lazy.role = self._role_of(model, lazy)
-        needed = lazy.role is Role.KEPT or (lazy.role is Role.ON_DEMAND and self.tries_everything)
+        lazy.assign(self._role_of(model, lazy))
+        needed = lazy.role is Role.KEPT or (lazy.role is Role.ON_DEMAND and self._has_started())
         if needed or not _describes_itself(source):
             await lazy.wake()
             if not needed:
@@ -142,7 +142,7 @@ class VersionBuilder:
         self, model: Model, source: ModelSource, labels: dict[str, list[str]], statistics: Statistics, files_bytes: int
     ) -> ServedVersion:
         stated, backend = read_placement(source.config).memory_bytes, source.config.backend
-        guess = model.memory_bytes or files_bytes + self._overheads.get(backend, FIRST_OVERHEAD_BYTES)
+        guess = self._last_sizes.get(model) or files_bytes + self._overheads.get(backend, FIRST_OVERHEAD_BYTES)
         async with self._slots, self._memory_budget.room_for(stated or guess):
             version = await self._start(source, labels, statistics)
             version.memory_bytes, version.memory_is_stated = stated or guess, bool(stated)
@@ -152,7 +152,7 @@ class VersionBuilder:
                 await version.stop()
                 raise
         if version.pids and not stated:
-            model.memory_bytes, overhead = version.memory_bytes, max(0, version.memory_bytes - files_bytes)
+            self._last_sizes[model], overhead = version.memory_bytes, max(0, version.memory_bytes - files_bytes)
             self._overheads[backend] = min(overhead, self._overheads.get(backend, overhead))
         return version
 

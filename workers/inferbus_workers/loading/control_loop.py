@@ -1,4 +1,4 @@
-"""Keeps a worker in step with the fleet's records, and with the passing of time."""
+"""Acts on the fleet's records and on the passing of time: rollouts, placement, idle models and memory."""
 
 import asyncio
 import time
@@ -58,8 +58,8 @@ class ControlLoop:
         for model in [model for model, number in self._candidates.items() if self._is_called_off(model, number)]:
             del self._candidates[model]
             self._reloads[model].cancel()  # it may never finish, and the rollback would wait for it
-        changed |= self._stale_models.look()
-        self._idle_policy.look()
+        changed |= self._stale_models.check()
+        self._idle_policy.apply()
         self._loader.steps.follow(changed)
 
     def _begin_reload(self, model: Model) -> None:
@@ -102,8 +102,8 @@ class ControlLoop:
         while True:
             self._follow()
             self._view.tell_rollbacks()
-            await self._idle_policy.help_out()
-            await self._loader.tidy()
+            await self._idle_policy.load_for_backlogs()
+            await self._loader.release_snapshots()
             if time.monotonic() - measured_at > MEASURE_EVERY_S:
                 await self._memory_budget.review()
                 measured_at = time.monotonic()

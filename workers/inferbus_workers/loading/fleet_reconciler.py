@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Collection, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING
 
 from inferbus.system import tasks
 from inferbus.system.errors import InferError, LoadError
 from inferbus_workers.fleet.model import Model
-from inferbus_workers.loading.loader import Loader, Override
+from inferbus_workers.loading.desired_state import DesiredState, Override
+from inferbus_workers.loading.loader import Loader
 from inferbus_workers.sources.base import ModelArtifact
 
 if TYPE_CHECKING:
@@ -19,23 +20,13 @@ log = logging.getLogger(__name__)
 FIRST_RETRY_S, LAST_RETRY_S = 2, 60
 
 
-class Wishes(NamedTuple):
-    """What flags and orders say of a model. A push on trial goes before both."""
-
-    wants: Callable[[str], bool]
-    override: Callable[[str], Awaitable[Override | None]]
-
-
 class FleetReconciler:
+    """A push on trial is loaded whatever the flags and orders say."""
+
     def __init__(
-        self,
-        models: Mapping[str, Model],
-        loader: Loader,
-        fleet: "FleetSource",
-        wishes: Wishes,
-        tell: Callable[[], None],
+        self, models: Mapping[str, Model], desired: DesiredState, loader: Loader, fleet: "FleetSource"
     ) -> None:
-        self._models, self._loader, self._fleet, self._wishes, self._tell = models, loader, fleet, wishes, tell
+        self._models, self._desired, self._loader, self._fleet = models, desired, loader, fleet
         self._seen: dict[str, tuple[ModelArtifact, str]] = {}  # each with the revision of its trial, if it is on one
         self._state = ""
         self._problems: dict[str, str] = {}  # of the models on trial
@@ -90,9 +81,7 @@ class FleetReconciler:
         if on_trial:
             self._problems = {name: text for name, text in problems.items() if name in on_trial or name in whole}
         if state == self._state:
-            record = self._fleet.record
-            record.pushes, record.push_problems = state, self._problems if self._fleet.pushed.trial.models else {}
-            self._tell()
+            self._fleet.report_pushes(state, self._problems if self._fleet.pushed.trial.models else {})
 
     async def _apply(self, names: list[str], on_trial: Collection[str]) -> dict[str, str]:
         steps = {step.model for model in self._models.values() for each in model.ensembles for step in each.steps}
@@ -100,16 +89,16 @@ class FleetReconciler:
         for name in names:
             if name in on_trial:
                 wanted[name] = None
-            elif self._wishes.wants(name) or (name in steps and self._models[name].artifact):
+            elif self._desired.wants(name) or (name in steps and self._models[name].artifact):
                 try:
-                    wanted[name] = await self._wishes.override(name)
+                    wanted[name] = await self._desired.standing_override(name)
                 except (LoadError, InferError, OSError) as error:
                     log.error("leaving model %r as it is: %s", name, error)
             elif (model := self._models[name]).wanted or model.problem or model.expected_versions:
                 await self._loader.unload(name)
         # A model that failed may have lacked only another: a step, or one that it calls as it starts.
         failed = [name for name, model in self._models.items() if model.problem and not model.serving]
-        again = [name for name in failed if wanted and self._wishes.wants(name)]
+        again = [name for name in failed if wanted and self._desired.wants(name)]
         return await self._loader.load([name for name in {*wanted, *again} if name in self._models], wanted)
 
     def _whole_ensembles(self) -> set[str]:

@@ -8,7 +8,6 @@ import logging
 import math
 from collections.abc import Callable, Mapping
 
-from inferbus.bus.base import Bus
 from inferbus.registry.orders import MODEL_PREFIX
 from inferbus.registry.stamps import ABSENT_AFTER_S
 from inferbus.system import tasks
@@ -24,23 +23,22 @@ class StaleModelGuard:
     def __init__(
         self,
         models: Mapping[str, Model],
-        bus: Bus,
         view: FleetView,
         steps: EnsembleSteps,
-        wish_for: Callable[[str], object],
-        is_as_wished: Callable[[str], bool],
+        revision_of: Callable[[str], object],
+        is_up_to_date: Callable[[str], bool],
     ) -> None:
-        """`wish_for` changes whenever a model's pushes or orders do."""
-        self._models, self._bus, self._view, self._steps = models, bus, view, steps
-        self._wish_for, self._is_as_wished = wish_for, is_as_wished
+        """`revision_of` a model changes whenever its pushes or orders do."""
+        self._models, self._view, self._steps = models, view, steps
+        self._revision_of, self._is_up_to_date = revision_of, is_up_to_date
         self._contact = view.registry.contact
         self._in_doubt, self._read_at = False, math.inf
         self._orders: object = None
-        self._wishes: dict[str, object] = {}
+        self._revisions: dict[str, object] = {}
         self._behind: set[str] = set()
         self._resuming = tasks.Pending()
 
-    def look(self) -> bool:
+    def check(self) -> bool:
         """Says whether any model has left its queue, or may return to it."""
         if self._in_doubt != self._contact.in_doubt:
             self._in_doubt = self._contact.in_doubt
@@ -57,7 +55,7 @@ class StaleModelGuard:
             if not behind.isdisjoint(self._steps.reachable_from(name)):
                 model.pause()
             elif model.paused:
-                model.paused = False
+                model.unpause()
                 self._resuming.spawn(self._resume(model))
         return True
 
@@ -65,31 +63,31 @@ class StaleModelGuard:
         await tasks.cancel(*self._resuming)
 
     async def _resume(self, model: Model) -> None:
-        await model.resume(self._bus)
+        await model.rejoin_queue()
         self._steps.rewire()
 
     def _newly_behind(self) -> set[str]:
         is_late, changed = False, set[str]()
         if (orders := self._view.registry.catalog.orders) is not self._orders:
-            before, self._wishes = self._wishes, {name: self._wish_for(name) for name in self._models}
+            before, self._revisions = self._revisions, {name: self._revision_of(name) for name in self._models}
             is_late, self._orders = self._contact.is_late and self._orders is not None, orders
-            changed = {name for name, wish in self._wishes.items() if is_late and before.get(name) != wish}
+            changed = {name for name, now in self._revisions.items() if is_late and before.get(name) != now}
         has_returned, self._read_at = self._contact.read_at - self._read_at > ABSENT_AFTER_S, self._contact.read_at
         if has_returned:
-            changed |= self._obeyed_elsewhere()
+            changed |= self._applied_elsewhere()
         if not (is_late or has_returned or self._contact.is_absent):
             return set()
         models = (model for model in self._models.values() if model.versions or model.lock.locked())
         return {model.name for model in models if model.name in changed or self._defies_rollout(model)}
 
-    def _obeyed_elsewhere(self) -> set[str]:
+    def _applied_elsewhere(self) -> set[str]:
         """This worker may have been cut off in the middle of such a load."""
         catalog = self._view.registry.catalog
         return {
             name
             for worker in catalog.workers
             for name, outcome in worker.outcomes.items()
-            if outcome.revision in catalog.orders.get(MODEL_PREFIX + name, "") and not self._is_as_wished(name)
+            if outcome.revision in catalog.orders.get(MODEL_PREFIX + name, "") and not self._is_up_to_date(name)
         }
 
     def _defies_rollout(self, model: Model) -> bool:
@@ -98,6 +96,6 @@ class StaleModelGuard:
         return model.default.number != rollout.stable and not rollout.has_lapsed(model.newest)
 
     def _has_caught_up(self, model: Model) -> bool:
-        if model.lock.locked() or not self._is_as_wished(model.name):
+        if model.lock.locked() or not self._is_up_to_date(model.name):
             return False
         return not (model.serving and (model.problem or model.declined or self._defies_rollout(model)))

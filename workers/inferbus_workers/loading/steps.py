@@ -1,6 +1,6 @@
 """Which models a worker's ensembles call, and which version of each, here or on another host."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from inferbus.registry.orders import PUSH_TRIAL
 from inferbus.system.errors import LoadError
@@ -22,6 +22,12 @@ class EnsembleSteps:
         self._view = view
         self._spans_hosts = spans_hosts
         self._on_state_change = on_state_change
+
+    def note(self, ensemble: str, steps: Collection[str]) -> None:
+        self.names[ensemble] = {*steps}
+
+    def forget(self, ensemble: str) -> Collection[str]:
+        return self.names.pop(ensemble, ())
 
     def follow(self, changed_here: bool) -> None:
         if self.remote.refresh() or changed_here:

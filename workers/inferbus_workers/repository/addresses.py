@@ -1,4 +1,4 @@
-"""Repositories in buckets, written as Triton takes them."""
+"""The URLs of repositories, written as Triton takes them."""
 
 import re
 from typing import NamedTuple
@@ -25,15 +25,25 @@ class Address(NamedTuple):
     account: str = ""  # in Azure
 
 
+def scheme_of(repository: str) -> str:
+    """Empty for a folder."""
+    match = re.match(r"([A-Za-z][A-Za-z0-9+]*)://", repository)
+    return match[1].lower() if match else ""
+
+
 def is_bucket(repository: str) -> bool:
-    return bool(re.match(r"[A-Za-z][A-Za-z0-9+]*://", repository))
+    return bool(scheme_of(repository))
+
+
+def unknown_address(text: str) -> SetupError:
+    shown = f"{scheme_of(text)}://{text.partition('://')[2].rpartition('@')[2]}"
+    return SetupError(f"--model-repository is {quoted(shown)}; expected a folder, {_EXAMPLES}")
 
 
 def read_address(text: str) -> Address:
-    scheme, _, rest = text.partition("://")
-    if not (match := re.fullmatch(_FORMS.get(scheme := scheme.lower(), "(?!)"), rest)):
-        shown = f"{scheme}://{rest.rpartition('@')[2]}"
-        raise SetupError(f"--model-repository is {quoted(shown)}; expected a folder, {_EXAMPLES}")
+    scheme, rest = scheme_of(text), text.partition("://")[2]
+    if not (match := re.fullmatch(_FORMS.get(scheme, "(?!)"), rest)):
+        raise unknown_address(text)
     fields = match.groupdict("")
     endpoint = fields.get("endpoint", "")
     endpoint = f"http://{endpoint}" if endpoint and "://" not in endpoint else endpoint

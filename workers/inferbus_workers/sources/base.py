@@ -1,11 +1,15 @@
 """What every source of models promises."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 SETTLE_S = 0.25  # how long a folder's files must rest before they are taken as whole
+
+CopyOf = Callable[
+    [str, int], Path | None
+]  # given a model and a version's stamp, the copy that this worker runs it from
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,7 @@
-"""All of a worker's sources, seen as one."""
+"""Which source each --model-repository is, and all of a worker's sources seen as one.
+
+A new kind of source is a module with a `Source` and a `ModelArtifact` (see `base`), and an entry in `SOURCES`.
+"""
 
 import asyncio
 import logging
@@ -10,8 +13,8 @@ from typing import TYPE_CHECKING
 from inferbus.registry.base import Registry
 from inferbus.system.errors import SetupError, quoted
 from inferbus_workers.environments.variables import keep_credentials_for
-from inferbus_workers.repository.addresses import is_bucket, read_address
-from inferbus_workers.sources.base import ModelArtifact, Source
+from inferbus_workers.repository.addresses import read_address, scheme_of, unknown_address
+from inferbus_workers.sources.base import CopyOf, ModelArtifact, Source
 from inferbus_workers.sources.bucket import BucketSource
 from inferbus_workers.sources.bucket_client import BucketClient
 from inferbus_workers.sources.cache import ModelCache
@@ -32,27 +35,46 @@ class SourceOptions:
     content: "ContentStore | None" = None  # only a cluster has one
 
 
+def _folder(repository: str, _: SourceOptions) -> Source:
+    return FolderSource(Path(repository).absolute())
+
+
+def _bucket(repository: str, options: SourceOptions) -> Source:
+    return BucketSource(BucketClient(read_address(repository), options.cloud_identity), options.cache)
+
+
+# By URL scheme.
+SOURCES: dict[str, Callable[[str, SourceOptions], Source]] = {"": _folder, "s3": _bucket, "gs": _bucket, "as": _bucket}
+
+
+def open_source(repository: str, options: SourceOptions) -> Source:
+    if (scheme := scheme_of(repository)) not in SOURCES:
+        raise unknown_address(repository)
+    return SOURCES[scheme](repository, options)
+
+
 class Sources:
-    def __init__(self, options: SourceOptions) -> None:
+    def __init__(
+        self, options: SourceOptions, worker_id: str, registry: Registry, copy_of: CopyOf, announce: Callable[[], None]
+    ) -> None:
         self.artifacts: Mapping[str, ModelArtifact] = {}  # the fleet's win
         self.own: Mapping[str, ModelArtifact] = {}  # the repositories'
-        self.on_change: list[Callable[[], None]] = []  # `offers` has; a folder's offer outlasts changes to its files
-        self._options = options
+        self.on_change: list[Callable[[], None]] = []  # of `artifacts`; a folder's stays the same when its files change
+        self.fleet: FleetSource | None = None
         keep_credentials_for(options.repositories)
-        self._fleet: FleetSource | None = None
-        self._found: dict[Source, Mapping[str, ModelArtifact]] = {self._open(each): {} for each in options.repositories}
+        self._found: dict[Source, Mapping[str, ModelArtifact]] = {
+            open_source(each, options): {} for each in options.repositories
+        }
         self._scanning = asyncio.Lock()
         self._problems: dict[Source, str] = {}
+        if options.content is not None:
+            from inferbus_workers.sources import fleet  # `serve` starts sooner without it
 
-    def join_fleet(self, worker_id: str, registry: Registry, tell: Callable[[], None]) -> "FleetSource | None":
-        if self._options.content is not None:
-            from inferbus_workers.sources.fleet import FleetSource  # `serve` starts without NATS's library
-
-            places, options = [source.where for source in self._found], self._options
-            content, cache = self._options.content, options.cache
-            self._fleet = FleetSource(worker_id, places, registry, content, cache, options.cloud_identity, tell)
-            self._fleet.on_change.append(self._merge)
-        return self._fleet
+            places, content, cache = [source.where for source in self._found], options.content, options.cache
+            self.fleet = fleet.FleetSource(
+                worker_id, places, registry, content, cache, options.cloud_identity, copy_of, announce
+            )
+            self.fleet.on_change.append(self._merge)
 
     async def start(self) -> None:
         for source in self._found:
@@ -71,11 +93,6 @@ class Sources:
                     self._problems[source] = str(error)
             self._merge()
 
-    def _open(self, repository: str) -> Source:
-        if not is_bucket(repository):
-            return FolderSource(Path(repository).absolute())
-        return BucketSource(BucketClient(read_address(repository), self._options.cloud_identity), self._options.cache)
-
     async def _scan(self, source: Source) -> None:
         artifacts = await source.scan()
         for other, found in self._found.items():
@@ -85,7 +102,7 @@ class Sources:
         self.own = {name: artifact for found in self._found.values() for name, artifact in found.items()}
 
     def _merge(self) -> None:
-        if (artifacts := {**self.own, **(self._fleet.artifacts if self._fleet else {})}) != self.artifacts:
+        if (artifacts := {**self.own, **(self.fleet.artifacts if self.fleet else {})}) != self.artifacts:
             self.artifacts = artifacts
             for callback in self.on_change:
                 callback()

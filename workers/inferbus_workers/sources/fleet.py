@@ -1,4 +1,7 @@
-"""A worker's part in moving models about: it follows pushes, and either shares its models or takes others'."""
+"""The fleet as a source: a worker follows pushes, and either shares its models or, if it is *bare*, takes others'.
+
+A bare worker is one without a repository.
+"""
 
 import asyncio
 import logging
@@ -10,7 +13,7 @@ from inferbus.registry.base import Registry
 from inferbus.registry.fleet_records import FleetRecord
 from inferbus.system import tasks
 from inferbus.system.errors import InferError
-from inferbus_workers.sources.base import ModelArtifact
+from inferbus_workers.sources.base import CopyOf, ModelArtifact
 from inferbus_workers.sources.cache import ModelCache
 from inferbus_workers.sources.pushed import PushedModels
 from inferbus_workers.sources.shared import SharedModels
@@ -33,6 +36,7 @@ class FleetSource:
         content: ContentStore,
         cache: ModelCache,
         cloud_identity: bool,
+        copy_of: CopyOf,
         tell: Callable[[], None],
     ) -> None:
         """`tell` has `record` announced."""
@@ -41,8 +45,8 @@ class FleetSource:
         self.on_change: list[Callable[[], None]] = []
         self.pushed = PushedModels(registry, content, cache)
         self.shared = SharedModels(self.record, registry, content, cache, cloud_identity, tell)
-        self.sharer = Sharer(worker_id, self.record, registry, content, tell)
-        self._registry, self._content = registry, content
+        self.sharer = Sharer(worker_id, self.record, registry, content, copy_of, tell)
+        self._registry, self._content, self._tell = registry, content, tell
         self._recovered, self._had_to_wait = asyncio.Event(), False
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -63,6 +67,11 @@ class FleetSource:
 
     def begin_sharing(self, rescan: Callable[[str], Awaitable[None]]) -> None:
         self._tasks.append(tasks.spawn(self.sharer.run(rescan)))
+
+    def report_pushes(self, state: str, problems: dict[str, str]) -> None:
+        """Which pushes this worker has acted on, and what went wrong with those on trial."""
+        self.record.pushes, self.record.push_problems = state, problems
+        self._tell()
 
     async def wait_for_owners(self) -> None:
         def all_listed() -> bool:

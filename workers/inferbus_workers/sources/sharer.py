@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Mapping
-from pathlib import Path
 
 from inferbus.bus.base import ContentStore
 from inferbus.registry import orders
@@ -12,7 +11,7 @@ from inferbus.registry.fleet_records import Answer, Ask, FleetRecord, Share
 from inferbus.system import tasks
 from inferbus.system.errors import InferError, LoadError
 from inferbus_workers.repository.folders import layout_of
-from inferbus_workers.sources.base import SETTLE_S, ModelArtifact
+from inferbus_workers.sources.base import SETTLE_S, CopyOf, ModelArtifact
 from inferbus_workers.sources.copying import drop_broken_links
 from inferbus_workers.sources.folder import FolderArtifact
 from inferbus_workers.sources.manifest import File, describe
@@ -25,7 +24,13 @@ RETRY_S = 1
 
 class Sharer:
     def __init__(
-        self, worker_id: str, record: FleetRecord, registry: Registry, content: ContentStore, tell: Callable[[], None]
+        self,
+        worker_id: str,
+        record: FleetRecord,
+        registry: Registry,
+        content: ContentStore,
+        copy_of: CopyOf,
+        tell: Callable[[], None],
     ) -> None:
         self._id, self._record, self._tell = worker_id, record, tell
         self._registry, self._content = registry, content
@@ -34,7 +39,7 @@ class Sharer:
         self._listing = asyncio.Lock()
         self._left_garbage = True  # an earlier worker may have
         self.wake = asyncio.Event()
-        self.copy_of: Callable[[str, int], Path | None] = lambda _name, _stamp: None  # what this worker has loaded
+        self._copy_of = copy_of
 
     @property
     def names(self) -> set[str]:
@@ -114,7 +119,7 @@ class Sharer:
                 raise LoadError("it has left the repository")
             artifact = self._artifacts[ask.model][0]
             if ask.stamp and ask.versions and await artifact.stamp(ask.versions[0]) != ask.stamp:
-                if (copy := self.copy_of(ask.model, ask.stamp)) is None:
+                if (copy := self._copy_of(ask.model, ask.stamp)) is None:
                     raise LoadError("its files have changed since the load began; load the model again")
                 await asyncio.to_thread(drop_broken_links, copy)
                 artifact = FolderArtifact(ask.model, copy)

@@ -41,6 +41,8 @@ COPY_TRIES = 3
 WRITE_BACK_EVERY_S = 1
 WRITE_BACK_CPU_SHARE = 0.01  # so that with very many files it is less often
 
+IsIdle = Callable[["Snapshot"], bool]  # its version is not loaded just now
+
 _ADVICE = f"give --model-cache-dir a writable disk with room, or let the model run in place with {IN_PLACE}"
 
 
@@ -63,8 +65,8 @@ class Snapshots:
         await tasks.cancel(*filter(None, [self._writing_back]))
         await self.release([*self.taken])
 
-    async def take(self, source: ModelSource) -> "Snapshot":
-        """Notes how the files are now. They are copied when they are fetched."""
+    async def take(self, source: ModelSource, stamp: int = 0) -> "Snapshot":
+        """Notes how the files are now, which `stamp` stands for. They are copied when they are fetched."""
         folder = source.folder.parent.resolve() / source.folder.name
         try:
             async with self._opening:
@@ -75,18 +77,25 @@ class Snapshots:
             listing = await asyncio.to_thread(relist)
         except OSError as error:
             raise LoadError(f"cannot copy {folder}: {error}; {_ADVICE}") from None
-        self.taken.append(snapshot := Snapshot(self, root, listing, relist, source))
+        self.taken.append(snapshot := Snapshot(self, root, listing, relist, source, stamp))
         return snapshot
 
-    async def copy_ahead(self, snapshot: "Snapshot") -> None:
+    def copy_of(self, model: str, stamp: int) -> Path | None:
+        """Of a version that was loaded when its files had that stamp."""
+        return next(
+            (each.copy for each in self.taken if (each.model, each.stamp) == (model, stamp) and each.copy), None
+        )
+
+    async def copy_ahead(self, snapshot: "Snapshot", is_idle: IsIdle) -> None:
         """For one that loads on demand."""
-        if snapshot.copy is None and self._idle_bytes() + snapshot.size <= min(AHEAD_BYTES, self._cache.max_bytes):
+        room = min(AHEAD_BYTES, self._cache.max_bytes) - self._idle_bytes(is_idle)
+        if snapshot.copy is None and snapshot.size <= room:
             await snapshot.make_copy()
 
-    async def trim(self) -> None:
+    async def trim(self, is_idle: IsIdle) -> None:
         """The copies of models that are not loaded just now stay within the cache's size."""
-        while self._idle_bytes() > self._cache.max_bytes:
-            await min(self._idle(), key=lambda each: each.used_at).drop_copy()
+        while self._idle_bytes(is_idle) > self._cache.max_bytes:
+            await min(self._idle(is_idle), key=lambda each: each.used_at).drop_copy()
 
     async def release(self, snapshots: Collection["Snapshot"]) -> None:
         for snapshot in snapshots:
@@ -121,11 +130,11 @@ class Snapshots:
             cpu_s = await asyncio.to_thread(write_back_all, trees) if trees else 0
             await asyncio.sleep(max(WRITE_BACK_EVERY_S, min(cpu_s / WRITE_BACK_CPU_SHARE, 60)))
 
-    def _idle(self) -> list["Snapshot"]:
-        return [each for each in self.taken if each.copy is not None and not each.is_in_use()]
+    def _idle(self, is_idle: IsIdle) -> list["Snapshot"]:
+        return [each for each in self.taken if each.copy is not None and is_idle(each)]
 
-    def _idle_bytes(self) -> int:
-        return sum(each.size for each in self._idle())
+    def _idle_bytes(self, is_idle: IsIdle) -> int:
+        return sum(each.size for each in self._idle(is_idle))
 
 
 class Snapshot:
@@ -138,11 +147,12 @@ class Snapshot:
         listing: copying.Listing,
         relist: Callable[[], copying.Listing],
         source: ModelSource,
+        stamp: int,
     ) -> None:
         self.listing, self.size = listing, listing.size
         self.copy: Path | None = None
         self.used_at = 0.0
-        self.is_in_use: Callable[[], bool] = lambda: True
+        self.model, self.stamp = source.config.name, stamp
         self._owner, self.runs_code = owner, source.config.backend == "python"
         self.tree = root / f"{_prefix_of(listing.folder)}{fingerprint(listing.key, listing.removed)[:12]}"
         self._relist, self._version = relist, source.version

@@ -22,8 +22,8 @@ class _Series:
 
 
 class CustomMetrics:
-    def __init__(self) -> None:
-        self.on_change: Callable[[], None] = lambda: None
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        self._on_change = on_change
         self._numbers = itertools.count()
         self._series: dict[int, _Series] = {}
         self._by_key: dict[object, int] = {}
@@ -40,7 +40,7 @@ class CustomMetrics:
             metric.counts = [0] * (len(metric.bounds) + 1) if metric.kind == "histogram" else []
             self._by_key[key] = next(self._numbers)
             self._series[self._by_key[key]], self._families[metric.name] = _Series(key, metric), metric
-            self.on_change()
+            self._on_change()
         self._series[self._by_key[key]].owners.add(owner)
         return self._by_key[key]
 
@@ -49,7 +49,7 @@ class CustomMetrics:
         metric.value = value if action == "set" else metric.value + value
         for index in range(len(metric.counts)):
             metric.counts[index] += index == len(metric.bounds) or value <= metric.bounds[index]
-        self.on_change()
+        self._on_change()
 
     def read(self, number: int) -> float:
         return self._series[number].metric.value
@@ -60,7 +60,7 @@ class CustomMetrics:
         self._series = {number: series for number, series in self._series.items() if series.owners}
         self._by_key = {series.key: number for number, series in self._series.items()}
         self._families = {series.metric.name: series.metric for series in self._series.values()}
-        self.on_change()
+        self._on_change()
 
     def as_json(self) -> str:
         return _AS_LIST.dump_json([series.metric for series in self._series.values()]).decode()
