@@ -41,13 +41,13 @@ def server(command, repository):
 
 @pytest.fixture
 def callers(server):
-    with regulars_of(server) as callers:
+    with grouped_callers(server) as callers:
         yield callers
 
 
 @contextmanager
-def regulars_of(server):
-    """They have been seen to travel in bundles, so the steps are known to be quick."""
+def grouped_callers(server):
+    """They have been seen to travel in groups, so the steps are known to be quick."""
     with ExitStack() as stack:
         callers = Callers(stack.enter_context(closing(HTTPConnection(server.http, timeout=60))) for _ in range(CALLERS))
         callers.gateway = next(iter(server.descendants("gateway")), None) or psutil.Process(server.child.pid)
@@ -86,7 +86,7 @@ def successes(server):
 
 def test_each_caller_gets_its_own_answer_and_is_counted_once(command, repository, tmp_path):
     # A server of its own, counted from zero: statistics lag, so a count taken beforehand may be short.
-    with Server(command, tmp_path, f"--model-repository={repository}") as server, regulars_of(server) as callers:
+    with Server(command, tmp_path, f"--model-repository={repository}") as server, grouped_callers(server) as callers:
         for _ in range(5):
             answers = ask(callers, {})
             assert [(each["Y"], each["Z"]) for each in answers] == [(right_values(n),) * 2 for n in range(CALLERS)]

@@ -23,8 +23,7 @@ class LocalDelivery(Delivery):
         asyncio.get_running_loop().call_soon(self.pass_credit, taken)  # not from within its own reply
 
     def hand_to(self, on_delivery: Callable[[Delivery], None], holdings: Holdings) -> None:
-        members = self.request.members
-        self._holdings, self._in_window, self._submitting = holdings, len(members) if members else 1, True
+        self._holdings, self._in_window, self._submitting = holdings, 1 + len(self.request.other_ids), True
         holdings.unanswered += 1
         holdings.in_window += self._in_window
         on_delivery(self)

@@ -1,5 +1,6 @@
 """A call to a model and its outcome, the same on every transport."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -37,7 +38,7 @@ class Request(Struct):
     repeated: bool = False  # a worker may have begun it before
     background: bool = False  # it waits in a queue of its own, and runs on what live requests leave
     trace: Trace | None = None
-    members: list[str] | None = None  # the ids of a bundle's requests; see inferbus_workers.instance.bundles
+    other_ids: Sequence[str] = ()  # of the rest of its group; see inferbus_workers.instance.request_groups
 
 
 class Compute(Struct, array_like=True, frozen=True):
@@ -60,7 +61,7 @@ class Reply(Struct):
     bare: bool = False  # no response of the model's: it only ends a stream, or says that a worker holds the request
     parameters: Parameters | None = None
     visits: list[Visit] | None = None  # of a traced request, on their way back to its gateway
-    members: "list[Reply] | None" = None  # to a bundle whose answers are not alike
+    each: "list[Reply] | None" = None  # in place of `outputs`, to a group whose answers cannot be joined
 
     @classmethod
     def failure(cls, error: InferError) -> "Reply":

@@ -1,4 +1,4 @@
-"""Adds one to each value, and obeys a request id such as "NAME refuse". B says whether it came in a bundle."""
+"""Adds one to each value, and obeys a request id such as "NAME refuse". B says whether it came in a group."""
 
 import json
 import os
@@ -22,7 +22,7 @@ class TritonPythonModel:
 
     def answer(self, request):
         x = pb_utils.get_input_tensor_by_name(request, "X").as_numpy()
-        seen = np.array([[isinstance(x.base, np.ndarray)]])  # a bundle's members are views of one array
+        seen = np.array([[isinstance(x.base, np.ndarray)]])  # a group's inputs are views of one array
         y, parts = x + 1, request.request_id().split()
         match parts[1:] if parts[:1] == [self.name] else None:
             case ["refuse"]:

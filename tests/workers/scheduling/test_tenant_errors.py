@@ -49,14 +49,16 @@ def test_a_batchs_exception_is_shown_only_if_the_batch_is_one_tenants(tenants, s
 
 
 def test_an_error_that_the_model_returns_is_shown_unless_another_tenant_gets_one_too():
-    assert Rig().results("aab", Results([failure(), failure(), []])).results == [failure(), failure(), []]
-    first, second, third = Rig().results("abc", Results([failure(), failure(text=f"b: {SECRET}"), []])).results
+    results = [[failure()], [failure()], [[]]]
+    assert Rig().results("aab", Results(results.copy())).results == results
+    results = [[failure()], [failure(text=f"b: {SECRET}")], [[]]]
+    [first], [second], [third] = Rig().results("abc", Results(results)).results
     assert (SECRET in first.message + second.message, first.scope, third) == (False, Scope.BATCH, [])
 
 
-def test_the_errors_of_a_bundles_members_count_too():
-    results = Rig().results("ab", Results([[], failure()], apart={0: [[], failure()]})).results
-    assert not any(SECRET in each.message for each in results)
+def test_the_errors_within_a_group_count_too():
+    [first], [second] = Rig().results("ab", Results([[[], failure()], [failure()]])).results
+    assert SECRET not in first.message + second.message
 
 
 def test_an_exception_after_the_other_tenants_stream_has_ended_is_still_withheld():

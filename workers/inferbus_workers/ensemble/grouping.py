@@ -1,69 +1,72 @@
-"""Gathers an ensemble's requests into convoys, and decides when they leave."""
+"""Gathers an ensemble's requests into groups, and decides when each starts."""
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from inferbus.bus.base import Delivery
-from inferbus_workers.ensemble.convoy import Member
+from inferbus_workers.ensemble.request import Member
 from inferbus_workers.repository.signature import Accepted
 
 LOOK_EVERY_NS = 50_000_000
-BUSY_SHARE = 0.5  # of this thread's time. Only then is it worth waiting for a larger convoy
+BUSY_SHARE = 0.5  # of this thread's time. Only then is it worth waiting for a larger group
 MAX_WAIT_S = 0.01
 
-Depart = Callable[[Accepted, list[Member], Callable[[], None]], None]  # and what to call when the convoy has ended
+Start = Callable[[Accepted, Sequence[Member], Callable[[], None] | None], None]  # and what to call at the group's end
 
 
-class Depot:
-    """A convoy leaves when it is full, or at the end of the loop turn; in a busy worker, once the last has ended."""
+class Grouper:
+    """A group starts when it is full, or at the end of the loop turn; in a busy worker, once the last has ended.
 
-    def __init__(self, most_rows: Callable[[], int], depart: Depart) -> None:
-        self._most_rows = most_rows
-        self._depart = depart
+    A request that nothing could join starts at once.
+    """
+
+    def __init__(self, max_rows: Callable[[], int], start: Start) -> None:
+        self._max_rows = max_rows
+        self._start = start
         self._loop = asyncio.get_running_loop()
-        self._gathering: dict[tuple[int, str], tuple[Accepted, list[Member]]] = {}
+        self._forming: dict[tuple[int, str], tuple[Accepted, list[Member]]] = {}
         self._due: asyncio.Handle | None = None
-        self._rows = self._under_way = self._looked_at_ns = self._worked_ns = 0
+        self._rows = self._running = self._looked_at_ns = self._worked_ns = 0
         self._is_busy = False
 
-    def takes(self, delivery: Delivery, accepted: Accepted, arrived_ns: int) -> bool:
+    def add(self, delivery: Delivery, accepted: Accepted, arrived_ns: int) -> None:
         if arrived_ns - self._looked_at_ns > LOOK_EVERY_NS:
             self._look(arrived_ns)
-        request = delivery.request
+        request, member = delivery.request, (delivery, arrived_ns)
         if self._rows < 2 * accepted.rows or request.background or request.trace is not None:
-            return False
+            self._start(accepted, (member,), None)
+            return
         # Requests with like tensors share one verdict.
         kind = id(accepted), repr(request.parameters) if request.parameters else ""
-        _, members = self._gathering.get(kind) or self._open(kind, accepted)
-        members.append((delivery, arrived_ns))
+        _, members = self._forming.get(kind) or self._open(kind, accepted)
+        members.append(member)
         if (len(members) + 1) * accepted.rows > self._rows:
-            self._send(*self._gathering.pop(kind))
-        return True
+            self._close(*self._forming.pop(kind))
 
     def _look(self, now_ns: int) -> None:
         worked_ns = time.thread_time_ns()
         self._is_busy = worked_ns - self._worked_ns > BUSY_SHARE * (now_ns - self._looked_at_ns)
-        self._rows, self._looked_at_ns, self._worked_ns = self._most_rows(), now_ns, worked_ns
+        self._rows, self._looked_at_ns, self._worked_ns = self._max_rows(), now_ns, worked_ns
 
     def _open(self, kind: tuple[int, str], accepted: Accepted) -> tuple[Accepted, list[Member]]:
         if self._due is None:
-            waits = self._is_busy and self._under_way
-            self._due = self._loop.call_later(MAX_WAIT_S if waits else 0, self._send_all)
-        return self._gathering.setdefault(kind, (accepted, []))
+            waits = self._is_busy and self._running
+            self._due = self._loop.call_later(MAX_WAIT_S if waits else 0, self._close_all)
+        return self._forming.setdefault(kind, (accepted, []))
 
-    def _send_all(self) -> None:
+    def _close_all(self) -> None:
         if self._due is not None:
             self._due.cancel()
-        gathering, self._gathering, self._due = self._gathering, {}, None
-        for accepted, members in gathering.values():
-            self._send(accepted, members)
+        forming, self._forming, self._due = self._forming, {}, None
+        for accepted, members in forming.values():
+            self._close(accepted, members)
 
-    def _send(self, accepted: Accepted, members: list[Member]) -> None:
-        self._under_way += 1
-        self._depart(accepted, members, self._ended)
+    def _close(self, accepted: Accepted, members: list[Member]) -> None:
+        self._running += 1
+        self._start(accepted, members, self._ended)
 
     def _ended(self) -> None:
-        self._under_way -= 1
-        if self._gathering and not self._under_way:
-            self._send_all()
+        self._running -= 1
+        if self._forming and not self._running:
+            self._close_all()

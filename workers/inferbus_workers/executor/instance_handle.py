@@ -177,7 +177,7 @@ class InstanceHandle(asyncio.Protocol):
             for index in frame.released:
                 self._inputs[index].readers.release()
             if segments:
-                for result in itertools.chain(frame.results, *(frame.apart or {}).values()):
+                for result in itertools.chain(*frame.results):
                     _resolve(result, segments)
             if frame.failure is None and not self._waited:
                 spent = frame.compute

@@ -1,6 +1,7 @@
 """Runs a model's `model_warmup` samples on an instance, before it takes requests."""
 
 import asyncio
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -59,7 +60,7 @@ async def _run(instance: InstanceHandle, batch: list[InstanceRequest], decoupled
             executed = True
             for index in event.rescheduled:
                 instance.streams.pop(batch[index].number, None)
-        for result in [event.failure, *event.results] if isinstance(event, Results) else [event.result]:
+        for result in chain([event.failure], *event.results) if isinstance(event, Results) else [event.result]:
             if isinstance(result, Failure):
                 return result
     return None

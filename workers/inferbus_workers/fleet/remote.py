@@ -11,7 +11,7 @@ _Key = tuple[str, int | None]
 
 class RemoteStepModel:
     trouble = ""  # its own workers report that
-    bundle_rows = 0
+    max_group_rows = 0
 
     def __init__(self, record: VersionRecord, identity: bytes) -> None:
         self.config = config_from_json(record.config)

@@ -88,8 +88,8 @@ class VersionSet:
                 version = self._owner_of(delivery) or (
                     self._chosen_for(delivery.request) if number is None else version
                 )
-            if delivery.request.members and not (isinstance(version, ServedVersion) and version.bundle_rows):
-                raise InferError(Code.UNAVAILABLE, "it has stopped taking bundles")
+            if delivery.request.other_ids and not (isinstance(version, ServedVersion) and version.max_group_rows):
+                raise InferError(Code.UNAVAILABLE, "it has stopped taking groups of requests")
             if version is None:
                 check_pin(delivery.request, None)
                 message = f"model {quoted(self._name)} has no version {number} loaded; it serves {sorted(self.loaded)}"

@@ -1,15 +1,14 @@
 """Runs one batch in an instance process: from frames to arrays, through the backend, and back."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from inferbus.protocol.arrays import Array, from_array, to_array
+from inferbus.protocol.arrays import to_array
 from inferbus.protocol.context import tenant_in
 from inferbus.protocol.messages import Compute
 from inferbus.protocol.segments import Segment
-from inferbus.protocol.tensors import Tensor
 from inferbus.system.errors import Code, InferError, sendable
 from inferbus.transfer.pool import Pool
 from inferbus_workers.backends.base import (
@@ -24,11 +23,12 @@ from inferbus_workers.backends.base import (
     WithParameters,
     describe_exception,
 )
-from inferbus_workers.instance import bundles
+from inferbus_workers.instance import request_groups
 from inferbus_workers.instance.frames import (
     Failure,
     Fatal,
     InstanceRequest,
+    Result,
     Results,
     Scope,
     resolve_references,
@@ -70,9 +70,7 @@ class BatchRunner:
         results.released = tuple(released)  # not the inputs that the model has kept
         self.channel.send(results, outputs)
 
-    def encode(
-        self, request: InstanceRequest, answer: Arrays | InferError, lent: list[Segment]
-    ) -> list[Tensor] | Failure:
+    def encode(self, request: InstanceRequest, answer: Arrays | InferError, lent: list[Segment]) -> Result:
         if isinstance(answer, InferError):
             return Failure.of(answer)
         try:
@@ -82,7 +80,7 @@ class BatchRunner:
             return Failure(code, error.message)
 
     def _run(self, requests: list[InstanceRequest], lent: list[Segment]) -> Results:
-        began_ns, done = time.monotonic_ns(), Results([[]] * len(requests))
+        began_ns, done = time.monotonic_ns(), Results([[[]]] * len(requests))
         items, places = self._decode(requests, done)
         decoded_ns = time.monotonic_ns()
         try:
@@ -92,10 +90,11 @@ class BatchRunner:
                 raise ValueError(f"the backend gave {len(answers)} answers to {len(items)} requests")
             for index, first in places.items():
                 request, answer = requests[index], answers[first]
-                if request.members:
-                    self._note_bundle(done, index, request, answers[first : first + len(request.members)], lent)
+                if request.other_ids:
+                    own = answers[first : first + 1 + len(request.other_ids)]
+                    done.results[index] = self._encode_group(request, own, lent)
                 elif type(answer) is dict and not self._decoupled:
-                    done.results[index] = self.encode(request, answer, lent)
+                    done.results[index] = [self.encode(request, answer, lent)]
                 else:
                     self._note_unusual(done, index, request, items[first], answer, lent)
         except DeviceLost:
@@ -114,8 +113,8 @@ class BatchRunner:
             if self._decoupled:
                 stream = ResponseStream(self.spec.name, self.channel, self.encode, request, self._paced)
             try:
-                if request.members:
-                    items += _items_of_bundle(request, request.members, cancelled)
+                if request.other_ids:
+                    items += request_groups.split_into_items(request, cancelled)
                 else:
                     arrays = {}
                     for tensor in request.inputs:
@@ -134,7 +133,7 @@ class BatchRunner:
                     )
                 places[index] = first
             except InferError as error:
-                done.results[index] = Failure.of(error, Scope.SERVER)
+                done.results[index] = [Failure.of(error, Scope.SERVER)]
                 if stream is not None:
                     stream.send(error, final=True)
         return items, places
@@ -143,7 +142,7 @@ class BatchRunner:
         self, done: Results, index: int, request: InstanceRequest, item: Item, answer: Answer, lent: list[Segment]
     ) -> None:
         if not isinstance(answer, Later):
-            done.results[index] = self.encode(request, answer, lent)
+            done.results[index] = [self.encode(request, answer, lent)]
         if type(answer) is WithParameters:
             done.parameters = (done.parameters or {}) | {request.number: answer.parameters}
         if isinstance(item.stream, ResponseStream):
@@ -151,14 +150,9 @@ class BatchRunner:
         if answer is Later.RESCHEDULED:
             done.rescheduled += (index,)
 
-    def _note_bundle(
-        self, done: Results, index: int, request: InstanceRequest, answers: Sequence[Any], lent: list[Segment]
-    ) -> None:
-        if (tensors := _joined_answers(request.outputs, answers)) is not None:
-            done.results[index] = tensors
-        else:
-            each = [self.encode(request, answer, lent) for answer in answers]
-            done.apart = (done.apart or {}) | {request.number: each}
+    def _encode_group(self, group: InstanceRequest, answers: Sequence[Any], lent: list[Segment]) -> list[Result]:
+        tensors = request_groups.join_answers(group.outputs, answers)
+        return [self.encode(group, answer, lent) for answer in answers] if tensors is None else [tensors]
 
     def _failed(self, items: list[Item], error: Exception) -> Results:
         if isinstance(error, InferError):
@@ -169,38 +163,6 @@ class BatchRunner:
             if item.stream is not None and not item.stream.closed:
                 item.stream.send(error, final=True)
         return Results([], failure=Failure.of(error))
-
-
-def _items_of_bundle(request: InstanceRequest, members: list[str], cancelled: Callable[[], bool]) -> list[Item]:
-    rows = request.rows // len(members)
-    items = [
-        Item({}, request.outputs, rows, request_id, request.parameters, cancelled, None, request.number)
-        for request_id in members
-    ]
-    for tensor in request.inputs:
-        name = tensor.name
-        arrays: Iterable[Array]
-        if tensor.datatype == "BYTES":  # each by itself, so that one's lengths cannot reach into another's data
-            arrays = map(to_array, bundles.parted(tensor, len(members)))
-        else:
-            arrays = to_array(Tensor(name, tensor.datatype, (len(members), *tensor.shape), tensor.data))
-        for item, array in zip(items, arrays, strict=True):
-            item.inputs[name] = array
-    return items
-
-
-def _joined_answers(wanted: Sequence[str], answers: Sequence[Any]) -> list[Tensor] | None:
-    """None unless each has every output, and they are alike."""
-    tensors = []
-    for name in wanted:
-        try:
-            tensor = bundles.joined([from_array(name, answer[name]) for answer in answers])
-        except (KeyError, TypeError, InferError):  # an output is missing, an answer is an error, or it cannot be sent
-            return None
-        if tensor is None:
-            return None
-        tensors.append(tensor)
-    return tensors if wanted or all(isinstance(answer, dict) for answer in answers) else None
 
 
 def _map_inputs(requests: list[InstanceRequest], fds: list[int]) -> Sequence[int]:

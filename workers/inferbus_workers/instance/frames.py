@@ -37,7 +37,7 @@ class InstanceRequest(Struct, array_like=True, eq=False):
     rows: int
     id: str
     parameters: Parameters | None
-    members: list[str] | None = None  # of a bundle, whose `rows` are those of them all
+    other_ids: Sequence[str] = ()  # of the rest of its group, whose `rows` are those of them all
 
 
 class Scope(enum.IntEnum):
@@ -59,6 +59,9 @@ class Failure(Struct):
 
     def as_error(self) -> InferError:
         return InferError(self.code, self.message)
+
+
+Result = list[Tensor] | Failure
 
 
 class _Frame(Struct, array_like=True, tag=True):
@@ -134,13 +137,12 @@ class Fatal(_Frame):
 
 
 class Results(_Frame):
-    results: list[list[Tensor] | Failure]
+    results: list[list[Result]]  # for each request one, or one for each in a group whose answers cannot be joined
     compute: Compute = NO_COMPUTE
     failure: Failure | None = None  # of the batch as a whole
     released: tuple[int, ...] = ()  # the inputs' descriptors that the model has let go of
     rescheduled: tuple[int, ...] = ()  # the requests that are to run again, by their index
     parameters: dict[int, Parameters] | None = None  # of the responses that have any, by their request's number
-    apart: dict[int, list[list[Tensor] | Failure]] | None = None  # of the bundles whose answers are not alike
 
 
 class Respond(_Frame):

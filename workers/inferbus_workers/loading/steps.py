@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 
 from inferbus.registry.orders import PUSH_TRIAL
 from inferbus.system.errors import LoadError
-from inferbus_workers.ensemble.part import StepModel
+from inferbus_workers.ensemble.request import StepModel
 from inferbus_workers.ensemble.scheduler import EnsembleScheduler
 from inferbus_workers.fleet.model import Model
 from inferbus_workers.fleet.remote import RemoteSteps

@@ -52,9 +52,9 @@ class Signature:
 
     def accept(self, request: Request) -> Accepted:
         """Check a request, and shape its inputs for the model."""
-        described, members = [], len(request.members) if request.members else 1
+        described, count = [], 1 + len(request.other_ids)
         for tensor in request.inputs:
-            described.append((tensor.name, tensor.datatype, tensor.shape, len(tensor.data) // members))
+            described.append((tensor.name, tensor.datatype, tensor.shape, len(tensor.data) // count))
         accepted = self._judge(request.outputs, *described)
         if self._reshapes_inputs:
             request.inputs = [self.for_model(tensor) for tensor in request.inputs]

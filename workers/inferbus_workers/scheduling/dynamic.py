@@ -16,7 +16,7 @@ from inferbus.system.errors import Code, InferError
 from inferbus_workers.executor.autoscaler import follow_queue
 from inferbus_workers.executor.instance_handle import InstanceHandle
 from inferbus_workers.executor.instance_pool import InstancePool
-from inferbus_workers.instance import bundles
+from inferbus_workers.instance import request_groups
 from inferbus_workers.instance.frames import Results
 from inferbus_workers.parameters.padding import Padding, read_padding
 from inferbus_workers.scheduling.background import BackgroundShare, read_background_policy
@@ -56,19 +56,17 @@ class DynamicScheduler(InstanceScheduler):
 
     @property
     def waiting(self) -> int:
-        return len(self._background) + sum(
-            len(pending.payload.members) if pending.payload.members else 1 for pending in self._batcher
-        )
+        return len(self._background) + sum(pending.count for pending in self._batcher)
 
     @property
-    def bundle_rows(self) -> int:
+    def max_group_rows(self) -> int:
         rows = self._policy.max_rows
         if not rows or self.sees_each_request or self._rules or self._padding or self._policy.preferred_rows - {rows}:
             return 0
         batch_s, instances = self._pool.batch_times.seconds_for(rows), self._pool.instances
         if (
             batch_s is None
-            or batch_s > rows * bundles.MAX_ROW_S
+            or batch_s > rows * request_groups.MAX_ROW_S
             or any(instance.device_scheduler.ranked for instance in instances)
         ):
             return 0
@@ -237,7 +235,7 @@ class DynamicScheduler(InstanceScheduler):
             self._answer(batch, outcome.results, started_ns, outcome)
 
     def _run_alone(self, pending: PendingRequest) -> bool:
-        if self.runs_once or pending.payload.members:
+        if not pending.may_rerun:
             return False
         self._batcher_of(pending).add_alone_and_first(pending)
         self._loop.call_soon(self._dispatch)
@@ -249,9 +247,7 @@ class DynamicScheduler(InstanceScheduler):
             pending.crashes += crashed
             if pending.delivery.cancelled:
                 self._fail(pending, CANCELLED)
-            elif pending.payload.members:
-                self._fail(pending, error)
-            elif not self.runs_once and (pending.crashes < MAX_CRASHES if crashed else len(batch) > 1):
+            elif pending.may_rerun and (pending.crashes < MAX_CRASHES if crashed else len(batch) > 1):
                 self._batcher_of(pending).add_alone_and_first(pending)
             else:
                 self._fail_in_model(pending, error)

@@ -13,7 +13,6 @@ from inferbus.bus.base import MAX_QUEUED, Bus, Delivery, queue_full
 from inferbus.protocol import counters
 from inferbus.protocol.context import tenant_in
 from inferbus.protocol.messages import NO_COMPUTE, PINS, TENANT, Compute, Reply
-from inferbus.protocol.tensors import Tensor
 from inferbus.system import logs
 from inferbus.system.errors import Code, InferError, quoted
 from inferbus.system.tasks import spawn
@@ -27,6 +26,7 @@ from inferbus_workers.instance.frames import (
     Frame,
     InstanceRequest,
     Respond,
+    Result,
     Results,
     Scope,
     request_numbers,
@@ -48,6 +48,8 @@ class PendingRequest(Struct, eq=False):
     shapes: Hashable
     arrived_ns: int
     sent_ns: int  # when it joined the model's queue, which is where statistics count from
+    count: int = 1  # the requests in its group, which `rows` are those of
+    may_rerun: bool = True
     only_with: Hashable = None  # what its batch must have in common beside shapes, and part of `shapes` if set
     rank: int = 0  # the lowest runs first
     length: int = 0  # along the padded dimension
@@ -105,21 +107,29 @@ class InstanceScheduler(ServedVersion):
             self.fail(delivery, queue_full(request.model), arrived_ns, "REJECTED")
             return
         outputs, rows, shapes = accepted
-        if members := request.members:
-            rows *= len(members)
-            if rows > self.config.max_batch_size:  # an earlier step has made more rows of each
-                self.fail(delivery, queue_full(request.model), arrived_ns)
-                return
+        count = 1 + len(request.other_ids)
+        rows *= count
+        if count > 1 and rows > self.config.max_batch_size:  # an earlier step has made more rows of each
+            self.fail(delivery, queue_full(request.model), arrived_ns)
+            return
         payload = InstanceRequest(
-            next(request_numbers), request.inputs, outputs, rows, request.id, request.parameters, members
+            next(request_numbers), request.inputs, outputs, rows, request.id, request.parameters, request.other_ids
         )
-        pending = PendingRequest(delivery, payload, rows, shapes, arrived_ns, arrived_ns - delivery.queued_ns)
+        sent_ns, may_rerun = arrived_ns - delivery.queued_ns, count == 1 and not self.runs_once
+        pending = PendingRequest(delivery, payload, rows, shapes, arrived_ns, sent_ns, count, may_rerun)
         if (parameters := request.parameters) and (TENANT in parameters or PINS in parameters):
             self._screen.has_tenants |= TENANT in parameters
             if self.calls_models:  # a call may be for any request of its batch, and has one tenant
                 pending.only_with = parameters.get(TENANT), parameters.get(PINS)
                 pending.shapes = pending.only_with, shapes
         self._admit(pending)
+
+    def fail(self, delivery: Delivery, error: InferError, arrived_ns: int, reason: str = "OTHER") -> None:
+        """A group's failure is not rerun, logged or counted, since its ensemble sends each request again."""
+        if delivery.request.other_ids:
+            delivery.respond(Reply.failure(error))
+        else:
+            super().fail(delivery, error, arrived_ns, reason)
 
     async def stop(self, error: InferError | None = None) -> None:
         self._stopped_with = error
@@ -213,46 +223,44 @@ class InstanceScheduler(ServedVersion):
     def _answer(
         self,
         batch: Sequence[PendingRequest],
-        results: Sequence[list[Tensor] | Failure],
+        results: Sequence[Sequence[Result]],
         started_ns: int,
         outcome: Results,
     ) -> None:
         compute, parameters = outcome.compute, outcome.parameters
         rows = all_rows = 0
         sent: list[int] = []
-        for pending, result in zip(batch, results, strict=True):
+        for pending, own in zip(batch, results, strict=True):
             all_rows += pending.rows
+            result, answered = own[0], pending.count
             try:
                 if pending.delivery.cancelled:
                     raise InferError(CANCELLED.code, CANCELLED.message)
-                if isinstance(result, Failure):
+                if len(own) > 1:
+                    each = [self._reply_to_member(pending, result, compute) for result in own]
+                    reply, answered = Reply([], each=each), sum(one.error is None for one in each)
+                elif isinstance(result, Failure):
                     if result.scope is Scope.BATCH and self._run_alone(pending):
                         continue
                     raise result.as_error()
-                self.signature.finish(result)
+                else:
+                    self.signature.finish(result)
+                    reply = Reply(result, self.number, compute)
             except InferError as error:
                 self._fail(pending, error, "BACKEND")
                 continue
-            reply = Reply(result, self.number, compute)
-            if members := pending.payload.members:
-                if outcome.apart and (responses := outcome.apart.get(pending.payload.number)):
-                    reply.members = [self._reply_to_member(pending, each, compute) for each in responses]
-                answered = sum(not each.error for each in reply.members) if reply.members else len(members)
-                rows += pending.rows // len(members) * answered
-                sent += [pending.sent_ns] * answered
-            else:
-                rows += pending.rows
-                sent.append(pending.sent_ns)
-                if parameters:
-                    reply.parameters = parameters.get(pending.payload.number)
-                if self.drift is not None:
-                    self.drift.offer(pending.delivery.request, pending.payload.inputs, result)
+            rows += pending.rows * answered // pending.count
+            sent += [pending.sent_ns] * answered
+            if parameters:
+                reply.parameters = parameters.get(pending.payload.number)
+            if self.drift is not None:
+                self.drift.offer(pending.delivery.request, pending.payload.inputs, reply.outputs)
             pending.delivery.respond(reply)
         if sent:
             self.statistics.succeeded(sent, rows, started_ns, compute)
             self.statistics.executed(all_rows, compute)
 
-    def _reply_to_member(self, pending: PendingRequest, result: list[Tensor] | Failure, compute: Compute) -> Reply:
+    def _reply_to_member(self, pending: PendingRequest, result: Result, compute: Compute) -> Reply:
         try:
             if isinstance(result, Failure):
                 raise result.as_error()
@@ -263,7 +271,7 @@ class InstanceScheduler(ServedVersion):
         return Reply(result, self.number, compute)
 
     def _fail_in_model(self, pending: PendingRequest, error: InferError) -> None:
-        if error.code is Code.INTERNAL:
+        if error.code is Code.INTERNAL and pending.count == 1:
             reason = quoted(error.message) if logs.choices.error_text else f"its caller was told why {WITHHELD}"
             log.error("model %s failed a request: %s", quoted(self.config.name), reason)
         self._fail(pending, self._stopped_with or error, "BACKEND")

@@ -236,13 +236,13 @@ class SequenceScheduler(InstanceScheduler):
         self._came_back(instance, batch, crashed)
         done = {}
         for index, (sequence, pending) in running.items():
-            result = outcome.failure or outcome.results[index]
+            result = outcome.failure or outcome.results[index][0]
             if not isinstance(result, Failure):
                 result = _take_state(sequence.state, result, pending.payload.outputs)
             if index in outcome.rescheduled and not pending.ended:
                 self._reschedule(sequence, pending)
             else:
-                done[pending] = result
+                done[pending] = [result]
                 sequence.awaits_state = self.decoupled and bool(sequence.state) and not pending.ended
                 if not sequence.awaits_state:
                     self._move_on(sequence, pending)

@@ -15,7 +15,7 @@ from inferbus.system import logs
 from inferbus.system.errors import quoted
 from inferbus_workers.backends.tracebacks import WITHHELD
 from inferbus_workers.executor.instance_handle import OnDone
-from inferbus_workers.instance.frames import Failure, InstanceRequest, Respond, Results, Scope
+from inferbus_workers.instance.frames import Failure, InstanceRequest, Respond, Result, Results, Scope
 
 log = logging.getLogger(__name__)
 
@@ -43,26 +43,19 @@ class ErrorScreen:
         tenants = {index: tenant_in(request.parameters) for index, request in enumerate(requests) if request.outputs}
         if len(set(tenants.values())) <= 1:
             return done, None
-        return partial(self._screen_results, requests, tenants, done), set()
+        return partial(self._screen_results, tenants, done), set()
 
     def watch_stream(self, request: InstanceRequest, failed_in_batch: Tenants | None, respond: OnRespond) -> OnRespond:
         return partial(self._screen_response, tenant_in(request.parameters), failed_in_batch, deque[_Held](), respond)
 
-    def _screen_results(
-        self,
-        requests: Sequence[InstanceRequest],
-        tenants: dict[int, str],
-        done: OnDone,
-        outcome: Results,
-        crashed: bool,
-    ) -> None:
+    def _screen_results(self, tenants: dict[int, str], done: OnDone, outcome: Results, crashed: bool) -> None:
         if failure := _by_model(outcome.failure):
             outcome.failure = self._withheld(failure)
         elif outcome.failure is None:
-            failures = {index: found for index in tenants if (found := _failure_of(index, requests[index], outcome))}
+            failures = {index: found for index in tenants if (found := _first_by_model(outcome.results[index]))}
             if len({tenants[index] for index in failures}) > 1:  # as when a model catches an exception itself
                 for index, failure in failures.items():
-                    outcome.results[index] = self._withheld(failure)
+                    outcome.results[index] = [self._withheld(failure)]
         done(outcome, crashed)
 
     def _screen_response(
@@ -101,6 +94,5 @@ def _by_model(result: object) -> Failure | None:
     return result if isinstance(result, Failure) and result.scope is not Scope.SERVER else None
 
 
-def _failure_of(index: int, request: InstanceRequest, outcome: Results) -> Failure | None:
-    members = outcome.apart.get(request.number, ()) if outcome.apart else ()
-    return next(filter(None, map(_by_model, (outcome.results[index], *members))), None)
+def _first_by_model(results: Sequence[Result]) -> Failure | None:
+    return next(filter(None, map(_by_model, results)), None)

@@ -74,13 +74,13 @@ class ServedVersion(abc.ABC):
         return 0
 
     @property
-    def bundle_rows(self) -> int:
-        """The most rows that it takes as a bundle just now."""
+    def max_group_rows(self) -> int:
+        """The most rows that it takes just now in a group of several requests."""
         return 0
 
     @property
     def sees_each_request(self) -> bool:
-        """Whether anything here must look at requests one by one, which rules out bundles."""
+        """Whether anything here must look at requests one by one, which rules out groups of several."""
         watched = self.cache is not None or self.drift is not None or self._order is not None or bool(self.trial)
         return watched or self.decoupled or self.keeps_state or self.runs_once
 
@@ -160,8 +160,7 @@ class ServedVersion(abc.ABC):
         """Free what the version holds. Waiting requests get `error`; without one, they are left for another worker."""
 
     def fail(self, delivery: Delivery, error: InferError, arrived_ns: int, reason: str = "OTHER") -> None:
-        if not delivery.request.members:  # which come again, one by one
-            self.statistics.failed(error, time.monotonic_ns() - arrived_ns + delivery.queued_ns, reason)
+        self.statistics.failed(error, time.monotonic_ns() - arrived_ns + delivery.queued_ns, reason)
         delivery.respond(Reply.failure(error))
 
     def _refusal_or_description(self, request: Request) -> Reply | None:

@@ -55,7 +55,7 @@ class NatsBus:
     def submit(self, request: Request, on_reply: OnReply) -> Ticket:
         if (consumer := self._consumers.get(request.model)) and (ticket := consumer.take_own(request, on_reply)):
             return ticket
-        if request.members:  # a bundle stays in its process; its requests are then sent one by one
+        if request.other_ids:  # the wire has no groups; its ensemble then sends the requests one by one
             raise queue_full(request.model)
         return self._submitter.submit(request, on_reply)
 
