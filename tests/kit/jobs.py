@@ -18,11 +18,11 @@ async def submit(store, key="k", owner="a", model="m", rows=ROWS, more=False):
 
 
 async def hands_of(store, owner="a"):
-    await (taker := queue.Taker(store.storage, "m", owner)).open()
+    await (claimer := queue.PartClaimer(store.storage, "m", owner)).open()
     hands = []
-    while claim := await taker.take():
+    while claim := await claimer.take():
         hands += filter(None, [await ClaimedPart.of(store, owner, claim)])
-    await taker.close()
+    await claimer.close()
     return hands
 
 

@@ -11,7 +11,7 @@ from inferbus.protocol.messages import Request
 from inferbus.registry.memory import MemoryRegistry
 from inferbus.transfer.pool import Pool
 from inferbus_cli.launch.build_worker import new_worker
-from inferbus_cli.settings.server import Models
+from inferbus_cli.settings.server import ModelSettings
 from kit.repository import BATCHED, add_ensemble, add_python, parameter, step
 from kit.server import floats
 
@@ -21,7 +21,7 @@ async def call(repository):
     add_python(repository, "echo", config=BATCHED + parameter("inferbus.background.min_share", 0))
     add_python(repository, "forward", "delegate", config="")
     add_ensemble(repository, "chain", step("echo", {"X": "X"}, {"Y": "Y"}))
-    worker = new_worker(Models(model_repository=[str(repository)]), bus := MemoryBus(), MemoryRegistry(), Pool())
+    worker = new_worker(ModelSettings(model_repository=[str(repository)]), bus := MemoryBus(), MemoryRegistry(), Pool())
     await worker.start(None, exit_on_error=True)
 
     def call(model, background=False, **orders):

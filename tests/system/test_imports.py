@@ -32,7 +32,7 @@ def run(code):
         (SERVER.format("commands.up"), {"inferbus_gateway", "nats", "numpy", "redis"}),
         (INSTANCE, {"difflib", "importlib.metadata"}),
     ],
-    ids=["serve", "gateway", "hub", "up", "instance"],
+    ids=["serve", "gateway", "coordinator", "up", "instance"],
 )
 def test_a_process_loads_only_what_it_uses(code, unused):
     loaded = run(f"{code}\nimport sys; print(*(name for name, module in sys.modules.items() if module))")

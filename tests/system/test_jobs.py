@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from inferbus import AsyncClient, Client, Code, InferError
-from inferbus.jobs.queue import Taker
+from inferbus.jobs.queue import PartClaimer
 from inferbus.jobs.storage import JobStorage
 from inferbus.jobs.store import JobStore
 from inferbus_cli.settings.brokers import NatsSettings
@@ -229,8 +229,8 @@ def test_the_command_submits_a_file_once_and_prints_its_results(server, tmp_path
 
 async def load_after_losing_workers(server, model, count):
     async with connected_link(NatsSettings(nats=server.nats_url)) as link:
-        await (taker := Taker(storage := JobStorage(link), model, "=")).open()
-        hand = await ClaimedPart.of(JobStore(storage), "=", await taker.take())
+        await (claimer := PartClaimer(storage := JobStorage(link), model, "=")).open()
+        hand = await ClaimedPart.of(JobStore(storage), "=", await claimer.take())
         for _ in range(count):  # as each of those workers would have
             await hand.count_try()
         hand.claim.give_back()

@@ -17,7 +17,7 @@ from inferbus.system.loop_thread import LoopThread
 from inferbus.transfer.pool import Pool
 from inferbus_cli.launch.lifecycle import start_logging
 from inferbus_cli.settings.flags import read_settings
-from inferbus_cli.settings.server import ABANDONED_WORK_S, Models
+from inferbus_cli.settings.server import ABANDONED_WORK_S, ModelSettings
 
 CATALOG_WAIT_S = 60
 
@@ -51,7 +51,7 @@ async def _own_worker(flags: argparse.Namespace) -> AsyncIterator[Bus]:
     from inferbus_cli.launch.build_worker import new_worker
 
     chosen = argparse.Namespace(model_repository=flags.model_repository, model_control_mode="explicit", log_info=False)
-    settings = read_settings(Models, chosen)
+    settings = read_settings(ModelSettings, chosen)
     start_logging(settings)
     bus, registry = MemoryBus(), MemoryRegistry()
     worker = new_worker(settings, bus, registry, Pool(settings.tensor_memory_bytes))

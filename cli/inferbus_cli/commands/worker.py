@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator
 
 from inferbus.bus.nats.content import NatsContentStore
-from inferbus.bus.nats.upkeep import tending_streams
+from inferbus.bus.nats.upkeep import maintaining_streams
 from inferbus.transfer.pool import Pool
 from inferbus_cli.launch.build_worker import new_worker
 from inferbus_cli.launch.connect import joined, serving_jobs
@@ -30,7 +30,7 @@ async def run(settings: WorkerSettings, stopping: asyncio.Event) -> None:
 
     async with (
         joined(settings, pool) as (bus, registry),
-        tending_streams(bus, registry.claim),
+        maintaining_streams(bus, registry.claim),
         serving_jobs(bus, registry, settings.job_bytes_per_owner) as jobs,
         answering_probes(settings.health_address, settings.health_port, why_not_ready),
     ):

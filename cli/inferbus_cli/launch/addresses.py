@@ -1,10 +1,10 @@
 """Where a gateway's settings have it listen."""
 
-from inferbus_cli.settings.server import Front
+from inferbus_cli.settings.server import FrontendSettings
 from inferbus_gateway.ports import Address
 
 
-def addresses_of(settings: Front) -> dict[str, Address]:
+def addresses_of(settings: FrontendSettings) -> dict[str, Address]:
     """By protocol."""
     addresses = {
         "http": Address(settings.http_address, settings.http_port, settings.reuse_http_port),

@@ -15,7 +15,7 @@ from inferbus.registry.memory import MemoryRegistry
 from inferbus.system import tasks
 from inferbus_cli.launch.addresses import addresses_of
 from inferbus_cli.settings.access import Access
-from inferbus_cli.settings.server import Front
+from inferbus_cli.settings.server import FrontendSettings
 from inferbus_gateway.access.accounts import Accounts
 from inferbus_gateway.access.guard import Keyring
 from inferbus_gateway.access.key_sources import POLL_S, KeySources
@@ -70,7 +70,7 @@ async def following_keys(settings: Access, bus: Bus, registry: Registry) -> Asyn
         await limiter.close()
 
 
-async def warn_of_open_ports(settings: Front, keyring: Keyring) -> None:
+async def warn_of_open_ports(settings: FrontendSettings, keyring: Keyring) -> None:
     await tasks.poll_until(lambda: keyring.is_known, math.inf, POLL_S)
     public = {protocol for protocol, address in addresses_of(settings).items() if _is_public(address.host)}
     if not keyring.is_closed and public & {"http", "grpc"}:

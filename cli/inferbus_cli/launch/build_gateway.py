@@ -14,7 +14,7 @@ from inferbus.transfer.pool import Pool
 from inferbus_cli.launch.addresses import addresses_of
 from inferbus_cli.launch.build_access import following_keys, tls_of, warn_of_open_ports
 from inferbus_cli.settings.compound_flags import read_metrics_config
-from inferbus_cli.settings.server import Front
+from inferbus_cli.settings.server import FrontendSettings
 from inferbus_gateway.access.guard import Guard, Keyring, grpc_restrictions, http_restrictions
 from inferbus_gateway.core.admission import NATS_COPIES, Admission, Budget
 from inferbus_gateway.core.context import Context, Limits
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 @asynccontextmanager
 async def listening(
-    settings: Front,
+    settings: FrontendSettings,
     bus: Bus,
     registry: Registry,
     pool: Pool,
@@ -66,7 +66,7 @@ async def listening(
             await gateway.stop(settings.exit_timeout_secs)
 
 
-def _context(settings: Front, pool: Pool, keyring: Keyring, jobs: "JobStore | None") -> Context:
+def _context(settings: FrontendSettings, pool: Pool, keyring: Keyring, jobs: "JobStore | None") -> Context:
     forwards = (settings.http_header_forward_pattern, settings.grpc_header_forward_pattern)
     http_forwards, grpc_forwards = (re.compile(pattern, re.IGNORECASE) if pattern else None for pattern in forwards)
     return Context(
@@ -83,7 +83,7 @@ def _context(settings: Front, pool: Pool, keyring: Keyring, jobs: "JobStore | No
     )
 
 
-def _limits(settings: Front) -> Limits:
+def _limits(settings: FrontendSettings) -> Limits:
     return Limits(
         request_bytes=settings.max_request_bytes,
         inflated_bytes=min(settings.max_inflated_bytes, settings.max_request_bytes),
@@ -94,7 +94,7 @@ def _limits(settings: Front) -> Limits:
     )
 
 
-def _metrics_options(settings: Front) -> MetricsOptions:
+def _metrics_options(settings: FrontendSettings) -> MetricsOptions:
     config = read_metrics_config(settings.metrics_config)
     quantiles = config.summary_quantiles if config.summary_latencies else ()
     return MetricsOptions(settings.allow_cpu_metrics, config.counter_latencies, config.histogram_latencies, quantiles)

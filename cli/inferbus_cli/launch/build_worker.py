@@ -17,7 +17,7 @@ from inferbus_cli.settings.compound_flags import (
     read_metrics_config,
     read_resources,
 )
-from inferbus_cli.settings.server import Models
+from inferbus_cli.settings.server import ModelSettings
 from inferbus_workers.backends.base import DEFAULT_MAX_BATCH_VARIABLE, PLUGINS_VARIABLE, VERSION_COMPATIBLE_VARIABLE
 from inferbus_workers.cache.stores import LocalStore, RedisStore, Store
 from inferbus_workers.devices.inventory import DeviceOptions
@@ -30,7 +30,7 @@ from inferbus_workers.worker import FleetOptions, Worker, WorkerOptions
 
 
 def new_worker(
-    settings: Models, bus: Bus, registry: Registry, pool: Pool, content: ContentStore | None = None
+    settings: ModelSettings, bus: Bus, registry: Registry, pool: Pool, content: ContentStore | None = None
 ) -> Worker:
     backends = read_backend_config(settings.backend_config)
     os.environ[DEFAULT_MAX_BATCH_VARIABLE] = str(backends.default_max_batch_size)
@@ -64,7 +64,7 @@ def new_worker(
     return Worker(bus, registry, pool, options)
 
 
-def _device_options(settings: Models) -> DeviceOptions:
+def _device_options(settings: ModelSettings) -> DeviceOptions:
     return DeviceOptions(
         settings.gpus,
         settings.gpu_models_on_cpu,
@@ -76,7 +76,7 @@ def _device_options(settings: Models) -> DeviceOptions:
     )
 
 
-def _model_cache(settings: Models) -> ModelCache:
+def _model_cache(settings: ModelSettings) -> ModelCache:
     tritons = (os.environ.get(f"TRITON_{cloud}_MOUNT_DIRECTORY") for cloud in ("AWS", "GCS", "AZURE"))
     chosen = settings.model_cache_dir or next(filter(None, tritons), "")
     return ModelCache(Path(chosen) if chosen else cache_home() / "models", settings.model_cache_bytes)

@@ -13,7 +13,7 @@ from inferbus_cli.launch.health import answering_probes
 from inferbus_cli.launch.lifecycle import settle_heap
 from inferbus_cli.launch.supervisor import Program, Supervisor
 from inferbus_cli.settings.flags import as_variables
-from inferbus_cli.settings.server import SEAT_VARIABLE, STOP_MARGIN_S, GatewaySettings
+from inferbus_cli.settings.server import MEMBER_VARIABLE, STOP_MARGIN_S, GatewaySettings
 from inferbus_gateway.core.tracing.files import TraceFiles
 from inferbus_gateway.multiprocess.acceptor import accepting
 from inferbus_gateway.multiprocess.coordinator import GatewayCoordinator
@@ -47,7 +47,7 @@ async def running_group(
             Program(
                 f"gateway process {number}",
                 [*OWN_COMMAND, "gateway"],
-                variables | {SEAT_VARIABLE: f"{number} {counters}"},
+                variables | {MEMBER_VARIABLE: f"{number} {counters}"},
                 new_input=coordinator.new_channel,
                 descriptors=[counters],
             )

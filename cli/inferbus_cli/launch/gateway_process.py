@@ -3,26 +3,26 @@
 import asyncio
 import os
 
-from inferbus.bus.nats.upkeep import tending_streams
+from inferbus.bus.nats.upkeep import maintaining_streams
 from inferbus.transfer.pool import Pool
 from inferbus_cli.launch.announcement import announce_when_started
 from inferbus_cli.launch.build_gateway import listening
 from inferbus_cli.launch.connect import joined, serving_jobs
 from inferbus_cli.launch.health import answering_probes
 from inferbus_cli.launch.lifecycle import unless_stopped
-from inferbus_cli.settings.server import SEAT_VARIABLE, GatewaySettings
+from inferbus_cli.settings.server import MEMBER_VARIABLE, GatewaySettings
 from inferbus_gateway.fleet.scale_to_zero import allowing_scale_to_zero
 
 
 async def run(settings: GatewaySettings, stopping: asyncio.Event) -> None:
     pool, process = Pool(settings.tensor_memory_bytes), None
-    if seat := os.environ.get(SEAT_VARIABLE):
+    if member := os.environ.get(MEMBER_VARIABLE):
         from inferbus_gateway.multiprocess.process import GatewayProcess
 
-        process = GatewayProcess(*map(int, seat.split()))
+        process = GatewayProcess(*map(int, member.split()))
     async with (
         joined(settings, pool) as (bus, registry),
-        tending_streams(bus, registry.claim),
+        maintaining_streams(bus, registry.claim),
         serving_jobs(bus, registry, settings.job_bytes_per_owner) as jobs,
         allowing_scale_to_zero(bus, registry, enabled=not settings.min_workers),
         listening(settings, bus, registry, pool, settings.min_workers, jobs, process) as gateway,

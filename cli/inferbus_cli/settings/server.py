@@ -41,7 +41,7 @@ _REPOSITORY = "a folder of models, or one at s3://, gs:// or as://; may be repea
 LOOPBACK = "127.0.0.1"
 ABANDONED_WORK_S = 1.0  # how long a worker drains once its own gateway has
 STOP_MARGIN_S = 20  # beyond draining, for models to finalize
-SEAT_VARIABLE = "INFERBUS_GATEWAY_SEAT"  # for a member of a group: its number, and the descriptor of the tallies
+MEMBER_VARIABLE = "INFERBUS_GATEWAY_MEMBER"  # under --gateways: the number of a process, and its counters' descriptor
 
 _PLACEMENT = "leave the models that this host cannot run to other workers, instead of failing"
 
@@ -75,7 +75,7 @@ class Common(Tracing, protected_namespaces=(), defer_build=True):  # a process u
         return self
 
 
-class Front(Access, Common):
+class FrontendSettings(Access, Common):
     gateways: int = Field(1, ge=1, le=256, description="how many processes share the ports; not for `serve`")
     http_address: str = Field(LOOPBACK, description="address for HTTP")
     http_port: Port = Field(8000, description="port for HTTP")
@@ -109,7 +109,7 @@ class Front(Access, Common):
     allow_cpu_metrics: bool = Field(True, description="report this host's CPU and memory")
 
 
-class Models(Common):
+class ModelSettings(Common):
     model_repository: list[Repository] = Field([], description=f"{_REPOSITORY}. With none, the fleet's are served")
     model_cache_dir: str = Field("", description="where fetched models are kept; ~/.cache/inferbus/models if not given")
     model_cache_bytes: int = Field(
@@ -196,7 +196,7 @@ class State(BaseModel):
     ephemeral: bool = Field(False, description="run a throwaway server, which reads no state and keeps none")
 
 
-class ServeSettings(State, Front, Models):
+class ServeSettings(State, FrontendSettings, ModelSettings):
     """Serve a model repository from one process, with no broker."""
 
     model_repository: list[Repository] = Field(min_length=1, description=_REPOSITORY)
@@ -219,7 +219,7 @@ class JobLimits(BaseModel):
     )
 
 
-class GatewaySettings(Probes, JobLimits, Front, Brokers):
+class GatewaySettings(Probes, JobLimits, FrontendSettings, Brokers):
     """Take HTTP and gRPC requests, and publish them for a cluster's workers."""
 
     min_workers: int = Field(
@@ -229,13 +229,13 @@ class GatewaySettings(Probes, JobLimits, Front, Brokers):
     )
 
 
-class WorkerSettings(Probes, JobLimits, Models, Brokers):
+class WorkerSettings(Probes, JobLimits, ModelSettings, Brokers):
     """Serve a cluster's queues, with a model repository or with the fleet's models."""
 
     placement: bool = Field(True, description=_PLACEMENT)
 
 
-class UpSettings(State, Producers, JobLimits, Front, Models):
+class UpSettings(State, Producers, JobLimits, FrontendSettings, ModelSettings):
     """Run a whole cluster on this machine: NATS, Redis, a gateway and workers."""
 
     workers: int = Field(1, ge=1, le=1024, description="how many workers to run")

@@ -18,7 +18,7 @@ from inferbus.system.errors import InferError
 
 log = logging.getLogger(__name__)
 
-GIVE_BACK = b"-NAK"
+_GIVE_BACK = b"-NAK"
 _NS_PER_S = 10**9
 _UNUSED_S = 600  # after which NATS removes a consumer
 
@@ -46,17 +46,17 @@ class Claim(NamedTuple):
         return self.generation == held.generation and self.stored_ns != held.stored_ns
 
     def ack(self) -> None:
-        self.tell(self.link, jetstream.ACK)
+        self._tell(jetstream.ACK)
 
     def give_back(self) -> None:
-        self.tell(self.link, GIVE_BACK)
+        self._tell(_GIVE_BACK)
 
     def show_progress(self) -> None:
-        self.tell(self.link, jetstream.IN_PROGRESS)
+        self._tell(jetstream.IN_PROGRESS)
 
-    def tell(self, link: Link, verdict: bytes) -> None:
-        if self.generation == link.generation:  # otherwise it is offered again anyway
-            link.post(self.ack_subject, verdict)
+    def _tell(self, verdict: bytes) -> None:
+        if self.generation == self.link.generation:  # otherwise it is offered again anyway
+            self.link.post(self.ack_subject, verdict)
 
 
 def queued_name(model: str) -> str:
@@ -86,7 +86,7 @@ async def waiting_rows(storage: JobStorage) -> dict[str, int]:
     return dict(rows)
 
 
-class Taker:
+class PartClaimer:
     """Takes the parts of one model and owner, one at a time."""
 
     def __init__(self, storage: JobStorage, model: str, owner: str) -> None:

@@ -8,7 +8,7 @@ import pytest
 
 from inferbus.bus.nats import NatsBus, jetstream, subjects, upkeep
 from inferbus.bus.nats.content import NatsContentStore
-from inferbus.bus.nats.upkeep import Upkeep, tending_streams
+from inferbus.bus.nats.upkeep import StreamMaintainer, maintaining_streams
 from inferbus.bus.nats_users import ROOM_PROBE
 from inferbus.caller import Caller
 from inferbus.jobs.storage import JobStorage
@@ -85,7 +85,7 @@ async def test_a_backlog_fills_only_its_own_queue_and_its_sender_is_told(bus):
     async def all_are_limited():
         return list((await limits(bus)).values()) == [2 * MIB] * 4
 
-    async with tending_streams(bus, never_my_turn):
+    async with maintaining_streams(bus, never_my_turn):
         await bus.consume("slow", 0, lambda _delivery: None)
         await bus.consume("quick", 1, lambda delivery: delivery.respond(ANSWER))
         await until(all_are_limited)
@@ -99,16 +99,16 @@ async def test_a_backlog_fills_only_its_own_queue_and_its_sender_is_told(bus):
 
 
 async def test_shares_shrink_as_queues_are_made_and_grow_again_as_they_go(bus, caplog):
-    maintainer = Upkeep(bus.link)
+    maintainer = StreamMaintainer(bus.link)
     for models, share in ((1, 8 * MIB), (3, 4 * MIB), (4, 2 * MIB), (40, MIB // 4)):
         for number in range(models):
             await jetstream.ensure_queue(bus.link, str(number))
-        await maintainer.tend()
+        await maintainer.maintain()
         assert list((await limits(bus)).values()) == [share] * models
     assert "raise its max_memory_store" in caplog.text
     for number in range(1, 40):
         await api(bus, f"STREAM.DELETE.{subjects.stream(str(number))}")
-    await maintainer.tend()
+    await maintainer.maintain()
     assert list((await limits(bus)).values()) == [8 * MIB]
 
 
@@ -117,10 +117,10 @@ async def test_a_busy_queue_among_many_idle_ones_gets_half_of_their_room_until_i
         await jetstream.ensure_queue(bus.link, str(number))
     await bus.link.request(subjects.requests("0"), b"", 30)
     await api(bus, f"STREAM.MSG.DELETE.{subjects.stream('0')}", {"seq": 1})
-    await (maintainer := Upkeep(bus.link)).tend()
+    await (maintainer := StreamMaintainer(bus.link)).maintain()
     assert list((await limits(bus)).values()) == [4 * MIB] + [MIB // 8] * 39
     monkeypatch.setattr(upkeep, "BUSY_FOR_S", 0)
-    await maintainer.tend()
+    await maintainer.maintain()
     assert list((await limits(bus)).values()) == [MIB // 4] * 40
 
 
@@ -128,7 +128,7 @@ async def test_queues_beyond_the_first_page_get_limits_too(bus, monkeypatch):
     monkeypatch.setattr(upkeep, "MIN_QUEUE_BYTES", 1)
     for number in range(300):
         await api(bus, f"STREAM.CREATE.inferbus_v1_{number}", {"name": f"inferbus_v1_{number}", "storage": "memory"})
-    await Upkeep(bus.link).tend()
+    await StreamMaintainer(bus.link).maintain()
     for number in (0, 99):  # the first and the last by name
         assert (await api(bus, f"STREAM.INFO.inferbus_v1_{number}"))["config"]["max_bytes"] == 2**15
 
@@ -142,11 +142,11 @@ async def test_what_an_operator_has_set_stays_and_a_probe_that_was_left_goes(bus
     for name, config in (own | {ROOM_PROBE: {"max_bytes": 14 * MIB}}).items():
         await api(bus, f"STREAM.CREATE.{name}", {"name": name, "storage": "memory", **config})
     await jetstream.ensure_queue(bus.link, "edited")
-    await (maintainer := Upkeep(bus.link)).tend()
+    await (maintainer := StreamMaintainer(bus.link)).maintain()
     edited = (await configs(bus))["inferbus_v1_edited"]
     assert edited["max_bytes"] == 8 * MIB
     await api(bus, "STREAM.UPDATE.inferbus_v1_edited", edited | {"max_bytes": 12345})
-    await maintainer.tend()
+    await maintainer.maintain()
     assert await limits(bus) == dict(zip(own, (MIB + 1, -1, -1), strict=True)) | {"inferbus_v1_edited": 12345}
 
 
@@ -159,7 +159,7 @@ async def test_each_request_in_a_queue_that_is_over_its_new_limit_is_still_answe
     consumer = await bus.consume("m", 0, lambda delivery: delivery.respond(ANSWER))
     backlog = [ask(Caller(bus), "m", 100_000) for _ in range(60)]
     await until(all_are_queued)
-    await Upkeep(bus.link).tend()
+    await StreamMaintainer(bus.link).maintain()
     assert (await limits(bus))[subjects.stream("m")] == 4 * MIB
     consumer.resize(8, sweeps=False)
     assert [reply.outputs[0].name for reply in await asyncio.gather(*backlog)] == ["Y"] * 60
@@ -191,7 +191,7 @@ async def test_what_was_made_while_a_server_was_down_regains_its_replicas_and_ke
             digest, waiting = await content.put(b"weights"), ask(Caller(bus), "m")
             names = await configs(bus)
             assert len(names) >= 6 and {config["num_replicas"] for config in names.values()} == {1}
-            async with tending_streams(bus, redis_refuses):
+            async with maintaining_streams(bus, redis_refuses):
                 with node(2):
                     await until(all_have_three)
                     consumer.resize(1, sweeps=False)

@@ -109,15 +109,15 @@ async def test_a_sweep_queues_again_the_parts_that_the_queue_has_lost(store):
 
 async def test_a_worker_ends_a_second_message_for_its_part_but_never_the_only_one(store):
     job = await submit(store, rows=ROWS[:3])
-    shift = JobConsumer(None, store, None, "m", "a", None, None)
-    await shift._taker.open()
-    assert await shift._take()
+    consumer = JobConsumer(None, store, None, "m", "a", None, None)
+    await consumer._claimer.open()
+    assert await consumer._take()
     await queue.enqueue(store.storage, "a", (await store.read("a", job.id))[0], 0, 3)
-    assert await shift._take() is None
-    await store.storage.api(f"CONSUMER.DELETE.{subjects.WORK}.{shift._taker._name}")
-    await queue.Taker(store.storage, "m", "a").open()  # a new consumer counts deliveries from 1 again
-    assert await shift._take() is None
-    await shift._taker.close()
+    assert await consumer._take() is None
+    await store.storage.api(f"CONSUMER.DELETE.{subjects.WORK}.{consumer._claimer._name}")
+    await queue.PartClaimer(store.storage, "m", "a").open()  # a new consumer counts deliveries from 1 again
+    assert await consumer._take() is None
+    await consumer._claimer.close()
     assert await queue.waiting_rows(store.storage) == {"m": 3}
 
 

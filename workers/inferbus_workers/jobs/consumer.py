@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from inferbus.caller import Caller
 from inferbus.description import Description, describe, describe_all, pins_of
-from inferbus.jobs.queue import Taker
+from inferbus.jobs.queue import PartClaimer
 from inferbus.jobs.records import Record
 from inferbus.jobs.rows import is_quick_to_read, unpack_row
 from inferbus.jobs.store import JobStore
@@ -53,7 +53,7 @@ class JobConsumer:
         self._owner = owner
         self._serves = serves
         self._anyone_has = anyone_has
-        self._taker = Taker(store.storage, model, owner)
+        self._claimer = PartClaimer(store.storage, model, owner)
         self._claimed: dict[tuple[str, int], ClaimedPart] = {}
         self._next: ClaimedPart | None = None
         self._mapper: Mapper | None = None
@@ -84,7 +84,7 @@ class JobConsumer:
     async def run(self) -> None:
         """Raises `InferError` if the rows must wait for something else."""
         try:
-            await self._taker.open()
+            await self._claimer.open()
             while not self.interrupted and (claimed := self._next or await self._take()):
                 self._next = None
                 await self._begin(claimed)
@@ -94,10 +94,10 @@ class JobConsumer:
                     await claimed.save()
                 claimed.claim.give_back()
             self._claimed.clear()
-            await self._taker.close()
+            await self._claimer.close()
 
     async def _take(self) -> ClaimedPart | None:
-        while not self._winding_down and (claim := await self._taker.take()):
+        while not self._winding_down and (claim := await self._claimer.take()):
             if held := self._claimed.get(claim[:2]):  # queued twice, or offered again by a NATS that has restarted
                 if claim.duplicates(held.claim):
                     claim.ack()

@@ -47,7 +47,7 @@ class Link:
         self.on_connect: list[Callable[[], None]] = []
         self.on_disconnect: list[Callable[[], None]] = []
         self._watches_pauses = False
-        self.queue_lacks_limit = asyncio.Event()  # set by whoever makes or meets one, for `Upkeep`
+        self.queue_lacks_limit = asyncio.Event()  # set by whoever makes or meets one, for `StreamMaintainer`
         self._urls = [url.strip() for url in urls.split(",")]
         random.shuffle(self._urls)
         self._echo = subjects.private(self.id, "echo")

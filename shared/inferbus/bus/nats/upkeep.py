@@ -38,7 +38,7 @@ Info = dict[str, Any]  # as STREAM.INFO gives it
 
 
 @contextlib.asynccontextmanager
-async def tending_streams(bus: NatsBus, claim: Callable[[str, str, float], Awaitable[bool]]) -> AsyncIterator[None]:
+async def maintaining_streams(bus: NatsBus, claim: Callable[[str, str, float], Awaitable[bool]]) -> AsyncIterator[None]:
     """`claim` is the registry's. One process of each NATS user is enough; with no Redis to choose it, all do it."""
 
     async def is_my_turn() -> bool:
@@ -47,14 +47,14 @@ async def tending_streams(bus: NatsBus, claim: Callable[[str, str, float], Await
         except InferError:
             return True
 
-    task = tasks.spawn(Upkeep(bus.storage_link).run(bus.link.queue_lacks_limit, is_my_turn))
+    task = tasks.spawn(StreamMaintainer(bus.storage_link).run(bus.link.queue_lacks_limit, is_my_turn))
     try:
         yield
     finally:
         await tasks.end_loops(task)
 
 
-class Upkeep:
+class StreamMaintainer:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._settled: object = None  # what the limits were last worked out for
@@ -66,7 +66,7 @@ class Upkeep:
             try:
                 if queue_lacks_limit.is_set() or back_off_s or await is_my_turn():
                     queue_lacks_limit.clear()
-                    await self.tend()
+                    await self.maintain()
             except JetStreamError as error:
                 # One failure is usually an election, or two processes that are at it together.
                 if back_off_s >= EVERY_S and str(error) != reported:
@@ -78,7 +78,7 @@ class Upkeep:
                 await asyncio.sleep(PAUSE_S)
                 await tasks.wait_for(queue_lacks_limit, EVERY_S)
 
-    async def tend(self) -> None:
+    async def maintain(self) -> None:
         streams, silent = await self._list()
         if any(_name(each) == ROOM_PROBE for each in streams):  # its process may have died
             await self._ask(f"STREAM.DELETE.{ROOM_PROBE}")
