@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from inferbus.system import tasks
+from inferbus_gateway.activity.monitor import ActivityMonitor
 from inferbus_gateway.core.context import IDLE_S, Connection, Context
 from inferbus_gateway.core.service import Service
 from inferbus_gateway.grpc.methods import GrpcMethods
@@ -44,9 +45,9 @@ class Gateway:
         """Then either `listen`, or `adopt` connections. `read_stats` gives a group's, in place of its own."""
         service, context = self.service, self._context
         if "http" in self.addresses:
-            routes = HttpRoutes(service, context)
-            self._connect["http"] = partial(HttpConnection, context, routes)
-            self._loops.append(tasks.spawn(routes.monitor.keep_reading()))
+            monitor = ActivityMonitor(service)
+            self._connect["http"] = partial(HttpConnection, context, HttpRoutes(service, context, monitor))
+            self._loops.append(tasks.spawn(monitor.keep_reading()))
         if "grpc" in self.addresses:
             self._connect["grpc"] = partial(Http2Connection, context, GrpcMethods(service, context).accept)
         if address := self.addresses.get("metrics"):

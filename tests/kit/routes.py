@@ -6,12 +6,14 @@ from unittest.mock import MagicMock
 
 from inferbus_gateway.http.routes import HttpRoutes
 
+ROUTER = HttpRoutes(MagicMock(), MagicMock(), MagicMock())
+
 
 def every_route():
     """Each method and path, with 1 for each open part, and the permission that it needs."""
-    for pattern, routes in HttpRoutes(MagicMock(), MagicMock()).routes.items():
+    for pattern, routes in ROUTER.by_pattern.items():
         for path in _texts_of(_parser.parse(pattern)):
-            yield from ((method.decode(), path, route.permission) for method, route in routes.items())
+            yield from ((method.decode(), path, permission) for method, (permission, _) in routes.items())
 
 
 def _texts_of(parsed):

@@ -1,17 +1,21 @@
 import json
 import re
+from collections.abc import Awaitable
+from typing import TypedDict
 
 import pytest
 from jsonschema import Draft202012Validator
 from openapi_spec_validator import OpenAPIV31SpecValidator
 
-from inferbus_gateway.http.openapi.document import document
+from inferbus_gateway.access.identity import METADATA
+from inferbus_gateway.http.exchange import Route
+from inferbus_gateway.http.openapi import document
 from kit.processes import eventually
 from kit.repository import BATCHED, add_ensemble, add_python, parameter, step
-from kit.routes import every_route
+from kit.routes import ROUTER, every_route
 from kit.server import json_request, serving
 
-DOCUMENT = json.loads(json.dumps(document()))
+DOCUMENT = json.loads(json.dumps(ROUTER.openapi()))
 
 
 def operations():
@@ -29,7 +33,19 @@ def test_it_has_every_route_and_no_other_with_the_role_that_each_needs():
         if not path.startswith(("/ui", "/openapi"))
     }
     described = {(method, re.sub(r"{\w+}", "1", path), it.get("x-role")) for method, path, it in operations()}
-    assert described == routed, "the operations are in inferbus_gateway/http/openapi/operations.py"
+    assert described == routed
+
+
+def test_a_handlers_return_annotation_is_its_schema():
+    class Greeting(TypedDict):
+        text: str
+
+    def greet(_exchange) -> Awaitable[list[Greeting]]: ...
+
+    found = document({"New": [Route("greet", "GET /v2/greeting", METADATA, greet, "Say hello")]})
+    schema = found["paths"]["/v2/greeting"]["get"]["responses"]["200"]["content"]["application/json"]["schema"]
+    assert schema == {"type": "array", "items": {"$ref": "#/components/schemas/Greeting"}}
+    assert found["components"]["schemas"]["Greeting"]["properties"] == {"text": {"type": "string"}}
 
 
 @pytest.fixture(scope="module")

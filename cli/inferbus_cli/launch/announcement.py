@@ -7,6 +7,7 @@ from inferbus.system import logs
 from inferbus.system.redaction import redacted
 from inferbus_cli.launch.lifecycle import settle_heap
 from inferbus_cli.tables import as_table, printable
+from inferbus_gateway.core.descriptions import IndexEntry
 from inferbus_gateway.server import Gateway
 
 log = logging.getLogger(__name__)
@@ -45,5 +46,5 @@ async def announce_when_started(gateway: Gateway, quietly: bool = False) -> None
         print(redacted("\n".join(["", *lines, ""])), flush=True)
 
 
-def _status(row: dict[str, str]) -> str:
+def _status(row: IndexEntry) -> str:
     return ": ".join(filter(None, (row.get("state", "not loaded"), row.get("reason"))))

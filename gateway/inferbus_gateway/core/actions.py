@@ -6,11 +6,12 @@ from contextlib import nullcontext
 from inferbus.registry import orders
 from inferbus.registry.base import Registry
 from inferbus.system.errors import Code, InferError, invalid, quoted
+from inferbus.system.logs import LogSettings
 from inferbus_gateway.access import identity as may
 from inferbus_gateway.access.auditor import Auditor
 from inferbus_gateway.access.identity import ANYONE, Peer, Role
 from inferbus_gateway.core.descriptions import Json
-from inferbus_gateway.core.live_settings import LiveSettings
+from inferbus_gateway.core.live_settings import LiveSettings, TraceSetting
 from inferbus_gateway.core.regions import Regions
 from inferbus_gateway.core.registrations import CUDA, SYSTEM, Registration
 from inferbus_gateway.core.shared_state import SharedState
@@ -49,11 +50,11 @@ class Actions:
                 raise InferError(Code.PERMISSION_DENIED, "unload_dependents needs a key for all models; name each")
             await orders.unload_model(self._registry, name, with_dependents)
 
-    async def log_settings(self, changes: Json, peer: Peer) -> Json:
+    async def log_settings(self, changes: Json, peer: Peer) -> LogSettings:
         async with self._auditor.recording(peer, may.LOGGING, "server", quoted(changes)) if changes else nullcontext():
             return await self._settings.log(changes)
 
-    async def trace_settings(self, name: str, changes: Json, peer: Peer) -> Json:
+    async def trace_settings(self, name: str, changes: Json, peer: Peer) -> TraceSetting:
         recording = self._auditor.recording(peer, may.TRACE, name or "server", quoted(changes)) if changes else None
         async with recording or nullcontext():
             if name:

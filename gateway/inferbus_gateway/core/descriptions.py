@@ -1,7 +1,7 @@
 """What the server says of itself and its models, as the dicts that HTTP sends as JSON."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 from inferbus import __version__
 from inferbus.protocol.datatypes import from_config_type
@@ -32,21 +32,50 @@ EXTENSIONS = [
 Json = dict[str, Any]
 
 
+class ServerMetadata(TypedDict):
+    name: str
+    version: str
+    extensions: list[str]
+
+
+class TensorMetadata(TypedDict):
+    """A size of -1 may be any."""
+
+    name: str
+    datatype: str
+    shape: list[int]
+
+
+class ModelMetadata(TypedDict):
+    name: str
+    versions: list[str]
+    platform: str
+    inputs: list[TensorMetadata]
+    outputs: list[TensorMetadata]
+
+
+class IndexEntry(TypedDict):
+    name: str
+    version: NotRequired[str]
+    state: NotRequired[State]
+    reason: NotRequired[str]
+
+
 class Descriptions:
     def __init__(self, registry: Registry) -> None:
         self.registry = registry
 
-    def server_metadata(self) -> Json:
+    def server_metadata(self) -> ServerMetadata:
         extensions = [*EXTENSIONS, "cuda_shared_memory"] if has_cupy() else EXTENSIONS
         return {"name": "inferbus", "version": __version__, "extensions": extensions}
 
-    def model_metadata(self, name: str, version: str) -> Json:
+    def model_metadata(self, name: str, version: str) -> ModelMetadata:
         number, found = self.find_version(name, parse_version(version))
         config = found.config
         batch = [-1] if config["max_batch_size"] else []
         inputs, outputs = (
             [
-                {"name": t["name"], "datatype": from_config_type(t["data_type"]), "shape": batch + t["dims"]}
+                TensorMetadata(name=t["name"], datatype=from_config_type(t["data_type"]), shape=batch + t["dims"])
                 for t in side
             ]
             for side in (config["input"], config["output"])
@@ -63,22 +92,21 @@ class Descriptions:
     def model_config(self, name: str, version: str) -> Json:
         return self.find_version(name, parse_version(version))[1].config
 
-    def repository_index(self, only_ready: bool, identity: Identity = ANYONE) -> list[Json]:
+    def repository_index(self, only_ready: bool, identity: Identity = ANYONE) -> list[IndexEntry]:
         catalog = self.registry.catalog
-        rows: list[Json] = []
+        rows: list[IndexEntry] = []
         for name, model in catalog.models.items():
-            states: list[Json] = [
-                {"version": str(number), **_state(version.state, version.reason)}
-                for number, version in model.versions.items()
-            ]
-            without_versions = _state(State.UNAVAILABLE, model.reason) if model.reason else {}
-            rows += [{"name": name, **state} for state in states or [without_versions]]
-        rows += [{"name": name, **_state(State.UNAVAILABLE, reason)} for name, reason in catalog.orphans.items()]
+            for number, version in model.versions.items():
+                rows.append(_with_state({"name": name, "version": str(number)}, version.state, version.reason))
+            if not model.versions:
+                entry = IndexEntry(name=name)
+                rows.append(_with_state(entry, State.UNAVAILABLE, model.reason) if model.reason else entry)
+        rows += [_with_state({"name": name}, State.UNAVAILABLE, reason) for name, reason in catalog.orphans.items()]
         return [
             row for row in rows if identity.sees(row["name"]) and (row.get("state") == State.READY or not only_ready)
         ]
 
-    async def model_statistics(self, name: str, version: str, identity: Identity) -> Json:
+    async def model_statistics(self, name: str, version: str, identity: Identity) -> statistics.Statistics:
         if not name:
             chosen = [key for key in self.served_versions() if identity.sees(key[0])]
         elif version:
@@ -121,5 +149,5 @@ def loaded_versions(model: ModelRecord) -> list[int]:
     return [number for number, version in model.versions.items() if version.config]
 
 
-def _state(state: State, reason: str) -> Json:
-    return {"state": state.value, "reason": reason} if reason else {"state": state.value}
+def _with_state(entry: IndexEntry, state: State, reason: str) -> IndexEntry:
+    return {**entry, "state": state, "reason": reason} if reason else {**entry, "state": state}

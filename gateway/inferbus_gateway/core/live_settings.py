@@ -1,6 +1,7 @@
 """The log and trace settings that clients may read and change. Changes go through the registry, to the whole fleet."""
 
 import secrets
+from typing import Literal, TypedDict
 
 import msgspec
 
@@ -16,12 +17,23 @@ _TRACE_LEVELS = ("OFF", "TIMESTAMPS", "TENSORS")
 _LEAST = {"trace_rate": 0, "trace_count": -1, "log_frequency": 0}
 
 
+class TraceSetting(TypedDict):
+    """As in Triton, numbers are text."""
+
+    trace_level: list[str]
+    trace_rate: str
+    trace_count: str
+    log_frequency: str
+    trace_file: str
+    trace_mode: Literal["triton", "opentelemetry"]
+
+
 class LiveSettings:
     def __init__(self, registry: Registry, tracer: Tracer) -> None:
         self._registry = registry
         self.tracer = tracer
 
-    async def log(self, changes: Json) -> Json:
+    async def log(self, changes: Json) -> logs.LogSettings:
         _refuse_file("log_file", changes, "--log-file")
         changes = {key: value for key, value in changes.items() if value is not None}
         try:
@@ -29,9 +41,9 @@ class LiveSettings:
         except msgspec.ValidationError as error:
             raise invalid(f"these are not log settings: {error}") from None
         await self._store(LOG, changes)
-        return msgspec.structs.asdict(wanted)
+        return wanted
 
-    async def trace(self, model: str, changes: Json) -> Json:
+    async def trace(self, model: str, changes: Json) -> TraceSetting:
         """A setting of None is cleared: a model's falls back to the server's, and the server's to its flags."""
         _refuse_file("trace_file", changes, "--trace-config")
         checked = {key: None if value is None else checked_trace_setting(key, value) for key, value in changes.items()}

@@ -5,7 +5,7 @@ import os
 import stat
 from collections.abc import Mapping
 from io import FileIO
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from inferbus.protocol.segments import Shared
 from inferbus.protocol.tensors import Tensor
@@ -26,6 +26,16 @@ class RegionSlice(NamedTuple):
     region: str
     offset: int
     size: int
+
+
+class Region(TypedDict):
+    """System memory has `key` and `offset`, and CUDA memory `device_id`."""
+
+    name: str
+    key: NotRequired[str]
+    offset: NotRequired[int]
+    device_id: NotRequired[int]
+    byte_size: int
 
 
 class _SystemMemory:
@@ -58,7 +68,7 @@ class _Region(NamedTuple):
     offset: int
     size: int
     memory: _SystemMemory | CudaMemory
-    described: dict[str, Any]
+    described: Region
 
 
 class MemorySlice(NamedTuple):
@@ -121,14 +131,15 @@ class Regions:
     async def register(self, asked: Registration, file: FileIO | None) -> None:
         name = asked.name
         memory: _SystemMemory | CudaMemory
-        described: dict[str, Any]
+        described: Region
         if asked.kind == CUDA:
             memory = await asyncio.to_thread(CudaMemory, name, asked.handle, asked.device, asked.size)
-            described = {"device_id": asked.device}
+            described = {"name": name, "device_id": asked.device, "byte_size": asked.size}
         elif file is None:  # the kernel could not pass it on
             raise InferError(Code.UNAVAILABLE, f"too many files are open for region {quoted(name)}; raise `ulimit -n`")
         else:
-            memory, described = _SystemMemory(name, file), {"key": asked.key, "offset": asked.offset}
+            memory = _SystemMemory(name, file)
+            described = {"name": name, "key": asked.key, "offset": asked.offset, "byte_size": asked.size}
         self._require_room(name)  # again, since `open` may be a while ago
         self._regions[name] = _Region(asked.kind, asked.offset, asked.size, memory, described)
 
@@ -138,11 +149,11 @@ class Regions:
             if each in self._regions and self._regions[each].kind == kind:
                 self._regions.pop(each).memory.release()
 
-    def status(self, name: str, kind: str) -> list[dict[str, Any]]:
+    def status(self, name: str, kind: str) -> list[Region]:
         if name and self._find(name).kind != kind:
             raise InferError(Code.NOT_FOUND, f"region {quoted(name)} is {self._find(name).kind} memory, not {kind}")
-        chosen = {name: self._find(name)} if name else self._regions
-        return [{"name": each, **r.described, "byte_size": r.size} for each, r in chosen.items() if r.kind == kind]
+        chosen = [self._find(name)] if name else self._regions.values()
+        return [region.described for region in chosen if region.kind == kind]
 
     def locate(self, tensor: str, part: RegionSlice) -> MemorySlice:
         region = self._find(part.region)

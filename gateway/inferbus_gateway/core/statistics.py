@@ -2,12 +2,40 @@
 
 import collections
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypedDict
 
 from inferbus.protocol import counters
 from inferbus.registry.records import LATEST, Counts
 
 VersionCounts = collections.Counter[str]
+
+
+class Duration(TypedDict):
+    count: int
+    ns: int
+
+
+class BatchStatistics(TypedDict):
+    batch_size: int
+    compute_input: Duration
+    compute_infer: Duration
+    compute_output: Duration
+
+
+class VersionStatistics(TypedDict):
+    name: str
+    version: str
+    last_inference: int
+    inference_count: int
+    execution_count: int
+    inference_stats: dict[str, Duration]
+    response_stats: dict[str, Any]
+    batch_stats: list[BatchStatistics]
+    memory_usage: list[Any]
+
+
+class Statistics(TypedDict):
+    model_stats: list[VersionStatistics]
 
 
 def by_version(counts: Counts) -> Mapping[tuple[str, int], VersionCounts]:
@@ -26,7 +54,7 @@ def executions(counts: VersionCounts) -> int:
     return sum(counts[counters.of_batches(rows, "count")] for rows in batch_sizes(counts))
 
 
-def describe(model: str, version: int, counts: VersionCounts) -> dict[str, Any]:
+def describe(model: str, version: int, counts: VersionCounts) -> VersionStatistics:
     successes = counts[counters.SUCCESS]
     computed = successes - counts[counters.CACHE_HIT]
     failures = sum(counts[counters.failures(reason)] for reason in counters.FAILURE_REASONS)
@@ -52,11 +80,11 @@ def describe(model: str, version: int, counts: VersionCounts) -> dict[str, Any]:
     }
 
 
-def _describe_batches(rows: int, counts: VersionCounts) -> dict[str, Any]:
+def _describe_batches(rows: int, counts: VersionCounts) -> BatchStatistics:
     batches = counts[counters.of_batches(rows, "count")]
-    phases = {phase: _duration(batches, counts[counters.of_batches(rows, phase)]) for phase in counters.PHASES}
-    return {"batch_size": rows, **phases}
+    before, during, after = (_duration(batches, counts[counters.of_batches(rows, phase)]) for phase in counters.PHASES)
+    return {"batch_size": rows, "compute_input": before, "compute_infer": during, "compute_output": after}
 
 
-def _duration(count: int, ns: int) -> dict[str, int]:
+def _duration(count: int, ns: int) -> Duration:
     return {"count": count, "ns": ns}

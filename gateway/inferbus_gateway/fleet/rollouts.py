@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 import pydantic
 from pydantic import BaseModel, Field
@@ -16,7 +16,7 @@ from inferbus.system import tasks
 from inferbus.system.errors import Code, InferError, invalid, quoted
 from inferbus_gateway.core import statistics
 from inferbus_gateway.core.descriptions import Json, is_decoupled
-from inferbus_gateway.fleet.drift import disagreement
+from inferbus_gateway.fleet.drift import Disagreement, disagreement
 
 SPREAD_PATIENCE_S = 60  # for workers that get a version from others
 
@@ -28,6 +28,25 @@ class Command(BaseModel, extra="forbid"):
     version: int | None = Field(None, ge=0, lt=10**18)
     stable: int | None = Field(None, ge=0, lt=10**18)
     trial: dict[str, Any] = {}
+
+
+class VersionOnTrial(TypedDict):
+    version: int
+    answered: int
+    failed: int
+    mean_ms: float | None
+    disagreement: Disagreement | None
+
+
+class RolloutStatus(TypedDict):
+    model: str
+    phase: Literal["held", "trying", "promoted", "rolled back"]
+    stable: int
+    candidate: int | None
+    trial: dict[str, Any]
+    lapses_above: int | None
+    reason: str
+    versions: list[VersionOnTrial]
 
 
 def read_command(fields: Json) -> Command:
@@ -63,17 +82,21 @@ class Rollouts:
             else:
                 await self._place(name, current, current.ended("promoted", self._model(name).newest))
 
-    async def describe(self, names: list[str]) -> list[Json]:
+    async def describe(self, names: list[str]) -> list[RolloutStatus]:
         catalog = self._registry.catalog
         found = {name: rollout for name in names if (rollout := catalog.rollout(name))}
         counts = statistics.by_version(await self._registry.counts()) if found else {}
         return [
             {
                 "model": name,
-                **rollout.model_dump(include={"phase", "stable", "candidate", "trial", "reason", "lapses_above"}),
+                "phase": rollout.phase,
+                "stable": rollout.stable,
+                "candidate": rollout.candidate,
+                "trial": rollout.trial.model_dump(),
+                "lapses_above": rollout.lapses_above,
+                "reason": rollout.reason,
                 "versions": [
-                    {"version": number, **_since(before, counts[name, number])}
-                    for number, before in rollout.counted_before.items()
+                    _since(number, before, counts[name, number]) for number, before in rollout.counted_before.items()
                 ],
             }
             for name, rollout in found.items()
@@ -211,10 +234,11 @@ def _can_run_twice(version: VersionRecord) -> bool:
     return not (is_decoupled(version.config) or version.keeps_state or version.runs_once)
 
 
-def _since(before: Mapping[str, int], now: Mapping[str, int]) -> Json:
+def _since(version: int, before: Mapping[str, int], now: Mapping[str, int]) -> VersionOnTrial:
     gained = {key: max(0, now[key] - before.get(key, 0)) for key in _COUNTED}
     answered = gained[counters.SUCCESS]
     return {
+        "version": version,
         "answered": answered,
         "failed": sum(gained[key] for key in counters.FAULTS),
         "mean_ms": round(gained[counters.SUCCESS_NS] / answered / 1e6, 1) if answered else None,

@@ -2,19 +2,61 @@
 
 import asyncio
 from collections.abc import Iterator
+from typing import Any, Literal, TypedDict
 
 from inferbus.bus.base import Depth
 from inferbus.registry.catalog import Catalog
 from inferbus.registry.records import ModelRecord, State, WorkerRecord
 from inferbus.system.errors import InferError, quoted
 from inferbus_gateway.access.identity import Identity
-from inferbus_gateway.core.descriptions import Json
 from inferbus_gateway.core.service import Service
 
-FORMAT = 1
+FORMAT: Literal[1] = 1
 
 
-async def status(service: Service, identity: Identity) -> Json:
+class Worker(TypedDict):
+    id: str
+    host: str
+    started: bool
+    devices: list[dict[str, Any]]
+    labels: dict[str, str]
+    memory_budget_bytes: int
+    memory_bytes: int
+    loaded: list[str]
+    declined: dict[str, str]
+
+
+class Version(TypedDict):
+    version: int
+    state: State
+    reason: str
+    loaded_on: int
+
+
+class Queue(TypedDict):
+    waiting: int
+    taken: int
+    oldest_secs: float
+
+
+class Model(TypedDict):
+    name: str
+    state: str
+    default_version: int | None
+    versions: list[Version]
+    workers: int
+    queue: Queue
+
+
+class Fleet(TypedDict):
+    format: Literal[1]
+    ready: bool
+    problems: list[str]
+    workers: list[Worker]
+    models: list[Model]
+
+
+async def status(service: Service, identity: Identity) -> Fleet:
     """Hosts and devices are shown only to a caller that may see every model."""
     sees_all, away = "*" in identity.models, []
     try:
@@ -34,19 +76,24 @@ async def status(service: Service, identity: Identity) -> Json:
     }
 
 
-def _worker(worker: WorkerRecord) -> Json:
+def _worker(worker: WorkerRecord) -> Worker:
     return {
-        **worker.model_dump(include={"id", "host", "started", "labels", "devices", "memory_budget_bytes"}),
+        "id": worker.id,
+        "host": worker.host,
+        "started": worker.started,
+        "devices": [device.model_dump() for device in worker.devices],
+        "labels": worker.labels,
+        "memory_budget_bytes": worker.memory_budget_bytes,
         "memory_bytes": sum(each.memory_bytes for model in worker.models.values() for each in model.versions.values()),
         "loaded": sorted(name for name, model in worker.models.items() if model.awake),
         "declined": {name: model.declined for name, model in worker.models.items() if model.declined},
     }
 
 
-def _model(catalog: Catalog, name: str, depth: Depth) -> Json:
+def _model(catalog: Catalog, name: str, depth: Depth) -> Model:
     model = catalog.models.get(name, ModelRecord())
     records = [worker.models[name] for worker in catalog.workers if name in worker.models]
-    versions = [
+    versions: list[Version] = [
         {
             "version": number,
             "state": version.state,

@@ -1,5 +1,7 @@
 """The gRPC methods that change the server. Each gives its response's fields."""
 
+from msgspec.structs import asdict
+
 from inferbus.protocol.protos import Message, service_pb2
 from inferbus.protocol.tensors import Buffer
 from inferbus.system.errors import invalid, quoted
@@ -7,6 +9,7 @@ from inferbus_gateway.access.identity import Peer
 from inferbus_gateway.core.actions import MAX_PATH_CHARS, Overrides, checked_overrides
 from inferbus_gateway.core.descriptions import Json
 from inferbus_gateway.core.service import Service
+from inferbus_gateway.core.statistics import Statistics
 from inferbus_gateway.grpc.codec import parse_message, plain_parameters
 
 _LOG_VALUE_FIELDS = {bool: "bool_param", int: "uint32_param", str: "string_param"}
@@ -32,7 +35,7 @@ class Control:
     def index(self, asked: Message, peer: Peer) -> Json:
         return {"models": self._service.descriptions.repository_index(asked.ready, peer.identity)}
 
-    async def statistics(self, asked: Message, peer: Peer) -> Json:
+    async def statistics(self, asked: Message, peer: Peer) -> Statistics:
         return await self._service.descriptions.model_statistics(asked.name, asked.version, peer.identity)
 
     async def unload(self, asked: Message, peer: Peer) -> None:
@@ -41,7 +44,7 @@ class Control:
 
     async def log_settings(self, asked: Message, peer: Peer) -> Json:
         given = {key: value for key, value in asked.settings.items() if value.WhichOneof("parameter_choice")}
-        settings = await self._actions.log_settings(plain_parameters(given), peer)
+        settings = asdict(await self._actions.log_settings(plain_parameters(given), peer))
         return {"settings": {key: {_LOG_VALUE_FIELDS[type(value)]: value} for key, value in settings.items()}}
 
     async def trace_settings(self, asked: Message, peer: Peer) -> Json:

@@ -1,7 +1,7 @@
 """The methods of inference.GRPCInferenceService, and gRPC's health check."""
 
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 
 from google.protobuf import json_format
@@ -13,7 +13,6 @@ from inferbus.system.tasks import spawn
 from inferbus_gateway.access import identity as may
 from inferbus_gateway.access.identity import ANYONE, Peer, Permission
 from inferbus_gateway.core.context import Context, body_too_large, forward_headers
-from inferbus_gateway.core.descriptions import Json
 from inferbus_gateway.core.io_options import IoOptions
 from inferbus_gateway.core.large_bodies import Body, LargeBodyReader, spawn_for
 from inferbus_gateway.core.registrations import CUDA, SYSTEM
@@ -26,7 +25,8 @@ from inferbus_gateway.grpc.reading import read_quickly, read_slowly
 from inferbus_gateway.grpc.streams import InferStream
 from inferbus_gateway.grpc.transport import Receiver, Stream
 
-_Describe = Callable[[Message, Peer], Json | Awaitable[Json | None] | None]
+_Fields = Mapping[str, object] | None
+_Describe = Callable[[Message, Peer], _Fields | Awaitable[_Fields]]
 
 _SERVICE = "/inference.GRPCInferenceService/"
 _STREAM_PATH = f"{_SERVICE}ModelStreamInfer".encode()
@@ -136,7 +136,7 @@ async def _answer_description(name: str, describe: _Describe, call: GrpcCall, as
     try:
         fields = describe(asked, call)
         response = getattr(service_pb2, f"{name}Response")()
-        json_format.ParseDict((await fields if inspect.isawaitable(fields) else fields) or {}, response)
+        json_format.ParseDict(dict((await fields if inspect.isawaitable(fields) else fields) or {}), response)
         call.respond(response.SerializeToString())
     except Exception as error:
         call.fail(error)

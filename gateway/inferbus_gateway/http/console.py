@@ -3,9 +3,10 @@
 from functools import cache
 from http import HTTPStatus
 from pathlib import Path
+from typing import Annotated
 
 from inferbus.system.errors import Code, InferError, quoted
-from inferbus_gateway.http.exchange import Exchange
+from inferbus_gateway.http.exchange import Exchange, Sends
 
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 # With trusted types required and none allowed, a browser refuses every way of turning text into markup.
@@ -19,16 +20,16 @@ _HEADERS = (
 )
 
 
-def send_page(exchange: Exchange) -> None:
+def send_page(exchange: Exchange) -> Annotated[None, Sends(bytes)]:
     send_file(exchange, "index.html")
 
 
-def send_to_page(exchange: Exchange) -> None:
+def send_to_page(exchange: Exchange) -> Annotated[None, Sends(bytes)]:
     """Every address in the console is relative to /ui, so that it works under a proxy's prefix."""
     exchange.respond(HTTPStatus.PERMANENT_REDIRECT, b"Location: ../ui\r\n")
 
 
-def send_file(exchange: Exchange, name: str) -> None:
+def send_file(exchange: Exchange, name: str) -> Annotated[None, Sends(bytes)]:
     if name not in _files():
         raise InferError(Code.NOT_FOUND, f"the console has no file {quoted(name)}; it is at /ui")
     headers, content = _files()[name]

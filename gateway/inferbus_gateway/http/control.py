@@ -1,4 +1,4 @@
-"""The HTTP routes that describe or change the server. Each gives what to send as JSON, or None for no body.
+"""The HTTP routes that describe or change the server. A `Route` says how what they return is sent.
 
 They read before they wait, because a request's body lasts only until its handler returns.
 """
@@ -12,11 +12,14 @@ from msgspec import Meta, Struct, field
 
 from inferbus.protocol.tensors import Buffer
 from inferbus.system.errors import invalid, quoted
+from inferbus.system.logs import LogSettings
 from inferbus_gateway.core.actions import Overrides, checked_overrides
 from inferbus_gateway.core.context import body_too_large
-from inferbus_gateway.core.descriptions import Json
-from inferbus_gateway.core.registrations import CUDA
+from inferbus_gateway.core.descriptions import IndexEntry, Json, ModelMetadata, ServerMetadata
+from inferbus_gateway.core.live_settings import TraceSetting
+from inferbus_gateway.core.regions import Region
 from inferbus_gateway.core.service import Service
+from inferbus_gateway.core.statistics import Statistics
 from inferbus_gateway.http.exchange import Exchange
 from inferbus_gateway.http.json_tensors import parse_object
 
@@ -53,13 +56,32 @@ class CudaRegion(Struct):
     byte_size: _Size
 
 
-class Control:
+class ControlRoutes:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._actions = service.actions
+        self._descriptions = service.descriptions
 
-    def index(self, exchange: Exchange) -> list[Json]:
-        return self._service.descriptions.repository_index(read_body(exchange, IndexRequest).ready, exchange.identity)
+    def is_live(self, _: Exchange) -> bool:
+        return True
+
+    def is_ready(self, _: Exchange) -> bool:
+        return self._service.is_ready()
+
+    def is_model_ready(self, _: Exchange, model: str, version: str) -> bool:
+        return self._service.is_model_ready(model, version)
+
+    def server_metadata(self, _: Exchange) -> ServerMetadata:
+        return self._descriptions.server_metadata()
+
+    def model_metadata(self, _: Exchange, model: str, version: str) -> ModelMetadata:
+        return self._descriptions.model_metadata(model, version)
+
+    def model_config(self, _: Exchange, model: str, version: str) -> Json:
+        return self._descriptions.model_config(model, version)
+
+    def index(self, exchange: Exchange) -> list[IndexEntry]:
+        return self._descriptions.repository_index(read_body(exchange, IndexRequest).ready, exchange.identity)
 
     def load(self, exchange: Exchange, model: str) -> Awaitable[None]:
         parsing = exchange.parsed_body(_read_overrides)
@@ -73,28 +95,27 @@ class Control:
         with_dependents = read_body(exchange, UnloadRequest).parameters.get("unload_dependents", False)
         return self._actions.unload(model, with_dependents, exchange)
 
-    def statistics(self, exchange: Exchange, model: str, version: str) -> Awaitable[Json]:
-        return self._service.descriptions.model_statistics(model, version, exchange.identity)
+    def statistics(self, exchange: Exchange, model: str = "", version: str = "") -> Awaitable[Statistics]:
+        return self._descriptions.model_statistics(model, version, exchange.identity)
 
-    def log_settings(self, exchange: Exchange) -> Awaitable[Json]:
+    def log_settings(self, exchange: Exchange) -> Awaitable[LogSettings]:
         return self._actions.log_settings(read_body(exchange, dict[str, Any]), exchange)
 
-    def trace_settings(self, exchange: Exchange, model: str, _version: str) -> Awaitable[Json]:
+    def trace_settings(self, exchange: Exchange, model: str, _version: str) -> Awaitable[TraceSetting]:
         return self._actions.trace_settings(model, read_body(exchange, dict[str, Any]), exchange)
 
-    def region_status(self, exchange: Exchange, kind: str, name: str) -> list[Json]:
+    def region_status(self, kind: str, exchange: Exchange, name: str) -> list[Region]:
         return self._actions.regions_for(exchange).status(name, kind)
 
-    def register_region(self, exchange: Exchange, kind: str, name: str) -> Awaitable[None]:
-        if kind == CUDA:
-            cuda = read_body(exchange, CudaRegion)
-            return self._actions.register_cuda_region(
-                name, cuda.raw_handle.b64, cuda.device_id, cuda.byte_size, exchange
-            )
+    def register_region(self, exchange: Exchange, name: str) -> Awaitable[None]:
         asked = read_body(exchange, SystemRegion)
         return self._actions.register_region(name, asked.key, asked.offset, asked.byte_size, exchange)
 
-    def unregister_region(self, exchange: Exchange, kind: str, name: str) -> Awaitable[None]:
+    def register_cuda_region(self, exchange: Exchange, name: str) -> Awaitable[None]:
+        cuda = read_body(exchange, CudaRegion)
+        return self._actions.register_cuda_region(name, cuda.raw_handle.b64, cuda.device_id, cuda.byte_size, exchange)
+
+    def unregister_region(self, kind: str, exchange: Exchange, name: str) -> Awaitable[None]:
         return self._actions.unregister_region(name, kind, exchange)
 
 

@@ -1,15 +1,29 @@
-"""One HTTP request as a route sees it, and the statuses of its errors."""
+"""How a route is declared, one HTTP request as a route sees it, and the statuses of its errors."""
 
 import math
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from functools import partial
 from http import HTTPStatus
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
+from types import NoneType
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    ClassVar,
+    NamedTuple,
+    Protocol,
+    TypedDict,
+    TypeVar,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 from inferbus.protocol.segments import Shared, view_of
 from inferbus.protocol.tensors import Buffer
 from inferbus.system.errors import Code, OverLimitError
 from inferbus.system.tasks import spawn
-from inferbus_gateway.access.identity import NOBODY, as_infer_error, require_trust
+from inferbus_gateway.access.identity import NOBODY, Permission, as_infer_error, require_trust
 from inferbus_gateway.core.compression import inflate_if_small
 from inferbus_gateway.core.context import QUICK_BYTES
 from inferbus_gateway.core.large_bodies import Body, LargeBodyReader, spawn_for
@@ -41,6 +55,40 @@ STATUS_OF = {
 
 _HEADERS_OF = {Code.UNAVAILABLE: b"Retry-After: 1\r\n", Code.UNAUTHENTICATED: b"WWW-Authenticate: Bearer\r\n"}
 STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
+
+
+class Error(TypedDict):
+    error: str
+
+
+class Sends(NamedTuple):
+    """Annotates the None of a handler that responds by itself, or the bytes of one that encodes its own JSON."""
+
+    kind: object
+    as_events: bool = False
+
+
+class Route(NamedTuple):
+    """The router and the OpenAPI document are both made from these.
+
+    The handler is given the exchange, then each open part of the path. Its return annotation is the response's schema.
+    A bool becomes the status 200 or 400, None an empty body, and anything else JSON, once it has been awaited.
+    """
+
+    name: str  # OpenAPI's operationId
+    line: str  # the method and the path. What is in square brackets may be left out, and the caller must see {model}
+    permission: Permission
+    handler: Callable[..., object]
+    summary: str
+    takes: object = None  # the type of its JSON body
+    query: Mapping[str, str] = {}  # each parameter's meaning
+
+    def returns(self) -> tuple[object, Sends | None]:
+        function = self.handler.func if isinstance(self.handler, partial) else self.handler
+        kind = get_type_hints(function, include_extras=True)["return"]
+        kind = get_args(kind)[0] if get_origin(kind) is Awaitable else kind
+        kind, sends = get_args(kind) if get_origin(kind) is Annotated else (kind, None)
+        return None if kind is NoneType else kind, sends
 
 
 class Exchange:
@@ -145,4 +193,4 @@ def describe_error(error: Exception) -> tuple[int, bytes, bytes]:
     status, headers = STATUS_OF[error.code], _HEADERS_OF.get(error.code, b"")
     if isinstance(error, OverLimitError):
         status, headers = HTTPStatus.TOO_MANY_REQUESTS, b"Retry-After: %d\r\n" % max(1, math.ceil(error.retry_after_s))
-    return status, JSON_TYPE + headers, encode_json({"error": error.message})
+    return status, JSON_TYPE + headers, encode_json(Error(error=error.message))

@@ -1,6 +1,7 @@
 """The HTTP routes that run a model."""
 
 from functools import partial
+from typing import Annotated
 
 from inferbus.protocol.messages import Reply, Request
 from inferbus.protocol.tensors import Buffer
@@ -20,19 +21,19 @@ from inferbus_gateway.http.codec import (
     outline_response,
     write_response,
 )
-from inferbus_gateway.http.exchange import JSON_LENGTH, JSON_TYPE, Exchange
-from inferbus_gateway.http.generate import ReplyWriter, decode_prompt
+from inferbus_gateway.http.exchange import JSON_LENGTH, JSON_TYPE, Exchange, Sends
+from inferbus_gateway.http.generate import EventWriter, JsonWriter, ReplyWriter, decode_prompt
 
 _DEFLATE_ON_THREAD_BYTES = 64 * 1024
 
 
-class Inference:
+class InferenceRoutes:
     def __init__(self, service: Service, context: Context) -> None:
         self._service = service
         self._context = context
         self._config_for = service.descriptions.config_for
 
-    def infer(self, exchange: Exchange, model: str, version: str) -> None:
+    def infer(self, exchange: Exchange, model: str, version: str) -> Annotated[None, Sends(InferResponse)]:
         if exchange.identity.was_over_limit:
             self._service.tenancy.screen(exchange.identity, model)
         context, headers = self._context, exchange.head.headers
@@ -53,7 +54,15 @@ class Inference:
         else:
             self._submit(exchange, request, io_options)
 
-    def generate(self, writer_class: type[ReplyWriter], exchange: Exchange, model: str, version: str) -> None:
+    def generate(self, exchange: Exchange, model: str, version: str) -> Annotated[None, Sends(Json)]:
+        self._generate(JsonWriter, exchange, model, version)
+
+    def generate_stream(
+        self, exchange: Exchange, model: str, version: str
+    ) -> Annotated[None, Sends(Json, as_events=True)]:
+        self._generate(EventWriter, exchange, model, version)
+
+    def _generate(self, writer_class: type[ReplyWriter], exchange: Exchange, model: str, version: str) -> None:
         if exchange.identity.was_over_limit:
             self._service.tenancy.screen(exchange.identity, model)
         request = Request(model, [], parse_version(version), timeout_s=self._context.limits.timeout_s)

@@ -4,24 +4,24 @@ import json
 import secrets
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypedDict, TypeVar
 from urllib.parse import parse_qsl
 
 import msgspec
 from msgspec import Meta, Struct
 
-from inferbus.jobs.records import DEFAULT_KEEP_S, MAX_ORDER_BYTES, Job, Order, no_such_job
-from inferbus.jobs.rows import pack_row, result_as_json, row_from_json, unpack_answer
+from inferbus.jobs.records import DEFAULT_KEEP_S, MAX_ORDER_BYTES, Job, Order, State, no_such_job
+from inferbus.jobs.rows import JsonResult, pack_row, result_as_json, row_from_json, unpack_answer
 from inferbus.protocol.messages import checked_parameters
 from inferbus.protocol.tensors import Buffer
 from inferbus.protocol.traces import Trace
 from inferbus.system.errors import Code, InferError, invalid, quoted
 from inferbus_gateway.access.identity import ANYONE, Permission, Role
 from inferbus_gateway.core.context import QUICK_BYTES
-from inferbus_gateway.core.descriptions import Json, parse_version
+from inferbus_gateway.core.descriptions import parse_version
 from inferbus_gateway.core.service import Service
 from inferbus_gateway.http.control import parse_body
-from inferbus_gateway.http.exchange import Exchange
+from inferbus_gateway.http.exchange import Exchange, Sends
 
 if TYPE_CHECKING:  # `serve` loads no NATS client
     from inferbus.jobs.store import JobStore
@@ -52,7 +52,21 @@ class MoreRows(_Rows, kw_only=True):
 R = TypeVar("R", bound=_Rows)
 
 
-class Jobs:
+class Jobs(TypedDict):
+    """Ask again with `after` unless it is empty."""
+
+    jobs: list[Job]
+    after: str
+
+
+class Results(TypedDict):
+    state: State
+    rows: int
+    next: int
+    results: list[JsonResult]
+
+
+class JobRoutes:
     def __init__(self, service: Service, store: "JobStore | None") -> None:
         self._service = service
         self._auditor = service.auditor
@@ -87,7 +101,7 @@ class Jobs:
         store, owner = self._store_and_owner(exchange)
         return _if_visible(await store.status(owner, job_id), exchange)
 
-    async def results(self, exchange: Exchange, job_id: str) -> bytes:
+    async def results(self, exchange: Exchange, job_id: str) -> Annotated[bytes, Sends(Results)]:
         store, owner = self._store_and_owner(exchange)
         text = _query(exchange).get("start", "0")
         if not (text.isascii() and text.isdigit() and len(text) <= 18):
@@ -105,7 +119,7 @@ class Jobs:
             await self.status(exchange, job_id)
             return await store.cancel(owner, job_id)
 
-    async def listing(self, exchange: Exchange) -> Json:
+    async def listing(self, exchange: Exchange) -> Jobs:
         store, owner = self._store_and_owner(exchange)
         jobs, after = await store.page_of_jobs(owner, _query(exchange).get("after", ""))
         return {"jobs": [job for job in jobs if exchange.identity.sees(job.model)], "after": after}
@@ -142,7 +156,7 @@ def _read_rows(kind: type[R], text: Buffer) -> R:
 def _write_page(job: Job, start: int, answers: list[bytes]) -> bytes:
     results = [result_as_json(unpack_answer(row, answer)) for row, answer in enumerate(answers, start)]
     # Not msgspec, which would write null for NaN and the infinities.
-    page = {"state": job.state, "rows": job.rows, "next": start + len(results), "results": results}
+    page: Results = {"state": job.state, "rows": job.rows, "next": start + len(results), "results": results}
     return json.dumps(page, separators=(",", ":")).encode()
 
 

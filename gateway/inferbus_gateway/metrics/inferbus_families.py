@@ -8,7 +8,7 @@ from prometheus_client import Metric
 from inferbus.protocol import counters
 from inferbus.registry.catalog import Catalog, ready_versions
 from inferbus_gateway.core import statistics
-from inferbus_gateway.core.descriptions import Json
+from inferbus_gateway.fleet.drift import Drift
 from inferbus_gateway.metrics.latencies import total_ns
 from inferbus_gateway.metrics.process_stats import LIMITS, ProcessStats
 from inferbus_gateway.metrics.reading import FleetReading
@@ -25,7 +25,7 @@ SECONDS_BOUNDS = (*(counters.TICK_NS * 2**index / 1e9 for index in range(3, 23))
 ROWS_BOUNDS = (*(2**index for index in range(11)), math.inf)
 
 
-def drift_families(series: Sequence[Series], drifts: Sequence[Json]) -> Iterator[Metric]:
+def drift_families(series: Sequence[Series], drifts: Sequence[Drift]) -> Iterator[Metric]:
     labels = {(each.model, each.version): each.labels for each in series}
     found = [(own, drift) for drift in drifts if (own := labels.get((drift["model"], drift["version"])))]
     scores = [
@@ -34,7 +34,11 @@ def drift_families(series: Sequence[Series], drifts: Sequence[Json]) -> Iterator
         for each in drift["tensors"]
     ]
     yield family_of("inferbus_drift_score", "How far a tensor is from its baseline, from 0 to 1", "gauge", scores)
-    sizes = [(own | {"of": of}, drift[f"{of}_samples"]) for own, drift in found for of in ("baseline", "recent")]
+    sizes = [
+        (own | {"of": of}, count)
+        for own, drift in found
+        for of, count in (("baseline", drift["baseline_samples"]), ("recent", drift["recent_samples"]))
+    ]
     yield family_of("inferbus_drift_samples", "Samples that the score rests on", "gauge", sizes)
     shadows = [each for each in series if each.counts[counters.SHADOW_COMPARED]]
     for name, (counter, unit, description) in _SHADOW.items():

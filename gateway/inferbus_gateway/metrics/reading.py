@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from inferbus.bus.base import Depth
 from inferbus.registry.records import Counts
+from inferbus_gateway.fleet.drift import Drift
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,6 @@ class MetricsOptions:
 class FleetReading:
     counts: Counts = field(default_factory=dict)
     custom: Sequence[str] = ()  # each worker's report
-    drifts: Sequence[dict[str, Any]] = ()
+    drifts: Sequence[Drift] = ()
     depths: Mapping[str, Depth] = field(default_factory=dict)  # by model
     job_rows: Mapping[str, int] = field(default_factory=dict)  # that wait, by model

@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import msgspec
 import numpy as np
@@ -75,7 +75,17 @@ def unpack_answer(index: int, packed: bytes) -> RowResult:
     return RowResult(index, {tensor.name: to_array(tensor) for tensor in answer.outputs}, None, answer.version)
 
 
-def result_as_json(result: RowResult) -> dict[str, object]:
+class JsonResult(TypedDict):
+    """It has `outputs` and `model_version`, or `error` and `code`."""
+
+    row: int
+    outputs: NotRequired[dict[str, Any]]
+    model_version: NotRequired[int | None]
+    error: NotRequired[str]
+    code: NotRequired[str]
+
+
+def result_as_json(result: RowResult) -> JsonResult:
     if result.error is not None:
         return {"row": result.index, "error": result.error.message, "code": result.error.code.name}
     outputs = {

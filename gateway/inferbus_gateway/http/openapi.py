@@ -1,15 +1,14 @@
-"""Writes the operations out as OpenAPI 3.1."""
+"""Writes the routes out as OpenAPI 3.1. The schemas come from the types that their handlers take and return."""
 
 import re
-from functools import cache
+from collections.abc import Mapping, Sequence
 
 import msgspec
 from pydantic import BaseModel
 
 from inferbus_gateway.core.descriptions import Json
 from inferbus_gateway.http.codec import InferRequest
-from inferbus_gateway.http.openapi.answers import Error
-from inferbus_gateway.http.openapi.operations import EVENTS, OPERATIONS, YES_OR_NO, Operation
+from inferbus_gateway.http.exchange import Error, Route
 
 _INFO = {
     "title": "inferbus",
@@ -39,18 +38,17 @@ _JSON_LENGTH = {
 _JSON_LENGTH_NAME = "Inference-Header-Content-Length"
 
 
-@cache
-def document() -> Json:
+def document(routes_by_tag: Mapping[str, Sequence[Route]]) -> Json:
     schemas: Json = {}
     paths: dict[str, Json] = {}
-    for tag, operations in OPERATIONS.items():
-        for operation in operations:
-            method, _, template = operation.route.partition(" ")
+    for tag, routes in routes_by_tag.items():
+        for route in routes:
+            method, _, template = route.line.partition(" ")
             forms = _forms_of(template)
             for path in forms:
                 optional = [part for part in _parts_of(path) if part not in _parts_of(forms[0])]
-                name = operation.name + "".join(f"By{part.title()}" for part in optional[-1:])
-                described = {"operationId": name, "tags": [tag], **_describe(operation, path, schemas)}
+                name = route.name + "".join(f"By{part.title()}" for part in optional[-1:])
+                described = {"operationId": name, "tags": [tag], **_describe(route, path, schemas)}
                 paths.setdefault(path, {})[method.lower()] = described
     errors = {status: {"description": why, "content": _as_json(Error, schemas)} for status, why in _ERRORS.items()}
     key = {"type": "http", "scheme": "bearer", "description": "An API key, or a JWT"}
@@ -75,18 +73,22 @@ def _parts_of(path: str) -> list[str]:
     return re.findall(r"{(\w+)}", path)
 
 
-def _describe(operation: Operation, path: str, schemas: Json) -> Json:
+def _describe(route: Route, path: str, schemas: Json) -> Json:
     parameters = [_parameter(name, "path", _PATH_PARTS[name]) for name in _parts_of(path)]
-    parameters += [_parameter(name, "query", meaning) for name, meaning in operation.query.items()]
-    responses = {status: {"$ref": f"#/components/responses/{status}"} for status in _ERRORS if operation.role}
-    responses = dict(sorted((responses | _answers(operation.gives, schemas)).items()))
-    described: Json = {"summary": operation.summary, "parameters": parameters, "responses": responses}
-    described |= {"security": [{"key": []}, {}], "x-role": str(operation.role)} if operation.role else {"security": []}
-    if operation.takes is not None:
-        content = _as_json(operation.takes, schemas)
+    parameters += [_parameter(name, "query", meaning) for name, meaning in route.query.items()]
+    responses = {status: {"$ref": f"#/components/responses/{status}"} for status in _ERRORS if route.permission.role}
+    responses = dict(sorted((responses | _answers(route, schemas)).items()))
+    described: Json = {"summary": route.summary, "parameters": parameters, "responses": responses}
+    described |= (
+        {"security": [{"key": []}, {}], "x-role": str(route.permission.role)}
+        if route.permission.role
+        else {"security": []}
+    )
+    if route.takes is not None:
+        content = _as_json(route.takes, schemas)
         name = content["application/json"]["schema"].get("$ref", "").rpartition("/")[2]
         described["requestBody"] = {"required": bool(schemas.get(name, {}).get("required")), "content": content}
-    if operation.takes is InferRequest:
+    if route.takes is InferRequest:
         for message in (described["requestBody"], described["responses"]["200"]):
             message["content"]["application/octet-stream"] = {}
         parameters.append({"name": _JSON_LENGTH_NAME, "in": "header", **_JSON_LENGTH})
@@ -104,12 +106,14 @@ def _parameter(name: str, place: str, meaning: str) -> Json:
     }
 
 
-def _answers(gives: object, schemas: Json) -> Json:
-    if gives == YES_OR_NO:
+def _answers(route: Route, schemas: Json) -> Json:
+    gives, sends = route.returns()
+    if gives is bool:
         return {"200": {"description": "Yes"}, "400": {"description": "No"}}
-    if gives == EVENTS:
+    if sends and sends.as_events:
         events = {"text/event-stream": {"schema": {"type": "string"}}}
         return {"200": {"description": "Each event's data is a JSON object, or an error", "content": events}}
+    gives = sends.kind if sends else gives
     return {"200": {"description": "Done", **({"content": _as_json(gives, schemas)} if gives else {})}}
 
 
