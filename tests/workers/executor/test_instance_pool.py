@@ -15,7 +15,7 @@ from kit.repository import add_python
 
 def test_a_process_that_cannot_be_started_leaves_no_descriptor(repository, monkeypatch):
     (source,) = read_model("m", add_python(repository, "m"), None, "")
-    pool = InstancePool(source, WorkerContext(Mock(), Pool(), Mock(), 1, True, 0, None, None, Mock()))
+    pool = InstancePool(source, WorkerContext(Mock(), Pool(), Mock(), 1, True, 0, None, None, Mock()), Mock(), Mock())
     monkeypatch.setattr(subprocess, "Popen", Mock(side_effect=BlockingIOError("too many processes")))
 
     async def descriptors_after_an_attempt():

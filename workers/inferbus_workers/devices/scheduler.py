@@ -6,9 +6,9 @@ wait out, and does not start while that model runs. The most urgent model never 
 
 import enum
 import math
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from inferbus_workers.devices.batch_times import BatchTimes
 
@@ -18,6 +18,7 @@ SLICE_S = 0.025  # what a model without a target is taken to bear
 _TARGET_SHARE = 0.9  # the rest of a target is for the way to the worker and back
 _HARMLESS_SHARE = 0.05  # of a slice: holding so short a batch would cost more than it saves
 _RECENT_BATCHES = 128
+_TRIAL_BATCHES = 16  # enough to outweigh a slow first one
 
 
 class Level(enum.IntEnum):
@@ -33,16 +34,6 @@ Rank = tuple[Level, float]  # the lowest goes first, and so among equal levels t
 _BACKGROUND: Rank = (Level.BACKGROUND, 0)
 
 
-class Runner(Protocol):
-    """An instance."""
-
-    background: bool  # its latest batch is
-    live_at: float  # when its latest live batch began
-
-    @property
-    def occupies(self) -> bool: ...
-
-
 @dataclass(eq=False)
 class DeviceShare:
     """One model version on one device."""
@@ -52,8 +43,7 @@ class DeviceShare:
     times: BatchTimes
     retry: Callable[[], None]  # asks again, if there is still something to run
     queue_delay_s: float = 0
-    runners: list[Runner] = field(default_factory=list)
-    pids: list[int] = field(default_factory=list)
+    instances: "list[DeviceUse]" = field(default_factory=list)  # those that serve
     _quickest_s: float = math.inf
     _quickest_before_s: float = math.inf
     _batches: int = 0
@@ -80,17 +70,18 @@ class DeviceScheduler:
         self.ranked = False  # live batches must ask too
         self.held: dict[DeviceShare, tuple[Rank, float]] = {}  # and since when, the earliest first
         self.shares: list[DeviceShare] = []
-        self.yielding: set[Level] = set()  # whose processes run at a lower priority
+        self._yielding: set[Level] = set()  # whose processes run at a lower priority
         self._one_at_a_time = one_at_a_time
         self._enabled = enabled
         self._not_yet_back: set[DeviceShare] = set()
 
     def add(self, share: DeviceShare) -> None:
-        self.shares.append(share)
-        self._compare_ranks()
+        if share not in self.shares:
+            self.shares.append(share)
+            self._compare_ranks()
 
     def remove(self, share: DeviceShare) -> None:
-        self.shares.remove(share)
+        self.shares = [other for other in self.shares if other is not share]
         self.held.pop(share, None)
         self._compare_ranks()
 
@@ -106,9 +97,8 @@ class DeviceScheduler:
         above, length_s = self._above(share, rank, now), share.times.seconds_for(rows) or 0
         if above and length_s > _HARMLESS_SHARE * min(other.bearable_s for other in above):
             _, since = self.held.get(share, (rank, now))
-            if (left_s := since + PATIENCE_IN_BATCHES * length_s - now) > 0 and self._blocked(
-                share, rank, since, above
-            ):
+            left_s = since + PATIENCE_IN_BATCHES * length_s - now
+            if left_s > 0 and self._blocked(share, rank, since, above):
                 self.held[share] = rank, since
                 return left_s
         self.held.pop(share, None)
@@ -122,6 +112,15 @@ class DeviceScheduler:
             if self._not_yet_back:
                 self.held.pop(share, None)
 
+    def yielding_shares(self) -> list[DeviceShare]:
+        """Those whose processes are to run at a lower priority.
+
+        Only root may undo that, so a level that has yielded once goes on doing so, and its models stay equals.
+        """
+        top = min(share.rank[0] for share in self.shares)
+        self._yielding |= {share.rank[0] for share in self.shares if self.ranked and share.rank[0] > top}
+        return [share for share in self.shares if share.rank[0] in self._yielding]
+
     def _compare_ranks(self) -> None:
         self.ranked = self._enabled and len({share.rank for share in self.shares}) > 1
 
@@ -132,14 +131,84 @@ class DeviceScheduler:
             for other in (self.shares if self._enabled else ())
             if other.rank < rank
             and other.model != share.model
-            and any(now - runner.live_at < IN_USE_S for runner in other.runners)
+            and any(now - each.live_at < IN_USE_S for each in other.instances)
         ]
 
     def _blocked(self, share: DeviceShare, rank: Rank, since: float, above: list[DeviceShare]) -> bool:
-        if any(runner.occupies and not runner.background for other in above for runner in other.runners):
+        if any(each.occupies and not each.background for other in above for each in other.instances):
             return True
         if not self._one_at_a_time:
             return False
-        return any(runner.occupies for other in self.shares for runner in other.runners) or any(
+        return any(each.occupies for other in self.shares for each in other.instances) or any(
             place < (rank, since) for other, place in self.held.items() if other is not share
         )
+
+
+class DeviceUse:
+    """What one instance does on its device. Its model's scheduler starts a batch here, and its handle ends it."""
+
+    def __init__(
+        self, scheduler: DeviceScheduler, share: DeviceShare, model_times: BatchTimes, peers: "Sequence[DeviceUse]" = ()
+    ) -> None:
+        """`peers` are all those of a process that takes one batch more than it has instances, this one included."""
+        self.scheduler = scheduler
+        self.share = share
+        self.peers = peers
+        self.pids: Sequence[int] = ()
+        self.occupies = False  # the device, which it does not while it waits for another model
+        self.background = False  # its latest batch is
+        self.live_at = -math.inf  # when its latest live batch began
+        self._model_times = model_times
+        self._serves = False
+        self._timed_rows = 0  # of its latest batch, if that one's time is worth learning from
+
+    @property
+    def would_wait(self) -> bool:
+        """A batch sent now would be one more than there are instances. On a GPU it is copied, and then waits."""
+        return bool(self.peers) and all(other.occupies for other in self.peers if other is not self)
+
+    def join(self, now: float, pids: Sequence[int] = ()) -> None:
+        """Call this after warm-up, whose batches are slow."""
+        self._serves, self.pids = True, pids
+        self.share.instances.append(self)
+        self.scheduler.add(self.share)
+        if self.share.rank[0] < Level.DEFAULT:  # so that its very first request is protected too
+            self.live_at = now
+
+    def withdraw(self) -> None:
+        self.share.instances.remove(self)
+
+    def most_rows(self, background: bool, rows: int, now: float) -> int:
+        return self.scheduler.most_rows(self.share, background, rows, now)
+
+    def ask(self, background: bool, rows: int, now: float) -> float:
+        return self.scheduler.ask(self.share, background, rows, now)
+
+    def start(self, rows: int, background: bool, now: float) -> None:
+        self.occupies, self.background = True, background
+        self._timed_rows = rows if self._serves and not (self.peers and self.would_wait) else 0
+        if not background:
+            self.live_at = now
+
+    def succeeded(self, seconds: float) -> None:
+        if rows := self._timed_rows:
+            self._model_times.observe(rows, seconds)
+            if self.share.times is not self._model_times:
+                self.share.times.observe(rows, seconds)
+            if self.share.rank[1]:
+                self.share.observe(rows, seconds)
+
+    def leave(self) -> None:
+        """Follow this with the scheduler's `retry_held`."""
+        self.occupies = False
+
+
+def quickest_first(idle: Iterable[DeviceUse]) -> list[DeviceUse]:
+    """By when a row would be done on each, if those before it had one too. An unknown device is worth a try."""
+    chosen, done_in_s = Counter[DeviceShare](), {}
+    for use in idle:
+        share = use.share
+        chosen[share] += 1
+        known_s = share.times.seconds_for(1) if share.times.batches > _TRIAL_BATCHES else None
+        done_in_s[use] = (chosen[share] + sum(each.occupies for each in share.instances)) * (known_s or 1e-9)
+    return sorted(done_in_s, key=done_in_s.__getitem__)

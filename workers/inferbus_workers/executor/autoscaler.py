@@ -70,4 +70,3 @@ async def follow_queue(pool: InstancePool, waiting: Callable[[], int], on_change
         if pool.count != before:
             log.info("model %s now has %d instances", quoted(model), pool.count)
             on_change()
-            pool.on_idle()

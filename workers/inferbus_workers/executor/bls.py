@@ -32,9 +32,8 @@ class BlsCaller:
         contexts = [CallContext.of(each.delivery.request, each.arrived_ns) for each in candidates]
         CallContext.common_to(contexts, _sole_tenant(tenants, instance, request)).pass_to(request)
 
-        if instance.runs_once or (request.parameters or {}).get(
-            "sequence_end"
-        ):  # side effects and clean-ups must finish
+        # Side effects and clean-ups must finish.
+        if instance.runs_once or (request.parameters or {}).get("sequence_end"):
             served = []
         # A short timeout is meant for live requests, which background ones must wait behind.
         limit_s = max(self._timeout_s, DEFAULT_TIMEOUT_S) if request.background else self._timeout_s
@@ -70,10 +69,9 @@ class _BlsCall:
             if self._is_abandoned():
                 call.abort(_abandoned())
 
-        self._instance.at_end[self._number] = cancel
+        self._instance.open_call(self._number, cancel, call.grant if self._request.streamed else None)
         if self._request.streamed:
             call.hold(True)
-            self._instance.grants[self._number] = call.grant
         for each in self._served:
             each.calls = each.calls or {}
             each.calls[self._number] = end_if_abandoned
@@ -92,8 +90,7 @@ class _BlsCall:
         return bool(self._served) and all(each.delivery.cancelled for each in self._served)
 
     def _forget(self) -> None:
-        self._instance.at_end.pop(self._number, None)
-        self._instance.grants.pop(self._number, None)
+        self._instance.close_call(self._number)
         for each in self._served:
             if each.calls:
                 each.calls.pop(self._number, None)

@@ -5,7 +5,6 @@ import contextlib
 import itertools
 import json
 import logging
-import math
 import socket
 import time
 from collections.abc import Callable, Sequence
@@ -20,9 +19,11 @@ from inferbus.protocol.segments import Segment
 from inferbus.protocol.tensors import Tensor
 from inferbus.system.errors import Code, InferError, LoadError
 from inferbus.transfer.pool import SHARE_FROM_BYTES, Pool
-from inferbus_workers.devices.scheduler import DeviceScheduler
+from inferbus_workers.devices.scheduler import DeviceUse
+from inferbus_workers.executor.plan import ProcessPlan
 from inferbus_workers.instance import frames
 from inferbus_workers.instance.frames import Failure, InstanceRequest, Respond, Results, Scope
+from inferbus_workers.parameters.safety import runs_at_most_once
 
 log = logging.getLogger(__name__)
 
@@ -44,30 +45,22 @@ class OpenRequest(Protocol):
 class InstanceHandle(asyncio.Protocol):
     def __init__(
         self,
+        plan: ProcessPlan,
+        device: DeviceUse,
         memory: Pool,
         on_question: Callable[["InstanceHandle", frames.Question], None],
         fd_socket: socket.socket,
+        on_fatal: Callable[[str], None],
         on_lost: Callable[[], None],
     ) -> None:
-        self.streams: dict[int, Callable[[Respond], None]] = {}  # by request, until each has had its final response
-        self.requests: dict[int, OpenRequest] = {}  # by request: those that run or stream
-        self.at_end: dict[object, Callable[[], None]] = {}  # undoes what the instance has asked for
-        self.grants: dict[int, Callable[[int], None]] = {}  # for the streams that the instance reads
-        self.model = ""
-        self.calls_models = False
-        self.runs_once = False  # its model has side effects
-        self.gpu: int | None = None  # as the worker counts them
-        self.device_scheduler = DeviceScheduler(one_at_a_time=False)  # its device's, once it serves
-        self.observers: list[Callable[[int, float], None]] = []  # of the rows and seconds of each batch that succeeds
-        self.on_fatal: Callable[[str], None] = lambda _why: None
-        self.occupies = False  # its device, which it does not while it waits for another model
-        self.partners: Sequence[
-            InstanceHandle
-        ] = ()  # the other instances of a process that has one more of them than instances
-        self._waited = False
-        self.live_at = -math.inf
-        self._rows = 0
-        self.background = False  # of the batch that it runs
+        self.model = plan.spec.name
+        self.gpu = plan.device.index if plan.device else None  # as the worker counts them
+        self.device = device
+        self.calls_models = self.runs_once = False  # known to a process's first instance, which makes its calls
+        self.requests: dict[int, OpenRequest] = {}  # those that run or stream, by number
+        self._streams: dict[int, Callable[[Respond], None]] = {}  # until each has had its final response
+        self._at_end: dict[object, Callable[[], None]] = {}  # undoes what the instance has asked for
+        self._grants: dict[int, Callable[[int], None]] = {}  # for the streams that the instance reads
         self._active_at = 0.0
         self._stalls = 0
         self._told_crowded = False
@@ -75,6 +68,7 @@ class InstanceHandle(asyncio.Protocol):
         self._on_question = on_question
         self._leases = itertools.count()
         self._fd_socket = fd_socket
+        self._on_fatal = on_fatal
         self._on_lost = on_lost
         self._loop = asyncio.get_running_loop()
         self._transport: asyncio.Transport | None = None
@@ -84,9 +78,8 @@ class InstanceHandle(asyncio.Protocol):
         self._on_done: OnDone | None = None
 
     @property
-    def would_wait(self) -> bool:
-        """A batch sent now would be one more than there are instances. On a GPU it is copied, and then waits."""
-        return bool(self.partners) and all(other.occupies for other in self.partners)
+    def is_streaming(self) -> bool:
+        return bool(self._streams)
 
     async def load(self, argument: object) -> Any:
         """Take one step of loading. Raises `LoadError`."""
@@ -94,12 +87,42 @@ class InstanceHandle(asyncio.Protocol):
         self.send(frames.Load(json.dumps(argument)))
         return json.loads(await self._answer)
 
+    async def start(self, config: dict[str, Any]) -> None:
+        """The last step of loading."""
+        self.runs_once = runs_at_most_once(config)
+        await self.load(config)
+
+    def track(self, number: int, request: OpenRequest) -> None:
+        self.requests[number] = request
+
+    def open_stream(self, number: int, respond: Callable[[Respond], None]) -> None:
+        self._streams[number] = respond
+
+    def forget(self, number: int) -> None:
+        self.requests.pop(number, None)
+        if self._streams:
+            self._streams.pop(number, None)
+
+    def open_call(self, number: int, cancel: Callable[[], None], grant: Callable[[int], None] | None) -> None:
+        """Of another model. It is cancelled if this instance abandons it, or ends."""
+        self._at_end[number] = cancel
+        if grant is not None:
+            self._grants[number] = grant
+
+    def close_call(self, number: int) -> None:
+        self._at_end.pop(number, None)
+        self._grants.pop(number, None)
+
+    def abandon_call(self, number: int) -> None:
+        if cancel := self._at_end.pop(number, None):
+            cancel()
+
+    def undo_at_end(self, what: str, undo: Callable[[], None]) -> None:
+        self._at_end[what] = undo
+
     def execute(self, requests: list[InstanceRequest], on_done: OnDone) -> None:
+        """The batch must have been started on `device`."""
         self._on_done, self._active_at, self._told_crowded = on_done, time.monotonic(), False
-        self._rows = requests[0].rows if len(requests) == 1 else sum(request.rows for request in requests)
-        self.occupies, self._waited = True, self.would_wait if self.partners else False
-        if not self.background:
-            self.live_at = self._active_at
         try:
             sent = requests.copy()
             for index, request in enumerate(requests):
@@ -144,11 +167,11 @@ class InstanceHandle(asyncio.Protocol):
         if self._answer is not None and not self._answer.done():
             self._answer.set_exception(LoadError(reason))
         self._finish(Results([], failure=Failure(Code.INTERNAL, reason, Scope.SERVER)), crashed=True)
-        while self.streams:
-            number, respond = self.streams.popitem()
+        while self._streams:
+            number, respond = self._streams.popitem()
             respond(Respond(number, Failure(Code.INTERNAL, reason, Scope.SERVER), final=True))
-        while self.at_end:
-            self.at_end.popitem()[1]()
+        while self._at_end:
+            self._at_end.popitem()[1]()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -179,21 +202,20 @@ class InstanceHandle(asyncio.Protocol):
             if segments:
                 for result in itertools.chain(*frame.results):
                     _resolve(result, segments)
-            if frame.failure is None and not self._waited:
+            if frame.failure is None:
                 spent = frame.compute
-                for observe in self.observers:
-                    observe(self._rows, (spent.input_ns + spent.infer_ns + spent.output_ns) / 1e9)
+                self.device.succeeded((spent.input_ns + spent.infer_ns + spent.output_ns) / 1e9)
             self._finish(frame, crashed=False)
         elif isinstance(frame, Respond):
             self._active_at = time.monotonic()
             _resolve(frame.result, segments)
             self._leave_device()  # a stream may last for minutes, and would hold the others back that long
-            if respond := self.streams.pop(frame.number, None) if frame.final else self.streams.get(frame.number):
+            if respond := self._streams.pop(frame.number, None) if frame.final else self._streams.get(frame.number):
                 respond(frame)
         elif isinstance(frame, frames.Stalled):
             self._stalls, self._active_at = self._stalls + (1 if frame.waits else -1), time.monotonic()
         elif isinstance(frame, frames.Credit):
-            self.grants.get(frame.number, lambda _: None)(frame.taken)
+            self._grants.get(frame.number, lambda _: None)(frame.taken)
         elif isinstance(frame, frames.Question):
             if isinstance(frame, frames.Infer):
                 self.calls_models = True
@@ -201,7 +223,7 @@ class InstanceHandle(asyncio.Protocol):
                 self._leave_device()
             self._on_question(self, frame)
         elif isinstance(frame, frames.Fatal):
-            self.on_fatal(f"was ended after a fatal CUDA error ({frame.reason})")
+            self._on_fatal(f"was ended after a fatal CUDA error ({frame.reason})")
         elif isinstance(frame, frames.Loaded) and self._answer is not None and not self._answer.done():
             if frame.out_of_memory:
                 self._answer.set_exception(RanOutOfMemory(frame.problem, self.gpu))
@@ -218,9 +240,9 @@ class InstanceHandle(asyncio.Protocol):
             on_done(results, crashed)
 
     def _leave_device(self) -> None:
-        self.occupies = False
-        if self.device_scheduler.held:  # not at once, since this model may have another batch
-            self._loop.call_soon(self.device_scheduler.retry_held)
+        self.device.leave()
+        if self.device.scheduler.held:  # not at once, since this model may have another batch
+            self._loop.call_soon(self.device.scheduler.retry_held)
 
     def _release(self, number: int, unread: bool) -> None:
         with contextlib.suppress(RuntimeError):  # a lease may end at any moment, even after the loop has closed

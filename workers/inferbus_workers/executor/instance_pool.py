@@ -1,10 +1,10 @@
-"""All the instances of one model version. It starts them, replaces any that die, and adds more where it may."""
+"""All the instances of one model version. It starts them, lends them out, and replaces any that die or hang."""
 
 import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,43 +13,66 @@ from inferbus.config.rules import check_config, fill_defaults
 from inferbus.protocol.protos import Message
 from inferbus.system import tasks
 from inferbus.system.errors import LoadError
+from inferbus_workers.devices.batch_times import BatchTimes
 from inferbus_workers.executor.device_placement import DevicePlacement
+from inferbus_workers.executor.device_priority import DevicePriority
 from inferbus_workers.executor.instance_handle import InstanceHandle, RanOutOfMemory
 from inferbus_workers.executor.plan import ProcessPlan
 from inferbus_workers.executor.process import FINALIZE_S, InstanceProcess
-from inferbus_workers.executor.roster import Roster
+from inferbus_workers.executor.rate_limiter import Need
 from inferbus_workers.executor.shared_process import SharedInstance
 from inferbus_workers.executor.warmup import Sample, read_samples
 from inferbus_workers.executor.worker_context import WorkerContext
 from inferbus_workers.instance.frames import Frame
 from inferbus_workers.parameters.padding import read_padding
-from inferbus_workers.parameters.safety import hang_timeout_s
+from inferbus_workers.parameters.safety import HANG_TIMEOUT, hang_timeout_s
 from inferbus_workers.repository.folders import ModelSource
 
 log = logging.getLogger(__name__)
 
 FIRST_BACK_OFF_S = 0.1
 MAX_BACK_OFF_S = 30.0
+HANG_CHECK_S = 0.5
 
 
-class InstancePool(Roster):
-    def __init__(self, source: ModelSource, context: WorkerContext) -> None:
-        self.on_restart: Callable[[], None] = lambda: None
-        self.on_lost: Callable[[InstanceHandle, str], None] = lambda _instance, _reason: None
+class InstancePool:
+    def __init__(
+        self,
+        source: ModelSource,
+        context: WorkerContext,
+        on_idle: Callable[[], None],
+        on_lost: Callable[[Sequence[InstanceHandle], str], None],
+    ) -> None:
+        """`on_idle` says that an instance may run now, other than by the end of a batch, which has its own callback.
+
+        `on_lost` is given the instances of a process that has died and will be restarted, and the reason.
+        """
         with source.blamed():
             self.placement = DevicePlacement(source, context.devices, context.cores)
-            hung_after_s = hang_timeout_s(source.config, context.hang_timeout_s)
+            self._hang_timeout_s = hang_timeout_s(source.config, context.hang_timeout_s)
         self.config = self.placement.config
-        super().__init__(self.config, context, hung_after_s)
+        self.idle: list[InstanceHandle] = []
+        self.batch_times = BatchTimes()
         self.plans: list[ProcessPlan] = []  # of the processes that it should have
         self.count = 0
-        self.shares_process = False
+        self.shares_process = self.spans_devices = False
+        self._context = context
+        self._on_idle = on_idle
+        self._on_lost = on_lost
+        self._priority = DevicePriority(self.config, context.devices, self.batch_times, on_idle)
+        self._hang_check: asyncio.TimerHandle | None = None
+        self._needs: dict[InstanceHandle, Need] = {}
+        self._serving: dict[InstanceProcess, float] = {}  # since when
         self._back_off_s = 0.0
         self._source = source
         self._samples: list[Sample] = []
         self._processes: set[InstanceProcess] = set()
         self._tasks = tasks.Pending()
         self._last_trouble = ""
+
+    @property
+    def instances(self) -> list[InstanceHandle]:
+        return [instance for process in self._serving for instance in process.instances]
 
     @property
     def trouble(self) -> str:
@@ -77,13 +100,32 @@ class InstancePool(Roster):
         serving, self._serving = self._serving, {}
         busy = {process for process in serving if any(instance not in self.idle for instance in process.instances)}
         self.idle.clear()
-        self.priority.leave()
+        self._priority.leave()
         try:
             await tasks.cancel(*self._tasks)
             patience = {p: FINALIZE_S if p in serving and p not in busy else 0 for p in self._processes}
             await asyncio.gather(*(process.stop(patience_s) for process, patience_s in patience.items()))
         finally:
             self.placement.release()
+
+    def acquire(self, instance: InstanceHandle) -> bool:
+        """Ask the rate limiter for a batch's resources. If it says no, `on_idle` tells when to ask again."""
+        need, limiter = self._needs.get(instance), self._context.rate_limiter
+        return need is None or limiter is None or limiter.acquire(need, self._on_idle)
+
+    def take(self, instance: InstanceHandle) -> None:
+        """For one batch, once `acquire` has said yes."""
+        self.idle.remove(instance)
+        if self._hang_check is None and self._hang_timeout_s:
+            self._hang_check = asyncio.get_running_loop().call_later(HANG_CHECK_S, self._end_hung_processes)
+
+    def give_back(self, instance: InstanceHandle, alive: bool) -> None:
+        if (need := self._needs.get(instance)) and self._context.rate_limiter:
+            self._context.rate_limiter.release(need)
+        if alive:
+            self.idle.append(instance)
+        else:
+            self._needs.pop(instance, None)
 
     def tell(self, frame: Frame) -> None:
         for process in self._processes:
@@ -108,7 +150,7 @@ class InstancePool(Roster):
     async def remove(self, plan: ProcessPlan) -> bool:
         """End a process, unless it is in use."""
         process = next((each for each in self._serving if each.plan is plan), None)
-        if process is None or any(instance not in self.idle or instance.streams for instance in process.instances):
+        if process is None or any(instance not in self.idle or instance.is_streaming for instance in process.instances):
             return False
         del self._serving[process]
         self._withdraw(process)
@@ -123,7 +165,7 @@ class InstancePool(Roster):
 
     async def _start_all(self) -> None:
         self._follow(await self.placement.claim())
-        self.priority.spans_devices = len({plan.device for plan in self.plans}) > 1 or self.placement.may_add_cpu
+        self.spans_devices = len({plan.device for plan in self.plans}) > 1 or self.placement.may_add_cpu
         completes, (plan, *others) = self._context.completes_configs, self.plans
         with self._source.blamed():
             for each in self.plans:
@@ -160,11 +202,12 @@ class InstancePool(Roster):
         self.config, self._samples = config, read_samples(config, self._source.folder)
 
     def _new_process(self, plan: ProcessPlan) -> InstanceProcess:
-        new_instance = partial(InstanceHandle, self._context.pool, self._context.services.handle)
+        context, uses = self._context, self._priority.uses_for(plan, self.spans_devices)
+        handles = [partial(InstanceHandle, plan, use, context.pool, context.services.handle) for use in uses]
         if plan.process_group:
-            process: InstanceProcess = SharedInstance(plan, new_instance, self._exited, self._context.shared_processes)
+            process: InstanceProcess = SharedInstance(plan, handles, self._exited, context.shared_processes)
         else:
-            process = InstanceProcess(plan, new_instance, self._exited)
+            process = InstanceProcess(plan, handles, self._exited)
         self._processes.add(process)
         return process
 
@@ -184,21 +227,47 @@ class InstancePool(Roster):
             raise LoadError(self._last_trouble)
         self._enlist(process)
 
+    def _enlist(self, process: InstanceProcess) -> None:
+        self._serving[process] = time.monotonic()
+        needs = self._needs_of(process.plan)
+        self._needs |= {instance: need for instance, need in zip(process.instances, needs, strict=True) if need}
+        self._priority.add(process)
+        self.idle.extend(process.instances)
+
+    def _withdraw(self, process: InstanceProcess) -> None:
+        for instance in set(process.instances).intersection(self.idle):
+            self.idle.remove(instance)
+            self._needs.pop(instance, None)
+        for instance in process.instances:
+            instance.device.withdraw()
+
+    def _needs_of(self, plan: ProcessPlan) -> list[Need | None]:
+        limiter, gpu = self._context.rate_limiter, plan.device.index if plan.device else None
+        planned = plan.instances + plan.instances[: plan.spec.spare_lanes]
+        return [limiter.need_of(instance.group, gpu) if limiter else None for instance in planned]
+
+    def _end_hung_processes(self) -> None:
+        for process in self._serving:
+            if any(instance.silent_s() > self._hang_timeout_s for instance in process.instances):
+                limits = f"--hang-timeout-secs, or the parameter {HANG_TIMEOUT}"
+                process.kill(
+                    f"was ended as hung, after {self._hang_timeout_s:g} s in one batch (the limit is {limits})"
+                )
+        self._hang_check = None
+        if len(self.idle) < len(self.instances):
+            self._hang_check = asyncio.get_running_loop().call_later(HANG_CHECK_S, self._end_hung_processes)
+
     def _exited(self, process: InstanceProcess, reason: str) -> None:
         self._processes.discard(process)
         self._last_trouble = reason
         if (since := self._serving.pop(process, None)) is None:
             return
         log.error("%s; starting another", reason)
-        self.on_restart()
         # One that a request killed comes back at once, or bad requests could keep a model down for everyone.
-        by_itself = (
-            all(instance in self.idle for instance in process.instances) and time.monotonic() - since < MAX_BACK_OFF_S
-        )
+        by_itself = set(process.instances) <= set(self.idle) and time.monotonic() - since < MAX_BACK_OFF_S
         self._back_off_s = min(max(2 * self._back_off_s, FIRST_BACK_OFF_S), MAX_BACK_OFF_S) if by_itself else 0
         self._withdraw(process)
-        for instance in process.instances:
-            self.on_lost(instance, reason)
+        self._on_lost(process.instances, reason)
         self._context.on_state_change()
         self.keep_running(self._restart(process.plan, lived_s=time.monotonic() - since))
 
@@ -216,4 +285,4 @@ class InstancePool(Roster):
                 await asyncio.sleep(back_off_s := min(back_off_s * 2, MAX_BACK_OFF_S))
         self.placement.follow(self._processes)
         self._context.on_state_change()
-        self.on_idle()
+        self._on_idle()

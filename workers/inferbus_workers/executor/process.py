@@ -23,15 +23,16 @@ FINALIZE_S = 10
 _LAST_WORDS_S = 0.5  # for a process that has closed its channels to show how it ended
 
 
-NewInstance = Callable[[socket.socket, Callable[[], None]], InstanceHandle]
+# Given the socket for descriptors, and what to call after a fatal error and when the channel is lost.
+NewHandle = Callable[[socket.socket, Callable[[str], None], Callable[[], None]], InstanceHandle]
 OnExit = Callable[["InstanceProcess", str], None]
 
 
 class InstanceProcess:
-    def __init__(self, plan: ProcessPlan, new_instance: NewInstance, on_exit: OnExit) -> None:
+    def __init__(self, plan: ProcessPlan, new_handles: Sequence[NewHandle], on_exit: OnExit) -> None:
         self.plan = plan
         self.instances: list[InstanceHandle] = []
-        self._new_instance = new_instance
+        self._new_handles = new_handles
         self._on_exit = on_exit
         self._child: Child | None = None
 
@@ -48,14 +49,10 @@ class InstanceProcess:
         channels = [(socket.socketpair(), socket.socketpair(type=socket.SOCK_SEQPACKET)) for _ in range(spec.lanes)]
         theirs = [pair[1] for channel in channels for pair in channel]
         try:
-            for (frames, _), (fds, _) in channels:
+            for new_handle, ((frames, _), (fds, _)) in zip(self._new_handles, channels, strict=True):
                 fds.setblocking(False)
-                self.instances.append(instance := self._new_instance(fds, self._lost_channel))
-                instance.model = spec.name
-                instance.on_fatal, instance.gpu = self.kill, self.plan.device.index if self.plan.device else None
+                self.instances.append(instance := new_handle(fds, self.kill, self._lost_channel))
                 await loop.create_unix_connection(lambda instance=instance: instance, sock=frames)  # type: ignore[misc]
-            for instance in self.instances if spec.spare_lanes else ():
-                instance.partners = [other for other in self.instances if other is not instance]
             self._launch(interpreter, [end.fileno() for end in theirs])
         finally:
             for end in theirs:
@@ -64,7 +61,7 @@ class InstanceProcess:
         return config
 
     async def start(self, config: Message, samples: Sequence[Sample]) -> None:
-        await self.instances[0].load(config_to_json(config))
+        await self.instances[0].start(config_to_json(config))
         for instance in self.instances:
             for sample in samples:
                 await warm_up(instance, config, sample)

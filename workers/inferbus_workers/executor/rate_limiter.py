@@ -54,7 +54,7 @@ class RateLimiter:
     def release(self, need: Need) -> None:
         self._used -= need.resources
         if self._waiting and not self._waking:
-            self._waking = True  # so that the instance that has just run waits its turn too
+            self._waking = True  # so that the instance that has just run queues with the others
             asyncio.get_running_loop().call_soon(self._wake)
 
     def _would_overtake(self, need: Need) -> bool:

@@ -42,13 +42,13 @@ class Services:
             if isinstance(frame, frames.Infer):
                 self._infer(instance, frame)
             elif isinstance(frame, frames.Abandon):
-                instance.at_end.pop(frame.call, lambda: None)()
+                instance.abandon_call(frame.call)
                 instance.send(Answer(frame.call))
             elif isinstance(frame, frames.Control):
                 tasks.spawn(self._control(instance, frame))
             elif isinstance(frame, frames.OpenMetric):
                 metric = self._metrics.open(frame.definition, instance)
-                instance.at_end["metrics"] = partial(self._metrics.close, instance)
+                instance.undo_at_end("metrics", partial(self._metrics.close, instance))
                 instance.send(Answer(frame.call, value=metric))
             else:
                 instance.send(Answer(frame.call, value=self._metrics.read(frame.metric)))

@@ -2,13 +2,14 @@
 
 import asyncio
 import socket
+from collections.abc import Sequence
 
 from inferbus.system import tasks
 from inferbus.system.errors import LoadError, quoted
 from inferbus_workers.environments.interpreter import Interpreter
 from inferbus_workers.executor.child import Child
 from inferbus_workers.executor.plan import ProcessPlan
-from inferbus_workers.executor.process import InstanceProcess, NewInstance, OnExit
+from inferbus_workers.executor.process import InstanceProcess, NewHandle, OnExit
 
 _Key = tuple[str, str | None]  # the group's name, and the GPUs that its process sees
 
@@ -57,9 +58,9 @@ SharedProcesses = dict[_Key, SharedProcess]
 
 class SharedInstance(InstanceProcess):
     def __init__(
-        self, plan: ProcessPlan, new_instance: NewInstance, on_exit: OnExit, shared_processes: SharedProcesses
+        self, plan: ProcessPlan, new_handles: Sequence[NewHandle], on_exit: OnExit, shared_processes: SharedProcesses
     ) -> None:
-        super().__init__(plan, new_instance, on_exit)
+        super().__init__(plan, new_handles, on_exit)
         self._shared_processes = shared_processes
         self._process: SharedProcess | None = None
         self._stopping = False

@@ -1,6 +1,7 @@
 """Runs a model's `model_warmup` samples on an instance, before it takes requests."""
 
 import asyncio
+import time
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -50,16 +51,17 @@ async def warm_up(instance: InstanceHandle, config: Message, sample: Sample) -> 
 
 async def _run(instance: InstanceHandle, batch: list[InstanceRequest], decoupled: bool) -> Failure | None:
     events: asyncio.Queue[Results | Respond] = asyncio.Queue()
-    if decoupled:
-        instance.streams |= {request.number: events.put_nowait for request in batch}
+    for request in batch if decoupled else ():
+        instance.open_stream(request.number, events.put_nowait)
+    instance.device.start(len(batch), False, time.monotonic())
     instance.execute(batch, lambda results, _crashed: events.put_nowait(results))
     executed = False
-    while not executed or instance.streams or not events.empty():
+    while not executed or instance.is_streaming or not events.empty():
         event = await events.get()
         if isinstance(event, Results):
             executed = True
             for index in event.rescheduled:
-                instance.streams.pop(batch[index].number, None)
+                instance.forget(batch[index].number)
         for result in chain([event.failure], *event.results) if isinstance(event, Results) else [event.result]:
             if isinstance(result, Failure):
                 return result

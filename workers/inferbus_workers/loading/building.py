@@ -16,7 +16,6 @@ from inferbus.registry.base import Registry
 from inferbus.system.errors import LoadError
 from inferbus_workers.cache.lookup import ResponseCache
 from inferbus_workers.ensemble.scheduler import EnsembleScheduler, FindPart
-from inferbus_workers.executor.instance_pool import InstancePool
 from inferbus_workers.executor.worker_context import WorkerContext
 from inferbus_workers.fleet.lazy_version import LazyVersion, Role
 from inferbus_workers.fleet.memory_budget import MemoryBudget
@@ -27,8 +26,7 @@ from inferbus_workers.parameters.drift import read_drift_policy
 from inferbus_workers.parameters.placement import read_placement
 from inferbus_workers.repository.callees import Callees, names_in
 from inferbus_workers.repository.folders import ModelSource, files_of, labels_of
-from inferbus_workers.scheduling.dynamic import DynamicScheduler
-from inferbus_workers.scheduling.sequences import SequenceScheduler
+from inferbus_workers.scheduling.loaded_version import LoadedVersion
 from inferbus_workers.scheduling.version import ServedVersion
 from inferbus_workers.sources.base import Checkout, Files
 from inferbus_workers.telemetry.drift.monitor import DriftMonitor
@@ -157,19 +155,10 @@ class VersionBuilder:
         return version
 
     async def _start(self, source: ModelSource, labels: dict[str, list[str]], statistics: Statistics) -> ServedVersion:
-        bus = self._context.bus
         if not (self._context.completes_configs or source.config.output):
             with source.blamed():
                 raise LoadError("it lists no output, and --disable-auto-complete-config leaves it so; list the tensors")
-        instances = InstancePool(source, self._context)
-        await instances.start()
-        try:
-            if instances.config.HasField("sequence_batching"):
-                return SequenceScheduler(source.version, instances, labels, statistics, bus, source.folder)
-            return DynamicScheduler(source.version, instances, labels, statistics, bus)
-        except BaseException:
-            await instances.stop()
-            raise
+        return await LoadedVersion.start(source, self._context, labels, statistics)
 
 
 def _describes_itself(source: ModelSource) -> bool:

@@ -1,8 +1,9 @@
 """The scheduler of a model with sequence_batching: a sequence stays on one instance, and runs in order, once."""
 
 import asyncio
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -16,12 +17,11 @@ from inferbus_workers.executor.instance_handle import InstanceHandle
 from inferbus_workers.executor.instance_pool import InstancePool
 from inferbus_workers.instance.frames import Failure, InstanceRequest, Respond, Results, request_numbers
 from inferbus_workers.repository import samples
+from inferbus_workers.scheduling.batch_executor import BatchExecutor, PendingRequest
 from inferbus_workers.scheduling.batcher import BatchPolicy
-from inferbus_workers.scheduling.running import InstanceScheduler, PendingRequest
 from inferbus_workers.scheduling.sequence_inputs import SequenceInputs, State
 from inferbus_workers.scheduling.slots import Sequence, SlotPolicy, Slots
-from inferbus_workers.scheduling.version import CANCELLED
-from inferbus_workers.telemetry.statistics import Statistics
+from inferbus_workers.scheduling.version import CANCELLED, ServedVersion
 
 STALL_S = 0.05
 
@@ -38,29 +38,23 @@ class _Open(Sequence[PendingRequest]):
     expiry: asyncio.TimerHandle | None = None
 
 
-class SequenceScheduler(InstanceScheduler):
-    keeps_state = True
+class SequenceScheduler:
+    sweeps = False
 
-    def __init__(
-        self,
-        number: int,
-        pool: InstancePool,
-        labels: dict[str, list[str]],
-        statistics: Statistics,
-        bus: Bus,
-        folder: Path,
-    ) -> None:
-        super().__init__(number, pool, labels, statistics, bus)
-        batching = self.config.sequence_batching
-        self._model = quoted(self.config.name)
+    def __init__(self, version: ServedVersion, pool: InstancePool, bus: Bus, folder: Path) -> None:
+        self.executor = BatchExecutor(version, pool, bus, self.dispatch, on_response=self._respond)
+        self._version = version
+        self._pool = pool
+        self._loop = asyncio.get_running_loop()
+        batching = self._version.config.sequence_batching
+        self._model = quoted(self._version.config.name)
         self._iterative: bool = batching.iterative_sequence
         self._idle_s: float = batching.max_sequence_idle_microseconds / 1e6
-        self._inputs = SequenceInputs(self.config, folder)
-        self._policy = _slot_policy(self.config)
+        self._inputs = SequenceInputs(self._version.config, folder)
+        self._policy = _slot_policy(self._version.config)
         self._slots = Slots[PendingRequest](self._policy)
         self._open: dict[object, _Open] = {}
         self._waiting = 0
-        pool.on_lost = self._lose_instance
 
     @property
     def window(self) -> int:
@@ -72,17 +66,14 @@ class SequenceScheduler(InstanceScheduler):
         return self._waiting
 
     @property
-    def busy(self) -> bool:
-        return super().busy or bool(self._open)
+    def open_ids(self) -> Collection[object]:
+        return self._open.keys()
 
-    def has_sequence(self, sequence_id: object) -> bool:
-        return sequence_id in self._open
-
-    def _admit(self, pending: PendingRequest) -> None:
+    def admit(self, pending: PendingRequest) -> None:
         try:
             sequence = self._sequence_for(pending)
         except InferError as error:
-            self._fail(pending, error, "REJECTED" if error.code is Code.UNAVAILABLE else "OTHER")
+            self.executor.fail(pending, error, "REJECTED" if error.code is Code.UNAVAILABLE else "OTHER")
             return
         if not self._iterative:  # there the request itself stands for its sequence
             pending.delivery.leave_window()
@@ -93,9 +84,9 @@ class SequenceScheduler(InstanceScheduler):
         if sequence.expiry is not None:
             sequence.expiry.cancel()
         if has_handles(pending.payload.inputs):
-            self._fetch_inputs(pending, partial(self._fetched, sequence, pending, pending.shapes))
+            self.executor.fetch_inputs(pending, partial(self._fetched, sequence, pending, pending.shapes))
             pending.shapes = None
-        self._dispatch_at(0)
+        self.executor.dispatch_at(0)
 
     def _sequence_for(self, pending: PendingRequest) -> _Open:
         parameters: Parameters = dict(pending.payload.parameters or {})
@@ -112,7 +103,7 @@ class SequenceScheduler(InstanceScheduler):
                 f"the request has a batch of {pending.rows}; model {self._model} takes sequences one row at a time"
             )
         if self._waiting >= MAX_QUEUED:
-            raise queue_full(self.config.name)
+            raise queue_full(self._version.config.name)
         sequence = self._open.get(sequence_id)
         if sequence is not None and sequence.tenant != parameters.get(TENANT):
             raise invalid(f"sequence_id {quoted(sequence_id)} cannot be used with model {self._model} now; use another")
@@ -135,24 +126,26 @@ class SequenceScheduler(InstanceScheduler):
         if error is not None:
             self._close(sequence, error)
         pending.shapes = shapes
-        self._dispatch()
+        self.dispatch()
 
     def _cancel(self, sequence: _Open, pending: PendingRequest) -> None:
         # To leave out one request, or the calls that the model makes for it, would give wrong answers for the rest.
-        if pending in sequence.waiting or (pending is sequence.running and self.calls_models and not self.runs_once):
+        if pending in sequence.waiting or (
+            pending is sequence.running and self.executor.calls_models and not self._version.runs_once
+        ):
             problem = f"sequence {quoted(sequence.id)} was ended, because one of its requests was cancelled"
             self._close(sequence, InferError(Code.CANCELLED, f"{problem}; start it again"))
-        self._tell_cancelled(pending)
+        self.executor.tell_cancelled(pending)
 
-    def _lose_instance(self, instance: InstanceHandle, reason: str) -> None:
-        for assigned in self._slots.on(instance):
+    def lose_instances(self, instances: Iterable[InstanceHandle], reason: str) -> None:
+        for assigned in [each for instance in instances for each in self._slots.on(instance)]:
             self._close(self._open[assigned.id], InferError(Code.UNAVAILABLE, f"{reason}; start the sequence again"))
 
     def _lose_link(self, sequence: _Open) -> None:
         problem = f"the worker that had sequence {quoted(sequence.id)} was cut off from NATS"
         self._close(sequence, InferError(Code.UNAVAILABLE, f"{problem}; start the sequence again"))
 
-    def _fail_waiting(self, error: InferError) -> None:
+    def fail_waiting(self, error: InferError) -> None:
         for sequence in list(self._open.values()):
             self._close(sequence, error)
 
@@ -166,11 +159,11 @@ class SequenceScheduler(InstanceScheduler):
             sequence.expiry.cancel()
         self._waiting -= len(sequence.waiting)
         while sequence.waiting:
-            self._fail(sequence.waiting.popleft(), error)
-        self._loop.call_soon(self._dispatch)
+            self.executor.fail(sequence.waiting.popleft(), error)
+        self._loop.call_soon(self.dispatch)
 
-    def _dispatch(self) -> None:
-        self.statistics.on_change()
+    def dispatch(self) -> None:
+        self._version.statistics.on_change()
         self._slots.assign_backlog(self._pool.instances)
         now_ns, dues = time.monotonic_ns(), []
         for instance in list(self._pool.idle):
@@ -179,9 +172,14 @@ class SequenceScheduler(InstanceScheduler):
             chosen, due_ns = self._slots.next_batch(instance, now_ns)
             if due_ns is not None:
                 dues.append(due_ns)
-            elif chosen and self._pool.reserve(instance):
+            elif (
+                chosen and instance.device.scheduler.ranked and (wait_s := instance.device.ask(False, 1, now_ns / 1e9))
+            ):
+                dues.append(now_ns + math.ceil(wait_s * 1e9))
+            elif chosen and self._pool.acquire(instance):
+                instance.device.start(len(chosen), False, now_ns / 1e9)
                 self._start(instance, [self._open[assigned.id] if assigned else None for assigned in chosen], now_ns)
-        self._dispatch_at(min(dues, default=None))
+        self.executor.dispatch_at(min(dues, default=None))
 
     def _add_state(self, sequence: _Open) -> None:
         """States may differ in shape, and then cannot share a batch."""
@@ -201,7 +199,7 @@ class SequenceScheduler(InstanceScheduler):
         requests = [
             self._with_controls(*running[i]) if i in running else self._filler(template) for i in range(len(places))
         ]
-        self._run(
+        self.executor.run(
             instance,
             [pending for _, pending in running.values()],
             requests,
@@ -233,7 +231,7 @@ class SequenceScheduler(InstanceScheduler):
         crashed: bool,
     ) -> None:
         batch = [pending for _, pending in running.values()]
-        self._came_back(instance, batch, crashed)
+        self.executor.came_back(instance, batch, crashed)
         done = {}
         for index, (sequence, pending) in running.items():
             result = outcome.failure or outcome.results[index][0]
@@ -243,17 +241,17 @@ class SequenceScheduler(InstanceScheduler):
                 self._reschedule(sequence, pending)
             else:
                 done[pending] = [result]
-                sequence.awaits_state = self.decoupled and bool(sequence.state) and not pending.ended
+                sequence.awaits_state = self._version.decoupled and bool(sequence.state) and not pending.ended
                 if not sequence.awaits_state:
                     self._move_on(sequence, pending)
-        if self.decoupled:
-            self._executed_streams(batch, outcome)
+        if self._version.decoupled:
+            self.executor.executed_streams(batch, outcome)
         elif outcome.failure is not None:  # no rerun: the model's state may have changed
             for pending in batch:
-                self._fail_in_model(pending, outcome.failure.as_error())
+                self.executor.fail_in_model(pending, outcome.failure.as_error())
         else:
-            self._answer(list(done), list(done.values()), started_ns, outcome)
-        self._dispatch()
+            self.executor.answer(list(done), list(done.values()), started_ns, outcome)
+        self.dispatch()
 
     def _respond(self, pending: PendingRequest, frame: Respond) -> None:
         sequence = self._open.get((pending.payload.parameters or {}).get("sequence_id"))
@@ -261,15 +259,15 @@ class SequenceScheduler(InstanceScheduler):
             sequence = None
         if self._inputs.initial_state and isinstance(frame.result, list):
             frame.result = _take_state(sequence.state if sequence else {}, frame.result, pending.payload.outputs)
-        super()._respond(pending, frame)
+        self.executor.respond(pending, frame)
         if frame.final and sequence is not None and sequence.awaits_state:
             self._move_on(sequence, pending)
-            self._dispatch_at(0)
+            self.executor.dispatch_at(0)
 
     def _reschedule(self, sequence: _Open, pending: PendingRequest) -> None:
         if pending.delivery.cancelled or self._open.get(sequence.id) is not sequence:
             self._close(sequence)
-            self._fail(pending, CANCELLED)
+            self.executor.fail(pending, CANCELLED)
             return
         pending.payload.parameters = (pending.payload.parameters or {}) | {"sequence_start": False}
         sequence.running = None
