@@ -72,8 +72,9 @@ class Worker:
         self._options = options
         self._models: dict[str, Model] = {}
         self._started = self._stopping = False
-        devices = Devices(options.devices, options.cores)
         fleet = options.fleet
+        memory_budget = MemoryBudget(self._all_versions, fleet.memory_bytes)
+        devices = Devices(options.devices, options.cores, memory_budget.free_gpu)
         self._reporter = reporter = Reporter(
             registry, self._models, self._status, devices, fleet.labels, fleet.memory_bytes, options.summarises_latency
         )
@@ -99,8 +100,6 @@ class Worker:
             load_timeout_s=options.load_timeout_s,
         )
         view = FleetView(registry, self._reporter.id)
-        memory_budget = MemoryBudget(self._all_versions, fleet.memory_bytes)
-        devices.make_room = memory_budget.free_gpu
         idle_policy = IdlePolicy(self._models, bus, view, fleet.idle_unload_s)
         builder = VersionBuilder(
             context, options.loading, memory_budget, idle_policy.role_of, registry, lambda: self._started

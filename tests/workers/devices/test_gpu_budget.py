@@ -153,7 +153,7 @@ async def test_a_first_estimate_is_the_weights_and_a_context(devices, placement)
     assert devices.gpus[0].memory.by_model() == {"m": CONTEXT_BYTES + 110}
 
 
-async def test_room_is_made_before_a_model_is_refused(machine, devices, placement):
+async def test_room_is_made_before_a_model_is_refused(machine, placement):
     machine.change(0, foreign=3000 * MIB)
     asked = []
 
@@ -162,10 +162,10 @@ async def test_room_is_made_before_a_model_is_refused(machine, devices, placemen
         machine.change(0, foreign=0)
         return True
 
-    devices.make_room = make_room
-    assert [plan.device.index for plan in await placement(needs(6000)).claim()] == [0]
+    devices = Devices(DeviceOptions("all"), make_room=make_room)
+    assert [plan.device.index for plan in await placement(needs(6000), on=devices).claim()] == [0]
     with pytest.raises(DoesNotFit):  # not even on the empty GPU
-        await placement(needs(2001, "gpus: 1"), "other").claim()
+        await placement(needs(2001, "gpus: 1"), "other", on=devices).claim()
     assert asked == [(0, 1000 * MIB)]
 
 

@@ -47,15 +47,18 @@ class GpuDevice:
         return f"GPU {self.index} ({self.gpu.name})"
 
 
+MakeRoom = Callable[[GpuDevice, int], Awaitable[bool]]
+
+
 async def _no_room(device: GpuDevice, size: int) -> bool:
     return False
 
 
 class Devices:
-    def __init__(self, options: DeviceOptions | None = None, cores: int = 1) -> None:
+    def __init__(self, options: DeviceOptions | None = None, cores: int = 1, make_room: MakeRoom = _no_room) -> None:
         self.options = options = options or DeviceOptions()
         # Tried before a model is refused. It says whether it has freed anything, and returns once that is gone.
-        self.make_room: Callable[[GpuDevice, int], Awaitable[bool]] = _no_room
+        self.make_room = make_room
         self.cpu_scheduler = DeviceScheduler(one_at_a_time=False, enabled=options.shares_fairly)
         self.gpus: list[GpuDevice] = []
         self._cores = cores

@@ -15,7 +15,7 @@ from inferbus_workers.ensemble.request import EnsembleRequest, Member, StepModel
 from inferbus_workers.instance import request_groups
 from inferbus_workers.repository.ensemble_graph import Graph, Step, steps_of
 from inferbus_workers.repository.signature import Accepted
-from inferbus_workers.scheduling.version import ServedVersion
+from inferbus_workers.scheduling.version import ServedVersion, VersionSetup
 from inferbus_workers.telemetry.statistics import Statistics
 
 FindPart = Callable[[Step], StepModel]  # raises LoadError
@@ -30,8 +30,9 @@ class EnsembleScheduler(ServedVersion):
         statistics: Statistics,
         bus: Bus,
         find: FindPart,
+        setup: VersionSetup | None = None,
     ) -> None:
-        super().__init__(number, config, labels, statistics)
+        super().__init__(number, config, labels, statistics, setup)
         self.steps = steps_of(config)
         self.broken = ""  # why, since a step was unloaded or changed
         self._own_labels = labels

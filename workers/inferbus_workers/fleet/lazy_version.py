@@ -125,7 +125,6 @@ class LazyVersion(ServedVersion):
         if self.digest not in (b"", awake.digest):  # its files changed while it slept
             self.token = awake.token
         self.digest, self.fingerprint, self.callees = awake.digest, awake.fingerprint, awake.callees
-        awake.on_window_change = self._on_change
         self.problem, self.load_s, self.used_at = "", awake.load_s, time.monotonic()
 
     def sleep(self) -> "asyncio.Task[None]":

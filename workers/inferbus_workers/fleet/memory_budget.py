@@ -88,7 +88,7 @@ class MemoryBudget:
         pids = {version: version.pids for version in versions if version.pids and not version.memory_is_stated}
         sizes = await asyncio.to_thread(lambda: [sum(map(_private_bytes, own)) for own in pids.values()])
         for version, size in zip(pids, sizes, strict=True):
-            version.memory_bytes = size or version.memory_bytes
+            version.note_memory(size or version.memory_bytes)
 
     def _loaded(self) -> list[ServedVersion]:
         return [each for version in self._versions() for each in version.loaded]

@@ -105,8 +105,6 @@ class Model:
         """Take over from the versions that serve now, between one request and the next."""
         self.expected_versions, self.rollout, self.declined = [version.number for version in versions], rollout, ""
         self._versions.add(versions)
-        for version in versions:
-            version.on_window_change = self.resize
         self._choose()
         if self._consumer is None and not self._is_off_queue:
             await self._join_queue()

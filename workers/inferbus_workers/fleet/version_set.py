@@ -125,10 +125,10 @@ class VersionSet:
     def _set_canary(self, canary: Canary | None) -> None:
         old, self._canary = self._canary, canary
         if old is not None:
-            old.stable.trial = b""
+            old.stable.note_trial("")
             old.end(lost=old.candidate not in (self.default, canary and canary.candidate))
         if canary is not None:
-            canary.stable.trial = canary.rollout.revision.encode()
+            canary.stable.note_trial(canary.rollout.revision)
 
     def _fail_canary(self, rollout: Rollout, reason: str) -> None:
         self._roll_back(rollout, reason)

@@ -27,7 +27,7 @@ from inferbus_workers.parameters.placement import read_placement
 from inferbus_workers.repository.callees import Callees, names_in
 from inferbus_workers.repository.folders import ModelSource, files_of, labels_of
 from inferbus_workers.scheduling.loaded_version import LoadedVersion
-from inferbus_workers.scheduling.version import ServedVersion
+from inferbus_workers.scheduling.version import ServedVersion, VersionSetup
 from inferbus_workers.sources.base import Checkout, Files
 from inferbus_workers.telemetry.drift.monitor import DriftMonitor
 from inferbus_workers.telemetry.statistics import Statistics
@@ -84,9 +84,11 @@ class VersionBuilder:
         if placement.on_demand is None:
             placement = dataclasses.replace(placement, on_demand=self._options.on_demand)
         if is_ensemble(source.config) or not (placement.on_demand or placement.replicas):
-            return await load()
+            return await load(model.resize)
         labels = labels_of(source, source.config)
-        lazy = LazyVersion(source.version, source.config, labels, statistics, placement, load, on_change)
+        lazy = LazyVersion(
+            source.version, source.config, labels, statistics, placement, partial(load, on_change), on_change
+        )
         lazy.assign(self._role_of(model, lazy))
         needed = lazy.role is Role.KEPT or (lazy.role is Role.ON_DEMAND and self._has_started())
         if needed or not _describes_itself(source):
@@ -96,7 +98,13 @@ class VersionBuilder:
         return lazy
 
     async def _load(
-        self, model: Model, artifact: Files, outlined: ModelSource, statistics: Statistics, find_part: FindPart
+        self,
+        model: Model,
+        artifact: Files,
+        outlined: ModelSource,
+        statistics: Statistics,
+        find_part: FindPart,
+        on_window_change: Callable[[], None],
     ) -> ServedVersion:
         began, store = time.monotonic(), self._context.cache
         checkout = await artifact.fetch([outlined.version])
@@ -108,6 +116,15 @@ class VersionBuilder:
         stamps = {path: stamp for path, stamp in every_stamp.items() if path not in checkout.made_by_model}
         sample = await asyncio.to_thread(sample_of, source.folder, files, source.config)
         named = await asyncio.to_thread(names_in, files, source.config)
+        drift = read_drift_policy(source.config)
+        setup = VersionSetup(
+            self._context.tracer,
+            None if store is None else ResponseCache(store, self._context.bus),
+            partial(DriftMonitor, self._registry, model.name, source.version, policy=drift) if drift else None,
+            Callees(self._registry, named) if named else None,
+            sample,
+            on_window_change,
+        )
         reading = asyncio.create_task(fingerprint_of(source.folder, stamps, source.config))
         version: ServedVersion | None = None
         try:
@@ -115,35 +132,34 @@ class VersionBuilder:
                 with source.blamed():
                     check_config(config := copy.deepcopy(source.config))
                     bus = self._context.bus
-                    version = EnsembleScheduler(source.version, config, labels, statistics, bus, find_part)
+                    version = EnsembleScheduler(source.version, config, labels, statistics, bus, find_part, setup)
             else:
                 size = sum(stamp.size for stamp in every_stamp.values())
-                version = await self._start_within_memory(model, source, labels, statistics, size)
-            version.fingerprint = await asyncio.to_thread(confirmed, await reading, source.folder, stamps)
+                version = await self._start_within_memory(model, source, labels, statistics, setup, size)
+            fingerprint = await asyncio.to_thread(confirmed, await reading, source.folder, stamps)
         except BaseException:
             reading.cancel()
             if version is not None:
                 await version.stop()
             raise
         self._checkouts[version] = checkout
-        version.load_s, version.sample = time.monotonic() - began, sample
-        version.digest = version.fingerprint.encode() + source.config.SerializeToString(deterministic=True)
-        version.callees = Callees(self._registry, named) if named else None
-        version.tracer = self._context.tracer
-        if policy := read_drift_policy(source.config):
-            version.drift = DriftMonitor(self._registry, model.name, version.number, version.config, policy)
-        if version.config.response_cache.enable and store is not None:
-            version.cache = ResponseCache(store, self._context.bus)
+        version.finish_loading(fingerprint, source.config, time.monotonic() - began)
         return version
 
     async def _start_within_memory(
-        self, model: Model, source: ModelSource, labels: dict[str, list[str]], statistics: Statistics, files_bytes: int
+        self,
+        model: Model,
+        source: ModelSource,
+        labels: dict[str, list[str]],
+        statistics: Statistics,
+        setup: VersionSetup,
+        files_bytes: int,
     ) -> ServedVersion:
         stated, backend = read_placement(source.config).memory_bytes, source.config.backend
         guess = self._last_sizes.get(model) or files_bytes + self._overheads.get(backend, FIRST_OVERHEAD_BYTES)
         async with self._slots, self._memory_budget.room_for(stated or guess):
-            version = await self._start(source, labels, statistics)
-            version.memory_bytes, version.memory_is_stated = stated or guess, bool(stated)
+            version = await self._start(source, labels, statistics, setup)
+            version.note_memory(stated or guess, bool(stated))
             try:
                 await self._memory_budget.measure(version)
             except BaseException:
@@ -154,11 +170,13 @@ class VersionBuilder:
             self._overheads[backend] = min(overhead, self._overheads.get(backend, overhead))
         return version
 
-    async def _start(self, source: ModelSource, labels: dict[str, list[str]], statistics: Statistics) -> ServedVersion:
+    async def _start(
+        self, source: ModelSource, labels: dict[str, list[str]], statistics: Statistics, setup: VersionSetup
+    ) -> ServedVersion:
         if not (self._context.completes_configs or source.config.output):
             with source.blamed():
                 raise LoadError("it lists no output, and --disable-auto-complete-config leaves it so; list the tensors")
-        return await LoadedVersion.start(source, self._context, labels, statistics)
+        return await LoadedVersion.start(source, self._context, labels, statistics, setup)
 
 
 def _describes_itself(source: ModelSource) -> bool:

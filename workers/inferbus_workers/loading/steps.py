@@ -36,7 +36,7 @@ class EnsembleSteps:
             for ensemble in self._models[name].ensembles:
                 if ensemble.cache is not None:
                     steps = sorted(self.reachable_from(name) - {name})
-                    ensemble.steps_elsewhere = ascii([self._elsewhere(step) for step in steps]).encode()
+                    ensemble.note_steps_elsewhere(ascii([self._elsewhere(step) for step in steps]).encode())
 
     def depth_of(self, name: str) -> int:
         """An ensemble is one deeper than its deepest step."""

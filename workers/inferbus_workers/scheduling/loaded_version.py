@@ -16,7 +16,7 @@ from inferbus_workers.repository.signature import Accepted
 from inferbus_workers.scheduling.batch_executor import BatchExecutor, PendingRequest
 from inferbus_workers.scheduling.dynamic import DynamicScheduler
 from inferbus_workers.scheduling.sequences import SequenceScheduler
-from inferbus_workers.scheduling.version import ServedVersion
+from inferbus_workers.scheduling.version import ServedVersion, VersionSetup
 from inferbus_workers.telemetry.statistics import Statistics
 
 
@@ -43,9 +43,15 @@ class Scheduler(Protocol):
 
 class LoadedVersion(ServedVersion):
     def __init__(
-        self, source: ModelSource, pool: InstancePool, labels: dict[str, list[str]], statistics: Statistics, bus: Bus
+        self,
+        source: ModelSource,
+        pool: InstancePool,
+        labels: dict[str, list[str]],
+        statistics: Statistics,
+        bus: Bus,
+        setup: VersionSetup,
     ) -> None:
-        super().__init__(source.version, pool.config, labels, statistics)
+        super().__init__(source.version, pool.config, labels, statistics, setup)
         self.keeps_state = self.config.HasField("sequence_batching")
         self._pool = pool
         self._sequences = SequenceScheduler(self, pool, bus, source.folder) if self.keeps_state else None
@@ -55,7 +61,12 @@ class LoadedVersion(ServedVersion):
 
     @classmethod
     async def start(
-        cls, source: ModelSource, context: WorkerContext, labels: dict[str, list[str]], statistics: Statistics
+        cls,
+        source: ModelSource,
+        context: WorkerContext,
+        labels: dict[str, list[str]],
+        statistics: Statistics,
+        setup: VersionSetup,
     ) -> "LoadedVersion":
         """The instances load first, since they complete the config. Raises `LoadError`."""
         version: LoadedVersion | None = None
@@ -72,7 +83,7 @@ class LoadedVersion(ServedVersion):
         pool = InstancePool(source, context, on_idle, on_lost)
         await pool.start()
         try:
-            version = cls(source, pool, labels, statistics, context.bus)
+            version = cls(source, pool, labels, statistics, context.bus, setup)
         except BaseException:
             await pool.stop()
             raise

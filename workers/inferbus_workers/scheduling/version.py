@@ -1,4 +1,4 @@
-"""What every scheduler of a loaded model version has in common."""
+"""What every model version does with a request before it is scheduled: tracing, checks, ordering and the cache."""
 
 import abc
 import hashlib
@@ -6,6 +6,7 @@ import secrets
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -32,12 +33,32 @@ from inferbus_workers.telemetry.tracing.tracer import Tracer
 CANCELLED = InferError(Code.CANCELLED, "the caller has left")
 
 
+@dataclass(frozen=True)
+class VersionSetup:
+    """What loading gives a version to work with."""
+
+    tracer: Tracer = field(default_factory=Tracer)
+    cache: ResponseCache | None = None  # used only if the config asks for it
+    new_drift_monitor: Callable[[Message], DriftMonitor] | None = None  # given the completed config
+    callees: Callees | None = None
+    sample: Sample | None = None
+    on_window_change: Callable[[], None] = lambda: None
+
+
 class ServedVersion(abc.ABC):
     sweeps = False  # its rules need to see every waiting request, not only a window of them
     keeps_state = False
     broken = ""  # why an ensemble cannot run
 
-    def __init__(self, number: int, config: Message, labels: dict[str, list[str]], statistics: Statistics) -> None:
+    def __init__(
+        self,
+        number: int,
+        config: Message,
+        labels: dict[str, list[str]],
+        statistics: Statistics,
+        setup: VersionSetup | None = None,
+    ) -> None:
+        setup = setup or VersionSetup()
         self.number = number
         self.config = config
         self.labels = labels
@@ -45,21 +66,20 @@ class ServedVersion(abc.ABC):
         self.signature = Signature(config)
         self.decoupled: bool = config.model_transaction_policy.decoupled
         self.runs_once = runs_at_most_once(config)
-        self.tracer = Tracer()
-        self.drift: DriftMonitor | None = None
-        self.cache: ResponseCache | None = None
+        self.tracer = setup.tracer
+        self.drift = setup.new_drift_monitor(config) if setup.new_drift_monitor else None
+        self.cache = setup.cache if config.response_cache.enable else None
+        self.callees = setup.callees
+        self.on_window_change = setup.on_window_change
         self.fingerprint = ""
-        self.sample: Sample | None = None
         self.digest = b""  # the fingerprint, and its whole config
-        self.callees: Callees | None = None
-        self.trial = b""  # while a candidate answers some of its requests
-        self.steps_elsewhere = b""  # what other workers may answer an ensemble's steps with
         self.token = secrets.token_hex(8)
         self.load_s = 0.0
         self.memory_bytes, self.memory_is_stated = 0, False
-        self.on_window_change: Callable[[], None] = lambda: None
+        self._sample = setup.sample
+        self._trial = self._steps_elsewhere = b""
         self._described: tuple[object, dict[str, Any]] = None, {}
-        self._preparing = 0  # requests that wait for their inputs, or for the cache
+        self._preparing = 0  # requests that wait for the cache
         in_order = config.dynamic_batching.preserve_ordering or config.sequence_batching.oldest.preserve_ordering
         self._order = ReplyOrder() if in_order else None
 
@@ -81,7 +101,7 @@ class ServedVersion(abc.ABC):
     @property
     def sees_each_request(self) -> bool:
         """Whether anything here must look at requests one by one, which rules out groups of several."""
-        watched = self.cache is not None or self.drift is not None or self._order is not None or bool(self.trial)
+        watched = self.cache is not None or self.drift is not None or self._order is not None or bool(self._trial)
         return watched or self.decoupled or self.keeps_state or self.runs_once
 
     @property
@@ -98,7 +118,8 @@ class ServedVersion(abc.ABC):
     def identity(self) -> bytes:
         """Changes whenever its answers might."""
         called = self.callees.identity if self.callees else b""
-        return f"{self.number} {self.config.name} ".encode() + self.digest + self.trial + called + self.steps_elsewhere
+        others = self._trial + called + self._steps_elsewhere
+        return f"{self.number} {self.config.name} ".encode() + self.digest + others
 
     @property
     def short_digest(self) -> str:
@@ -119,6 +140,22 @@ class ServedVersion(abc.ABC):
     @property
     def pids(self) -> list[int]:
         return []
+
+    def finish_loading(self, fingerprint: str, written_config: Message, load_s: float) -> None:
+        """Its files are read for their fingerprint while its instances load."""
+        self.fingerprint, self.load_s = fingerprint, load_s
+        self.digest = fingerprint.encode() + written_config.SerializeToString(deterministic=True)
+
+    def note_memory(self, size_bytes: int, stated: bool = False) -> None:
+        self.memory_bytes, self.memory_is_stated = size_bytes, stated
+
+    def note_trial(self, revision: str) -> None:
+        """Of a candidate that answers some of its requests. Empty once there is none."""
+        self._trial = revision.encode()
+
+    def note_steps_elsewhere(self, identities: bytes) -> None:
+        """What other workers may answer an ensemble's steps with."""
+        self._steps_elsewhere = identities
 
     def has_sequence(self, sequence_id: object) -> bool:
         return False
@@ -181,7 +218,7 @@ class ServedVersion(abc.ABC):
             tuple((step.model, step.version) for step in steps_of(config)) if config.ensemble_scheduling.step else ()
         )
         calls = self.callees.served if self.callees and not steps else ()
-        facts = *kinds, self.fingerprint, steps, calls, self.number, self.sample
+        facts = *kinds, self.fingerprint, steps, calls, self.number, self._sample
         return Description(config.name, config.max_batch_size, inputs, outputs, *facts).as_reply()
 
     def _check_once_and_streamed(self, delivery: Delivery) -> None:
