@@ -11,7 +11,6 @@ from inferbus_gateway.core.compression import too_large
 from inferbus_gateway.core.context import COUNT_FROM_BYTES, QUICK_BYTES, Context, client_of
 from inferbus_gateway.core.large_bodies import Body
 from inferbus_gateway.grpc.fields import first_tensor_offset
-from inferbus_gateway.grpc.transport import Http2Connection
 
 PREFIX_BYTES = 5
 
@@ -26,11 +25,10 @@ def is_one_small_message(data: bytes, limit_bytes: int) -> bool:
 
 
 class MessageReader:
-    def __init__(self, context: Context, connection: Http2Connection, peer: Peer) -> None:
+    def __init__(self, context: Context, peer: Peer) -> None:
         self.whole: deque[tuple[bool, Body]] = deque()  # with whether each is compressed
         self.unfinished_bytes = 0
         self._context = context
-        self._connection = connection
         self._tenant = peer.identity.tenant
         self._reservation = Reservation(context.budget, client_of(peer))
         self._whole_bytes = 0
@@ -94,7 +92,6 @@ class MessageReader:
 
     def _count(self) -> None:
         unfinished = len(self._unread) if self._large is None else len(self._large[1]) - len(self._unfilled)
-        self._connection.buffered_bytes += unfinished - self.unfinished_bytes
         self.unfinished_bytes = unfinished
         self._reservation.resize(self._held_bytes())
 

@@ -22,8 +22,8 @@ from inferbus_gateway.grpc.control import Control, read_load
 from inferbus_gateway.grpc.frames import Headers
 from inferbus_gateway.grpc.protocol import BaseCall, GrpcCall, Method
 from inferbus_gateway.grpc.reading import read_quickly, read_slowly
+from inferbus_gateway.grpc.session import Receiver, Stream
 from inferbus_gateway.grpc.streams import InferStream
-from inferbus_gateway.grpc.transport import Receiver, Stream
 
 _Fields = Mapping[str, object] | None
 _Describe = Callable[[Message, Peer], _Fields | Awaitable[_Fields]]

@@ -17,7 +17,7 @@ from inferbus_gateway.core.context import MAX_UNSENT_BYTES, QUICK_BYTES, Context
 from inferbus_gateway.core.large_bodies import Body, spawn_for
 from inferbus_gateway.grpc.frames import Headers, encode_headers, encode_quickly
 from inferbus_gateway.grpc.messages import PREFIX_BYTES, MessageReader, is_one_small_message
-from inferbus_gateway.grpc.transport import Stream
+from inferbus_gateway.grpc.session import Stream
 
 MAX_STATUS_CHARS = 6000  # clients refuse metadata past 8 kB
 
@@ -38,7 +38,7 @@ class BaseCall:
     def __init__(self, context: Context, stream: Stream, headers: Headers) -> None:
         self._context = context
         self._stream = stream
-        self.host = stream.connection.peer_host
+        self.host = stream.session.peer_host
         self.headers = headers
         self.identity = NOBODY
 
@@ -62,7 +62,7 @@ class BaseCall:
         require_trust(action, self.host, self.headers, self._context.trusted_peers)
 
     def _too_much_unsent(self, more_bytes: int) -> InferError | None:
-        if more_bytes < _WORTH_COUNTING_BYTES or self._stream.connection.unsent_bytes() <= MAX_UNSENT_BYTES:
+        if more_bytes < _WORTH_COUNTING_BYTES or self._stream.session.unsent_bytes() <= MAX_UNSENT_BYTES:
             return None
         problem = f"over {MAX_UNSENT_BYTES} bytes of responses wait on this connection"
         return InferError(Code.RESOURCE_EXHAUSTED, f"{problem}; read faster, or send less at once")
@@ -85,17 +85,17 @@ class GrpcCall(BaseCall):
             self.fail(error)
             return
         self.on_abandon = None
-        self._stream.connection.answer(self._stream, RESPONSE_HEADERS, framed(message), _ENCODED_OK)
+        self._stream.session.answer(self._stream, RESPONSE_HEADERS, framed(message), _ENCODED_OK)
 
     def respond_in_parts(self, parts: list[Buffer]) -> None:
         if error := self._too_much_unsent(sum(map(len, parts))):
             self.fail(error)
             return
         self.on_abandon = None
-        self._stream.connection.begin(self._stream, RESPONSE_HEADERS)
+        self._stream.session.begin(self._stream, RESPONSE_HEADERS)
         for part in framed_parts(parts):
-            self._stream.connection.push(self._stream, part)
-        self._stream.connection.finish(self._stream, _ENCODED_OK)
+            self._stream.session.push(self._stream, part)
+        self._stream.session.finish(self._stream, _ENCODED_OK)
 
     def go_on(self, work: Coroutine[Any, Any, None]) -> None:
         """Handle the rest in a task, which ends if the client leaves."""
@@ -105,7 +105,7 @@ class GrpcCall(BaseCall):
         self.on_abandon = None
         self._forget_input()
         block = RESPONSE_HEADERS + status_trailers(as_infer_error(self.identity.shown(error)))
-        self._stream.connection.answer(self._stream, block, b"", b"")
+        self._stream.session.answer(self._stream, block, b"", b"")
 
     def data_received(self, data: bytes) -> None:
         if self._method is None:  # a streaming caller would wait for ever
@@ -114,7 +114,6 @@ class GrpcCall(BaseCall):
             self._reader is None and not self._first and is_one_small_message(data, self._context.limits.request_bytes)
         ):
             self._first = data
-            self._stream.connection.buffered_bytes += len(data)
         else:
             try:
                 self._read_more(data)
@@ -138,6 +137,9 @@ class GrpcCall(BaseCall):
         except Exception as error:
             self.fail(error)
 
+    def is_mid_request(self) -> bool:
+        return bool(self._first) or self._reader is not None
+
     def drained(self) -> None:
         """It has only the one response."""
 
@@ -156,17 +158,14 @@ class GrpcCall(BaseCall):
         if self._first or (self._reader is not None and self._reader.whole):
             raise _not_one_message()
         if self._reader is None:
-            self._reader = MessageReader(self._context, self._stream.connection, self)
-            self._stream.connection.buffered_bytes += 1  # until the call ends, even if its message has
+            self._reader = MessageReader(self._context, self)
         self._reader.feed(data)
         if len(self._reader.whole) > 1:
             raise _not_one_message()
 
     def _forget_input(self) -> None:
-        self._stream.connection.buffered_bytes -= len(self._first)
         self._first = b""
         if self._reader is not None:
-            self._stream.connection.buffered_bytes -= 1
             self._reader.clear()
             self._reader = None
 

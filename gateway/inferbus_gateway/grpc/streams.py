@@ -24,7 +24,7 @@ from inferbus_gateway.grpc.frames import Headers
 from inferbus_gateway.grpc.messages import PREFIX_BYTES, MessageReader, is_one_small_message
 from inferbus_gateway.grpc.protocol import RESPONSE_HEADERS, BaseCall, framed, framed_parts, status_trailers
 from inferbus_gateway.grpc.reading import read_quickly, read_slowly
-from inferbus_gateway.grpc.transport import Stream
+from inferbus_gateway.grpc.session import Stream
 
 _STEP_S = 0.01  # of reading one stream's requests, before others have a turn
 
@@ -50,7 +50,7 @@ class InferStream(BaseCall):
         super().__init__(context, stream, headers)
         self.identity = identity
         self._service = service
-        self._reader = MessageReader(context, stream.connection, self)
+        self._reader = MessageReader(context, self)
         self._reading: asyncio.Task[None] | None = None  # what later messages wait for, so that they keep their order
         self._open: set[_StreamRequest] = set()
         self._in_order: deque[_StreamRequest] = deque()
@@ -58,7 +58,7 @@ class InferStream(BaseCall):
         self._withheld_bytes = 0
         self._asking = True
         self._ends_at_error = headers.get(b"triton_grpc_error", b"").lower() == b"true"
-        stream.connection.begin(stream, RESPONSE_HEADERS)
+        stream.session.begin(stream, RESPONSE_HEADERS)
 
     def data_received(self, data: bytes) -> None:
         is_next = self._reading is None and not self._reader.unfinished_bytes
@@ -79,6 +79,9 @@ class InferStream(BaseCall):
             self._end(invalid(f"the stream ends with {unfinished} bytes that are not a whole message"))
         elif self._is_idle():
             self._end(None)
+
+    def is_mid_request(self) -> bool:
+        return self._reader.unfinished_bytes > 0
 
     def drained(self) -> None:
         while self._held:
@@ -161,7 +164,7 @@ class InferStream(BaseCall):
         if reply.error is not None and self._ends_at_error:
             self._end(reply.error)
             return
-        connection, stream = self._stream.connection, self._stream
+        session, stream = self._stream.session, self._stream
         if stream.queued_bytes + self._withheld_bytes > MAX_UNSENT_BYTES:
             problem = (
                 f"over {MAX_UNSENT_BYTES} bytes of responses wait on this stream; read faster, or send less at once"
@@ -179,10 +182,10 @@ class InferStream(BaseCall):
                 self._in_order.popleft()
                 for part in message:
                     self._withheld_bytes -= len(part)
-                    connection.push(stream, part)
+                    session.push(stream, part)
         elif not reply.bare or (reply.final and pending.wants_empty_final):
             for part in _encode(pending, reply):
-                connection.push(stream, part)
+                session.push(stream, part)
             if pending.call is not None and stream.queued_bytes + len(stream.unsent) > HOLD_AT_BYTES:
                 self._held.add(pending.call)
                 pending.call.hold(True)
@@ -196,7 +199,7 @@ class InferStream(BaseCall):
 
     def _end(self, error: InferError | None) -> None:
         self.abandoned()
-        self._stream.connection.finish(self._stream, status_trailers(error))
+        self._stream.session.finish(self._stream, status_trailers(error))
 
 
 def _encode(pending: _StreamRequest, reply: Reply) -> Sequence[Buffer]:

@@ -21,25 +21,24 @@ from inferbus_gateway.grpc.protocol import framed
 
 def new_reader(budget):
     context = SimpleNamespace(budget=budget, pool=Pool(2**30), limits=SimpleNamespace(request_bytes=2**20))
-    connection = SimpleNamespace(buffered_bytes=0)
-    return MessageReader(context, connection, SimpleNamespace(identity=ANYONE, host="here")), connection
+    return MessageReader(context, SimpleNamespace(identity=ANYONE, host="here"))
 
 
 @given(st.lists(st.sampled_from([0, 1, 5000, 200_000, 300_000]), max_size=4), st.integers(3000, 700_000))
 def test_messages_are_the_same_however_they_are_cut_and_count_until_they_are_taken(sizes, step):
     messages = [bytes([number + 1]) * size for number, size in enumerate(sizes)]
-    reader, connection = new_reader(budget := Budget(2**30))
+    reader = new_reader(budget := Budget(2**30))
     data = b"".join(map(framed, messages))
     for start in range(0, len(data), step):
         reader.feed(data[start : start + step])
         assert budget.used_bytes >= min(start + step, len(data)) - 4096
     assert [bytes(view_of(reader.take()[1])) for _ in messages] == messages
-    assert (budget.used_bytes, connection.buffered_bytes, len(reader.whole)) == (0, 0, 0)
+    assert (budget.used_bytes, reader.unfinished_bytes, len(reader.whole)) == (0, 0, 0)
 
 
 def test_unfinished_messages_are_refused_past_the_budget_and_give_their_room_back():
     budget = Budget(500_000)
-    (first, _), (second, _) = new_reader(budget), new_reader(budget)
+    first, second = new_reader(budget), new_reader(budget)
     first.feed(begun := framed(bytes(2**20))[:300_000])
     with pytest.raises(InferError, match="--max-total-queued-bytes"):
         second.feed(begun)
