@@ -132,12 +132,21 @@ class Http2Session:
         if self._streams.get(stream.id) is not stream:
             return
         stream.receiver = None
-        if not body:
+        if not (size := len(body)):
             self._end_stream(stream, headers)
-            return
-        self._send_headers(stream.id, headers, h2.END_HEADERS)
-        stream.unsent, stream.trailers = memoryview(body), trailers
-        self._send_data(stream)
+        elif size > h2.DEFAULT_FRAME_BYTES or size > stream.window or size > self._window or self._paused:
+            self._send_headers(stream.id, headers, h2.END_HEADERS)
+            stream.unsent, stream.trailers = memoryview(body), trailers
+            self._send_data(stream)
+        else:  # most fit one frame, and go out in one piece
+            headers, self._table_update = self._table_update + headers, b""
+            first = h2.HEAD.pack(len(headers) << 8 | h2.HEADERS, h2.END_HEADERS, stream.id)
+            data = h2.HEAD.pack(size << 8 | h2.DATA, 0, stream.id)
+            last = h2.HEAD.pack(len(trailers) << 8 | h2.HEADERS, h2.END_HEADERS | h2.END_STREAM, stream.id)
+            self._window -= size
+            self.data_frames_sent += 1
+            self._send(b"".join((first, headers, data, body, last, trailers)))
+            self._forget(stream)
 
     def begin(self, stream: Stream, headers: bytes) -> None:
         """Start a response of any number of messages."""
@@ -273,6 +282,9 @@ class Http2Session:
 
     def _end_stream(self, stream: Stream, block: bytes) -> None:
         self._send_headers(stream.id, block, h2.END_HEADERS | h2.END_STREAM)
+        self._forget(stream)
+
+    def _forget(self, stream: Stream) -> None:
         if stream.receiving:
             self._reset(stream.id, Reason.NO_ERROR)
         self._streams.pop(stream.id, None)
