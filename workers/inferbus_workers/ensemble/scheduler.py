@@ -18,7 +18,7 @@ from inferbus_workers.repository.signature import Accepted
 from inferbus_workers.scheduling.version import ServedVersion, VersionSetup
 from inferbus_workers.telemetry.statistics import Statistics
 
-FindPart = Callable[[Step], StepModel]  # raises LoadError
+FindStepModel = Callable[[Step], StepModel]  # raises LoadError
 
 
 class EnsembleScheduler(ServedVersion):
@@ -29,7 +29,7 @@ class EnsembleScheduler(ServedVersion):
         labels: dict[str, list[str]],
         statistics: Statistics,
         bus: Bus,
-        find: FindPart,
+        find: FindStepModel,
         setup: VersionSetup | None = None,
     ) -> None:
         super().__init__(number, config, labels, statistics, setup)

@@ -15,7 +15,7 @@ from inferbus.config.rules import check_config, check_instances, is_ensemble
 from inferbus.registry.base import Registry
 from inferbus.system.errors import LoadError
 from inferbus_workers.cache.lookup import ResponseCache
-from inferbus_workers.ensemble.scheduler import EnsembleScheduler, FindPart
+from inferbus_workers.ensemble.scheduler import EnsembleScheduler, FindStepModel
 from inferbus_workers.executor.worker_context import WorkerContext
 from inferbus_workers.fleet.lazy_version import LazyVersion, Role
 from inferbus_workers.fleet.memory_budget import MemoryBudget
@@ -68,7 +68,12 @@ class VersionBuilder:
         self._last_sizes = weakref.WeakKeyDictionary[Model, int]()  # what a version took when it last loaded
 
     async def build(
-        self, model: Model, artifact: Files, source: ModelSource, find_part: FindPart, on_change: Callable[[], None]
+        self,
+        model: Model,
+        artifact: Files,
+        source: ModelSource,
+        find_step_model: FindStepModel,
+        on_change: Callable[[], None],
     ) -> ServedVersion:
         """`source` may be from an outline. `on_change` tells when the result has loaded or unloaded by itself."""
         for path in ignored_fields(source.config):
@@ -80,7 +85,7 @@ class VersionBuilder:
             check_instances(source.config)
             placement = read_placement(source.config)
         statistics = model.statistics_of(source.version)
-        load = partial(self._load, model, artifact, source, statistics, find_part)
+        load = partial(self._load, model, artifact, source, statistics, find_step_model)
         if placement.on_demand is None:
             placement = dataclasses.replace(placement, on_demand=self._options.on_demand)
         if is_ensemble(source.config) or not (placement.on_demand or placement.replicas):
@@ -103,7 +108,7 @@ class VersionBuilder:
         artifact: Files,
         outlined: ModelSource,
         statistics: Statistics,
-        find_part: FindPart,
+        find_step_model: FindStepModel,
         on_window_change: Callable[[], None],
     ) -> ServedVersion:
         began, store = time.monotonic(), self._context.cache
@@ -132,7 +137,7 @@ class VersionBuilder:
                 with source.blamed():
                     check_config(config := copy.deepcopy(source.config))
                     bus = self._context.bus
-                    version = EnsembleScheduler(source.version, config, labels, statistics, bus, find_part, setup)
+                    version = EnsembleScheduler(source.version, config, labels, statistics, bus, find_step_model, setup)
             else:
                 size = sum(stamp.size for stamp in every_stamp.values())
                 version = await self._start_within_memory(model, source, labels, statistics, setup, size)

@@ -310,7 +310,9 @@ class Loader:
         return version
 
     async def _build(self, model: Model, files: Files, source: ModelSource) -> ServedVersion:
-        return await self._builder.build(model, files, source, self.steps.find_part, partial(self._note_waking, model))
+        return await self._builder.build(
+            model, files, source, self.steps.find_step_model, partial(self._note_waking, model)
+        )
 
     async def _build_from_copy(self, model: Model, source: ModelSource, stamp: int) -> ServedVersion:
         snapshot = await self._snapshots.take(source, stamp)

@@ -45,7 +45,7 @@ class EnsembleSteps:
             (1 + self.depth_of(step.model) for each in ensembles if not each.broken for step in each.steps), default=0
         )
 
-    def find_part(self, step: Step) -> StepModel:
+    def find_step_model(self, step: Step) -> StepModel:
         model = self._models.get(step.model)
         if model is None or not model.serving:
             if self._spans_hosts and (model is None or model.wanted) and (remote := self.remote.find(step)):
@@ -53,11 +53,11 @@ class EnsembleSteps:
             raise LoadError(
                 f"{step} did not load: {model.problem}" if model and model.problem else f"{step} is unloaded"
             )
-        if (part := model.find_version(step.version)) is None:
+        if (version := model.find_version(step.version)) is None:
             raise LoadError(f"{step} asks for version {step.version}; that model serves {sorted(model.versions)}")
-        if isinstance(part, EnsembleScheduler) and part.broken:
-            raise LoadError(f"{step} cannot run: {part.broken}")
-        return part
+        if isinstance(version, EnsembleScheduler) and version.broken:
+            raise LoadError(f"{step} cannot run: {version.broken}")
+        return version
 
     def rewire(self) -> None:
         """Ensembles follow their steps, the innermost first."""
