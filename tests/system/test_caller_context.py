@@ -85,6 +85,29 @@ def test_a_thread_that_serves_two_tenants_must_name_the_request_of_a_call_in_a_s
         assert red.take(1) == [0]
 
 
+def test_a_thread_that_one_tenants_request_started_does_not_act_as_that_tenant_for_others(server, keys, gate):
+    orders = {"target": "tally", "session": 10, "from": "engine"}
+    with server.stream(**keys["red"]) as red:
+        red.send("streaming", floats([4111]), parameters=orders | {"flags": START, "hold": True} | gate.parameters)
+        gate.wait_until("entered")
+        gate.open()
+        assert "trace=request.trace()" in str(ask(server, keys["blue"], "streaming", 0, **orders))
+        assert red.take(1) == [4111]
+    assert ask(server, keys["blue"], "streaming", 1, flags=START | END, **orders) == 1
+    assert ask(server, keys["red"], "streaming", 1, flags=END, **orders) == 4112
+
+
+def test_a_thread_that_was_given_its_request_needs_no_naming_beside_another_tenants_stream(server, keys, gate):
+    with server.stream(**keys["red"]) as red:
+        red.send("streaming", floats([0]), parameters={"target": "back", "from": "thread", **gate.parameters})
+        gate.wait_until("entered")
+        for place in ("thread", "task", "pool"):
+            orders = {"target": "tally", "session": 11, "flags": START | END, "from": place}
+            assert ask(server, keys["blue"], "streaming", 3, **orders) == 3
+        gate.open()
+        assert red.take(1) == [0]
+
+
 @pytest.mark.parametrize(("front", "place"), [*FRONTS, ("streaming", "queue")])
 def test_a_caller_that_leaves_ends_the_calls_made_for_it(server, keys, gate, front, place):
     with server.stream(**keys["red"]) as stream:

@@ -74,6 +74,8 @@ def server(keys_file):
     for name, config in UNREPEATABLE.items():
         for way, source in QUOTERS.items():
             add_model(repository, f"{name}_{way}", f'backend: "python" {config}', {"model.py": source})
+    literal = CATCHER.replace("str([request.inputs()[0].as_numpy().item() for request in requests])", '"too long"')
+    add_model(repository, "literal", f'backend: "python" {UNREPEATABLE["streaming"]}', {"model.py": literal})
     repeatable = f'backend: "python" {BATCHED} dynamic_batching {{ {IN_PAIRS} }}'
     add_model(repository, "repeatable", repeatable, {"model.py": CATCHER})
     add_ensemble(repository, "chain", step("echo", {"X": "X"}, {"Y": "Y"}))
@@ -122,6 +124,13 @@ def test_a_key_for_an_ensemble_runs_its_steps_but_neither_calls_nor_sees_them(se
 def test_a_model_that_calls_an_unknown_one_does_not_pass_on_the_names_of_the_rest(server, key):
     with pytest.raises(InferenceServerException, match=r"unknown model 'absent'$"):
         call(server, key("a", "infer", ["router"]), "router", parameters={"target": "absent"})
+
+
+def test_an_error_that_stands_in_the_models_code_reaches_every_tenant(server, key):
+    with server.stream(**bearer(key("a"))) as first, server.stream(**bearer(key("b"))) as second:
+        for stream in (first, second):
+            stream.send("literal", floats([1]))
+        assert all("too long" in str(stream.next()) for stream in (first, second))
 
 
 def test_requests_of_two_tenants_that_a_model_fails_together_run_again_and_get_their_own_errors(server, key):

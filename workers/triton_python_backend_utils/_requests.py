@@ -111,7 +111,7 @@ class InferenceRequest:
         return list(self._outputs)
 
     def get_response_sender(self) -> InferenceResponseSender:
-        self._sender = self._sender or InferenceResponseSender(self._is_cancelled, self._forward)
+        self._sender = self._sender or InferenceResponseSender(self._is_cancelled, self._forward, self._origin)
         return self._sender
 
     def is_cancelled(self) -> bool:

@@ -48,9 +48,10 @@ Forward = Callable[[InferenceResponse | None, bool], None]
 class InferenceResponseSender:
     """Without somewhere to forward them, it keeps what is sent in `responses`, where a unit test can look."""
 
-    __slots__ = ("_closed", "_forward", "is_cancelled", "responses")
+    __slots__ = ("_closed", "_forward", "_origin", "is_cancelled", "responses")
 
-    def __init__(self, is_cancelled: Callable[[], bool], forward: Forward | None) -> None:
+    def __init__(self, is_cancelled: Callable[[], bool], forward: Forward | None, origin: object = None) -> None:
+        self._origin = origin
         self.is_cancelled = is_cancelled
         self.responses: list[InferenceResponse] = []
         self._forward = forward

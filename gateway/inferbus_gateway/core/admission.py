@@ -45,7 +45,9 @@ class Budget:
         """`taken` is what the same request has already. A request that is alone is never refused."""
         held, used = self.held_bytes.get(holder, 0), self.used_bytes + size
         if used > self._open_bytes and self.used_bytes > taken:
-            free = self.limit_bytes - self.used_bytes + taken
+            # What a lone request took beyond the open part is not at the cost of what is kept for others.
+            others = (each for key, each in self.held_bytes.items() if key != holder)
+            free = self.limit_bytes - self.used_bytes + taken + max(0, max(others, default=0) - self._open_bytes)
             if held + size > free // (_HOLDERS_PART if held > taken else _FIRST_REQUESTS_PART):
                 raise self._refusal(holder, held, size)
         self.used_bytes, self.held_bytes[holder] = used, held + size

@@ -37,9 +37,10 @@ class Settings(BaseModel):
 
 async def run(bed: Testbed, settings: Settings) -> Report:
     network, rows = Network(**settings.model_dump(exclude={"backend"})), []
+    as_json = msgspec.json.encode(network).decode()
     for backend in [settings.backend] if settings.backend else RUNTIMES:
         folder = write_model(bed.repository / backend, _config(network)) / "1"
-        command = [sys.executable, "-P", "-m", bare_runtime.__name__, backend, folder, msgspec.json.encode(network)]
+        command = [sys.executable, "-P", "-m", bare_runtime.__name__, backend, str(folder), as_json]
         bare = await asyncio.to_thread(subprocess.run, command, capture_output=True, text=True)
         if bare.returncode:
             say(f"{backend} is left out: {bare.stderr.strip().rpartition(chr(10))[2]}")

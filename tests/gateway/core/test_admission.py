@@ -131,3 +131,11 @@ def test_a_queue_that_one_client_has_filled_takes_a_little_more_from_others():
     admission = Admission(65536, 2**26, Budget(2**40), lambda: 0.0)
     counts = [len(flood(admission, "m", 2**20, client)[0]) for client in "abcd"]
     assert counts == [64, 3, 3, 2]
+
+
+def test_a_lone_request_that_is_larger_than_the_budget_leaves_others_their_part():
+    budget = Budget(1000)
+    budget.take(("red", ""), 1300)
+    budget.take(("blue", "m"), 100)
+    with pytest.raises(InferError, match="--max-total-queued-bytes"):
+        budget.take(("green", "m"), 100)

@@ -13,12 +13,24 @@ import triton_python_backend_utils as pb_utils
 class TritonPythonModel:
     def initialize(self, args):
         self.pool, self.queue = ThreadPoolExecutor(1), SimpleQueue()
+        self.engine, self.engine_queue, self.unanswered = None, SimpleQueue(), []
         self.pool.submit(int).result()
         threading.Thread(target=self.serve_queue, daemon=True).start()
 
     def serve_queue(self):
         while True:
-            threading.Thread(target=answer, args=self.queue.get()).start()
+            self.taken = self.queue.get()
+            threading.Thread(target=self.answer_taken).start()
+
+    def answer_taken(self):
+        answer(*self.taken)
+
+    def run_engine(self):
+        while True:
+            request, orders = self.engine_queue.get()
+            self.unanswered.append((request, call_for(request, orders).exec()))
+            while self.unanswered and not orders.get("hold"):
+                respond(*self.unanswered.pop())
 
     async def execute(self, requests):
         for request in requests:
@@ -30,6 +42,11 @@ class TritonPythonModel:
                     await asyncio.wrap_future(self.pool.submit(answer, request, orders))
                 case "queue":
                     self.queue.put((request, orders))
+                case "engine":  # one thread, which the first request starts
+                    if self.engine is None:
+                        self.engine = threading.Thread(target=self.run_engine, daemon=True)
+                        self.engine.start()
+                    self.engine_queue.put((request, orders))
                 case "task":
                     respond(request, await asyncio.create_task(call_later(request, orders)))
                 case _:

@@ -28,6 +28,6 @@ async def test_an_urgent_model_does_not_hold_back_the_model_that_it_waits_for():
     callee = instance_of('name: "b"', scheduler, 1000, retried.set)
     caller.device.start(1, False, now := time.monotonic())
     assert callee.device.ask(False, 1, now) > 0
-    caller.data_received(frames.pack_frame(frames.Infer(0, Request("b", []), [], False), (), None))
+    caller.data_received(frames.pack_frame(frames.Infer(0, Request("b", []), [], False, False), (), None))
     await retried.wait()
     assert callee.device.ask(False, 1, now) == 0

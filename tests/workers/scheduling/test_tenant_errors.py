@@ -68,8 +68,10 @@ def test_an_exception_after_the_other_tenants_stream_has_ended_is_still_withheld
     assert ["other tenants" in text for text in rig.texts()] == [True]
 
 
-@pytest.mark.parametrize(("tenant", "text", "shown"), [("b", SECRET, 0), ("a", SECRET, 2), ("b", "too long", 1)])
-def test_one_text_that_goes_to_two_tenants_streams_of_different_batches_is_withheld(tenant, text, shown):
+@pytest.mark.parametrize(
+    ("tenant", "text", "shown"), [("b", SECRET, 0), ("a", SECRET, 2), ("b", "too long", 1), ("b", f"b: {SECRET}", 0)]
+)
+def test_like_errors_that_go_to_two_tenants_streams_of_different_batches_are_withheld(tenant, text, shown):
     rig = Rig()
     rig.streams("a")[0](Respond(0, failure(), True))
     rig.streams(tenant)[0](Respond(0, failure(text=text), True))

@@ -70,6 +70,10 @@ class BatchError(InferError):
     """An exception that ended a whole batch, so that its text may quote any of the requests."""
 
 
+class LiteralError(InferError):
+    """Its text stands as it is in the model's code."""
+
+
 class WithParameters(Arrays):
     """The arrays of a response that also has parameters."""
 

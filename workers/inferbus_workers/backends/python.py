@@ -25,6 +25,7 @@ from inferbus_workers.backends.base import (
     Config,
     Item,
     Later,
+    LiteralError,
     ModelSpec,
     Stream,
     WithParameters,
@@ -47,6 +48,7 @@ class PythonBackend:
         _origins.follow_into_threads()
         self.calls_models = _mentions_calls(Path(spec.folder))
         self._model_class = _import_model(spec)
+        self._source = Path(spec.file).read_bytes()
 
     def complete_config(self, config: Config) -> Config:
         if not hasattr(self._model_class, "auto_complete_config"):
@@ -79,7 +81,7 @@ class PythonBackend:
     def execute(self, batch: Sequence[Item]) -> list[Arrays | InferError | Later]:
         requests = list(map(self._request, batch))
         _origins.work_for({item.number: item.parameters for item in batch if item.outputs})
-        responses = self._model.execute(list(requests))
+        responses = self._model.execute(_origins.Batch(requests))
         if inspect.iscoroutine(responses):
             responses = self._await(responses, batch)
         if responses is None:
@@ -159,7 +161,8 @@ class PythonBackend:
 
     def _contents(self, response: pb_utils.InferenceResponse) -> Arrays | InferError:
         if error := response._error:
-            return InferError(error.code(), error.message() or f"model {quoted(self._spec.name)} gave no reason")
+            kind = LiteralError if error.message().encode(errors="replace") in self._source else InferError
+            return kind(error.code(), error.message() or f"model {quoted(self._spec.name)} gave no reason")
         arrays = {}
         for tensor in response._tensors:
             arrays[tensor._name] = tensor._array

@@ -25,15 +25,19 @@ class BlsCaller:
         """Raises `InferError` if the call is refused."""
         request, origins = frame.request, frame.origins
         served = [instance.requests[origin.number] for origin in origins if origin.number in instance.requests]
-        # Code that has outlived its requests, or never had any, may be working for any that are open.
-        candidates = served or ([] if frame.named else list(instance.requests.values()))
+        if frame.named or (frame.sure and served):
+            candidates = served
+        else:  # code that was given no request, or has outlived its own, may be working for any that is open
+            candidates = list(instance.requests.values())
+            served = candidates if served else []
         callers = [each.delivery.request for each in candidates]
         tenants = {origin.tenant for origin in origins} | {tenant_in(each.parameters) for each in callers}
         contexts = [CallContext.of(each.delivery.request, each.arrived_ns) for each in candidates]
         CallContext.common_to(contexts, _sole_tenant(tenants, instance, request)).pass_to(request)
 
         # Side effects and clean-ups must finish.
-        if instance.runs_once or (request.parameters or {}).get("sequence_end"):
+        ends_sequence = (request.parameters or {}).get("sequence_end")
+        if instance.runs_once or ends_sequence:  # side effects and clean-ups must finish
             served = []
         # A short timeout is meant for live requests, which background ones must wait behind.
         limit_s = max(self._timeout_s, DEFAULT_TIMEOUT_S) if request.background else self._timeout_s

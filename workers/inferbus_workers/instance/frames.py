@@ -21,7 +21,7 @@ from inferbus.protocol.tensors import Tensor
 from inferbus.system.errors import Code, InferError
 from inferbus.system.logs import LogSettings
 from inferbus.transfer.pool import SHARE_FROM_BYTES, Pool
-from inferbus_workers.backends.base import BatchError
+from inferbus_workers.backends.base import BatchError, LiteralError
 
 _HEADER = struct.Struct("<QI")  # the bytes that follow, and the descriptors that went ahead
 _PLACE = struct.Struct("<IQ")  # a shared tensor's descriptor, by its index, and its offset
@@ -45,7 +45,7 @@ class Scope(enum.IntEnum):
 
     REQUEST = enum.auto()  # the model's, about one request
     BATCH = enum.auto()  # the model's, about them all
-    SERVER = enum.auto()
+    SERVER = enum.auto()  # or words that stand in the model's code, and so quote no request
 
 
 class Failure(Struct):
@@ -55,7 +55,9 @@ class Failure(Struct):
 
     @classmethod
     def of(cls, error: InferError, scope: Scope = Scope.REQUEST) -> "Failure":
-        return cls(error.code, error.message, Scope.BATCH if isinstance(error, BatchError) else scope)
+        return cls(
+            error.code, error.message, {BatchError: Scope.BATCH, LiteralError: Scope.SERVER}.get(type(error), scope)
+        )
 
     def as_error(self) -> InferError:
         return InferError(self.code, self.message)
@@ -166,6 +168,7 @@ class Infer(_Frame):
     call: int
     request: Request
     origins: list[Origin]
+    sure: bool  # else it may as well be for any other request
     named: bool  # the model has said which request it is for
 
 

@@ -22,16 +22,17 @@ class WorkerServer:
         self._pool = pool
 
     def infer(self, request: Request, inputs: Arrays, named: _origins.Origins) -> "Call":
+        work = _origins.Work(named, True) if named else _origins.current()
         origins = [
             frames.Origin(number, tenant_in(parameters), (parameters or {}).get("sequence_id"))
-            for number, parameters in (named or _origins.current()).items()
+            for number, parameters in work.origins.items()
         ]
-        tenants = {origin.tenant for origin in origins} if _origins.has_tenants else {""}
+        tenants = {origin.tenant for origin in origins if work.sure} if _origins.has_tenants else {""}
         tenant = tenants.pop() if len(tenants) == 1 else None
         lent: list[Segment] = []
         request.inputs = frames.to_tensors(list(inputs), inputs, self._pool, tenant, lent)
         call = self._channel.open_call()
-        self._channel.send(frames.Infer(call, request, origins, bool(named)), lent)
+        self._channel.send(frames.Infer(call, request, origins, work.sure, bool(named)), lent)
         return Call(self._channel, call)
 
     def control(self, action: str, model: str, argument: str, files: dict[str, bytes]) -> float:

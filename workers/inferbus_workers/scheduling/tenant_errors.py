@@ -4,6 +4,7 @@ Everything that an instance says about a request passes through here.
 """
 
 import logging
+import re
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -19,7 +20,8 @@ from inferbus_workers.instance.frames import Failure, InstanceRequest, Respond, 
 
 log = logging.getLogger(__name__)
 
-HOLD_S = 0.1  # how long a stream's error waits, to see whether it goes to another tenant too
+HOLD_S = 0.1  # how long a stream's error waits, to see whether another tenant gets one like it
+MAX_COMPARED_CHARS = 2048
 
 OnRespond = Callable[[Respond], None]
 Tenants = set[str]
@@ -35,7 +37,7 @@ class ErrorScreen:
         self.has_tenants = False  # until then there is nothing to do
         self._model = quoted(model)
         self._call_later = call_later
-        self._failed_with = weakref.WeakValueDictionary[str, Tenants]()  # by text, while any such error is held
+        self._failed_with = weakref.WeakValueDictionary[str, Tenants]()  # by word, while any such error is held
 
     def watch(self, requests: Sequence[InstanceRequest], done: OnDone) -> tuple[OnDone, Tenants | None]:
         """Give what takes a batch's results and, if it has several tenants, a set for those whose streams fail."""
@@ -63,7 +65,7 @@ class ErrorScreen:
     ) -> None:
         failure = _by_model(frame.result) if self.has_tenants else None
         if failure is not None and failure.scope is Scope.REQUEST:
-            groups = [self._failed_with.setdefault(failure.message, set())]
+            groups = [self._failed_with.setdefault(word, set()) for word in _words_of(failure)]
             groups += [] if failed_in_batch is None else [failed_in_batch]
             for group in groups:
                 group.add(tenant)
@@ -88,6 +90,11 @@ class ErrorScreen:
             log.warning("model %s failed the requests of several tenants together: %s", self._model, text)
         problem = f"model {self._model} failed while it also held other tenants' requests, so its message is withheld"
         return Failure(failure.code, f"{problem}; retry, or see the worker's log", Scope.BATCH)
+
+
+def _words_of(failure: Failure) -> set[str]:
+    """Errors that share one may have one cause, however the model has worded each. There is always one."""
+    return set(re.findall(r"\w+", failure.message[:MAX_COMPARED_CHARS])) or {""}
 
 
 def _by_model(result: object) -> Failure | None:
