@@ -82,3 +82,12 @@ async def test_a_cache_folder_that_cannot_be_written_does_not_stop_a_load(folder
     copy = (await (await take(new_snapshots(tmp_path), folder)).fetch()).folder
     (folder / "2/w").write_text("new")
     assert (copy / "2/w").read_text() == "old"
+
+
+@pytest.mark.parametrize("place", ["2", "2/assets", "."])
+async def test_files_beside_a_python_interpreter_are_copied_too(folder, tmp_path, place):
+    (folder / place / "bin").mkdir(parents=True), (folder / place / "bin/python").touch()
+    (folder / place / "w").write_text("old")
+    copy = (await (await take(new_snapshots(tmp_path), folder)).fetch()).folder
+    (folder / place / "w").write_text("new")
+    assert (copy / place / "w").read_text() == "old" and (copy / place / "bin").is_symlink()

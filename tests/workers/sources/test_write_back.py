@@ -124,3 +124,28 @@ async def test_state_that_the_user_removes_is_gone_at_the_next_load(folder, load
     (folder / "saved").unlink()
     assert await snapshot.was_written_to() and (copy / "saved").exists()
     assert not ((await load())[1] / "saved").exists()
+
+
+async def test_what_a_model_makes_or_replaces_outside_its_folder_is_kept(folder, load):
+    for name in ("replaced", "edited"):
+        (folder.parent / name).write_text("given")
+    snapshot, copy = await load()
+    for name in ("replaced", "edited", "unseen"):
+        (copy / "../scratch").write_text("the model's"), (copy / "../scratch").replace(copy / ".." / name)
+    os.utime(copy / "../edited", (1, 1)), (folder.parent / "edited").write_text("the user's")
+    (folder.parent / "unseen").write_text("the user's"), (copy / "../unseen").touch()
+    (copy / "../var").mkdir(), append(copy / "../var/log", "1")
+    await snapshot.was_written_to()
+    append(folder.parent / "var/log", "2"), append(copy / "../var/log", "3")
+    await snapshot.drop_copy()
+    found = [(folder.parent / name).read_text() for name in ("replaced", "edited", "unseen", "var/log")]
+    assert found == ["the model's", "the user's", "the user's", "123"]
+
+
+async def test_a_write_in_a_linked_folder_reaches_that_folder(folder, load, tmp_path):
+    (tmp_path / "volume").mkdir(), (folder / "data").symlink_to(tmp_path / "volume")
+    for _ in range(2):
+        snapshot, copy = await load()
+        append(copy / "data/runs", "x")
+        await snapshot.drop_copy()
+    assert (tmp_path / "volume/runs").read_text() == "xx" and (folder / "data").is_symlink()

@@ -25,6 +25,7 @@ from inferbus_workers.sources.manifest import fingerprint, is_ignored
 
 STEP_BYTES = 32 * 2**20  # between looks at whether the load was called off
 
+_ENVIRONMENT_NAMES = {"bin", "etc", "include", "lib", "lib64", "man", "share", "pyvenv.cfg", "CACHEDIR.TAG"}
 _FICLONE = 0x40049409
 
 
@@ -73,7 +74,17 @@ def list_version(folder: Path, version: int, left_out: Path) -> Listing:
     """The other versions are only linked to. So are environments, which hold their own path, and `left_out`."""
     listing = Listing(folder)
 
+    def stays(path: str, beside_python: bool) -> bool:
+        """An environment does. Of a folder that holds a model's files too, only the environment's own folders do."""
+        if beside_python and os.path.basename(path) in _ENVIRONMENT_NAMES:
+            return True
+        if is_version(path) or not _has_python(folder / path):
+            return False
+        names = {name for name in os.listdir(folder / path) if not name.startswith(".")}
+        return "conda-meta" in names or names <= _ENVIRONMENT_NAMES
+
     def walk(prefix: str, above: set[str]) -> None:
+        has_python = _has_python(folder / prefix)
         for name in sorted(os.listdir(folder / prefix)):
             if name.startswith(OWN_PREFIX):
                 continue
@@ -82,7 +93,7 @@ def list_version(folder: Path, version: int, left_out: Path) -> Listing:
             status = None if is_other or is_ignored(name) or not os.access(real, os.R_OK) else os.stat(real)
             if status and stat.S_ISREG(status.st_mode):
                 listing.files[path] = _original(real, status)
-            elif status and stat.S_ISDIR(status.st_mode) and real not in above and not _is_environment(real):
+            elif status and stat.S_ISDIR(status.st_mode) and real not in above and not stays(path, has_python):
                 listing.folders.append(path)
                 walk(f"{path}/", above | {real})
             else:
@@ -107,15 +118,6 @@ def copy(listing: Listing, target: Path, known: Mapping[Original, Path], called_
             known[file] = target / path
 
 
-def link_surroundings(folder: Path, target: Path) -> None:
-    """Lets a path that leaves the copy by `..` reach what it would from the original."""
-    for parent, mirror in zip(folder.parents, target.parents, strict=False):
-        with contextlib.suppress(OSError):
-            for name in {*os.listdir(parent)} - {*os.listdir(mirror)}:
-                with contextlib.suppress(FileExistsError):
-                    (mirror / name).symlink_to(parent / name)
-
-
 def drop_broken_links(target: Path) -> None:
     """To the versions that have left the original since."""
     with contextlib.suppress(OSError):
@@ -128,7 +130,7 @@ def _original(path: str, status: os.stat_result) -> Original:
     return Original(path, *file_stamp(status))
 
 
-def _is_environment(folder: str) -> bool:
+def _has_python(folder: Path) -> bool:
     return any(os.path.lexists(f"{folder}/bin/{name}") for name in ("python", "python3"))
 
 

@@ -30,7 +30,7 @@ from inferbus_workers.sources import checksums, copying
 from inferbus_workers.sources.base import Checkout
 from inferbus_workers.sources.cache import ModelCache, building, evict, hold
 from inferbus_workers.sources.manifest import fingerprint
-from inferbus_workers.sources.write_back import copy_in, has_record, start_record, write_back
+from inferbus_workers.sources.write_back import copy_in, has_record, link_surroundings, start_record, write_back
 
 log = logging.getLogger(__name__)
 
@@ -165,7 +165,7 @@ class Snapshot:
         self.used_at = time.monotonic()
         await checksums.verify(copy, str(self.listing.folder), versions)
         if self.runs_code:
-            await asyncio.to_thread(copying.link_surroundings, self.listing.folder, copy)
+            await asyncio.to_thread(link_surroundings, self.tree, self.listing.folder)
         return Checkout(copy, await asyncio.to_thread(self._made_by_model, copy))
 
     async def note_loaded(self) -> None:

@@ -1,7 +1,7 @@
 """Carries what a model writes in its copy over to its real folder. All of this blocks.
 
 A record beside the copy says how each file was when it was last carried over, so any process can go on after a kill.
-A file of the user's is replaced only if it is still the one that was copied, and is never removed.
+A file of the user's is replaced only if it has not changed since the model got it, and is never removed.
 """
 
 import contextlib
@@ -14,6 +14,7 @@ import stat
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 
 from inferbus_workers.repository.written_files import (
@@ -32,7 +33,7 @@ log = logging.getLogger(__name__)
 
 CLOCK_TICK_NS = 20 * 10**6  # a file that is younger may be written again and keep its time
 
-_RECORD, _LOCK = ".record", ".write-back-lock"
+_RECORD, _LINKED, _LOCK = ".record", ".linked", ".write-back-lock"
 
 _Entries = dict[str, list[int]]  # by path from the model's folder: mode, inode, size and time
 
@@ -58,6 +59,16 @@ def start_record(tree: Path, listing: Listing) -> None:
     """Once the copy is whole."""
     originals = {path: list(file.stamp) for path, file in listing.files.items()}
     _Record(str(listing.folder), originals, _scan(tree, listing.folder), []).save(tree)
+
+
+def link_surroundings(tree: Path, folder: Path) -> None:
+    """Lets a path that leaves the copy by `..` reach what it would from the original."""
+    for depth, (parent, mirror) in enumerate(zip(folder.parents, copy_in(tree, folder).parents, strict=False), 1):
+        with contextlib.suppress(OSError), (tree / _LINKED).open("ab", buffering=0) as linked:
+            for name in {*os.listdir(parent)} - {*os.listdir(mirror)}:
+                with contextlib.suppress(FileExistsError):
+                    (mirror / name).symlink_to(parent / name)
+                    linked.write(os.fsencode(f"{'../' * depth}{name}\0"))
 
 
 def has_record(tree: Path) -> bool:
@@ -124,6 +135,10 @@ class _WriteBack:
             return
         if not self._may_replace(path, entry):
             return
+        if path.startswith("../") and place.exists() and place.samefile(source):
+            replaced = self._written[path].replaced if path in self._written else None
+            self._written[path] = WrittenFile(states=[state_of(place)], replaced=replaced)
+            return
         earlier = self._written[path] if self._is_models(path) else None
         replaced = earlier.replaced if earlier else file_stamp(place.stat()) if place.exists() else None
         if before and before[1] == entry[1]:  # written in place, which on the original would have gone through a link
@@ -132,7 +147,7 @@ class _WriteBack:
         try:
             if stat.S_ISLNK(entry[0]):
                 scratch.symlink_to(os.readlink(source).removeprefix(str(self._tree)))
-            else:
+            elif not (path.startswith("../") and _hard_link(source, scratch)):  # others may write to it too
                 shutil.copy2(source, scratch)
                 os.utime(scratch, ns=(entry[3], entry[3]))
                 with scratch.open("rb") as file:
@@ -150,10 +165,20 @@ class _WriteBack:
             return original is None or (path in self._written and self._written[path].replaced is None)
         if place.exists() and list(file_stamp(place.stat())) == original:
             return True
+        if path.startswith("../") and place.exists() and place.samefile(self._copy / path):
+            return True
         if self._is_models(path):  # between two copies of a model, the later write wins
             return self._is_from_here(path) or place.is_symlink() or place.stat().st_mtime_ns <= entry[3]
+        if path in self._linked and place.lstat().st_ctime_ns <= entry[3]:  # the model has replaced the link to it
+            return True
         self._warn(path, "someone else has changed that file since the model was loaded, and theirs stays")
         return False
+
+    @cached_property
+    def _linked(self) -> set[str]:
+        with contextlib.suppress(OSError):
+            return {*os.fsdecode((self._tree / _LINKED).read_bytes()).split("\0")}
+        return set()
 
     def _is_models(self, path: str) -> bool:
         return path in self._written and is_as_written(self._folder / path, self._written[path])
@@ -176,6 +201,13 @@ class _WriteBack:
         if reason not in self._record.warned:
             self._record.warned.append(reason)
             log.warning("cannot keep what a model wrote to %s: %s", self._folder / path, reason)
+
+
+def _hard_link(source: Path, target: Path) -> bool:
+    with contextlib.suppress(OSError):
+        os.link(source, target)
+        return True
+    return False
 
 
 def _scan(tree: Path, folder: Path) -> _Entries:
