@@ -9,7 +9,7 @@ from inferbus.config.text import parse_config
 from inferbus_workers.loading import fingerprint as module
 from inferbus_workers.loading.fingerprint import confirmed, fingerprint_of, sample_of, stamps_of
 from inferbus_workers.repository.callees import names_in
-from inferbus_workers.repository.folders import files_of
+from inferbus_workers.repository.folders import IN_PLACE, files_of, stamp_of
 from kit.repository import parameter
 
 WEIGHTS = bytes(2**21)
@@ -37,7 +37,7 @@ async def test_any_one_byte_makes_another_model(tmp_path, monkeypatch):
     assert len(found) == len(places) + 1
 
 
-@pytest.mark.parametrize("name", ["1/saved_model.pbtxt", "labels.txt", "1/lib/deep/z.py"])
+@pytest.mark.parametrize("name", ["1/saved_model.pbtxt", "labels.txt", "1/lib/deep/z.py", "1/.cache/w", ".env"])
 async def test_every_file_counts_however_many_there_are(tmp_path, name):
     many = {f"1/lib/{number}.py": b"" for number in range(300)}
     assert await fingerprint(tmp_path, files=many | {name: b"a"}) != await fingerprint(tmp_path, files={name: b"b"})
@@ -78,3 +78,22 @@ def test_a_model_that_makes_calls_may_call_whatever_its_code_or_parameters_name(
     assert not names_in([code], config)
     code.write_text("NEXT = 'ranker'\npb_utils.InferenceRequest(model_name=NEXT)\n")
     assert names_in([code], config) >= {"ranker", "first", "second"}
+
+
+async def test_what_tools_leave_in_a_folder_is_no_change(tmp_path):
+    before = await fingerprint(tmp_path), stamp_of(tmp_path), stamp_of(tmp_path, 1)
+    left = (".git/index", "1/.model.py.swp", "1/.#model.py", "1/._w", "1/__pycache__/m.pyc", "..2026_01_01/w", ".nfs0a")
+    for name in (*left, "1/.cache/huggingface/download/w.metadata", ".inferbus-written.json"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("{}")
+    assert (stamp_of(tmp_path), stamp_of(tmp_path, 1)) == before[1:]
+    assert await fingerprint(tmp_path) == before[0]
+
+
+@pytest.mark.parametrize(("config", "is_polled"), [("", True), (parameter(IN_PLACE, "true"), False)])
+async def test_hidden_weights_are_loaded_again_but_polling_overlooks_writes_in_place(tmp_path, config, is_polled):
+    await fingerprint(tmp_path, config, {"1/.cache/w": b"1"})
+    whole, version = stamp_of(tmp_path), stamp_of(tmp_path, 1)
+    (tmp_path / "1/.cache/w").write_bytes(b"22")
+    assert (stamp_of(tmp_path) != whole, stamp_of(tmp_path, 1) != version) == (is_polled, True)
+    assert sample_of(tmp_path, files_of(tmp_path, 1), parse_config(config, "config.pbtxt")).rest_modified_at > 0

@@ -91,3 +91,9 @@ def test_a_folder_is_described_through_its_links_and_without_litter(tmp_path):
     manifest = describe(tmp_path)
     assert [(file.path, file.executable) for file in manifest.files] == [("1/.libs/x.so", True), ("2/.libs/x.so", True)]
     assert "3" in manifest.folders
+
+
+async def test_what_a_model_writes_beside_its_downloaded_files_is_not_taken_for_them(tmp_path):
+    storage = Shelf(tmp_path, room_for=9)
+    (written := (await storage.take("m", "ab")).folder / "1/.cache").write_text("made at load")
+    assert (await storage.take("m", "ab")).made_by_model == {written}

@@ -25,7 +25,7 @@ from inferbus_workers.loading.unsupported import ignored_fields, refuse_unsuppor
 from inferbus_workers.parameters.drift import read_drift_policy
 from inferbus_workers.parameters.placement import read_placement
 from inferbus_workers.repository.callees import Callees, names_in
-from inferbus_workers.repository.folders import ModelSource, files_of, labels_of
+from inferbus_workers.repository.folders import ModelSource, files_of, is_hidden, labels_of
 from inferbus_workers.scheduling.loaded_version import LoadedVersion
 from inferbus_workers.scheduling.version import ServedVersion, VersionSetup
 from inferbus_workers.sources.base import Checkout, Files
@@ -119,7 +119,8 @@ class VersionBuilder:
         labels = labels_of(source, source.config)
         every_stamp = await asyncio.to_thread(stamps_of, source.folder, files)
         stamps = {path: stamp for path, stamp in every_stamp.items() if path not in checkout.made_by_model}
-        sample = await asyncio.to_thread(sample_of, source.folder, files, source.config)
+        supplied = [path for path in files if not (path in checkout.made_by_model and is_hidden(path, source.folder))]
+        sample = await asyncio.to_thread(sample_of, source.folder, supplied, source.config)
         named = await asyncio.to_thread(names_in, files, source.config)
         drift = read_drift_policy(source.config)
         setup = VersionSetup(

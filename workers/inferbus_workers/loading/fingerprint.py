@@ -16,7 +16,7 @@ from inferbus.description import Sample
 from inferbus.protocol.protos import Message
 from inferbus.system import tasks
 from inferbus_workers.repository.ensemble_graph import RUN_IF
-from inferbus_workers.repository.folders import CONFIG_FILE
+from inferbus_workers.repository.folders import CONFIG_FILE, is_hidden
 from inferbus_workers.sources.checksums import CHECKSUM_FILE
 
 PIECE_BYTES = 64 * 2**20  # a large file's pieces are read side by side
@@ -78,13 +78,15 @@ def confirmed(fingerprint: str, folder: Path, stamps: Stamps) -> str:
     return fingerprint if is_same else secrets.token_hex(16)
 
 
-def sample_of(folder: Path, files: Iterable[Path], config: Message) -> Sample:
+def sample_of(folder: Path, files: Sequence[Path], config: Message) -> Sample:
     """What release 0.1.0 took for a fingerprint, and so what the notes of its batches hold."""
     given = sorted((key, value.string_value) for key, value in config.parameters.items())
     digest = hashlib.sha256(ascii([each for each in given if not each[0].startswith("inferbus.")]).encode())
     digest.update(config.ensemble_scheduling.SerializeToString(deterministic=True))
-    shallow_first = sorted((path for path in files if path.suffix != ".pbtxt"), key=lambda path: len(path.parts))
-    rest_modified_at = 0.0
+    hidden = {path for path in files if is_hidden(path, folder)}
+    sampled = (path for path in files if path.suffix != ".pbtxt" and path not in hidden)
+    shallow_first = sorted(sampled, key=lambda path: len(path.parts))
+    rest_modified_at = max((stamp.modified_ns / 1e9 for stamp in stamps_of(folder, hidden).values()), default=0.0)
     for number, path in enumerate(shallow_first):
         with contextlib.suppress(OSError):
             size, samples = (status := path.stat()).st_size, b""

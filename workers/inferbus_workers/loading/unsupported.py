@@ -17,8 +17,9 @@ from inferbus_workers.parameters.drift import DRIFT_PARAMETERS, read_drift_polic
 from inferbus_workers.parameters.padding import PAD
 from inferbus_workers.parameters.safety import AT_MOST_ONCE, HANG_TIMEOUT, hang_timeout_s, runs_at_most_once
 from inferbus_workers.repository.ensemble_graph import RUN_IF
+from inferbus_workers.repository.folders import IN_PLACE
 from inferbus_workers.scheduling.background import BATCH_MS, MIN_SHARE, read_background_policy
-from inferbus_workers.sources.snapshots import IN_PLACE, runs_in_place
+from inferbus_workers.sources.snapshots import runs_in_place
 
 _IGNORED = (
     "model_operations",

@@ -16,14 +16,22 @@ from inferbus.protocol.protos import Message
 from inferbus.system.errors import LoadError, SetupError, quoted
 from inferbus_workers.backends.catalog import fill_backend
 from inferbus_workers.backends.files import find_file
-from inferbus_workers.repository.written_files import FileStamp, file_stamp, written_by_model
+from inferbus_workers.repository.written_files import OWN_PREFIX, FileStamp, file_stamp, written_by_model
 
 CONFIG_FILE = "config.pbtxt"
+IN_PLACE = "inferbus.in_place"
 
 Pick = Callable[[Message, list[int]], list[int]]  # given the config, and the versions on disk
 
 _VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
 _STRAY_FOLDERS = {"__pycache__", "__MACOSX", "lost+found"}
+# What version control, editors, file systems and download tools leave in a folder. Other hidden files are the model's.
+_TOOLS_FILE = re.compile(
+    r"\.(git.*|hg.*|svn|idea|vscode|venv|ipynb_checkpoints|(mypy|pytest|ruff)_cache|DS_Store|locks|nfs[0-9a-f]+)"
+    r"|\.([._#].*|.*\.sw[a-px]|.*~|.*\.lock|fuse_hidden.*)",
+    re.DOTALL,
+)
+_HUB_RECORDS = "/.cache/huggingface/download"  # the times of `hf download`, which differ between like copies
 
 
 @dataclass(frozen=True)
@@ -128,21 +136,28 @@ def files_of(folder: Path, version: int | None = None) -> list[Path]:
         folders[:] = [
             name
             for name in sorted(folders)
-            if not _is_stray(name) and not (others and _VERSION.fullmatch(name) and int(name) != version)
+            if _is_models(parent, name) and not (others and _VERSION.fullmatch(name) and int(name) != version)
         ]
         if (real := os.path.realpath(parent)) in visited:  # a link back up
             folders.clear()
             continue
         visited.add(real)
-        found += [Path(parent, name) for name in sorted(files) if not _is_stray(name)]
+        found += [Path(parent, name) for name in sorted(files) if _is_models(parent, name)]
     return found
+
+
+def is_hidden(path: Path, folder: Path) -> bool:
+    return any(name.startswith(".") for name in path.relative_to(folder).parts)
 
 
 def stamp_of(folder: Path, version: int | None = None) -> int:
     """A number that changes when a model's files do, unless the model wrote them itself."""
     stamps: list[object] = [] if version is not None else [tuple(sorted(folder.glob("[0-9]*")))]
     found: dict[Path, FileStamp | None] = {}
-    for path in files_of(folder, version):
+    files = files_of(folder, version)
+    if version is None and _may_run_in_place(files):  # nothing lists its writes, and each would be polled as a change
+        files = [path for path in files if not is_hidden(path, folder)]
+    for path in files:
         with suppress(OSError):
             found[path] = file_stamp(path.stat())
     found |= {folder / path: each.replaced for path, each in written_by_model(folder).items() if folder / path in found}
@@ -194,3 +209,18 @@ def _subfolders(folder: Path) -> list[Path]:
 
 def _is_stray(name: str) -> bool:
     return name.startswith(".") or name in _STRAY_FOLDERS
+
+
+def _is_models(parent: str, name: str) -> bool:
+    if not name.startswith("."):
+        return name not in _STRAY_FOLDERS and not f"{parent}/{name}".endswith(_HUB_RECORDS)
+    return not (name.startswith(OWN_PREFIX) or _TOOLS_FILE.fullmatch(name))
+
+
+def _may_run_in_place(files: Sequence[Path]) -> bool:
+    for path in files:
+        if path.name.lower() == CONFIG_FILE or path.parent.name == "configs":
+            with suppress(OSError, LoadError):
+                if path.suffix.lower() == ".pbtxt" and IN_PLACE in read_text(path):
+                    return True
+    return False

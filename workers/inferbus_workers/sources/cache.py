@@ -16,6 +16,7 @@ from pathlib import Path
 
 from inferbus.system import tasks
 from inferbus.system.errors import LoadError
+from inferbus_workers.repository.folders import files_of
 from inferbus_workers.sources.base import Checkout
 from inferbus_workers.sources.manifest import File, fingerprint
 
@@ -41,7 +42,7 @@ class ModelCache:
         contents = [[(file.path, file.key) for file in files], [(file.path, file.size) for file in blanks], folders]
         tree = self._root / f"{fingerprint(name)[:12]}-{fingerprint(contents)[:20]}"
         try:
-            checkout = Checkout(tree / name)
+            checkout = Checkout(tree / name, made_by_model := set[Path]())
             weakref.finalize(checkout, os.close, await hold(tree))
             async with building(tree):
                 ledger, missing = await asyncio.to_thread(self._prepare, checkout.folder, files, folders, blanks)
@@ -51,6 +52,8 @@ class ModelCache:
                     )
                 finally:  # what has arrived is kept for the next try
                     (tree / _LEDGER).write_text(json.dumps(ledger))
+            supplied = {checkout.folder / file.path for file in (*files, *blanks)}
+            made_by_model |= {*await asyncio.to_thread(files_of, checkout.folder)} - supplied
         except OSError as error:
             message = f"cannot write to the model cache {self.folder}: {error.strerror}; see --model-cache-dir"
             raise LoadError(message) from None

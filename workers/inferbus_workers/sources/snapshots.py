@@ -24,7 +24,7 @@ from inferbus.protocol.protos import Message
 from inferbus.system import tasks
 from inferbus.system.errors import LoadError
 from inferbus.system.sizes import shown_size
-from inferbus_workers.repository.folders import ModelSource, files_of
+from inferbus_workers.repository.folders import IN_PLACE, ModelSource, files_of
 from inferbus_workers.repository.written_files import removed_by_user
 from inferbus_workers.sources import checksums, copying
 from inferbus_workers.sources.base import Checkout
@@ -34,7 +34,6 @@ from inferbus_workers.sources.write_back import copy_in, has_record, link_surrou
 
 log = logging.getLogger(__name__)
 
-IN_PLACE = "inferbus.in_place"
 AHEAD_BYTES = 2**30  # of the models that no request has needed yet, only so much is copied
 COPIES_AT_ONCE = 3
 COPY_TRIES = 3
