@@ -18,13 +18,13 @@ def group(priority=0, **counts):
 
 async def turns_of(groups, limits, batches):
     """How often each of these instances runs, if all always have work. The oldest batch always ends first."""
-    limiter, running, turns = RateLimiter(limits), deque(), [0] * len(groups)
+    limiter, running, batches = RateLimiter(limits), deque(), [0] * len(groups)
     needs = [limiter.need_of(each) for each in groups]
 
     def ask(index):
         if index not in running and limiter.acquire(needs[index], partial(ask, index)):
             running.append(index)
-            turns[index] += 1
+            batches[index] += 1
             used = sum((needs[each].resources for each in running), Counter())
             assert all(used[name] <= limit for name, limit in limits.items())
 
@@ -34,7 +34,7 @@ async def turns_of(groups, limits, batches):
         limiter.release(needs[index := running.popleft()])
         ask(index)
         await asyncio.sleep(0)
-    return turns
+    return batches
 
 
 def test_an_instance_that_names_no_resource_is_not_limited():
@@ -52,7 +52,7 @@ def test_a_resource_without_a_limit_has_what_its_most_demanding_instance_needs()
     assert [limiter.acquire(need, print) for need in needs] == [True, True, False, False]
 
 
-async def test_priority_2_gets_half_the_turns_of_priority_1():
+async def test_priority_2_runs_half_as_often_as_priority_1():
     assert await turns_of([group(1, r=1), group(2, r=1)], {"r": 1}, 29) == [20, 10]
 
 
@@ -61,7 +61,7 @@ async def test_small_needs_that_overlap_do_not_starve_a_large_one():
 
 
 @given(st.lists(st.tuples(st.integers(1, 3), st.dictionaries(st.sampled_from("rs"), st.integers(1, 3), min_size=1))))
-def test_no_limit_is_passed_and_every_instance_keeps_getting_turns(asked):
+def test_no_limit_is_passed_and_every_instance_keeps_running(asked):
     groups = [group(r=1), *(group(priority, **counts) for priority, counts in asked[:4])]
     assert min(asyncio.run(turns_of(groups, {"r": 3, "s": 3}, 100))) >= 3
 

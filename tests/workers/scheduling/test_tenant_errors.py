@@ -22,7 +22,7 @@ class Rig:
     def __init__(self):
         self.timers, self.seen = [], []
         self.screen = ErrorScreen("m", lambda _, callback: self.timers.append(callback))
-        self.screen.has_tenants = True
+        self.screen.note_tenant()
 
     def results(self, tenants, outcome):
         done, _ = self.screen.watch([request(*each) for each in enumerate(tenants)], lambda *_: None)

@@ -43,6 +43,10 @@ class GpuDevice:
     scheduler: DeviceScheduler
     last_read: Memory | None
 
+    def read_memory(self) -> Memory | None:
+        self.last_read = self.gpu.memory()
+        return self.last_read
+
     def __str__(self) -> str:
         return f"GPU {self.index} ({self.gpu.name})"
 

@@ -51,7 +51,8 @@ class Planner:
         if self._parameters.process_group and not self._threaded:
             raise LoadError(f"the {config.backend} backend needs a process for each instance, so it cannot share one")
         self.most_instances = max(len(self.instances), self._parameters.max_instances)
-        # A sequence belongs to its lane, and the count of a model that follows its queue is that of its busy lanes.
+        # A spare lane is one more thread, for a batch that overlaps the running ones. Not for sequences, which each
+        # belong to one thread, nor for a model that scales by how many of its threads are busy.
         steady = not config.HasField("sequence_batching") and self.most_instances == len(self.instances)
         self._spare_lanes = 1 if config.backend in GPU_BACKENDS and steady else 0
         self._spare_cpu_lanes = int(steady and len(self.instances) == 1 and _overlaps_on_cpu(config, cores))

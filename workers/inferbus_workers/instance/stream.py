@@ -43,13 +43,13 @@ class ResponseStream:
         self._sent = 0
         self._comes_again = False
         self._paced = paced
-        channel.credits[request.number] = 0
+        channel.open_stream(request.number)
 
     def send(self, answer: Arrays | InferError | None, final: bool) -> None:
         if answer is not None and not self.closed and self._is_ahead(flow.WINDOW) and not self._wait_for_reader():
             problem = f"model {quoted(self._model)} is over {MAX_AHEAD} bytes ahead of this stream's reader"
             answer, final = InferError(Code.RESOURCE_EXHAUSTED, f"{problem}, and others wait for it; read faster"), True
-            self._channel.cancelled.add(self._number)
+            self._channel.cancel(self._number)
         if self.closed:
             return
         lent: list[Segment] = []
@@ -63,7 +63,7 @@ class ResponseStream:
     def after_execute(self, answer: Arrays | InferError | Later) -> None:
         if answer is Later.RESCHEDULED:
             self._comes_again = True
-            self._channel.credits.pop(self._number, None)
+            self._channel.close_stream(self._number)
         elif not isinstance(answer, Later):  # a backend that has only one response to give
             self.send(answer, final=True)
 
@@ -71,7 +71,7 @@ class ResponseStream:
         """Nothing can answer any more, so the caller must not be left waiting."""
         if self._comes_again:
             return
-        self._channel.credits.pop(self._number, None)
+        self._channel.close_stream(self._number)
         if not self.closed:
             problem = f"model {quoted(self._model)} dropped the request without sending a response"
             failure = Failure(Code.INTERNAL, problem, Scope.SERVER)

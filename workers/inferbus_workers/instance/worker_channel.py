@@ -75,6 +75,15 @@ class WorkerChannel:
             answers.append(Answer(call, failure=_ABANDONED))  # for a thread that waits; the worker's answer wakes it
             self.send(frames.Abandon(call))
 
+    def open_stream(self, number: int) -> None:
+        self.credits[number] = 0
+
+    def close_stream(self, number: int) -> None:
+        self.credits.pop(number, None)
+
+    def cancel(self, number: int) -> None:
+        self.cancelled.add(number)
+
     def is_cancelled(self, number: int) -> bool:
         with self._lock:
             try:

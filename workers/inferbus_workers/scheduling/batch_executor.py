@@ -116,7 +116,8 @@ class BatchExecutor:
         sent_ns, may_rerun = arrived_ns - delivery.queued_ns, count == 1 and not self._version.runs_once
         pending = PendingRequest(delivery, payload, rows, shapes, arrived_ns, sent_ns, count, may_rerun)
         if (parameters := request.parameters) and (TENANT in parameters or PINS in parameters):
-            self._screen.has_tenants |= TENANT in parameters
+            if TENANT in parameters:
+                self._screen.note_tenant()
             if self.calls_models:  # a call may be for any request of its batch, and has one tenant
                 pending.only_with = parameters.get(TENANT), parameters.get(PINS)
                 pending.shapes = pending.only_with, shapes

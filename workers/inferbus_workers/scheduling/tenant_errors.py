@@ -39,6 +39,9 @@ class ErrorScreen:
         self._call_later = call_later
         self._failed_with = weakref.WeakValueDictionary[str, Tenants]()  # by word, while any such error is held
 
+    def note_tenant(self) -> None:
+        self.has_tenants = True
+
     def watch(self, requests: Sequence[InstanceRequest], done: OnDone) -> tuple[OnDone, Tenants | None]:
         """Give what takes a batch's results and, if it has several tenants, a set for those whose streams fail."""
         # A request that wants no outputs only fills a sequence's slot.

@@ -46,7 +46,7 @@ class GpuMonitor:
 
     def _read(self, device: GpuDevice) -> dict[str, float]:
         gpu = device.gpu
-        device.last_read = memory = gpu.memory()
+        memory = device.read_memory()
         if not self._devices.options.reports_metrics:
             return {}
         joules = gpu.energy_joules()
