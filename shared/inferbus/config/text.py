@@ -13,13 +13,14 @@ from inferbus.config.problems import FieldPath, Problem, describe
 from inferbus.config.syntax import COMMENT, STRING, Outline, read_outline
 from inferbus.protocol.protos import Message, model_config_pb2
 from inferbus.system.errors import MAX_MESSAGE_CHARS, LoadError
-from inferbus.system.text import decode_text
+from inferbus.system.text import decode_text, marked_encoding
 
 MAX_FILE_BYTES = 64 * 2**20
 _ZERO = -(2**63)  # stands for version 0 while a config is printed
 
 # Strings and comments are matched first, so that nothing inside them is taken for the last two.
 _UNTIDY = re.compile(rf"(?P<kept>{STRING}|{COMMENT})|,(?=(?:\s|{COMMENT})*+\])|[\xa0\u200b\ufeff]")
+_COMMENTS = re.compile(rf"(?P<string>{STRING})|#[^\r\n]*+".encode())
 
 
 @dataclasses.dataclass
@@ -39,12 +40,15 @@ class Reading:
         return problem if problem.line else dataclasses.replace(problem, line=self.outline.line_of(problem.at))
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, has_comments: bool = True) -> str:
+    """As in Triton, a comment may hold any bytes."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_FILE_BYTES + 1)
         if len(raw) > MAX_FILE_BYTES:
             raise ValueError(f"larger than the limit of {MAX_FILE_BYTES} bytes")
+        if has_comments and not marked_encoding(raw):
+            raw = _COMMENTS.sub(lambda match: match["string"] or match[0].decode(errors="replace").encode(), raw)
         return re.sub(r"\r\n?", "\n", decode_text(raw)).removesuffix("\x1a")
     except OSError as error:
         raise LoadError(f"{path}: {error.strerror}") from None
@@ -86,7 +90,7 @@ def config_text(config: Message) -> str:
 
 def read_labels(path: Path) -> list[str]:
     """One label a line. Blank lines count, because a label's position is its class."""
-    return read_text(path).removesuffix("\n").split("\n")
+    return read_text(path, has_comments=False).removesuffix("\n").split("\n")
 
 
 def _default_step_versions(reading: Reading) -> None:

@@ -128,3 +128,11 @@ def test_a_steps_version_zero_is_told_from_none_in_text_and_in_json():
     fields = {"ensembleScheduling": {"step": [{"model_name": "a"}, {"modelVersion": "0"}, {"model_version": 2}, {}]}}
     assert versions(config) == versions(config_from_json(fields)) == [-1, 0, 2, -1]
     assert parse_config(config_text(config), "printed") == config == config_from_json(config_to_json(config))
+
+
+def test_only_a_comment_may_hold_bytes_that_are_not_utf_8(tmp_path):
+    (path := tmp_path / "config.pbtxt").write_bytes('name: "a#b" # café\n'.encode("cp1252"))
+    assert parse_config(read_text(path), "config").name == "a#b"
+    path.write_bytes('# café\nname: "#café"'.encode("cp1252"))
+    with pytest.raises(LoadError, match="line 2 is not UTF-8"):
+        read_text(path)
