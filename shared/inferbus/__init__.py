@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from inferbus.system import __version__
 from inferbus.system.errors import Code, InferError
 
 if TYPE_CHECKING:
@@ -9,7 +10,6 @@ if TYPE_CHECKING:
     from inferbus.jobs.records import Job
     from inferbus.mapping.rows import RowResult
 
-__version__ = "0.2.0"
 __all__ = ["AsyncClient", "Client", "Code", "InferError", "Job", "RowResult", "__version__"]
 
 

@@ -13,8 +13,8 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON, ParentBased
 
-from inferbus import __version__
 from inferbus.protocol.traces import Visit
+from inferbus.system import __version__
 from inferbus.tracing.settings import TraceOptions
 
 
