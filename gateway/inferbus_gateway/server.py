@@ -54,7 +54,7 @@ class Gateway:
             holder = f"{socket.gethostname()}:{address.port or os.getpid()}"
             self._metrics = Metrics(service, holder, metrics, read_stats or self._read_own_stats)
             self._connect["metrics"] = partial(HttpConnection, context, MetricsRoute(self._metrics, context))
-        self._loops.append(tasks.spawn(self._keep_house()))
+        self._loops.append(tasks.spawn(self._check_stalls_and_certificates()))
 
     async def listen(self) -> None:
         for protocol, connect in self._connect.items():
@@ -89,7 +89,7 @@ class Gateway:
 
         await tasks.poll_until(close_the_rest, max(give_up_at - time.monotonic(), CLOSE_PATIENCE_S))
         if self._metrics is not None:
-            await self._metrics.resign()
+            await self._metrics.release_lease()
         await tasks.end_loops(*self._loops)
         self._context.offload.close()
 
@@ -119,7 +119,7 @@ class Gateway:
         """TLS hides what is unsent, so the kernel must see the stall."""
         return socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(min(self._context.limits.stall_s, IDLE_S) * 1000)
 
-    async def _keep_house(self) -> None:
+    async def _check_stalls_and_certificates(self) -> None:
         while True:
             await asyncio.sleep(min(CHECK_EVERY_S, self._context.limits.stall_s / 4))
             for connection in list(self._context.connections):

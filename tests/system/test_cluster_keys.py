@@ -19,7 +19,7 @@ from inferbus_cli.main import main
 from inferbus_cli.settings.server import GatewaySettings
 from inferbus_gateway.access.guard import Keyring
 from inferbus_gateway.access.identity import ANYONE
-from inferbus_gateway.access.key_file import read_book
+from inferbus_gateway.access.key_file import read_access_config
 from kit.keys import add_key, bearer
 from kit.processes import INFERBUS, PATIENCE_S, Nats, Process, Redis, eventually, free_port, inferbus, is_listening
 from kit.repository import add_python
@@ -222,4 +222,4 @@ def test_a_keys_file_that_is_missing_or_misspelt_is_an_error(tmp_path, text):
     if text is not None:
         (tmp_path / "keys.json").write_text(text)
     with pytest.raises(SetupError, match="cannot read the keys file"):
-        read_book(tmp_path / "keys.json")
+        read_access_config(tmp_path / "keys.json")

@@ -17,7 +17,7 @@ import pytest
 import trustme
 from onnx import TensorProto, helper
 
-from inferbus_gateway.access.key_file import read_book
+from inferbus_gateway.access.key_file import read_access_config
 from kit import networks, tokens
 from kit.collector import Collector
 from kit.containers import CAN_SYNC
@@ -215,7 +215,7 @@ def security(reader, page):
     ]
     assert statuses == [403, 200]
     Path("by_hand.json").write_text(blocks_of(page, "json")[0].text.replace("HASH", "0" * 64))
-    assert [key.name for key in read_book(Path("by_hand.json")).keys] == ["search"]
+    assert [key.name for key in read_access_config(Path("by_hand.json")).keys] == ["search"]
 
 
 @scene

@@ -92,15 +92,15 @@ async def _change(flags: argparse.Namespace) -> None:
     async with (
         contextlib.nullcontext() if flags.keys_file else connected_registry(flags) as registry,
         audit.recording(registry, audit.command_line_user(), action, target, detail),
-        _editing(flags, registry) as book,
+        _editing(flags, registry) as access_config,
     ):
-        was_open = not book.keys
+        was_open = not access_config.keys
         if flags.action == "create":
-            _create(book, flags, secret, now)
+            _create(access_config, flags, secret, now)
         elif flags.action == "revoke":
-            _revoke(book, flags.name, now)
+            _revoke(access_config, flags.name, now)
         else:
-            _set_limits(book, flags.tenant, flags)
+            _set_limits(access_config, flags.tenant, flags)
     if flags.action == "create":
         print(secret, flush=True)
         if was_open and not flags.keys_file:
@@ -124,7 +124,7 @@ async def _open(flags: argparse.Namespace) -> None:
         audit.recording(registry, audit.command_line_user(), "key.open", "cluster"),
     ):
         await (store := KeyStore(registry)).refresh()
-        if active := sorted(key.name for key in store.book().keys if key.state(datetime.now(UTC)) == "active"):
+        if active := sorted(key.name for key in store.access_config().keys if key.state(datetime.now(UTC)) == "active"):
             raise SetupError(f"the keys {quoted(active)} still work; revoke them first")
         # Running gateways make each of these again from the one before it, until they have seen that one go.
         await store.forget_keys()
@@ -142,16 +142,16 @@ async def _open(flags: argparse.Namespace) -> None:
 @contextlib.asynccontextmanager
 async def _editing(flags: argparse.Namespace, registry: RedisRegistry | None) -> AsyncIterator[AccessConfig]:
     if registry is None:
-        with key_file.editing(Path(flags.keys_file)) as book:
-            yield book
+        with key_file.editing(Path(flags.keys_file)) as access_config:
+            yield access_config
     else:
         await (store := KeyStore(registry)).refresh()
-        yield (book := store.book())
-        await store.save(book)
+        yield (access_config := store.access_config())
+        await store.save(access_config)
 
 
-def _create(book: AccessConfig, flags: argparse.Namespace, secret: str, now: datetime) -> None:
-    if any(key.name == flags.name and key.state(now) == "active" for key in book.keys):
+def _create(access_config: AccessConfig, flags: argparse.Namespace, secret: str, now: datetime) -> None:
+    if any(key.name == flags.name and key.state(now) == "active" for key in access_config.keys):
         raise SetupError(f"there is a key called {quoted(flags.name)}; revoke it, or use another name and --tenant")
     key = Key(
         name=flags.name,
@@ -162,22 +162,23 @@ def _create(book: AccessConfig, flags: argparse.Namespace, secret: str, now: dat
         created=now,
         expires=None if flags.expires is None else _expiry(flags.expires),
     )
-    _set_limits(book, key.tenant, flags)
-    book.keys.append(key)
+    _set_limits(access_config, key.tenant, flags)
+    access_config.keys.append(key)
 
 
-def _revoke(book: AccessConfig, name: str, now: datetime) -> None:
-    if not any(key.name == name for key in book.keys):
+def _revoke(access_config: AccessConfig, name: str, now: datetime) -> None:
+    if not any(key.name == name for key in access_config.keys):
         raise SetupError(f"there is no key called {quoted(name)}; `inferbus keys list` shows them")
-    book.keys = [
-        key.model_copy(update={"revoked": key.revoked or now}) if key.name == name else key for key in book.keys
+    access_config.keys = [
+        key.model_copy(update={"revoked": key.revoked or now}) if key.name == name else key
+        for key in access_config.keys
     ]
 
 
-def _set_limits(book: AccessConfig, tenant: str, flags: argparse.Namespace) -> None:
+def _set_limits(access_config: AccessConfig, tenant: str, flags: argparse.Namespace) -> None:
     if not (is_name(tenant) or tenant == EVERYONE):
         raise SetupError(f"{quoted(tenant)} cannot be a tenant's name")
-    before = book.limits.get(tenant, Quota())
+    before = access_config.limits.get(tenant, Quota())
     changes = {name: getattr(flags, name, None) for name in Quota.model_fields}
     fields = before.model_dump() | {name: value for name, value in changes.items() if value is not None}
     for entry in flags.model_rate or ():
@@ -190,7 +191,7 @@ def _set_limits(book: AccessConfig, tenant: str, flags: argparse.Namespace) -> N
     if quota.burst and not quota.rate:
         raise SetupError(f"a burst needs a rate; give --rate, or --burst {_NONE}")
     if quota != before:
-        book.limits |= AccessConfig(limits={tenant: quota}).limits
+        access_config.limits |= AccessConfig(limits={tenant: quota}).limits
 
 
 def _without_lifted(fields: dict[str, Any]) -> dict[str, Any]:
@@ -211,16 +212,16 @@ def _expiry(text: str) -> datetime:
 
 async def _list(flags: argparse.Namespace) -> None:
     if flags.keys_file:
-        book = key_file.read_book(Path(flags.keys_file))
+        access_config = key_file.read_access_config(Path(flags.keys_file))
     else:
         async with connected_registry(flags) as registry:
             await (store := KeyStore(registry)).refresh()
-        book = store.book()
+        access_config = store.access_config()
     keys = [
         key.model_dump(mode="json", exclude={"sha256"}) | {"state": key.state(datetime.now(UTC))}
-        for key in sorted(book.keys, key=lambda key: (key.name, key.revoked is None))
+        for key in sorted(access_config.keys, key=lambda key: (key.name, key.revoked is None))
     ]
-    limits = {tenant: quota.model_dump() for tenant, quota in sorted(book.limits.items()) if quota != Quota()}
+    limits = {tenant: quota.model_dump() for tenant, quota in sorted(access_config.limits.items()) if quota != Quota()}
     if flags.json:
         print(json.dumps({"keys": keys, "limits": limits}, indent=2))
         return

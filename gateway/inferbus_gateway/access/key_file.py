@@ -17,7 +17,7 @@ from inferbus_gateway.access.records import AccessConfig, describe
 MAX_BYTES = 64 * 2**20
 
 
-def read_book(path: Path) -> AccessConfig:
+def read_access_config(path: Path) -> AccessConfig:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -42,8 +42,8 @@ def editing(path: Path) -> Iterator[AccessConfig]:
         folder = os.open(path.parent, os.O_RDONLY)
         try:
             fcntl.flock(folder, fcntl.LOCK_EX)
-            yield (book := read_book(path) if path.exists() else AccessConfig())
-            _replace(path, book.model_dump_json(indent=2, exclude_none=True) + "\n")
+            yield (access_config := read_access_config(path) if path.exists() else AccessConfig())
+            _replace(path, access_config.model_dump_json(indent=2, exclude_none=True) + "\n")
         finally:
             os.close(folder)
     except OSError as error:

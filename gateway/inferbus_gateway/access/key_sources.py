@@ -15,7 +15,7 @@ from inferbus.registry.base import Registry
 from inferbus.registry.orders import KEYS_REQUIRED
 from inferbus.system.errors import InferError, SetupError
 from inferbus_gateway.access.guard import Keyring
-from inferbus_gateway.access.key_file import read_book
+from inferbus_gateway.access.key_file import read_access_config
 from inferbus_gateway.access.key_store import KeyStore
 from inferbus_gateway.access.records import AccessConfig, Quota
 
@@ -47,7 +47,7 @@ class KeySources:
             state = error.errno
         if state != self._file_state:
             self._file_state = state
-            self._in_file = read_book(path)
+            self._in_file = read_access_config(path)
             self._apply()
 
     async def follow_file(self, path: Path) -> None:
@@ -116,7 +116,7 @@ class KeySources:
             if store.has_had_keys:
                 self._close()
             if store.learned != self._learned:
-                self._learned, self._in_redis = store.learned, store.book()
+                self._learned, self._in_redis = store.learned, store.access_config()
                 self._apply()
         if not registry.is_read:
             await registry.refresh()

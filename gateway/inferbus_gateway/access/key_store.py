@@ -55,7 +55,7 @@ class KeyStore:
         self.learned = 0  # how many entries have been read
         self.has_had_keys = False  # even one that this release cannot read counts
 
-    def book(self) -> AccessConfig:
+    def access_config(self) -> AccessConfig:
         keys = [record for record in self._records.values() if isinstance(record, Key)]
         limits = {name.removeprefix(_LIMITS): each for name, each in self._records.items() if isinstance(each, Quota)}
         return AccessConfig.model_construct(keys=keys, limits=limits)
@@ -74,10 +74,12 @@ class KeyStore:
         await self._put({f: entry for f, entry in self._entries.items() if _stamp(entry) > _stamp(stored.get(f, ""))})
         self._revision = revision
 
-    async def save(self, book: AccessConfig) -> None:
+    async def save(self, access_config: AccessConfig) -> None:
         """Store what differs from the last reading."""
-        records: dict[str, Key | Quota] = {_LIMITS + tenant: quota for tenant, quota in book.limits.items()}
-        records |= {_KEY + key.sha256: key for key in book.keys}  # last, so that no key is ever without its limits
+        records: dict[str, Key | Quota] = {_LIMITS + tenant: quota for tenant, quota in access_config.limits.items()}
+        records |= {
+            _KEY + key.sha256: key for key in access_config.keys
+        }  # last, so that no key is ever without its limits
         entries = {}
         for field, record in records.items():
             if record != self._records.get(field):

@@ -51,7 +51,7 @@ class Waiter:
 
 class Limiter:
     def __init__(self, shared_limits: SharedLimits | None, clock: Callable[[], float] = time.monotonic) -> None:
-        """With no ledger, this gateway is the only one."""
+        """With no `shared_limits`, this gateway is the only one."""
         self.waiters: list[Waiter] = []
         self._shared_limits = shared_limits
         self._clock = clock
@@ -145,10 +145,10 @@ class Limiter:
     async def _exchange(self, idle: bool) -> None:
         if self._shared_limits is None:
             return
-        costs, crowds = self._needs()
+        costs, waiter_counts = self._needs()
         now = self._clock()
         token_asks = [token_lease.ask(each, now) for token_lease, each in costs.items()]
-        slot_asks = [slots.ask(count, idle and not (count or slots.used)) for slots, count in crowds.items()]
+        slot_asks = [slots.ask(count, idle and not (count or slots.used)) for slots, count in waiter_counts.items()]
         try:
             async with asyncio.timeout(PATIENCE_S):
                 grants, holdings = await self._shared_limits.exchange(token_asks, slot_asks)
@@ -163,7 +163,7 @@ class Limiter:
             for token_lease, grant in zip(costs, grants, strict=True):
                 token_lease.receive(*grant, now)
                 (self._holding.add if token_lease.tokens else self._holding.discard)(token_lease)
-            for slots, held in zip(crowds, holdings, strict=True):
+            for slots, held in zip(waiter_counts, holdings, strict=True):
                 slots.receive(held, now)
                 (self._holding.add if slots.held or slots.used else self._holding.discard)(slots)
         self._decide()
@@ -171,24 +171,24 @@ class Limiter:
         for token_lease in costs:
             if token_lease.has_surplus:
                 self._settle_soon(token_lease)
-        for slots in crowds:
+        for slots in waiter_counts:
             if slots.held - slots.used > slots.slack:
                 self._settle_soon(slots)
 
     def _needs(self) -> tuple[dict[TokenLease, list[int]], dict[Slots, int]]:
-        costs, crowds = defaultdict[TokenLease, list[int]](list), defaultdict[Slots, int](int)
+        costs, waiter_counts = defaultdict[TokenLease, list[int]](list), defaultdict[Slots, int](int)
         for allowance in self._due:
             if isinstance(allowance, TokenLease):
                 costs[allowance] = []
             else:
-                crowds[allowance] = 0
+                waiter_counts[allowance] = 0
         self._due.clear()
         for waiter in self.waiters:
             for token_lease in waiter.account.token_leases:
                 costs[token_lease].append(waiter.rows if token_lease.counts_rows else 1)
             if waiter.account.tenant.slots.cap:
-                crowds[waiter.account.tenant.slots] += 1
-        return costs, crowds
+                waiter_counts[waiter.account.tenant.slots] += 1
+        return costs, waiter_counts
 
     def _decide(self) -> None:
         waiters, self.waiters = self.waiters, []

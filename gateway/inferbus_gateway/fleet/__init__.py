@@ -1,1 +1,1 @@
-"""What the gateway shows of the fleet, and asks of it."""
+"""What the gateway shows of the fleet and asks of it: status, drift, rollouts and scaling to zero."""

@@ -60,7 +60,7 @@ class _RememberedModels:
                 stored = catalog
 
     async def keep_queues(self) -> None:
-        """A consumer that takes nothing tells every caller that its request is not forsaken."""
+        """A consumer that takes nothing tells every caller that its request will still be served."""
         standing_in: dict[str, Consumer] = {}
         async for catalog in self._catalogs():
             parked = {name for name, model in catalog.models.items() if model.parked}

@@ -18,12 +18,6 @@ _ALIGNMENT = 64
 _MESSAGE_BYTES = 128  # of the objects around one that waits
 
 
-def is_one_small_message(data: bytes, limit_bytes: int) -> bool:
-    """Most come so, and need no reader."""
-    size = int.from_bytes(data[1:PREFIX_BYTES])
-    return len(data) == PREFIX_BYTES + size < COUNT_FROM_BYTES and size <= limit_bytes
-
-
 class MessageReader:
     def __init__(self, context: Context, peer: Peer) -> None:
         self.whole: deque[tuple[bool, Body]] = deque()  # with whether each is compressed

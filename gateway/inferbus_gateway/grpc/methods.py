@@ -17,11 +17,10 @@ from inferbus_gateway.core.io_options import IoOptions
 from inferbus_gateway.core.large_bodies import Body, LargeBodyReader, spawn_for
 from inferbus_gateway.core.registrations import CUDA, SYSTEM
 from inferbus_gateway.core.service import Service
-from inferbus_gateway.grpc.codec import fill_response, parse_message
+from inferbus_gateway.grpc.codec import fill_response, parse_message, read_quickly, read_slowly
 from inferbus_gateway.grpc.control import Control, read_load
 from inferbus_gateway.grpc.frames import Headers
 from inferbus_gateway.grpc.protocol import BaseCall, GrpcCall, Method
-from inferbus_gateway.grpc.reading import read_quickly, read_slowly
 from inferbus_gateway.grpc.session import Receiver, Stream
 from inferbus_gateway.grpc.streams import InferStream
 

@@ -13,10 +13,10 @@ from inferbus.protocol.tensors import Buffer
 from inferbus.system.errors import Code, InferError, OverLimitError, invalid, quoted
 from inferbus_gateway.access.identity import NOBODY, as_infer_error, require_trust
 from inferbus_gateway.core.compression import inflate_if_small
-from inferbus_gateway.core.context import MAX_UNSENT_BYTES, QUICK_BYTES, Context
+from inferbus_gateway.core.context import COUNT_FROM_BYTES, MAX_UNSENT_BYTES, QUICK_BYTES, Context
 from inferbus_gateway.core.large_bodies import Body, spawn_for
 from inferbus_gateway.grpc.frames import Headers, encode_headers, encode_quickly
-from inferbus_gateway.grpc.messages import PREFIX_BYTES, MessageReader, is_one_small_message
+from inferbus_gateway.grpc.messages import PREFIX_BYTES, MessageReader
 from inferbus_gateway.grpc.session import Stream
 
 MAX_STATUS_CHARS = 6000  # clients refuse metadata past 8 kB
@@ -198,3 +198,9 @@ def _parse_timeout(header: bytes) -> float:
     if not (digits.isdigit() and len(digits) < 20 and unit in _TIMEOUT_UNITS_S):
         raise invalid(f"grpc-timeout is {quoted(header.decode('latin-1'))}; expected digits and a unit, as in 100m")
     return min(int(digits) * _TIMEOUT_UNITS_S[unit], MAX_TIMEOUT_S)
+
+
+def is_one_small_message(data: bytes, limit_bytes: int) -> bool:
+    """Most come so, and need no reader."""
+    size = int.from_bytes(data[1:PREFIX_BYTES])
+    return len(data) == PREFIX_BYTES + size < COUNT_FROM_BYTES and size <= limit_bytes

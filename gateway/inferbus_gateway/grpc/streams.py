@@ -18,12 +18,18 @@ from inferbus_gateway.core.descriptions import is_decoupled
 from inferbus_gateway.core.io_options import IoOptions
 from inferbus_gateway.core.large_bodies import Body
 from inferbus_gateway.core.service import Service
-from inferbus_gateway.grpc.codec import fill_response
+from inferbus_gateway.grpc.codec import fill_response, read_quickly, read_slowly
 from inferbus_gateway.grpc.fields import INFER_RESPONSE, field_head
 from inferbus_gateway.grpc.frames import Headers
-from inferbus_gateway.grpc.messages import PREFIX_BYTES, MessageReader, is_one_small_message
-from inferbus_gateway.grpc.protocol import RESPONSE_HEADERS, BaseCall, framed, framed_parts, status_trailers
-from inferbus_gateway.grpc.reading import read_quickly, read_slowly
+from inferbus_gateway.grpc.messages import PREFIX_BYTES, MessageReader
+from inferbus_gateway.grpc.protocol import (
+    RESPONSE_HEADERS,
+    BaseCall,
+    framed,
+    framed_parts,
+    is_one_small_message,
+    status_trailers,
+)
 from inferbus_gateway.grpc.session import Stream
 
 _STEP_S = 0.01  # of reading one stream's requests, before others have a turn

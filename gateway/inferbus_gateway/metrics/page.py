@@ -46,7 +46,7 @@ class Metrics:
             await self._read_queues()
         return self._writer.write(await self._read_stats(), self._fleet if self._exports_fleet else None)
 
-    async def resign(self) -> None:
+    async def release_lease(self) -> None:
         with contextlib.suppress(InferError):
             await self._service.registry.claim(_ROLE, self._holder, 0.001)
 

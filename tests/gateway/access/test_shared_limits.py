@@ -173,11 +173,11 @@ async def test_a_stale_copy_cannot_bring_a_revoked_key_back_after_a_wipe(registr
         client.flushall()
     for store in (stale, fresh, stale, new) if stale_first else (fresh, stale, new):
         await store.refresh()
-    assert [store.book().model_dump() for store in (stale, fresh, new)] == [wanted.model_dump()] * 3
+    assert [store.access_config().model_dump() for store in (stale, fresh, new)] == [wanted.model_dump()] * 3
 
 
 async def test_a_key_that_cannot_be_read_opens_nothing(registry, redis):
     with Redis.from_url(redis.url) as client:
         client.hset(ENTRIES_KEY, "key:new", '0000000000000001{"role": "emperor"}')
     await (store := KeyStore(registry)).refresh()
-    assert (store.has_had_keys, store.book().keys) == (True, [])
+    assert (store.has_had_keys, store.access_config().keys) == (True, [])

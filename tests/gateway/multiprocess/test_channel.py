@@ -54,13 +54,13 @@ async def test_a_region_that_one_member_refuses_is_taken_from_the_others():
         raise InferError(Code.UNAVAILABLE, "no room")
 
     group = coordinator.GatewayCoordinator(2, None, asyncio.Event())
-    members = [await joined(group, note), await joined(group, refuse)]
+    processs = [await joined(group, note), await joined(group, refuse)]
     with pytest.raises(InferError, match="no room"):
-        await members[0].ask(says.AddRegion("", Registration(SYSTEM, "r", 1)))
-    members.append(await joined(group, note))
+        await processs[0].ask(says.AddRegion("", Registration(SYSTEM, "r", 1)))
+    processs.append(await joined(group, note))
     assert heard == [says.AddRegion, says.DropRegions]
-    for member in members:
-        member.close()
+    for process in processs:
+        process.close()
     await group.close()
 
 
