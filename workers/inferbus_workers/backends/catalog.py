@@ -1,4 +1,7 @@
-"""Which backends there are, and which one a model needs. This imports no runtime until one is created."""
+"""Which backends there are, and which one a model needs. This imports no runtime until one is created.
+
+A new built-in backend is a sub-package with a class that implements `base.Backend`, and an entry in `_BUILT_IN`.
+"""
 
 import importlib
 import importlib.util
@@ -11,7 +14,6 @@ from inferbus.system.errors import LoadError, install_command, quoted
 from inferbus_workers.backends import plugins
 from inferbus_workers.backends.base import Backend, ModelSpec
 from inferbus_workers.backends.files import find_file
-from inferbus_workers.backends.lacking import ANY_OTHER, LACKING
 
 
 class UnknownBackendError(LoadError):
@@ -22,14 +24,15 @@ class BackendInfo(NamedTuple):
     factory: str  # module:class, for a backend that is built in
     files: dict[str, str]  # each default file name, and the platform that it means
     threaded: bool  # the runtime frees the GIL, so instances can be threads that share weights
-    runtime: str = ""
-    extra: str = ""
+    runtime: str = ""  # the module that must be installed
+    extra: str = ""  # of this package, which installs it
+    uses_gpu: bool = False  # it moves its batches to a GPU itself
 
 
 # Python is last, since a model.py may only be the script that made the file beside it.
 _BUILT_IN = {
     "onnxruntime": BackendInfo(
-        "onnx.backend:OnnxBackend", {"model.onnx": "onnxruntime_onnx"}, True, "onnxruntime", "onnx"
+        "onnx.backend:OnnxBackend", {"model.onnx": "onnxruntime_onnx"}, True, "onnxruntime", "onnx", uses_gpu=True
     ),
     "pytorch": BackendInfo(
         "pytorch.backend:TorchBackend",
@@ -37,9 +40,10 @@ _BUILT_IN = {
         True,
         "torch",
         "torch",
+        uses_gpu=True,
     ),
     "tensorrt": BackendInfo(
-        "tensorrt.backend:TensorRtBackend", {"model.plan": "tensorrt_plan"}, True, "tensorrt", "tensorrt"
+        "tensorrt.backend:TensorRtBackend", {"model.plan": "tensorrt_plan"}, True, "tensorrt", "tensorrt", uses_gpu=True
     ),
     "tensorflow": BackendInfo(
         "tensorflow.backend:TensorFlowBackend",
@@ -51,7 +55,7 @@ _BUILT_IN = {
     "openvino": BackendInfo("openvino.backend:OpenVinoBackend", {"model.xml": ""}, True, "openvino", "openvino"),
     "python": BackendInfo("python:PythonBackend", {"model.py": ""}, False),
 }
-GPU_BACKENDS = ("onnxruntime", "pytorch", "tensorrt")  # those that move their batches to a GPU themselves
+GPU_BACKENDS = tuple(name for name, info in _BUILT_IN.items() if info.uses_gpu)
 _PLATFORMS = {platform: name for name, info in _BUILT_IN.items() for platform in info.files.values() if platform}
 _NICKNAMES = {
     "onnx": "onnxruntime",
@@ -62,6 +66,36 @@ _NICKNAMES = {
     "tf": "tensorflow",
     "trt": "tensorrt",
     "trtllm": "tensorrtllm",
+}
+
+
+class _Missing(NamedTuple):
+    """One of Triton's backends that is not built in, and what the owner of such a model can do."""
+
+    way_forward: str
+    files: tuple[str, ...] = ()  # those that give the backend away when a config names none
+
+
+_AS_ONNX = 'serve that with backend: "onnxruntime"'
+_IN_PYTHON = 'in a Python model (backend: "python")'
+
+_ANY_OTHER = (
+    f"export the model to ONNX, wrap it {_IN_PYTHON}, or write or install a plug-in (entry point group {plugins.GROUP})"
+)
+
+_MISSING = {
+    "fil": _Missing(
+        f"convert the forest to ONNX with onnxmltools or skl2onnx and {_AS_ONNX}, "
+        f"or load it with XGBoost, LightGBM or Treelite {_IN_PYTHON}",
+        ("xgboost.json", "xgboost.ubj", "xgboost.model", "checkpoint.tl"),
+    ),
+    "dali": _Missing(
+        f"run the pipeline with nvidia.dali, or redo its steps with NumPy or Pillow, {_IN_PYTHON}", ("model.dali",)
+    ),
+    "vllm": _Missing(f"run vLLM's own server, or call the vllm package {_IN_PYTHON}"),
+    "tensorrtllm": _Missing(f"run the engine with trtllm-serve, or load the original checkpoint {_IN_PYTHON}"),
+    "fastertransformer": _Missing(f"export the original checkpoint to ONNX and {_AS_ONNX}, or load it {_IN_PYTHON}"),
+    "hugectr": _Missing(f"convert the model with hugectr2onnx, and {_AS_ONNX}"),
 }
 
 
@@ -150,7 +184,7 @@ def _choose_backend(config: Any, version_folder: Path) -> str:
     if config.platform:
         return _backend_named(config.platform, "platform")
     named = config.default_model_filename.lower()
-    known = [(name, file) for table in (_BUILT_IN, LACKING) for name, entry in table.items() for file in entry.files]
+    known = [(name, file) for table in (_BUILT_IN, _MISSING) for name, entry in table.items() for file in entry.files]
     for name, file in known:
         if file in (named, f"model{Path(named).suffix}") if Path(named).suffix else find_file(version_folder, file):
             if name in BACKENDS:
@@ -165,7 +199,7 @@ def _choose_backend(config: Any, version_folder: Path) -> str:
 def _backend_named(written: str, field: str) -> str:
     if written in BACKENDS:
         return written
-    meanings = _NICKNAMES | _PLATFORMS | {name: name for name in (*LACKING, *BACKENDS)}
+    meanings = _NICKNAMES | _PLATFORMS | {name: name for name in (*_MISSING, *BACKENDS)}
     what = f"{field} {quoted(written)}"
     if spelling := _match(written, meanings):
         if meanings[spelling] in BACKENDS:
@@ -182,7 +216,7 @@ def _backend_named(written: str, field: str) -> str:
 
 
 def _unknown(what: str, name: str) -> UnknownBackendError:
-    way_forward = LACKING[name].way_forward if name in LACKING else ANY_OTHER
+    way_forward = _MISSING[name].way_forward if name in _MISSING else _ANY_OTHER
     return UnknownBackendError(f"{what} is not available; {way_forward}. The backends are {', '.join(BACKENDS)}")
 
 

@@ -47,8 +47,8 @@ def check(config: Config, inputs: Sequence[Declared], outputs: Sequence[Declared
     scattered = {name for entry in config["batch_output"] for name in entry["target_name"]}
     for side, declared, added in (("input", inputs, added_inputs(config)), ("output", outputs, added_outputs(config))):
         by_name = {tensor.name: tensor for tensor in declared}
-        if lacking := [name for name in added if name not in by_name]:
-            raise LoadError(f"{file}: config.pbtxt adds the {side}s {lacking}, but the model has only {list(by_name)}")
+        if missing := [name for name in added if name not in by_name]:
+            raise LoadError(f"{file}: config.pbtxt adds the {side}s {missing}, but the model has only {list(by_name)}")
         for tensor in config[side]:
             what = f"{file}: {side} {quoted(tensor['name'])}"
             if (found := by_name.get(tensor["name"])) is None:

@@ -104,3 +104,11 @@ def _describe_batch(entry: Config, batch: Sequence[Item]) -> Array:
             return np.zeros(max(sizes), dtype)
     shapes = np.array([source.shape[1:] for source in sources for _ in range(len(source))], dtype)
     return shapes if entry["kind"] == "BATCH_ITEM_SHAPE" else shapes.reshape(-1)
+
+
+def decode_strings(name: str, array: Array) -> Array:
+    """For runtimes that take text where the protocol has bytes."""
+    try:
+        return np.array([value.decode() for value in array.ravel()], object).reshape(array.shape)
+    except UnicodeDecodeError as error:
+        raise invalid(f"input {quoted(name)} holds {quoted(error.object[:100])}; this model expects UTF-8") from None

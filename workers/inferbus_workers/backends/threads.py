@@ -1,8 +1,12 @@
-"""How many threads a runtime gets for the operators of all of a model's instances."""
+"""A runtime's threads: how many its operators get, and the copies of a model for instances that cannot share one."""
 
-from collections.abc import Container
+import threading
+from collections.abc import Callable, Container
+from typing import Generic, TypeVar
 
 FEW_CORES = 4  # up to here, sleeping threads that outnumber the cores cost less than an idle core
+
+Model = TypeVar("Model")
 
 
 def is_onnx_tuned(parameters: Container[str]) -> bool:
@@ -17,3 +21,23 @@ def fitting_pool(cores: int, callers: int) -> int:
 def default_pool(cores: int, callers: int) -> int:
     """Two instances are some backends' default, which on two cores would leave a lone batch with one thread."""
     return cores if cores <= min(callers, FEW_CORES) else fitting_pool(cores, callers)
+
+
+class PerInstance(Generic[Model]):
+    """For a model that changes itself as it runs, whose instances would otherwise mix their requests.
+
+    Each instance is one thread for life, and a sequence stays with its instance.
+    """
+
+    def __init__(self, first: Model, load_another: Callable[[], Model], count: int) -> None:
+        self.copies = [first, *(load_another() for _ in range(count - 1))]
+        self._unclaimed = self.copies.copy()
+        self._thread = threading.local()
+
+    def mine(self) -> Model:
+        if len(self.copies) == 1:
+            return self.copies[0]
+        if not hasattr(self._thread, "model"):
+            self._thread.model = self._unclaimed.pop()
+        model: Model = self._thread.model
+        return model

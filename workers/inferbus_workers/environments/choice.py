@@ -28,7 +28,8 @@ async def interpreter_for(spec: ModelSpec, variables: Variables) -> Interpreter:
         return await layered.prepare(listed, server) if listed else server
     except (LoadError, OSError) as error:
         fix = "; check that path's permissions and its disk's free space" if isinstance(error, OSError) else ""
-        raise LoadError(f"{f'EXECUTION_ENV_PATH {named}' if named else listed}: {error}{fix}") from None
+        blamed = f"EXECUTION_ENV_PATH {named}" if named else listed
+        raise LoadError(f"{blamed}: {str(error).removeprefix(f'{blamed}: ')}{fix}") from None
 
 
 def _locate(named: str, model_folder: Path) -> Path:

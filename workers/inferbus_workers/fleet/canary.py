@@ -108,8 +108,7 @@ class Canary:
             if error is None:
                 arm.note(False, time.monotonic() - began_at)
             elif error.code not in (*_BLAMELESS, Code.INVALID_ARGUMENT) and not self._judged_by_rerun:
-                arm.note(True, 0)
-                self._analysis.last_error = error if by_candidate else self._analysis.last_error
+                arm.note_failure(error)
         delivery.respond(reply)
 
     @property
@@ -148,8 +147,7 @@ class Canary:
         delivery.respond(reply)
 
     def _blame(self, error: InferError) -> None:
-        self._analysis.candidate.note(True, 0)
-        self._analysis.last_error = error
+        self._analysis.candidate.note_failure(error)
 
     def _forget(self, attempt: Delivery) -> tuple[Delivery | None, float]:
         delivery, began_at = self._trying.pop(attempt)
@@ -164,7 +162,7 @@ class Canary:
                 silence = InferError(Code.DEADLINE_EXCEEDED, f"no answer within {patience_s:.0f} s")
                 self._give_up(attempt, None if self._is_cold else silence)
         if reason := self._analysis.verdict():
-            if error := self._analysis.last_error:
+            if error := self._analysis.candidate.last_error:
                 text = quoted(error.message) if logs.choices.error_text else f"{error.code.name} {WITHHELD}"
                 log.warning("the last error of the candidate of model %s: %s", quoted(self.candidate.config.name), text)
             self._on_failure(f"version {self.candidate.number} was rolled back, because {reason}")

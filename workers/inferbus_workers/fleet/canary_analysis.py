@@ -15,11 +15,16 @@ class Arm:
     def __init__(self) -> None:
         self.failures = deque[bool](maxlen=KEPT)
         self.latencies = deque[float](maxlen=KEPT)
+        self.last_error: InferError | None = None
 
     def note(self, failed: bool, latency_s: float) -> None:
         self.failures.append(failed)
         if not failed:
             self.latencies.append(latency_s)
+
+    def note_failure(self, error: InferError) -> None:
+        self.note(True, 0)
+        self.last_error = error
 
     @property
     def error_percent(self) -> float:
@@ -32,7 +37,6 @@ class Arm:
 class CanaryAnalysis:
     def __init__(self, trial: Trial) -> None:
         self.stable, self.candidate = Arm(), Arm()
-        self.last_error: InferError | None = None
         self._trial = trial
 
     @property
@@ -46,7 +50,7 @@ class CanaryAnalysis:
         seen = len(candidate.failures)
         if seen >= trial.min_requests and candidate.error_percent - stable.error_percent > trial.max_error_percent:
             # Not its message, which may quote a request: this reason is logged, and shown to every tenant of the model.
-            last = f", the last with {self.last_error.code.name}" if self.last_error else ""
+            last = f", the last with {candidate.last_error.code.name}" if candidate.last_error else ""
             return f"it failed {sum(candidate.failures)} of {seen} requests{last}"
         if len(candidate.latencies) < trial.min_requests:
             return ""

@@ -74,7 +74,7 @@ class MemoryBudget:
         await asyncio.shield(oldest.sleep())
         return True
 
-    async def free_gpu(self, device: GpuDevice, _lacking_bytes: int) -> bool:
+    async def free_gpu(self, device: GpuDevice, _missing_bytes: int) -> bool:
         return await self.evict_one(lambda version: version.config.name in device.memory.by_model())
 
     async def review(self) -> None:

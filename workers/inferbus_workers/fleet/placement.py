@@ -22,8 +22,8 @@ class NoRoomError(LoadError):
 
 def why_unfit(labels: Mapping[str, str], devices: Devices, config: Message) -> str:
     placement = read_placement(config)
-    if lacking := [f"{key}={value}" for key, value in placement.labels.items() if labels.get(key) != value]:
-        return f"{LABELS} asks for {','.join(lacking)}; start a worker with that in --labels"
+    if missing := [f"{key}={value}" for key, value in placement.labels.items() if labels.get(key) != value]:
+        return f"{LABELS} asks for {','.join(missing)}; start a worker with that in --labels"
     if placement.memory_bytes and placement.memory_bytes > (usable := usable_memory_bytes()):
         return f"{MEMORY} asks for {shown_size(placement.memory_bytes)}, and this host has {shown_size(usable)}"
     return devices.why_not(config) or missing_runtime(config.backend)

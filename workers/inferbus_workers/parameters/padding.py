@@ -1,12 +1,12 @@
 """The `inferbus.pad` parameters, which let requests of unlike lengths share a batch."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from inferbus.config.parameters import ParameterError, number, read_parameter
 from inferbus.protocol.arrays import exact_numbers
 from inferbus.protocol.datatypes import from_config_type
 from inferbus.system.errors import quoted
-from inferbus_workers.backends.base import Config, model_dims
 
 PAD, TRIM, MAX_WASTE = "inferbus.pad", "inferbus.pad.trim", "inferbus.pad.max_waste"
 DEFAULT_MAX_WASTE = 0.1
@@ -20,7 +20,7 @@ class Padding:
     max_waste: float  # padding, as a share of a batch's real elements
 
 
-def read_padding(config: Config) -> Padding | None:
+def read_padding(config: dict[str, Any]) -> Padding | None:
     written = sorted(key for key in config["parameters"] if key.startswith(PAD))
     if not written:
         return None
@@ -49,9 +49,10 @@ def read_padding(config: Config) -> Padding | None:
     return Padding(fills, {name: inputs[name] for name in fills}, {name: outputs[name] for name in trimmed}, max_waste)
 
 
-def _variable_axes(tensors: list[Config]) -> dict[str, int]:
+def _variable_axes(tensors: list[dict[str, Any]]) -> dict[str, int]:
     """The first dimension of any size in each tensor, as the model sees it."""
-    return {tensor["name"]: 1 + dims.index(-1) for tensor in tensors if -1 in (dims := model_dims(tensor))}
+    shapes = {each["name"]: each["reshape"]["shape"] if "reshape" in each else each.get("dims", []) for each in tensors}
+    return {name: 1 + dims.index(-1) for name, dims in shapes.items() if -1 in dims}
 
 
 def _entries(text: str) -> list[str]:

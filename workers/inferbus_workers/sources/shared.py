@@ -112,7 +112,7 @@ class SharedModels:
             self._tell()
 
     async def rescan(self, name: str) -> None:
-        """Returns once the offer is as the owner's repository has it now."""
+        """Returns once the artifact is as the owner's repository has it now."""
         if name in self.artifacts:
             with contextlib.suppress(InferError):
                 await self.ask(Ask(owner=self.artifacts[name].owner, model=name, outline=True, rescan=True))

@@ -1,4 +1,4 @@
-"""What the lanes and instances of every runtime have in common."""
+"""What the copy streams and instances of every runtime have in common."""
 
 import queue
 from collections.abc import Callable, Iterable, Iterator

@@ -1,4 +1,4 @@
-"""A GPU through CuPy: its streams and memory, and the lanes that carry batches to it and back."""
+"""A GPU through CuPy: its memory, and the streams that carry batches to it and back."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -126,7 +126,7 @@ class Device:
         self.file = file_for(spec, f"{digits[:-1]}.{digits[-1]}")
         self.pinned = partial(_pinned, cuda.PinnedMemoryPool())
         empty = self.pinned if self.settings.pins_outputs else np.empty
-        self.lanes = FreeList(CopyStream(self.new_stream(), empty) for _ in range(spec.lanes))
+        self.copy_streams = FreeList(CopyStream(self.new_stream(), empty) for _ in range(spec.lanes))
 
     def enter(self) -> None:
         """The current device belongs to a thread, so it is set for each batch."""

@@ -16,10 +16,9 @@ from inferbus_workers.backends import completion, threads
 from inferbus_workers.backends.base import Arrays, Config, Item, ModelSpec
 from inferbus_workers.backends.failures import device_errors
 from inferbus_workers.backends.ignored import warn_of_others
-from inferbus_workers.backends.joining import Joiner
+from inferbus_workers.backends.joining import Joiner, decode_strings
 from inferbus_workers.backends.onnx import providers as onnx_providers
 from inferbus_workers.backends.onnx.ranks import inputs_of_unknown_rank
-from inferbus_workers.backends.strings import decode_strings
 
 if TYPE_CHECKING:
     from inferbus_workers.backends.onnx.cuda_runner import OnnxRunner

@@ -73,13 +73,13 @@ class OnnxRunner:
         self._graph_thread.shutdown()
 
     def run(self, inputs: Arrays, wanted: list[str]) -> Arrays:
-        with self.device.lanes.take() as lane:
-            placed = lane.upload(inputs)
+        with self.device.copy_streams.take() as copy_stream:
+            placed = copy_stream.upload(inputs)
             if self._uses_graphs:
-                return self._run_with_graphs(lane, placed, wanted)
+                return self._run_with_graphs(copy_stream, placed, wanted)
             with self._instances.take():
                 _binding, outputs = self._run_once(placed, wanted)  # the binding owns the outputs' memory
-            return lane.download(outputs)
+            return copy_stream.download(outputs)
 
     def _run_once(self, inputs: Mapping[str, OnDevice], wanted: list[str]) -> tuple[Any, dict[str, OnDevice]]:
         binding = self._bound(inputs)
@@ -98,17 +98,17 @@ class OnnxRunner:
         shape = tuple(value.shape())
         return OnDevice(value.data_ptr() if all(shape) else 0, shape, self._dtypes[name])
 
-    def _run_with_graphs(self, lane: CopyStream, inputs: dict[str, OnDevice], wanted: list[str]) -> Arrays:
+    def _run_with_graphs(self, copy_stream: CopyStream, inputs: dict[str, OnDevice], wanted: list[str]) -> Arrays:
         shapes = {name: tensor.shape for name, tensor in inputs.items()}
         if (graph := self._graphs.known(shapes)) is None:
             _binding, outputs = self._run_once(inputs, list(self._dtypes))  # which tells the shapes of the outputs
-            arrays = lane.download({name: outputs[name] for name in wanted})
+            arrays = copy_stream.download({name: outputs[name] for name in wanted})
             self._graphs.capture(shapes, partial(self._capture, inputs, outputs))
             return arrays
         with self._copies.finishing():
             self._copies.copy_within(graph.inputs, inputs)
         graph.run()
-        return lane.download({name: graph.outputs[name] for name in wanted})
+        return copy_stream.download({name: graph.outputs[name] for name in wanted})
 
     def _capture(self, inputs: dict[str, OnDevice], outputs: dict[str, OnDevice]) -> _Graph:
         buffers = Buffers()
@@ -161,9 +161,9 @@ class OnnxRunner:
         with device_errors():
             session = self._open_session(self.device.file, list(providers.items()))
         # When a provider fails to start, the runtime only logs that, and goes on without it.
-        if lacking := [name for name in providers if name not in session.get_providers()]:
+        if missing := [name for name in providers if name not in session.get_providers()]:
             raise LoadError(
-                f"ONNX Runtime could not start {lacking[0]}, and model {quoted(self._spec.name)} must not run without "
+                f"ONNX Runtime could not start {missing[0]}, and model {quoted(self._spec.name)} must not run without "
                 "it; the server's log has the runtime's reason, and inferbus doctor lists what is installed"
             )
         log.debug("model %r runs with %s", self._spec.name, session.get_provider_options()[CUDA])
@@ -179,9 +179,9 @@ def _run_options(graph_id: int | None) -> Any:
 
 
 def _require_providers(spec: ModelSpec, providers: Mapping[str, Options]) -> None:
-    if lacking := [name for name in providers if name not in ort.get_available_providers()]:
+    if missing := [name for name in providers if name not in ort.get_available_providers()]:
         raise LoadError(
-            f"model {quoted(spec.name)} is to run on a GPU, but this ONNX Runtime has no {lacking[0]}; uninstall "
+            f"model {quoted(spec.name)} is to run on a GPU, but this ONNX Runtime has no {missing[0]}; uninstall "
             f"onnxruntime and run: {install_command('onnx-gpu')}, or ask for KIND_CPU in instance_group"
         )
     ort.preload_dlls()  # CUDA and cuDNN, from their wheels

@@ -11,11 +11,10 @@ from inferbus.protocol.arrays import DTYPES, Array, datatype_of, exact_numbers
 from inferbus.system.errors import Code, InferError, LoadError, invalid, quoted
 from inferbus_workers.backends import completion
 from inferbus_workers.backends.base import Arrays, Config, Item, ModelSpec
-from inferbus_workers.backends.joining import Joiner
+from inferbus_workers.backends.joining import Joiner, decode_strings
 from inferbus_workers.backends.openvino.model import DATATYPES, TYPES, Model, cause_of
 from inferbus_workers.backends.openvino.runtime import ov
 from inferbus_workers.backends.openvino.settings import compile_properties
-from inferbus_workers.backends.strings import decode_strings
 
 
 class OpenVinoBackend:

@@ -15,11 +15,10 @@ from inferbus_workers.backends.base import Arrays, Config, Item, ModelSpec
 from inferbus_workers.backends.cuda.graphs import warn_of_no_graphs
 from inferbus_workers.backends.failures import device_errors
 from inferbus_workers.backends.ignored import warn_of_others
-from inferbus_workers.backends.joining import Joiner, concatenate
-from inferbus_workers.backends.per_instance import PerInstance
+from inferbus_workers.backends.joining import Joiner, concatenate, decode_strings
 from inferbus_workers.backends.pytorch.cuda_runner import TorchRunner
 from inferbus_workers.backends.pytorch.programs import Compiled, Exported, Program, load_program
-from inferbus_workers.backends.strings import decode_strings
+from inferbus_workers.backends.threads import PerInstance
 
 _PARAMETERS = ("INTRA_OP_THREAD_COUNT", "INTER_OP_THREAD_COUNT", "INFERENCE_MODE", "DISABLE_OPTIMIZED_EXECUTION")
 

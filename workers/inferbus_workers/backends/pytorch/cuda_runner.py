@@ -106,7 +106,7 @@ class TorchRunner:
     def start(self, config: Config, run: Run, with_graphs: bool) -> None:
         spec, new_stream = self._spec, partial(_Stream, self.device, self.settings)
         torch.cuda.current_stream(self.device).synchronize()  # the weights came by it, and ours do not wait for it
-        self._lanes = FreeList(new_stream() for _ in range(spec.lanes))
+        self._copy_streams = FreeList(new_stream() for _ in range(spec.lanes))
         self._instances = FreeList(
             _Instance(run, new_stream(), Graphs(spec, config) if with_graphs else None) for _ in range(spec.instances)
         )
@@ -119,12 +119,12 @@ class TorchRunner:
         return gather(_pinned, arrays) if self.settings.pins_inputs else concatenate(arrays)
 
     def run(self, inputs: Values, wanted: list[str]) -> Values:
-        with self._lanes.take() as lane:
-            with lane.finishing():
+        with self._copy_streams.take() as copy_stream:
+            with copy_stream.finishing():
                 placed = {name: self._upload(value) for name, value in inputs.items()}
             with self._instances.take() as instance:
                 outputs = instance.run(placed)
-            with lane.finishing():
+            with copy_stream.finishing():
                 return {name: self._download(outputs.get(name)) for name in wanted}
 
     def _upload(self, value: Any) -> Any:

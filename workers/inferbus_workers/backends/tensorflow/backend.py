@@ -15,9 +15,8 @@ from inferbus_workers.backends.base import Arrays, Config, Item, ModelSpec
 from inferbus_workers.backends.files import find_file
 from inferbus_workers.backends.ignored import warn_of_ignored
 from inferbus_workers.backends.joining import Joiner
-from inferbus_workers.backends.per_instance import PerInstance
 from inferbus_workers.backends.tensorflow.graphs import Ports, keeps_state, load_graphdef, load_savedmodel
-from inferbus_workers.backends.threads import default_pool
+from inferbus_workers.backends.threads import PerInstance, default_pool
 
 _DATATYPES = {tf.as_dtype(dtype): name for name, dtype in DTYPES.items()}
 _IGNORED = {

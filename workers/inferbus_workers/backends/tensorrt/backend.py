@@ -93,11 +93,11 @@ class TensorRtBackend:
         for name, each in values.items():
             on_host[name] = device.pinned((len(each),), sent[name].dtype)  # for its alignment
             on_host[name][:] = each
-        with device.lanes.take() as lane:
-            on_device = lane.upload(inputs)
+        with device.copy_streams.take() as copy_stream:
+            on_device = copy_stream.upload(inputs)
             with self._instances.take() as instance:
-                outputs = instance.run(profile, Tensors(on_device, on_host), lane.outputs)
-            arrays = outputs.on_host | lane.download({n: t for n, t in outputs.on_device.items() if n in wanted})
+                outputs = instance.run(profile, Tensors(on_device, on_host), copy_stream.outputs)
+            arrays = outputs.on_host | copy_stream.download({n: t for n, t in outputs.on_device.items() if n in wanted})
         for name in wanted if rows else ():
             if plan.outputs[name].is_shape_tensor:  # as in Triton, each row gets the shape without the batch's size
                 arrays[name] = np.tile(arrays[name][1:], (*rows, 1))
@@ -140,8 +140,8 @@ class TensorRtBackend:
                     )
         completion.check(config, *self._declared(self._batches), plan.file)
         given = [*(tensor["name"] for tensor in config["input"]), *added_inputs(config)]
-        if lacking := [name for name in plan.inputs if name not in given]:
-            raise LoadError(f"{plan.file}: takes the inputs {lacking}, which config.pbtxt leaves out")
+        if missing := [name for name in plan.inputs if name not in given]:
+            raise LoadError(f"{plan.file}: takes the inputs {missing}, which config.pbtxt leaves out")
         unbatched = [tensor["name"] for tensor in config["input"] if tensor["allow_ragged_batch"]]
         unbatched += [name for entry in config["batch_input"] for name in entry["target_name"]]
         if self._batches and (largest := self._largest_batch(unbatched)) < config["max_batch_size"]:

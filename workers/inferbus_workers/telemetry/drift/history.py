@@ -1,5 +1,6 @@
 """A version's baseline and its recent samples, as the registry stores them for the whole fleet. No I/O here."""
 
+import math
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal, Self
@@ -11,12 +12,12 @@ from msgspec import Struct, field
 from inferbus.protocol.arrays import Array
 from inferbus.registry.drift import TensorDrift, VersionDrift
 from inferbus_workers.parameters.drift import MIN_WINDOW
-from inferbus_workers.telemetry.drift import scores
 from inferbus_workers.telemetry.drift.excerpts import Side
-from inferbus_workers.telemetry.drift.features import CATEGORIES
+from inferbus_workers.telemetry.drift.features import BUCKETS, CATEGORIES
 
 MAX_FEATURES = 256  # in one sample
 SLICES = 10  # the window moves on by one of these at a time
+FALSE_ALARMS = 0.001  # how often chance may lift any of a model's scores above 0
 
 Feature = tuple[Side, str, str]  # and the tensor's name, then its own
 Sample = Mapping[Feature, float]
@@ -84,7 +85,7 @@ class History(Struct):
             (side, tensor, name), before = feature, _floats(data)
             if not len(now := _floats(b"".join(each.values.get(feature, b"") for each in self.recent))):
                 continue
-            measure = scores.of_categories if name in CATEGORIES else scores.of_numbers
+            measure = _score_of_categories if name in CATEGORIES else _score_of_numbers
             score = measure(before, now, len(self.baseline.values))
             found = TensorDrift(side=side, tensor=tensor, score=round(score, 4), feature=name)
             # The median of a few samples would show one caller's value to every reader.
@@ -95,3 +96,28 @@ class History(Struct):
 
 def _floats(data: bytes) -> Array:
     return np.frombuffer(data, _FLOATS)
+
+
+def _score_of_numbers(baseline: Array, recent: Array, features: int) -> float:
+    """The Kolmogorov-Smirnov distance, less its critical value: 0 for no drift, and near 1 for total drift."""
+    baseline, recent = np.sort(baseline), np.sort(recent)
+    both = np.concatenate([baseline, recent])
+    below = [np.searchsorted(each, both, "right") / len(each) for each in (baseline, recent)]
+    return max(0.0, float(np.abs(below[0] - below[1]).max()) - _allowance(baseline, recent, features))
+
+
+def _score_of_categories(baseline: Array, recent: Array, features: int) -> float:
+    """The total variation distance, less what is expected of it and McDiarmid's bound on the excess."""
+    counts = [np.bincount(each.astype(np.int64), minlength=BUCKETS) for each in (baseline, recent)]
+    distance = np.abs(counts[0] / len(baseline) - counts[1] / len(recent)).sum() / 2
+    pooled = (counts[0] + counts[1]) / (len(baseline) + len(recent))
+    expected = np.sqrt(pooled * (1 - pooled) * _variance(baseline, recent) / (2 * math.pi)).sum()
+    return max(0.0, float(distance - expected) - _allowance(baseline, recent, features))
+
+
+def _variance(baseline: Array, recent: Array) -> float:
+    return 1 / len(baseline) + 1 / len(recent)
+
+
+def _allowance(baseline: Array, recent: Array, features: int) -> float:
+    return math.sqrt(math.log(2 * features / FALSE_ALARMS) / 2 * _variance(baseline, recent))

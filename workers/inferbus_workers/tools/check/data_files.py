@@ -19,7 +19,7 @@ def data_file_problems(config: Message, folder: Path) -> Iterator[Problem]:
                 read_labels(find_file(folder, name) or folder / name)
             except LoadError as error:
                 fix = "put the file beside config.pbtxt, or remove label_filename"
-                yield Problem(f"cannot read the labels: {error}", fix, ("output", index, "label_filename"))
+                yield Problem.from_error(f"cannot read the labels: {error}", ("output", index, "label_filename"), fix)
     for index, sample in enumerate(config.model_warmup):
         for name, data in sorted(sample.inputs.items()):
             at: FieldPath = ("model_warmup", index, "inputs", name, "value", "input_data_file")

@@ -1,15 +1,15 @@
-"""Writes the specimen in each backend's format."""
+"""Writes the sample model in each backend's format."""
 
 from pathlib import Path
 from typing import Any
 
 from inferbus.protocol.arrays import Array
-from inferbus_workers.tools.doctor.specimen import CLASSES, DIMS, FILTERS, IMAGES, INPUT, MATRIX, OUTPUT
+from inferbus_workers.tools.doctor.sample_model import CLASSES, DIMS, FILTERS, IMAGES, INPUT, MATRIX, OUTPUT
 
 # A Python model computes in NumPy. On a GPU, CuPy compiles a kernel for its last step and hands the result over.
 _PYTHON = """
 import triton_python_backend_utils as pb_utils
-from inferbus_workers.tools.doctor.specimen import INPUT, OUTPUT, answer
+from inferbus_workers.tools.doctor.sample_model import INPUT, OUTPUT, answer
 
 class TritonPythonModel:
     def initialize(self, args):
@@ -72,7 +72,7 @@ def write_onnx(folder: Path) -> Path:
         node("Relu", ["features"], "positive"),
         node("Flatten", ["positive"], "flat"),
         node("MatMul", ["flat", "matrix"], OUTPUT),
-        _field(2, "specimen"),
+        _field(2, "sample"),
         weights("filters", FILTERS),
         weights("matrix", MATRIX),
         port(11, INPUT, DIMS),

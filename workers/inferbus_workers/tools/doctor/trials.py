@@ -14,7 +14,7 @@ from inferbus_workers.backends.catalog import fill_backend, missing_runtime
 from inferbus_workers.devices.inventory import VISIBLE
 from inferbus_workers.devices.nvml import Gpu
 from inferbus_workers.environments.variables import variables_for
-from inferbus_workers.tools.doctor import specimen
+from inferbus_workers.tools.doctor import sample_model
 from inferbus_workers.tools.doctor.packages import Package, major_of
 from inferbus_workers.tools.subprocess_call import call_apart
 from inferbus_workers.tools.trial import lone_spec
@@ -61,9 +61,9 @@ def cases(backends: Sequence[str], packages: Mapping[str, Package], gpus: Sequen
 def attempt(case: Case) -> Outcome:
     with tempfile.TemporaryDirectory(prefix="inferbus-doctor-") as scratch, tempfile.TemporaryFile() as output:
         (folder := Path(scratch, "1")).mkdir()
-        config = model_config_pb2.ModelConfig(name="specimen", backend=case.backend, max_batch_size=4)
-        config.input.add(name=specimen.INPUT, data_type="TYPE_FP32", dims=specimen.DIMS)
-        config.output.add(name=specimen.OUTPUT, data_type="TYPE_FP32", dims=[specimen.CLASSES])
+        config = model_config_pb2.ModelConfig(name="sample", backend=case.backend, max_batch_size=4)
+        config.input.add(name=sample_model.INPUT, data_type="TYPE_FP32", dims=sample_model.DIMS)
+        config.output.add(name=sample_model.OUTPUT, data_type="TYPE_FP32", dims=[sample_model.CLASSES])
         config.default_model_filename = "model.onnx" if case.backend == "openvino" else ""
         if case.accelerator:
             config.optimization.execution_accelerators.gpu_execution_accelerator.add(name=case.accelerator)
@@ -73,7 +73,7 @@ def attempt(case: Case) -> Outcome:
         spec = lone_spec(config_to_json(config), folder.parent, 1, file, None if case.gpu is None else 0)
         variables = variables_for(spec) | {VISIBLE: case.gpu.uuid if case.gpu else ""}
         try:
-            error = call_apart(f"{__package__}.subject:relative_error", spec, variables, output, PATIENCE_S)
+            error = call_apart(f"{__package__}.child:relative_error", spec, variables, output, PATIENCE_S)
         except SetupError as failure:
             output.seek(0)
             printed = output.read().decode(errors="replace").strip().splitlines()[-_LAST_LINES:]

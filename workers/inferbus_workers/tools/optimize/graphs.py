@@ -17,7 +17,7 @@ from inferbus.samples.requests import Sample
 from inferbus.system.errors import SetupError
 from inferbus.system.host import usable_cores
 from inferbus_workers.backends.base import Arrays
-from inferbus_workers.backends.strings import decode_strings
+from inferbus_workers.backends.joining import decode_strings
 
 ONE_FILE_BYTES = 1900 * 2**20  # protobuf stops at 2 GiB
 

@@ -28,7 +28,7 @@ def profile_for(config: Config, given: dict[str, Bounds], samples: Sequence[Samp
     names, rows = [tensor["name"] for tensor in config["input"]], config["max_batch_size"]
     if unknown := [name for name in given if name not in names]:
         raise SetupError(f"--shape names {quoted(unknown[0])}, but the model's inputs are {names}")
-    profile, lacking = {}, []
+    profile, missing = {}, []
     for tensor in config["input"]:
         name, dims = tensor["name"], model_dims(tensor)
         least, most = [1] * bool(rows) + dims, [rows] * bool(rows) + dims
@@ -37,9 +37,9 @@ def profile_for(config: Config, given: dict[str, Bounds], samples: Sequence[Samp
         elif -1 not in dims:
             profile[name] = Bounds(least, most, most)
         else:
-            lacking.append(_suggestion(name, least, rows, samples))
-    if lacking:
-        raise SetupError(f"a plan needs the range of each variable dimension. The samples need: {' '.join(lacking)}")
+            missing.append(_suggestion(name, least, rows, samples))
+    if missing:
+        raise SetupError(f"a plan needs the range of each variable dimension. The samples need: {' '.join(missing)}")
     return profile
 
 
