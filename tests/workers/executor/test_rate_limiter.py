@@ -18,13 +18,13 @@ def group(priority=0, **counts):
 
 async def turns_of(groups, limits, batches):
     """How often each of these instances runs, if all always have work. The oldest batch always ends first."""
-    limiter, running, batches = RateLimiter(limits), deque(), [0] * len(groups)
+    limiter, running, runs = RateLimiter(limits), deque(), [0] * len(groups)
     needs = [limiter.need_of(each) for each in groups]
 
     def ask(index):
         if index not in running and limiter.acquire(needs[index], partial(ask, index)):
             running.append(index)
-            batches[index] += 1
+            runs[index] += 1
             used = sum((needs[each].resources for each in running), Counter())
             assert all(used[name] <= limit for name, limit in limits.items())
 
@@ -34,7 +34,7 @@ async def turns_of(groups, limits, batches):
         limiter.release(needs[index := running.popleft()])
         ask(index)
         await asyncio.sleep(0)
-    return batches
+    return runs
 
 
 def test_an_instance_that_names_no_resource_is_not_limited():
