@@ -16,7 +16,7 @@ def group(priority=0, **counts):
     return model_config_pb2.ModelInstanceGroup(rate_limiter={"resources": resources, "priority": priority})
 
 
-async def turns_of(groups, limits, batches):
+async def runs_of(groups, limits, batches):
     """How often each of these instances runs, if all always have work. The oldest batch always ends first."""
     limiter, running, runs = RateLimiter(limits), deque(), [0] * len(groups)
     needs = [limiter.need_of(each) for each in groups]
@@ -53,17 +53,17 @@ def test_a_resource_without_a_limit_has_what_its_most_demanding_instance_needs()
 
 
 async def test_priority_2_runs_half_as_often_as_priority_1():
-    assert await turns_of([group(1, r=1), group(2, r=1)], {"r": 1}, 29) == [20, 10]
+    assert await runs_of([group(1, r=1), group(2, r=1)], {"r": 1}, 29) == [20, 10]
 
 
 async def test_small_needs_that_overlap_do_not_starve_a_large_one():
-    assert min(await turns_of([group(r=1), group(r=1), group(r=2)], {"r": 2}, 30)) >= 9
+    assert min(await runs_of([group(r=1), group(r=1), group(r=2)], {"r": 2}, 30)) >= 9
 
 
 @given(st.lists(st.tuples(st.integers(1, 3), st.dictionaries(st.sampled_from("rs"), st.integers(1, 3), min_size=1))))
 def test_no_limit_is_passed_and_every_instance_keeps_running(asked):
     groups = [group(r=1), *(group(priority, **counts) for priority, counts in asked[:4])]
-    assert min(asyncio.run(turns_of(groups, {"r": 3, "s": 3}, 100))) >= 3
+    assert min(asyncio.run(runs_of(groups, {"r": 3, "s": 3}, 100))) >= 3
 
 
 @pytest.mark.parametrize(("is_global", "expected"), [(False, [True, False, True, True]), (True, [True] + [False] * 3)])
