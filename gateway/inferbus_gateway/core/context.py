@@ -7,6 +7,7 @@ import re
 import socket
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from sys import getsizeof
 from typing import TYPE_CHECKING, Protocol
 
@@ -47,13 +48,16 @@ class DeferredCalls:
     """
 
     def __init__(self) -> None:
-        self._jobs: list[Job] = []
+        self._jobs: list[Job | None] = []  # none keeps the place of one that has run
         self._is_quiet = False  # the last turn had one job
-        self._loop: asyncio.AbstractEventLoop | None = None  # asking for it costs a system call
+
+    @cached_property
+    def _call_soon(self) -> Callable[[Job], object]:
+        return asyncio.get_running_loop().call_soon  # asking for the loop costs a system call
 
     def add(self, job: Job) -> None:
         if not self._jobs:
-            self._run_soon()
+            self._call_soon(self.run)
         self._jobs.append(job)
 
     def hurry(self, job: Job) -> None:
@@ -61,32 +65,23 @@ class DeferredCalls:
         if self._jobs:
             self._jobs.append(job)
         elif self._is_quiet:
-            self._jobs.append(_done)
+            self._jobs.append(None)
             try:
                 job()
             except Exception:
                 log.exception("serving a connection failed")
-            self._run_soon()
+            self._call_soon(self.run)
         else:
             self.add(job)
 
     def run(self) -> None:
         jobs, self._jobs = self._jobs, []
         self._is_quiet = len(jobs) == 1
-        for job in jobs:
+        for job in filter(None, jobs):
             try:
                 job()
             except Exception:  # the other jobs belong to other clients
                 log.exception("serving a connection failed")
-
-    def _run_soon(self) -> None:
-        if self._loop is None:
-            self._loop = asyncio.get_running_loop()
-        self._loop.call_soon(self.run)
-
-
-def _done() -> None:
-    """Keeps the place of a job that has run."""
 
 
 @dataclass(frozen=True)

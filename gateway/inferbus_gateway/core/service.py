@@ -2,7 +2,7 @@
 
 A request goes from `infer` through the tracer if tracing is on, through its tenant's limits if it has a key, then to
 `_start`, which reads its shared memory, and to `_enqueue`, which admits it and hands it to the `Caller`. Each of these
-steps may wrap the callback that the replies come back through. A plain request is wrapped by none.
+steps may wrap the callback that the replies come back through. A plain request goes straight to `_enqueue`.
 """
 
 import time
@@ -129,12 +129,14 @@ class Service:
             return self._tracer.call(
                 request, peer, on_done, partial(self.infer, request, io_options, peer, may_trace=False)
             )
-        if peer.identity is ANYONE:
+        if peer.identity is not ANYONE:
+            model = self._serving(request.model)
+            start = partial(self._start, request, io_options, peer, model)
+            return self.tenancy.call(request, peer.identity, model, start, on_done)
+        if self._draining or request.parameters or io_options.sources or io_options.classes or io_options.targets:
             return self._start(request, io_options, peer, None, on_done, None)
-        model = self._serving(request.model)
-        return self.tenancy.call(
-            request, peer.identity, model, partial(self._start, request, io_options, peer, model), on_done
-        )
+        self._serving(request.model)
+        return self._enqueue(request, peer, None, on_done)
 
     def _serving(self, name: str) -> ModelRecord:
         try:

@@ -13,7 +13,7 @@ from inferbus.protocol.messages import MAX_TENSORS, Parameters, Reply, Request, 
 from inferbus.protocol.segments import Shared, view_of
 from inferbus.protocol.tensors import Buffer, Tensor, check_declaration, join_strings
 from inferbus.system.errors import invalid, quoted
-from inferbus_gateway.core.context import QUICK_BYTES
+from inferbus_gateway.core.context import QUICK_BYTES, QUICK_OUTPUT_BYTES
 from inferbus_gateway.core.io_options import IoOptions
 from inferbus_gateway.core.large_bodies import Body, Decoded, worth_keeping
 from inferbus_gateway.core.numbers import UNPACKABLE, packer_of
@@ -130,7 +130,10 @@ def decode_request(
 def outline_response(
     model: str, request_id: str, io_options: IoOptions, reply: Reply
 ) -> tuple[InferResponse, list[Buffer], int]:
-    """Give a response with tensors in place of its lists, the binary outputs, and the bytes of those tensors."""
+    """Give the response, the binary outputs, and the bytes of the other outputs.
+
+    Past `QUICK_OUTPUT_BYTES` of those, tensors stand in place of their lists, for `write_response`.
+    """
     results, binary, json_bytes = [], [], 0
     for tensor in reply.outputs:
         if tensor.name in io_options.targets:
@@ -141,14 +144,15 @@ def outline_response(
             )
             binary.append(tensor.view())
         else:
-            results.append(ResponseOutput(tensor.name, tensor.datatype, tensor.shape, tensor))
             json_bytes += len(tensor.data)
+            data = written_data(tensor) if json_bytes <= QUICK_OUTPUT_BYTES else tensor
+            results.append(ResponseOutput(tensor.name, tensor.datatype, tensor.shape, data))
     return InferResponse(model, str(reply.version), results, request_id, reply.parameters), binary, json_bytes
 
 
 def write_response(outline: InferResponse) -> bytes:
     for output in outline.outputs:
-        if output.data is not None:
+        if isinstance(output.data, Tensor):
             output.data = written_data(output.data)
     return encode_json(outline)
 

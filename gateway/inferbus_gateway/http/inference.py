@@ -23,6 +23,7 @@ from inferbus_gateway.http.codec import (
 )
 from inferbus_gateway.http.exchange import JSON_LENGTH, JSON_TYPE, Exchange, Sends
 from inferbus_gateway.http.generate import EventWriter, JsonWriter, ReplyWriter, decode_prompt
+from inferbus_gateway.http.json_tensors import encode_json
 
 _DEFLATE_ON_THREAD_BYTES = 64 * 1024
 
@@ -120,8 +121,10 @@ class InferenceRoutes:
             outline, binary, json_bytes = outline_response(model, request_id, io_options, reply)
             if json_bytes > QUICK_OUTPUT_BYTES:
                 exchange.go_on(self._answer_slowly(exchange, outline, binary, json_bytes))
+            elif binary or b"accept-encoding" in exchange.head.headers:
+                _respond(exchange, encode_json(outline), binary)
             else:
-                _respond(exchange, write_response(outline), binary)
+                exchange.respond(200, JSON_TYPE, (encode_json(outline),))
         except Exception as error:
             exchange.fail(error)
 

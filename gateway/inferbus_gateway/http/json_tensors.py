@@ -87,16 +87,13 @@ def written_data(tensor: Tensor) -> object:
             raise invalid(
                 f"output {quoted(tensor.name)} is not UTF-8, so JSON cannot carry it; ask for it with binary_data"
             ) from None
-    if len(tensor.data) <= _STEP_BYTES:
-        return msgspec.Raw(_written_numbers(tensor))
-    view = memoryview(tensor.view())
-    steps = (Tensor("", tensor.datatype, (), view[at : at + _STEP_BYTES]) for at in range(0, len(view), _STEP_BYTES))
-    return msgspec.Raw(b"[%s]" % b",".join(_written_numbers(step)[1:-1] for step in steps))
-
-
-def _written_numbers(tensor: Tensor) -> bytes:
-    values = unpack_numbers(tensor)
-    text = encode_json(values)
+    if len(tensor.data) > _STEP_BYTES:
+        view = memoryview(tensor.view())
+        steps = (
+            Tensor("", tensor.datatype, (), view[at : at + _STEP_BYTES]) for at in range(0, len(view), _STEP_BYTES)
+        )
+        return msgspec.Raw(b"[%s]" % b",".join(encode_json(written_data(step))[1:-1] for step in steps))
+    text = encode_json(values := unpack_numbers(tensor))
     if _N in text:  # of null, strict JSON's word for NaN and the infinities
         text = json.dumps(values, separators=(",", ":")).encode()
-    return text
+    return msgspec.Raw(text)

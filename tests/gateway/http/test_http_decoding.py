@@ -1,5 +1,6 @@
 import contextlib
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -7,9 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from inferbus.protocol.datatypes import DATATYPES
-from inferbus.protocol.messages import Request
+from inferbus.protocol.messages import Reply, Request
+from inferbus.protocol.tensors import Tensor
 from inferbus.system.errors import Code, InferError
-from inferbus_gateway.http.codec import decode_request
+from inferbus_gateway.core.io_options import IoOptions
+from inferbus_gateway.http.codec import decode_request, outline_response, write_response
 from inferbus_gateway.http.framing import MAX_HEAD_BYTES, ChunkedBody, take_head
 
 scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4)
@@ -98,3 +101,11 @@ def test_a_small_tensor_does_not_keep_the_inflated_body_that_it_came_in():
 
 def test_a_length_may_have_any_number_of_leading_zeros():
     assert take_head(bytearray(b"POST / HTTP/1.1\r\nContent-Length: " + b"0" * 5000 + b"7\r\n\r\n")).length == 7
+
+
+def test_a_response_whose_first_outputs_are_written_at_once_is_finished_in_another_process():
+    outputs = [Tensor(name, "UINT8", (size,), bytes(size)) for name, size in (("small", 2), ("large", 2**20 + 5))]
+    outline, _, _ = outline_response("m", "", IoOptions(), Reply(outputs, 1))
+    assert [isinstance(output.data, Tensor) for output in outline.outputs] == [False, True]
+    written = json.loads(write_response(pickle.loads(pickle.dumps(outline))))
+    assert [output["data"] for output in written["outputs"]] == [[0] * 2, [0] * (2**20 + 5)]
