@@ -1,12 +1,12 @@
 from collections import Counter as Tally
 
 import pytest
-from inferbus_workers.scheduling.running import PendingRequest
 
 from inferbus.protocol import counters
 from inferbus.registry.records import Counter
 from inferbus_gateway.activity.findings import Subject, findings
 from inferbus_gateway.activity.measures import Activity, Reading, Recent, StepTime, Window, measure
+from inferbus_workers.scheduling.batch_executor import PendingRequest
 from inferbus_workers.scheduling.batcher import Batcher, BatchPolicy
 
 PLAIN = {"max_batch_size": 8, "parameters": {}}
