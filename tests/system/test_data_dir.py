@@ -71,9 +71,8 @@ def test_by_default_a_cluster_outlives_a_kill_and_added_processes_rejoin_it(repo
         eventually(lambda: len(read("/v2/fleet")["workers"]) == 2)
         eventually(lambda: [ask(each, "pushed", secret) for each in (second, added)] == [200, 200])
         assert [ask(each, "m", "") for each in (second, added)] == [401, 401]
-        # These ended with the run, as in Triton.
-        assert read("/v2/logging")["log_verbose_level"] == 0
-        eventually(lambda: ask(second, "loaded", secret) in (400, 404))
+        assert read("/v2/logging")["log_verbose_level"] == 0  # it ended with the run, as in Triton
+        eventually(lambda: ask(second, "loaded", secret) == 200)
 
 
 def test_a_cluster_that_may_replace_one_with_keys_is_closed_and_a_throwaway_one_is_apart(repository, tmp_path):

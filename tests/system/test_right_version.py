@@ -6,11 +6,12 @@ import shutil
 import signal
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from inferbus_loadtest.chaos.cable import Cable
 from kit.fleet import Fleet
-from kit.processes import Redis, eventually
+from kit.processes import Redis, eventually, inferbus
 from kit.repository import BATCHED, add_ensemble, add_python, parameter, step
 from kit.server import floats, serving
 
@@ -144,3 +145,51 @@ def test_a_rollback_outlasts_a_restart_of_serve(repository, tmp_path):
         assert answer(server) == 10
         order(server, "m", "clear")
         assert (answer(server), list(tmp_path.glob("state/**/*.json"))) == (11, [])
+
+
+def test_what_was_rolled_back_replaced_or_unloaded_under_up_stays_out_whatever_serves_next(repository, tmp_path):
+    def answer(server, model="m"):
+        return server.infer(model, {"X": floats([1])})["Y"].item()
+
+    def scored(*flags):
+        (rows := tmp_path / "in.jsonl").write_text('{"X": 1}\n')
+        out = tmp_path / f"out-{len(flags)}.jsonl"
+        done = inferbus("batch", "m", rows, "-o", out, f"--model-repository={repository}", *flags, **state)
+        assert done.returncode == 0, done.stderr
+        return np.ravel(json.loads(out.read_text())["Y"]).item()
+
+    state = {"XDG_STATE_HOME": str(tmp_path / "state")}
+    flags = "--model-control-mode=explicit", "--load-model=*", ON_DEMAND
+    for name in ("m", "overridden", "unloaded"):
+        scaling(repository, name, 10)
+    with serving("up", repository, *flags, **state) as first:
+        shutil.copytree(repository / "m/1", repository / "m/2")
+        order(first, "m", "start", version=2), order(first, "m", "rollback"), order(first, "unloaded", "unload")
+        config = first.get("/v2/models/overridden/config").json | {"parameters": {"factor": {"string_value": "20"}}}
+        order(first, "overridden", "load", parameters={"config": json.dumps(config)})
+    assert (scored(), scored("--ephemeral")) == (10, 11)
+    with serving("up", repository, *flags, "--load-model=m", **state) as again:
+        assert (answer(again), answer(again, "overridden")) == (10, 20)
+        assert again.get("/v2/models/unloaded/ready").status != 200
+    with serving("up", repository.rename(tmp_path / "moved"), *flags, **state) as moved:
+        assert answer(moved) == 10
+        order(moved, "m", "clear")
+    with serving("serve", tmp_path / "moved", ON_DEMAND, **state) as cleared:
+        assert answer(cleared) == 11
+
+
+def test_a_rollback_leaves_a_cluster_alone_that_runs_or_has_state_of_its_own(repository, tmp_path):
+    def answer(server):
+        return server.infer("m", {"X": floats([1])})["Y"].item()
+
+    state, own = {"XDG_STATE_HOME": str(tmp_path / "state")}, f"--data-dir={tmp_path / 'production'}"
+    scaling(repository, "m", 10, versions=[1, 2])
+    with serving("up", repository, **state):
+        pass
+    with serving("up", repository, own, **state) as production, serving("serve", repository, **state) as staging:
+        order(staging, "m", "start", version=2, stable=1), order(staging, "m", "rollback")
+        assert (answer(production), answer(staging)) == (11, 10)
+    with serving("up", repository, own, **state) as production:
+        assert answer(production) == 11 and "was rolled back on this machine, but" in production.log
+    with serving("up", repository, **state) as with_nothing_stored:
+        assert answer(with_nothing_stored) == 10

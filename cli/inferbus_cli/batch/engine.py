@@ -10,7 +10,6 @@ import uvloop
 
 from inferbus.bus.base import Bus
 from inferbus.bus.memory import MemoryBus
-from inferbus.registry.memory import MemoryRegistry
 from inferbus.system import tasks
 from inferbus.system.errors import SetupError, quoted
 from inferbus.system.loop_thread import LoopThread
@@ -49,11 +48,13 @@ def chosen_bus(flags: argparse.Namespace) -> contextlib.AbstractAsyncContextMana
 @contextlib.asynccontextmanager
 async def _own_worker(flags: argparse.Namespace) -> AsyncIterator[Bus]:
     from inferbus_cli.launch.build_worker import new_worker
+    from inferbus_cli.launch.kept_rollouts import RegistryWithRollouts
 
     chosen = argparse.Namespace(model_repository=flags.model_repository, model_control_mode="explicit", log_info=False)
     settings = read_settings(ModelSettings, chosen)
     start_logging(settings)
-    bus, registry = MemoryBus(), MemoryRegistry()
+    bus, registry = MemoryBus(), RegistryWithRollouts([] if flags.ephemeral else settings.model_repository)
+    await registry.restore(own=False)
     worker = new_worker(settings, bus, registry, Pool(settings.tensor_memory_bytes))
     everything = "*" in settings.load_model or _may_call_others(flags.model_repository)
     try:

@@ -38,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_writing_flags(parser)
     add = parser.add_argument_group("running").add_argument
     add("--model-repository", action="append", metavar="DIR", help="run the model here, with no cluster")
+    add("--ephemeral", action="store_true", help="with --model-repository, disregard the rollbacks on this machine")
     add("--model-version", type=int, metavar="N", help="the version (default: the one that live requests get)")
     add("--only", action="append", default=[], metavar="OUTPUT", help="an output to write; may be repeated")
     add("--batch-size", type=int, metavar="N", help="rows in a request (default: by the model's speed)")

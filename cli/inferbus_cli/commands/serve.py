@@ -16,7 +16,7 @@ from inferbus_cli.settings.server import ABANDONED_WORK_S, ServeSettings
 async def run(settings: ServeSettings, stopping: asyncio.Event) -> None:
     bus, pool = MemoryBus(), Pool(settings.tensor_memory_bytes)
     registry = RegistryWithRollouts([] if settings.ephemeral else settings.model_repository)
-    await registry.restore()
+    await registry.restore(own=True)
     follow_log_settings(registry)
     worker = new_worker(settings, bus, registry, pool)
     try:

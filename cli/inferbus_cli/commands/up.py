@@ -1,6 +1,7 @@
 """`inferbus up`."""
 
 import asyncio
+import json
 import logging
 import os
 import subprocess
@@ -19,12 +20,13 @@ from inferbus_cli import OWN_COMMAND
 from inferbus_cli.launch.data_dir import DataDir
 from inferbus_cli.launch.lifecycle import settle_heap, unless_stopped
 from inferbus_cli.launch.local_brokers import LocalBroker, prepare_brokers, with_ports_chosen
-from inferbus_cli.launch.state_home import kept_state
+from inferbus_cli.launch.state_home import has_rollbacks, kept_state
 from inferbus_cli.launch.supervisor import Program, Supervisor
 from inferbus_cli.settings.brokers import Brokers
 from inferbus_cli.settings.flags import as_variables
 from inferbus_cli.settings.server import (
     ABANDONED_WORK_S,
+    DATA_VARIABLE,
     LOOPBACK,
     STOP_MARGIN_S,
     GatewaySettings,
@@ -43,39 +45,48 @@ async def run(settings: UpSettings, stopping: asyncio.Event) -> None:
         log.info(
             "keys, pushed models, rollouts and jobs %s", f"are kept in {data.path}" if data else "end with this run"
         )
-        settings, steps = with_ports_chosen(settings, data), _first_steps(settings, data) if data else []
+        settings, steps = with_ports_chosen(settings, data), _first_steps(settings, data) if data else {}
         nats, redis = prepare_brokers(settings, folder, data.path if data else None)
         # Each group stops before the one above it, so the gateway drains while its workers still answer.
         await stack.enter_async_context(supervisor.running([nats.program, redis.program], STOP_MARGIN_S))
         if await unless_stopped(_brokers_ready(nats, redis, steps), stopping):
-            if data and data.record.to_close:
+            if data:
                 data.record.to_close = False
+                if settings.model_control_mode == "explicit":
+                    data.record.load_model = settings.load_model
                 data.save()
             _announce(stack, settings, nats, redis)
             workers = _workers(settings, nats.urls[WORKER], redis.url)
             await stack.enter_async_context(supervisor.running(workers, STOP_MARGIN_S))
             own = {"nats": nats.urls[GATEWAY], "redis": redis.url, "min_workers": settings.workers}
             gateway = GatewaySettings.model_validate(settings.model_dump() | own)
-            await stack.enter_async_context(_running_gateway(gateway, supervisor, stopping))
+            await stack.enter_async_context(_running_gateway(gateway, data, supervisor, stopping))
             settle_heap()
             await stopping.wait()
 
 
-def _first_steps(settings: UpSettings, data: DataDir) -> list[str]:
-    """Those of last_run.py."""
-    needed = {
-        "forget_workers": data.has_run(),
-        "forget_settings": data.has_run() and not settings.data_dir,
-        "require_keys": data.record.to_close,
-    }
-    return [step for step, is_needed in needed.items() if is_needed]
+def _first_steps(settings: UpSettings, data: DataDir) -> dict[str, list[object]]:
+    """Those of last_run.py, with their arguments."""
+    steps: dict[str, list[object]] = {}
+    if data.has_run():
+        steps["forget_workers"] = []
+    if data.has_run() and not settings.data_dir:
+        steps["forget_settings"] = []
+        if settings.model_control_mode == "explicit":
+            steps["review_loads"] = [data.record.load_model, settings.load_model]
+    if has_rollbacks():
+        has_own_state = data.holds_anything() or bool(settings.data_dir and data.has_run())
+        steps["follow_rollbacks"] = [str(data.path), has_own_state]
+    if data.record.to_close:
+        steps["require_keys"] = []
+    return steps
 
 
-async def _brokers_ready(nats: LocalBroker, redis: LocalBroker, steps: list[str]) -> None:
+async def _brokers_ready(nats: LocalBroker, redis: LocalBroker, steps: dict[str, list[object]]) -> None:
     await nats.wait_until_listening()
     await redis.wait_until_listening()
     if steps:
-        command = tethered([sys.executable, "-P", "-m", "inferbus_cli.launch.last_run", *steps])
+        command = tethered([sys.executable, "-P", "-m", "inferbus_cli.launch.last_run", json.dumps(steps)])
         variables = os.environ | as_variables(Brokers.model_validate({"nats": nats.url, "redis": redis.url}))
         with subprocess.Popen(command, env=variables, start_new_session=True) as child:
             try:
@@ -107,11 +118,12 @@ def _workers(settings: UpSettings, nats_url: str, redis_url: str) -> list[Progra
 
 
 def _running_gateway(
-    settings: GatewaySettings, supervisor: Supervisor, stopping: asyncio.Event
+    settings: GatewaySettings, data: DataDir | None, supervisor: Supervisor, stopping: asyncio.Event
 ) -> AbstractAsyncContextManager[None]:
+    variables = os.environ | {DATA_VARIABLE: str(data.path) if data else ""}
     if settings.gateways > 1:
         from inferbus_cli.launch.gateway_group import running_group
 
-        return running_group(settings, supervisor, stopping)
-    gateway = Program("the gateway", [*OWN_COMMAND, "gateway"], os.environ | as_variables(settings))
+        return running_group(settings, variables, supervisor, stopping)
+    gateway = Program("the gateway", [*OWN_COMMAND, "gateway"], variables | as_variables(settings))
     return supervisor.running([gateway], settings.exit_timeout_secs + STOP_MARGIN_S)

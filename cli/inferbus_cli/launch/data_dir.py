@@ -31,6 +31,7 @@ class Record(BaseModel):
     port: int = 0
     started_at: float = 0
     broker_ports: dict[str, int] = {}  # by setting
+    load_model: list[str] = []  # its flags, when it last ran with --model-control-mode=explicit
     to_close: bool = False  # it must demand keys, and its brokers are yet to be told
 
 

@@ -22,14 +22,14 @@ from inferbus_gateway.ports import Address
 
 async def run(settings: GatewaySettings, stopping: asyncio.Event) -> None:
     with Supervisor(stopping) as supervisor:
-        async with running_group(settings, supervisor, stopping):
+        async with running_group(settings, dict(os.environ), supervisor, stopping):
             settle_heap()
             await stopping.wait()
 
 
 @asynccontextmanager
 async def running_group(
-    settings: GatewaySettings, supervisor: Supervisor, stopping: asyncio.Event
+    settings: GatewaySettings, inherited: dict[str, str], supervisor: Supervisor, stopping: asyncio.Event
 ) -> AsyncIterator[None]:
     tracing = settings.trace_options()
     coordinator = GatewayCoordinator(
@@ -42,7 +42,7 @@ async def running_group(
         addresses = await stack.enter_async_context(accepting(addresses_of(settings), coordinator.targets))
         probes = answering_probes(settings.health_address, settings.health_port, coordinator.why_not_ready)
         await stack.enter_async_context(probes)
-        variables = os.environ | as_variables(_of_one_process(settings, addresses))
+        variables = inherited | as_variables(_of_one_process(settings, addresses))
         processes = [
             Program(
                 f"gateway process {number}",

@@ -2,15 +2,18 @@
 
 import asyncio
 import os
+from contextlib import AbstractAsyncContextManager, nullcontext
+from pathlib import Path
 
 from inferbus.bus.nats.upkeep import maintaining_streams
+from inferbus.registry.base import Registry
 from inferbus.transfer.pool import Pool
 from inferbus_cli.launch.announcement import announce_when_started
 from inferbus_cli.launch.build_gateway import listening
 from inferbus_cli.launch.connect import joined, serving_jobs
 from inferbus_cli.launch.health import answering_probes
 from inferbus_cli.launch.lifecycle import unless_stopped
-from inferbus_cli.settings.server import MEMBER_VARIABLE, GatewaySettings
+from inferbus_cli.settings.server import DATA_VARIABLE, MEMBER_VARIABLE, GatewaySettings
 from inferbus_gateway.fleet.scale_to_zero import allowing_scale_to_zero
 
 
@@ -22,6 +25,7 @@ async def run(settings: GatewaySettings, stopping: asyncio.Event) -> None:
         process = GatewayProcess(*map(int, member.split()))
     async with (
         joined(settings, pool) as (bus, registry),
+        _passing_on_rollbacks(registry) if process is None or process.number == 1 else nullcontext(),
         maintaining_streams(bus, registry.claim),
         serving_jobs(bus, registry, settings.job_bytes_per_owner) as jobs,
         allowing_scale_to_zero(bus, registry, enabled=not settings.min_workers),
@@ -30,3 +34,12 @@ async def run(settings: GatewaySettings, stopping: asyncio.Event) -> None:
     ):
         await unless_stopped(announce_when_started(gateway, quietly=bool(process and process.number > 1)), stopping)
         await stopping.wait()
+
+
+def _passing_on_rollbacks(registry: Registry) -> AbstractAsyncContextManager[None]:
+    if not (folder := os.environ.get(DATA_VARIABLE)):
+        return nullcontext()
+    from inferbus_cli.launch.data_dir import DataDir
+    from inferbus_cli.launch.kept_rollouts import passing_on_rollbacks
+
+    return passing_on_rollbacks(registry, DataDir(Path(folder)))

@@ -24,12 +24,14 @@ from inferbus_workers.repository.addresses import is_bucket
 
 log = logging.getLogger(__name__)
 
+ROLLBACKS = "rollbacks"  # the part of the state folder that all servers share; see kept_rollouts.py
+
 
 @contextlib.contextmanager
 def kept_state(settings: UpSettings) -> Iterator[DataDir]:
     """The cluster's folder, which no other can use meanwhile."""
     port = settings.http_port if settings.allow_http else settings.grpc_port
-    wanted = Record(repositories=[_names_of(each) for each in settings.model_repository], port=port)
+    wanted = Record(repositories=[names_of(each) for each in settings.model_repository], port=port)
     with contextlib.ExitStack() as claim:
         with contextlib.ExitStack() as choosing:
             home, known, folder = None, [], _given(settings)
@@ -53,11 +55,18 @@ def kept_state(settings: UpSettings) -> Iterator[DataDir]:
         yield data
 
 
+def has_rollbacks() -> bool:
+    """Of any model on this machine."""
+    with contextlib.suppress(OSError, RuntimeError):
+        return any((state_folder() / ROLLBACKS).glob("*.json"))
+    return False
+
+
 def _given(settings: UpSettings) -> Path | None:
     return Path(settings.data_dir).expanduser().absolute() if settings.data_dir else None
 
 
-def _names_of(repository: str) -> set[str]:
+def names_of(repository: str) -> set[str]:
     """A link that is pointed at each new release keeps its own name."""
     if is_bucket(repository):
         return {repository.rstrip("/")}

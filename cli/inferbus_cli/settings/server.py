@@ -41,6 +41,7 @@ _REPOSITORY = "a folder of models, or one at s3://, gs:// or as://; may be repea
 LOOPBACK = "127.0.0.1"
 ABANDONED_WORK_S = 1.0  # how long a worker drains once its own gateway has
 STOP_MARGIN_S = 20  # beyond draining, for models to finalize
+DATA_VARIABLE = "INFERBUS_GATEWAY_DATA"  # under `up`: the folder of the cluster
 MEMBER_VARIABLE = "INFERBUS_GATEWAY_MEMBER"  # under --gateways: the number of a process, and its counters' descriptor
 
 _PLACEMENT = "leave the models that this host cannot run to other workers, instead of failing"
