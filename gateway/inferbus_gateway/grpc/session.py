@@ -120,7 +120,8 @@ class Http2Session:
 
     def abort(self) -> None:
         """The connection is lost."""
-        self._send = self._on_closed = lambda *_: None  # or a cycle would keep its buffers until the next collection
+        # Or a cycle would keep its buffers until the next collection.
+        self._send, self._on_closed = lambda _: None, lambda: None
         for stream in list(self._streams.values()):
             self._abandon(stream)
 

@@ -6,7 +6,6 @@ from functools import partial
 from http import HTTPStatus
 from types import NoneType
 from typing import (
-    TYPE_CHECKING,
     Annotated,
     Any,
     ClassVar,
@@ -25,13 +24,10 @@ from inferbus.system.errors import Code, OverLimitError
 from inferbus.system.tasks import spawn
 from inferbus_gateway.access.identity import NOBODY, Permission, as_infer_error, require_trust
 from inferbus_gateway.core.compression import inflate_if_small
-from inferbus_gateway.core.context import QUICK_BYTES
+from inferbus_gateway.core.context import QUICK_BYTES, Context
 from inferbus_gateway.core.large_bodies import Body, LargeBodyReader, spawn_for
 from inferbus_gateway.http.framing import Head
 from inferbus_gateway.http.json_tensors import encode_json
-
-if TYPE_CHECKING:
-    from inferbus_gateway.http.connection import HttpConnection
 
 T = TypeVar("T")
 
@@ -91,13 +87,26 @@ class Route(NamedTuple):
         return None if kind is NoneType else kind, sends
 
 
+class Responder(Protocol):
+    """An exchange's connection."""
+
+    context: Context
+    peer_host: str
+
+    def respond(self, exchange: "Exchange", status: int, headers: bytes, body: Sequence[Buffer]) -> None: ...
+
+    def push(self, exchange: "Exchange", parts: Sequence[bytes]) -> None: ...
+
+    def end_stream(self, exchange: "Exchange") -> None: ...
+
+
 class Exchange:
     """One request, and the means to answer it once."""
 
     protocol: ClassVar[str] = "HTTP"
     __slots__ = ("_connection", "body", "head", "host", "identity", "on_abandon", "on_pressure")
 
-    def __init__(self, connection: "HttpConnection", head: Head, body: Buffer | Shared) -> None:
+    def __init__(self, connection: Responder, head: Head, body: Buffer | Shared) -> None:
         self._connection = connection
         self.host = connection.peer_host
         self.head = head
