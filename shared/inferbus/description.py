@@ -1,13 +1,14 @@
 """What a model takes and gives, asked of its workers through its own queue, so that a producer needs no registry."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 from msgspec import Struct
 
 from inferbus.protocol.datatypes import from_config_type
-from inferbus.protocol.messages import PINS, Reply, Request
-from inferbus.protocol.pins import Pin, Pins, as_parameter, key_of
+from inferbus.protocol.messages import PINS, Pin, Pins, Reply, Request
+from inferbus.protocol.pins import as_parameter, key_of, model_in
 from inferbus.protocol.tensors import Shape, Tensor, join_strings, split_strings
 from inferbus.system.errors import Code, InferError, quoted
 
@@ -47,9 +48,9 @@ class Description(Struct, frozen=True):
     background_batch_s: float = 0.05
     fingerprint: str = ""  # of its own files and settings
     steps: tuple[tuple[str, int | None], ...] = ()  # an ensemble's models, with the versions that it asks for
-    calls: tuple[str, ...] = ()  # the models that a Python model's code or parameters name
     version: int = 0
     sample: Sample | None = None  # none from a worker of release 0.1.0, whose `fingerprint` is one
+    changed_at: float = 0  # when its files were last put in place, or later
 
     @property
     def pin(self) -> Pin:
@@ -87,17 +88,25 @@ async def describe(
 
 
 async def describe_all(caller: "Caller", model: Description, timeout_s: float) -> dict[str, Description]:
-    """A model, and those that it runs at any depth, which other workers may serve. The keys are those of `Pins`."""
-    found, callers = {model.name: model}, [model]
-    for each in callers:
-        for name, version in (*each.steps, *((name, None) for name in each.calls)):
+    """A model, and its steps at any depth, which other workers may serve. The keys are those of `Pins`."""
+    found, ensembles = {model.name: model}, [model]
+    for each in ensembles:
+        for name, version in each.steps:
             if (key := key_of(name, version)) not in found:
-                try:
-                    found[key] = await describe(caller, name, version, timeout_s)
-                    callers.append(found[key])
-                except InferError as error:  # a model may name another that it never calls
-                    if name not in each.calls or error.code not in (Code.NOT_FOUND, Code.UNAVAILABLE):
-                        raise
+                found[key] = await describe(caller, name, version, timeout_s)
+                ensembles.append(found[key])
+    return found
+
+
+async def describe_called(caller: "Caller", keys: Iterable[str], timeout_s: float) -> dict[str, Description]:
+    """Those that are served just now, of the models that earlier rows have called."""
+    found = {}
+    for key in keys:
+        try:
+            found[key] = await describe(caller, *model_in(key), timeout_s)
+        except InferError as error:
+            if error.code not in (Code.NOT_FOUND, Code.UNAVAILABLE):
+                raise
     return found
 
 

@@ -9,7 +9,9 @@ import pytest
 from inferbus import Client, Code, InferError
 from inferbus.jobs import subjects
 from inferbus.jobs.records import Record
+from inferbus.jobs.rows import pack_answer, unpack_answer
 from inferbus.jobs.storage import JobStorage
+from inferbus.jobs.store import JobStore
 from inferbus.mapping import mapper
 from inferbus_cli.settings.brokers import NatsSettings
 from kit.links import connected_link
@@ -18,11 +20,15 @@ from kit.repository import BATCHED, add_ensemble, add_model, add_python, step
 from kit.server import floats, json_request, serving
 
 CACHED = BATCHED + "response_cache { enable: true }\n"
-CALLS_CALLEE = """
-import triton_python_backend_utils as pb_utils
+# Nothing tells beforehand which model it calls, and it hides that model's errors.
+CALLS = """
+import pathlib, numpy as np, triton_python_backend_utils as pb_utils
 class TritonPythonModel:
     def execute(self, requests):
-        return [pb_utils.InferenceRequest(model_name="callee", inputs=each.inputs()).exec() for each in requests]
+        name = pathlib.Path(__file__).with_name("next").read_text()
+        answers = [pb_utils.InferenceRequest(model_name=name, inputs=each.inputs()).exec() for each in requests]
+        fallback = pb_utils.InferenceResponse([pb_utils.Tensor("Y", np.full((1, 1), -1, np.float32))])
+        return [fallback if each.has_error() else each for each in answers]
 """
 
 
@@ -33,7 +39,9 @@ def server(tmp_path_factory):
         add_python(repository, name)
     for name in ("tried", "changing"):
         add_ensemble(repository, f"around_{name}", step(name, {"X": "X"}, {"Y": "Y"}), config=CACHED)
-    add_model(repository, "caller", f'backend: "python"\n{CACHED}', {"model.py": CALLS_CALLEE})
+    for name, callee in {"caller": "callee", "calls_tried": "tried", "outermost": "around_caller"}.items():
+        add_model(repository, name, f'backend: "python"\n{CACHED}', {"model.py": CALLS, "next": callee})
+    add_ensemble(repository, "around_caller", step("caller", {"X": "X"}, {"Y": "Y"}), config=CACHED)
     flags = "--model-control-mode=explicit", "--load-model=*", "--cache-config=local,size=1000000"
     with serving("up", repository, *flags) as running:
         running.repository = repository
@@ -70,7 +78,7 @@ def test_a_canary_answers_no_row_of_its_own_model_or_of_an_ensemble(server, clie
     start = {"action": "start", "version": 2, "trial": {"percent": 90}}
     assert server.post("/v2/repository/models/tried/rollout", start).status == 200
     eventually(lambda: answer_of(server, "tried") == 1)
-    for model in ("tried", "around_tried"):
+    for model in ("tried", "around_tried", "calls_tried"):
         job = client.jobs.submit(model, [0] * 40)
         assert scores(client.map(model, [0] * 40, batch_size=1)) == scores(client.jobs.results(job.id)) == {(0, 1)}
         assert client.jobs.status(job.id).version == 1
@@ -126,6 +134,67 @@ def test_nothing_passes_off_old_answers_once_a_model_that_another_calls_is_retra
     assert run(server, *submit).stdout.strip() == second
     named = run(server, *submit, "--key", client.jobs.status(first).key)
     assert named.returncode == 1 and first in named.stderr
+
+
+def test_every_cache_on_the_way_to_a_retrained_callee_lets_go_and_no_other_does(server):
+    def hits():
+        return server.get("/v2/models/outermost/stats").json["model_stats"][0]["inference_stats"]["cache_hit"]["count"]
+
+    before = answer_of(server, "outermost")
+    eventually(lambda: answer_of(server, "outermost") == before and hits())
+    retrain(server, "callee")
+    eventually(lambda: answer_of(server, "outermost") == before + 1)
+
+
+@pytest.mark.parametrize("model", ["caller", "outermost"])
+def test_a_map_stops_for_a_model_that_it_has_called_and_for_no_other(server, client, monkeypatch, model):
+    monkeypatch.setattr(mapper, "REPLACED_AFTER_S", 0.2)
+    before, results, retrained = answer_of(server, "callee"), [], []
+
+    def rows():
+        for name in ("changing", "callee"):
+            answered = len(results)
+            while len(results) < answered + 50:
+                yield 0
+            retrain(server, name)
+            retrained.append(name)
+        yield from range(1, 20)  # which no cache has
+
+    with pytest.raises(InferError, match="has been replaced"):
+        for result in client.map(model, rows(), timeout_s=20):
+            results.append(result)
+    assert (scores(results), retrained) == ({(before, 1)}, ["changing", "callee"])
+
+
+def test_a_job_holds_to_the_models_that_its_first_rows_called(server, client):
+    before = answer_of(server, "callee")
+    job = server.post("/v2/models/caller/jobs", {"rows": [0] * 8, "more": True}).json["id"]
+    eventually(lambda: client.jobs.status(job).answered == 8)
+    retrain(server, "callee")
+    server.post(f"/v2/jobs/{job}/rows", {"first": 8, "rows": [1] * 8})
+    results = list(client.jobs.results(job))
+    assert (scores(results[:8]), scores(results[8:])) == ({(before, 1)}, {Code.NOT_FOUND})
+    assert client.jobs.status(job).runs == ("callee",)
+
+
+@pytest.mark.parametrize(("model", "changed"), [("callee", "changing"), ("callee", "callee"), ("caller", "callee")])
+async def test_a_job_that_the_first_release_began_goes_on_only_with_older_models(server, client, model, changed):
+    before = answer_of(server, "callee")
+    job = server.post(f"/v2/models/{model}/jobs", {"rows": [0] * 8, "more": True}).json["id"]
+    eventually(lambda: client.jobs.status(job).answered == 8)
+    async with connected_link(NatsSettings(nats=server.nats_url)) as link:  # which noted no versions anywhere
+        store = JobStore(JobStorage(link))
+        part, revision = await store.parts.get(job, 0)
+        content = await store.parts.content_of(part)
+        content.answers = [pack_answer(unpack_answer(0, each)._replace(version=None)) for each in content.answers]
+        assert await store.parts.put(job, 0, part, content, revision)
+        await store.storage.delete_each(subjects.DATA, subjects.pins(job))
+        record, revision = await store.read(subjects.NO_TENANT, job)
+        record.pins = None
+        assert await store.storage.put(subjects.record(subjects.NO_TENANT, job[:20]), record, revision)
+    retrain(server, changed)
+    server.post(f"/v2/jobs/{job}/rows", {"first": 8, "rows": [0] * 8})
+    assert scores(list(client.jobs.results(job))[8:]) == {Code.NOT_FOUND if changed == "callee" else (before, 1)}
 
 
 async def test_a_cancelled_jobs_requests_end_even_if_the_notice_is_lost(server, client, gate):

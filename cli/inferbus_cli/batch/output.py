@@ -19,7 +19,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from inferbus.description import Description, pins_of
-from inferbus.protocol.pins import Pins
+from inferbus.protocol.messages import Pins
 from inferbus.system.errors import SetupError, quoted
 from inferbus_cli.batch.layout import Layout, Line
 from inferbus_cli.batch.parquet_writer import ParquetWriter
@@ -72,6 +72,18 @@ class Destination:
         self.partial = path.with_name(f"{path.name}.partial")
         self.note = path.with_name(f".{path.name}.inferbus")
 
+    def read_note(self) -> _Note | None:
+        try:
+            note = msgspec.json.decode(self.note.read_bytes(), type=_Note)
+        except (FileNotFoundError, msgspec.DecodeError):
+            return None
+        return note if note.format == FORMAT else None
+
+    def earlier_models(self) -> set[str]:
+        """Those that have scored the rows which are there, or were called for them."""
+        with _writing(self):
+            return set(note.pins) if (note := self.read_note()) else set()
+
     def new_writer(self, layout: Layout) -> Writer:
         if self.format in ("csv", "tsv"):
             return CsvWriter(layout, "\t" if self.format == "tsv" else "")
@@ -80,13 +92,21 @@ class Destination:
 
 @contextlib.contextmanager
 def written(
-    destination: Destination, layout: Layout, identity: dict[str, str], models: dict[str, Description] | None = None
+    destination: Destination,
+    layout: Layout,
+    identity: dict[str, str],
+    models: dict[str, Description] | None = None,
+    called: dict[str, Description] | None = None,
 ) -> Iterator["Output"]:
-    """`identity` and `models` decide the output's rows. Only a block that ends well puts the file in place."""
+    """`identity` and `models` decide the output's rows. Only a block that ends well puts the file in place.
+
+    `called` are the rest of the destination's `earlier_models`, as they are now.
+    """
     with contextlib.ExitStack() as stack:
         with _writing(destination):
             file = stack.enter_context(_locked(destination))
-            output = Output(destination, file, layout, identity | {"output format": destination.format}, models or {})
+            identity = identity | {"output format": destination.format}
+            output = Output(destination, file, layout, identity, models or {}, called or {})
         try:
             yield output
         except BaseException:
@@ -104,8 +124,9 @@ class Output:
         layout: Layout,
         identity: dict[str, str],
         models: dict[str, Description],
+        called: dict[str, Description],
     ) -> None:
-        self._to, self._file, self._models = destination, file, models
+        self._to, self._file, self._models = destination, file, called | models
         self._pending: list[Line] = []
         self._pending_bytes, self._saved_at = 0, time.monotonic()
         older = dataclasses.replace(layout, version=None)
@@ -125,6 +146,14 @@ class Output:
     @property
     def failed(self) -> int:
         return self._note.failed + sum(1 for line in self._pending if line.error)
+
+    @property
+    def pins(self) -> Pins:
+        return self._note.pins
+
+    def pin(self, pins: Pins) -> None:
+        """Before any row that these have scored is added."""
+        self._note = replace(self._note, pins=pins)
 
     def add(self, line: Line) -> None:
         self._pending.append(line)
@@ -164,7 +193,7 @@ class Output:
                 to.partial.unlink()
 
     def _resumed(self, fresh: _Note, older_identity: dict[str, str]) -> _Note:
-        to, note, identity = self._to, self._read_note(), fresh.identity
+        to, note, identity = self._to, self._to.read_note(), fresh.identity
         present, size = _stamp(to.path), os.fstat(self._file.fileno()).st_size
         if note and note.identity in (identity, older_identity):
             if present and note.finished == present and not to.overwrite:
@@ -175,7 +204,8 @@ class Output:
             if size >= note.size and (present in (None, note.replaces) or (to.overwrite and note.finished != present)):
                 kept = note if self._may_keep(note) else fresh
                 self._file.truncate(kept.size)
-                return replace(kept, replaces=present, finished=None, models=fresh.models, pins=fresh.pins)
+                pins = pins_of(self._models) if kept.rows else fresh.pins
+                return replace(kept, replaces=present, finished=None, models=fresh.models, pins=pins)
         changed = [what for what in identity if note and note.identity.get(what) != identity[what]]
         if not to.overwrite and (present or (size and (changed or not note))):
             path = to.path if present else to.partial
@@ -186,7 +216,7 @@ class Output:
 
     def _may_keep(self, note: _Note) -> bool:
         """Rows of two models must not meet in one file unasked. Raises if no flag says what to do."""
-        changed = [key for key, model in self._models.items() if key in note.models and self._differs(note, key, model)]
+        changed = [key for key in note.models | note.pins if self._differs(note, key)]
         if not (changed and note.rows) or self._to.allows_model_change:
             return True
         if self._to.overwrite:
@@ -196,12 +226,14 @@ class Output:
             "pass --overwrite to start afresh, or --allow-model-change to keep them"
         )
 
-    def _differs(self, note: _Note, key: str, model: Description) -> bool:
+    def _differs(self, note: _Note, key: str) -> bool:
+        if (model := self._models.get(key)) is None:
+            return True
         if (pin := note.pins.get(key)) and pin.fingerprint and model.sample:
             return pin != model.pin
         # A sample can miss a retrained layer, so the files must also be older than the rows.
         is_newer = model.sample is not None and model.sample.rest_modified_at > self._to.note.stat().st_mtime
-        return is_newer or note.models[key] != _sampled_fingerprint(model)
+        return is_newer or note.models.get(key) != _sampled_fingerprint(model)
 
     def _append(self) -> None:
         if self._pending:
@@ -216,13 +248,6 @@ class Output:
         self._file.write(data)
         self._file.flush()
         return self._note.size + len(data)
-
-    def _read_note(self) -> _Note | None:
-        try:
-            note = msgspec.json.decode(self._to.note.read_bytes(), type=_Note)
-        except (FileNotFoundError, msgspec.DecodeError):
-            return None
-        return note if note.format == FORMAT else None
 
     def _write_note(self) -> None:
         draft = self._to.note.with_suffix(".draft")

@@ -11,10 +11,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from inferbus.caller import Caller
-from inferbus.description import describe, describe_all, pins_of
+from inferbus.description import describe, describe_all, describe_called
 from inferbus.mapping.feeding import feed
 from inferbus.mapping.mapper import Mapper
 from inferbus.mapping.options import MapOptions
+from inferbus.mapping.rows import check_takes_rows
 from inferbus.protocol.messages import DEFAULT_TIMEOUT_S
 from inferbus.protocol.pins import ReplacedError
 from inferbus.protocol.traces import Trace
@@ -69,13 +70,16 @@ def run(flags: argparse.Namespace) -> None:
     with on_thread(chosen_bus(flags)) as (bus, thread):
         model = thread.run(describe(caller := Caller(bus), flags.model, options.version, options.timeout_s))
         models = thread.run(describe_all(caller, model, options.timeout_s))
-        mapper = Mapper(caller, model, options, pins_of(models))
+        check_takes_rows(model, options.outputs)
+        called = thread.run(describe_called(caller, to.earlier_models() - models.keys(), options.timeout_s))
         with (
-            read_columns(flags, mapper.model, (to.path, to.partial)) as columns,
-            written(to, Layout.of(mapper.model, options.outputs, columns), _identity(flags, columns), models) as output,
+            read_columns(flags, model, (to.path, to.partial)) as columns,
+            written(
+                to, Layout.of(model, options.outputs, columns), _identity(flags, columns), models, called
+            ) as output,
         ):
             if not output.was_finished:
-                _run_rows(flags, mapper, thread, columns, output)
+                _run_rows(flags, Mapper(caller, model, options, output.pins), thread, columns, output)
     failed = f"; {output.failed:,} failed, and have their errors there" if output.failed else ""
     took = "an earlier run" if output.was_finished else duration(time.monotonic() - began)
     print(f"wrote {output.rows:,} row{'s' * (output.rows != 1)} to {to.path} in {took}{failed}", file=sys.stderr)
@@ -119,6 +123,8 @@ def _run_rows(flags: argparse.Namespace, mapper: Mapper, thread: LoopThread, col
                 place, carried = waiting.popleft()
                 if error := f"{table.describe_place(place)}: {result.error.message}" if result.error else "":
                     progress.report(f"{flags.input}, {error}")
+                if mapper.pins is not output.pins:
+                    output.pin(mapper.pins)
                 output.add(Line(carried, result.outputs, error, result.version))
                 progress.done += 1
     except ReplacedError as error:

@@ -5,7 +5,7 @@ import hashlib
 import itertools
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -14,7 +14,7 @@ import msgspec
 from inferbus.caller import Caller
 from inferbus.config.as_json import config_to_json
 from inferbus.config.text import parse_config, read_text
-from inferbus.description import Description, Port, describe, describe_all, pins_of
+from inferbus.description import Description, Port, describe, describe_all, describe_called, pins_of
 from inferbus.jobs.clients import Jobs
 from inferbus.jobs.producer import Producer
 from inferbus.jobs.records import DEFAULT_KEEP_S, Job
@@ -80,7 +80,7 @@ def run(flags: argparse.Namespace) -> None:
         jobs = Jobs(producer, thread)
         if flags.action == "submit":
             model = _description(flags, caller := Caller(bus), thread)
-            job = _submit(jobs, flags, model, thread.run(_serving_fingerprint(flags, caller)))
+            job = _submit(jobs, flags, model, lambda job: thread.run(_is_current(flags, caller, job)))
             print(_as_json(job) if flags.json else job.id)
         elif flags.action == "results":
             _print_results(jobs, flags)
@@ -110,32 +110,31 @@ def _description(flags: argparse.Namespace, caller: Caller, thread: LoopThread) 
     return Description(flags.model, config["max_batch_size"], inputs, outputs)
 
 
-async def _serving_fingerprint(flags: argparse.Namespace, caller: Caller) -> str | None:
-    """The one that a new job would get, if any worker can tell."""
+async def _is_current(flags: argparse.Namespace, caller: Caller, job: Job) -> bool | None:
+    """Whether all its results are those of the models that serve now. None if no worker can tell."""
+    if not job.fingerprint:
+        return not job.answered or None
     timeout_s = BRIEF_TIMEOUT_S if flags.config else DESCRIBE_TIMEOUT_S
     try:
-        model = await describe(caller, flags.model, flags.model_version, timeout_s)
-        pins = pins_of(await describe_all(caller, model, timeout_s))
+        models = await describe_all(
+            caller, await describe(caller, flags.model, flags.model_version, timeout_s), timeout_s
+        )
+        pins = pins_of(models | await describe_called(caller, {*job.runs} - models.keys(), timeout_s))
     except InferError:
         return None
-    return joint_fingerprint(pins) if all(pin.fingerprint for pin in pins.values()) else None
+    return joint_fingerprint(pins) == job.fingerprint if all(pin.fingerprint for pin in pins.values()) else None
 
 
-def _is_current(job: Job, fingerprint: str | None) -> bool:
-    """Whether all its results are known to be those of the model that serves now."""
-    return job.fingerprint == fingerprint if job.fingerprint else not job.answered
-
-
-def _key_for(jobs: Jobs, identity: object, fingerprint: str | None) -> str:
+def _key_for(jobs: Jobs, identity: object, is_current: Callable[[Job], bool | None]) -> str:
     """That of the job which has these rows and is still current, or else a new one."""
     stem = hashlib.sha256(repr(identity).encode()).hexdigest()[:24]
     earlier = {job.key: job for job in jobs.list() if job.key.partition("-")[0] == stem}
-    current = (key for key, job in earlier.items() if _is_current(job, fingerprint))
+    current = (key for key, job in earlier.items() if is_current(job))
     numbered = (f"{stem}-{number}" if number > 1 else stem for number in itertools.count(1))
     return next(itertools.chain(current, (key for key in numbered if key not in earlier)))
 
 
-def _submit(jobs: Jobs, flags: argparse.Namespace, model: Description, fingerprint: str | None) -> Job:
+def _submit(jobs: Jobs, flags: argparse.Namespace, model: Description, is_current: Callable[[Job], bool | None]) -> Job:
     check_takes_rows(model, flags.only if model.outputs else ())
     with read_columns(flags, model) as columns, Progress(columns.table.count, 0, 0, quiet=False) as progress:
         sources = {port.name: names for port, names in columns.sources.items()}
@@ -143,14 +142,14 @@ def _submit(jobs: Jobs, flags: argparse.Namespace, model: Description, fingerpri
         job = jobs.submit(
             flags.model,
             _rows(columns, progress),
-            key=flags.key or _key_for(jobs, (*identity, flags.encoding), fingerprint),
+            key=flags.key or _key_for(jobs, (*identity, flags.encoding), is_current),
             outputs=flags.only,
             version=flags.model_version,
             keep_s=flags.keep_secs,
             traceparent=flags.traceparent,
         )
     print(f"the job has {job.rows:,} rows, was made at {_time(job.created_at)}, and is {job.state}", file=sys.stderr)
-    if flags.key and fingerprint and job.fingerprint not in ("", fingerprint):
+    if flags.key and is_current(job) is False:
         raise SetupError(
             f"job {job.id} has this key, and was scored by version {job.version} of the model as it was then; "
             "`inferbus jobs results` still gives its results. To score the rows afresh, give another --key or none"

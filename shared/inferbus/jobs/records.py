@@ -10,8 +10,8 @@ from typing import Literal, Self
 import msgspec
 from msgspec import Struct
 
-from inferbus.protocol.messages import MAX_TENSORS, Parameters, checked_parameters
-from inferbus.protocol.pins import Pins, joint_fingerprint
+from inferbus.protocol.messages import MAX_TENSORS, Parameters, Pins, checked_parameters
+from inferbus.protocol.pins import joint_fingerprint
 from inferbus.protocol.traces import Trace
 from inferbus.system.errors import Code, InferError, invalid, quoted
 
@@ -50,6 +50,7 @@ class Job(Struct, frozen=True):
     expires_at: float | None  # none while rows wait
     version: int | None = None  # the one that scores it, which is chosen when its first rows run
     fingerprint: str = ""  # of that version, and of the models that it runs
+    runs: tuple[str, ...] = ()  # those models: its steps, and any that its rows have called so far
 
 
 class Order(Struct, frozen=True):
@@ -104,8 +105,11 @@ class Record(Struct):
         state: State = "cancelled" if self.cancelled else ended if self.sealed else "open"
         expires_at = None if self.has_work else self.changed_at + self.keep_s
         counts = self.rows, self.answered, self.failed
-        scorer = (self.pins[self.order.model].version, joint_fingerprint(self.pins)) if self.pins else (None, "")
-        return Job(self.id, self.key, self.order.model, state, *counts, self.created_at, expires_at, *scorer)
+        job = Job(self.id, self.key, model := self.order.model, state, *counts, self.created_at, expires_at)
+        if not (pins := self.pins):
+            return job
+        runs = tuple(sorted(pins.keys() - {model}))
+        return msgspec.structs.replace(job, version=pins[model].version, fingerprint=joint_fingerprint(pins), runs=runs)
 
 
 class Part(Struct):

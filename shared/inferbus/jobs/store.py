@@ -11,8 +11,9 @@ from inferbus.jobs import queue, records, subjects
 from inferbus.jobs.parts import Parts
 from inferbus.jobs.quota import Quota
 from inferbus.jobs.records import Content, Job, Order, Part, Record
+from inferbus.jobs.rows import unpack_answer
 from inferbus.jobs.storage import NEW, FullError, JobStorage
-from inferbus.protocol.pins import Pins
+from inferbus.protocol.messages import Pins
 from inferbus.protocol.traces import Trace
 from inferbus.system import tasks
 from inferbus.system.errors import Code, InferError, invalid, quoted
@@ -22,6 +23,7 @@ PAGE_JOBS = 200
 PAGE_ROWS = 4096
 PAGE_BYTES = 512 * 1024
 
+_FIRST_PARTS = 64  # workers take a job's parts in order, so its earliest answers are among these
 _THREAD_FROM_BYTES = 8 * 2**20
 
 
@@ -82,17 +84,36 @@ class JobStore:
         return await self.status(owner, job_id)
 
     async def pin(self, owner: str, job_id: str, offered: Pins) -> Pins:
-        """The versions that score a job: the first that any worker has offered.
+        """The versions that score a job: for each model, the first that any worker has offered.
 
         They have a subject of their own, since a process of release 0.1.0 drops them from a record that it rewrites.
         """
-        while (found := await self.storage.get(subjects.DATA, subjects.pins(job_id), Pins)) is None:
-            await self.storage.put(subjects.pins(job_id), offered, NEW)
+        while True:
+            pins, stored_at = await self.storage.get(subjects.DATA, subjects.pins(job_id), Pins) or ({}, NEW)
+            if offered.keys() <= pins.keys():
+                break
+            await self.storage.put(subjects.pins(job_id), offered | pins, stored_at)
         while True:
             record, revision = await self.read(owner, job_id)
-            is_noted, record.pins = record.pins is not None, found[0]
-            if is_noted or await self._write(owner, record, revision):
-                return found[0]
+            if pins.keys() <= (record.pins or {}).keys():
+                return record.pins or pins
+            record.pins = pins
+            if await self._write(owner, record, revision):
+                return pins
+
+    async def has_unversioned_answers(self, job_id: str) -> bool:
+        """Whether release 0.1.0 has scored some of it, which left no word of the versions."""
+        first = 0
+        for _ in range(_FIRST_PARTS):
+            if (found := await self.parts.get(job_id, first)) is None:
+                break
+            part, first = found[0], first + found[0].count
+            for stowed in (await self.parts.content_of(part)).answers if part.answered > part.failed else ():
+                if (answer := unpack_answer(0, await self.storage.unstow(stowed))).error is None:
+                    if answer.version is None:
+                        return True
+                    break
+        return False
 
     async def status(self, owner: str, job_id: str) -> Job:
         return (await self.settle(owner, job_id)).as_job()

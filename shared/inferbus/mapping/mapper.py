@@ -13,8 +13,8 @@ from inferbus.description import Description, describe, describe_all, pins_of
 from inferbus.mapping.options import MapOptions
 from inferbus.mapping.pace import MAX_BLOCK_ROWS, MIN_REQUESTS, Pace
 from inferbus.mapping.rows import Row, RowResult, as_tensors, check_takes_rows, split_outputs
-from inferbus.protocol.messages import PINS, Reply, Request
-from inferbus.protocol.pins import Pins, ReplacedError, as_parameter, is_refusal
+from inferbus.protocol.messages import PINS, Pins, Reply, Request
+from inferbus.protocol.pins import ReplacedError, as_parameter, extended, is_refusal
 from inferbus.system import tasks
 from inferbus.system.errors import Code, InferError, quoted
 
@@ -56,7 +56,7 @@ class Mapper:
     def __init__(self, caller: Caller, model: Description, options: MapOptions, pins: Pins) -> None:
         check_takes_rows(model, options.outputs)
         self.model = model
-        self.pins = pins
+        self.pins = pins  # replaced whenever a row has called another model, before its result is given
         self._parameters = (options.parameters or {}) | {PINS: as_parameter(model.name, pins)}
         self._caller = caller
         self._options = options
@@ -193,14 +193,24 @@ class Mapper:
         self._sent_rows -= len(chunk.rows)
         self._sent_weight -= chunk.weight
         try:
-            if reply.error is not None:
-                self._handle_error(chunk, reply.error)
+            if error := (reply.called and self._pin_called(reply.called)) or reply.error:
+                self._handle_error(chunk, error)
             else:
                 self._handle_answer(chunk, reply)
         except InferError as error:  # outputs that cannot be read
             self._blame(chunk, error.with_traceback(None))
         self._send()
         self._changed.set()
+
+    def _pin_called(self, called: Pins) -> InferError | None:
+        """Gives a refusal if other versions have answered than did for the rows before."""
+        try:
+            pins = extended(self.pins, called)
+        except InferError as error:
+            return error.with_traceback(None)
+        if pins is not self.pins:
+            self.pins, self._parameters = pins, self._parameters | {PINS: as_parameter(self.model.name, pins)}
+        return None
 
     def _handle_answer(self, chunk: _Chunk, reply: Reply) -> None:
         count, now, compute = len(chunk.rows), time.monotonic(), reply.compute

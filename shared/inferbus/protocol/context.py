@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from inferbus.protocol.messages import (
     MAX_TIMEOUT_S,
+    NO_PINS,
     PINS,
     TENANT,
     TENANTS_SEQUENCE_IDS,
@@ -47,8 +48,8 @@ class CallContext(Struct, frozen=True):
         given = [context.parameters or {} for context in contexts]
         if levels := [level for each in given if type(level := each.get("priority")) is int and level > 0]:
             parameters["priority"] = min(levels)
-        if len(pins := {each.get(PINS, "") for each in given}) == 1 and (pinned := pins.pop()):
-            parameters[PINS] = pinned
+        pins = {each.get(PINS, NO_PINS) for each in given}
+        parameters[PINS] = pins.pop() if len(pins) == 1 else NO_PINS
         timeout_s = max((context.remaining_s for context in contexts), default=MAX_TIMEOUT_S)
         background = bool(contexts) and all(context.background for context in contexts)
         return cls(parameters, timeout_s, None, background, contexts[0].trace if len(contexts) == 1 else None)

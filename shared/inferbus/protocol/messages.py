@@ -18,7 +18,8 @@ Parameters = dict[str, str | int | float | bool]
 SequenceId = str | int | float
 TENANT = "inferbus.tenant"  # a gateway with keys sets it, whatever the caller sent
 TRACEPARENT = "inferbus.traceparent"  # how a worker tells an instance that a request is traced
-PINS = "inferbus.pins"  # the only versions that may answer; see inferbus.pins
+PINS = "inferbus.pins"  # the only versions that may answer; see inferbus.protocol.pins
+NO_PINS = "{}"  # what a BLS call has, at the least
 TENANTS_SEQUENCE_IDS = range(2**62, 2**63)  # where that gateway moves its callers' numbers
 # Triton's own and ours, which models are not shown.
 PROTOCOL_PARAMETERS = frozenset(
@@ -52,6 +53,14 @@ class Compute(Struct, array_like=True, frozen=True):
 NO_COMPUTE = Compute()
 
 
+class Pin(Struct, array_like=True, frozen=True):
+    version: int
+    fingerprint: str  # empty if its worker is of release 0.1.0, and then any files will do
+
+
+Pins = dict[str, Pin]  # by `pins.key_of`, except that the model which takes the rows is under its name
+
+
 class Reply(Struct):
     outputs: list[Tensor]
     version: int = 0
@@ -62,11 +71,12 @@ class Reply(Struct):
     parameters: Parameters | None = None
     visits: list[Visit] | None = None  # of a traced request, on their way back to its gateway
     each: "list[Reply] | None" = None  # in place of `outputs`, to a group whose answers cannot be joined
+    called: Pins | None = None  # the versions that answered BLS calls for it, at any depth, unless they were pinned
 
     @classmethod
-    def failure(cls, error: InferError) -> "Reply":
+    def failure(cls, error: InferError, called: Pins | None = None) -> "Reply":
         # A traceback would keep its frames' tensors, and so their shared memory, alive.
-        return cls([], error=error.with_traceback(None))
+        return cls([], error=error.with_traceback(None), called=called)
 
 
 def sequence_of(request: Request) -> SequenceId | None:

@@ -2,15 +2,18 @@
 
 The pins travel as one parameter, which an ensemble passes on to its steps. Each model looks itself up there, and
 refuses a request that is pinned to a version or to files that it does not have.
+
+Which models a Python model calls is known only once it has called them. So a BLS call always has the parameter, and a
+model that does not find itself there names itself in `Reply.called`. That travels back to whoever began the request:
+a file or job adds it to its pins, and a response cache keeps it with the answer.
 """
 
 import hashlib
 from functools import lru_cache
 
 import msgspec
-from msgspec import Struct
 
-from inferbus.protocol.messages import PINS, Request
+from inferbus.protocol.messages import NO_PINS, PINS, Pin, Pins, Reply, Request
 from inferbus.system.errors import Code, InferError, invalid, quoted
 
 MAX_PINS_CHARS = 256 * 1024
@@ -19,12 +22,8 @@ MAX_PINS_CHARS = 256 * 1024
 _REPLACED = "has been replaced since these rows began"
 
 
-class Pin(Struct, array_like=True, frozen=True):
-    version: int
-    fingerprint: str  # empty if its worker is of release 0.1.0, and then any files will do
-
-
-Pins = dict[str, Pin]  # by `key_of`, except that the model which takes the rows is under its name
+UNKNOWN = Pin(-1, "")  # a call was made, and no version said that it answered
+MIXED = Pin(-2, "mixed")  # a call was refused, or two versions answered
 
 
 class ReplacedError(InferError):
@@ -37,6 +36,11 @@ class ReplacedError(InferError):
 def key_of(model: str, version: int | None) -> str:
     """How a caller asks for a model."""
     return model if version is None else f"{model}/{version}"
+
+
+def model_in(key: str) -> tuple[str, int | None]:
+    model, _, version = key.rpartition("/")
+    return (model, int(version)) if model and version.isdecimal() else (key, None)
 
 
 def as_parameter(model: str, pins: Pins) -> str:
@@ -59,12 +63,56 @@ def pin_of(request: Request) -> Pin | None:
 
 def check_pin(request: Request, version: int | None, fingerprint: str = "") -> None:
     """Raises `InferError` unless this version may answer. None stands for a version that is not loaded."""
-    if (pin := pin_of(request)) and (pin.version != version or pin.fingerprint not in ("", fingerprint)):
-        raise InferError(Code.NOT_FOUND, f"version {pin.version} of model {quoted(request.model)} {_REPLACED}")
+    if (pin := pin_of(request)) and (version is None or not _admits(pin, Pin(version, fingerprint))):
+        raise refusal(request.model, pin)
+
+
+def is_pinned(request: Request) -> bool:
+    """Whether it is for a file or a job, whether or not that has called this model before."""
+    return request.parameters is not None and request.parameters.get(PINS, NO_PINS) != NO_PINS
+
+
+def called_by(call: Request, reply: Reply) -> Pins:
+    """What a BLS call has shown. The model that made it may hide an error, but cannot hide this."""
+    key, called = key_of(call.model, call.version), reply.called or {}
+    if reply.error and is_refusal(reply.error):
+        return called | {key: MIXED}
+    return called if key in called or (reply.error is None and pin_of(call)) else called | {key: UNKNOWN}
+
+
+def merged(first: Pins | None, second: Pins) -> Pins:
+    """What the calls for one request have shown together."""
+    both = dict(first or {})
+    for key, pin in second.items():
+        if both.get(key, UNKNOWN) == UNKNOWN:
+            both[key] = pin
+        elif pin not in (UNKNOWN, both[key]):
+            both[key] = MIXED
+    return both
+
+
+def extended(pins: Pins, called: Pins) -> Pins:
+    """`pins` itself if nothing is new. Raises a refusal if other versions than those have answered."""
+    new = {}
+    for key, pin in called.items():
+        if pin == MIXED or (key in pins and pin != UNKNOWN and not _admits(pins[key], pin)):
+            raise refusal(model_in(key)[0], pins.get(key, MIXED))
+        if key not in pins and pin != UNKNOWN:
+            new[key] = pin
+    return pins | new if new else pins
+
+
+def refusal(model: str, pin: Pin) -> InferError:
+    version = "" if pin == MIXED else f"version {pin.version} of "
+    return InferError(Code.NOT_FOUND, f"{version}model {quoted(model)} {_REPLACED}")
 
 
 def is_refusal(error: InferError) -> bool:
     return _REPLACED in error.message
+
+
+def _admits(pin: Pin, found: Pin) -> bool:
+    return pin.version == found.version and pin.fingerprint in ("", found.fingerprint)
 
 
 @lru_cache(64)

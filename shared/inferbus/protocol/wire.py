@@ -17,6 +17,7 @@ from inferbus.protocol.messages import (
     NO_COMPUTE,
     Compute,
     Parameters,
+    Pins,
     Reply,
     Request,
 )
@@ -83,6 +84,7 @@ class ReplyEntry(Numbered, array_like=True):
     bare: bool = False
     parameters: Annotated[Parameters, Meta(max_length=MAX_PARAMETERS)] | None = None
     visits: Visits | None = None
+    called: Pins | None = None
 
 
 class ChunkRequest(Struct, array_like=True):
@@ -180,6 +182,7 @@ def pack_reply(number: int, reply: Reply, outputs: list[Tensor], loan: bytes | N
             reply.bare,
             reply.parameters,
             reply.visits,
+            reply.called,
         )
     )
 
@@ -193,5 +196,14 @@ def read_reply(raw: Raw) -> tuple[ReplyEntry, Reply]:
         None if entry.error is None else InferError(_CODES.get(entry.error.code, Code.UNKNOWN), entry.error.message)
     )
     return entry, Reply(
-        entry.outputs, entry.version, entry.compute, failure, entry.final, entry.bare, entry.parameters, entry.visits
+        entry.outputs,
+        entry.version,
+        entry.compute,
+        failure,
+        entry.final,
+        entry.bare,
+        entry.parameters,
+        entry.visits,
+        None,
+        entry.called,
     )

@@ -12,7 +12,7 @@ from inferbus.jobs import queue, records, subjects
 from inferbus.jobs.records import Order
 from inferbus.jobs.rows import pack_row, unpack_row
 from inferbus.jobs.sweeper import sweep
-from inferbus.protocol.pins import Pin
+from inferbus.protocol.messages import Pin
 from inferbus.system.errors import Code, InferError
 from inferbus.transfer.pool import Pool
 from inferbus_cli.launch.connect import serving_jobs
@@ -184,4 +184,6 @@ async def test_the_first_versions_offered_score_a_job_even_if_its_record_forgets
     record.pins = None  # as a process of release 0.1.0 rewrites it
     await store.storage.put(subjects.record("a", records.slot_of(job.id)), record, revision)
     assert first == second == await store.pin("a", job.id, offers[2])
+    assert await store.pin("a", job.id, offers[2] | {"called": Pin(1, "x")}) == first | {"called": Pin(1, "x")}
+    assert (await store.status("a", job.id)).runs == ("called",)
     assert (await store.status("a", job.id)).version == first["m"].version

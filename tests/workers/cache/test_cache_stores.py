@@ -53,7 +53,9 @@ A, B = Tensor("A", "UINT8", (2,), b"ab"), Tensor("B", "UINT8", (1,), b"c")
 
 
 async def key_of(identity=b"m", inputs=(A, B), outputs=("Y",), **fields):
-    return await ResponseCache(LocalStore(0), MemoryBus()).key_of(identity, Request("m", [*inputs], **fields), outputs)
+    return await ResponseCache(LocalStore(0), MemoryBus(), bool).key_of(
+        identity, Request("m", [*inputs], **fields), outputs
+    )
 
 
 @pytest.mark.parametrize(
@@ -74,4 +76,4 @@ async def test_a_key_holds_all_that_a_model_could_answer_by_and_nothing_else(cha
 
 async def test_an_unreadable_entry_is_a_miss():
     await (store := LocalStore(1000)).put(b"key", b"\xc1 written by something else")
-    assert await ResponseCache(store, MemoryBus()).find(b"key") is None
+    assert await ResponseCache(store, MemoryBus(), bool).find(b"key") is None

@@ -8,8 +8,7 @@ import pytest
 from inferbus.config.text import parse_config
 from inferbus_workers.loading import fingerprint as module
 from inferbus_workers.loading.fingerprint import confirmed, fingerprint_of, sample_of, stamps_of
-from inferbus_workers.repository.callees import names_in
-from inferbus_workers.repository.folders import IN_PLACE, files_of, stamp_of
+from inferbus_workers.repository.folders import IN_PLACE, files_of, last_change, stamp_of
 from kit.repository import parameter
 
 WEIGHTS = bytes(2**21)
@@ -72,14 +71,6 @@ async def test_the_sample_is_the_fingerprint_of_the_first_release(tmp_path):
     assert (sample.fingerprint, sample.rest_modified_at) == ("79c34ad6c604459fa645f76441856bb1", 5)
 
 
-def test_a_model_that_makes_calls_may_call_whatever_its_code_or_parameters_name(tmp_path):
-    (code := tmp_path / "model.py").write_text("NEXT = 'ranker'\n")
-    config = parse_config(parameter("models", "first, second"), "config.pbtxt")
-    assert not names_in([code], config)
-    code.write_text("NEXT = 'ranker'\npb_utils.InferenceRequest(model_name=NEXT)\n")
-    assert names_in([code], config) >= {"ranker", "first", "second"}
-
-
 async def test_what_tools_leave_in_a_folder_is_no_change(tmp_path):
     before = await fingerprint(tmp_path), stamp_of(tmp_path), stamp_of(tmp_path, 1)
     left = (".git/index", "1/.model.py.swp", "1/.#model.py", "1/._w", "1/__pycache__/m.pyc", "..2026_01_01/w", ".nfs0a")
@@ -97,3 +88,8 @@ async def test_hidden_weights_are_loaded_again_but_polling_overlooks_writes_in_p
     (tmp_path / "1/.cache/w").write_bytes(b"22")
     assert (stamp_of(tmp_path) != whole, stamp_of(tmp_path, 1) != version) == (is_polled, True)
     assert sample_of(tmp_path, files_of(tmp_path, 1), parse_config(config, "config.pbtxt")).rest_modified_at > 0
+
+
+async def test_files_that_are_put_in_place_with_their_old_times_have_changed_now(tmp_path):
+    await fingerprint(tmp_path)
+    assert last_change(tmp_path, 1) >= (tmp_path / "1/model.onnx").stat().st_ctime > 0

@@ -154,6 +154,8 @@ class _Stream:
         self._taken = 0
 
     def receive(self, reply: Reply) -> None:
+        if reply.called:
+            self._request.note_called(reply.called)
         if reply.error is None and len(self._replies) >= MAX_QUEUED:
             error = InferError(Code.UNAVAILABLE, "it responds far faster than later steps run")
             self._request.fail_in(self.step, error)

@@ -9,7 +9,8 @@ from inferbus.bus.base import Delivery, OnReply
 from inferbus.caller import Call, Caller
 from inferbus.protocol import flow
 from inferbus.protocol.context import CallContext
-from inferbus.protocol.messages import NO_COMPUTE, Compute, Reply, Request, sequence_of
+from inferbus.protocol.messages import NO_COMPUTE, Compute, Pins, Reply, Request, sequence_of
+from inferbus.protocol.pins import merged
 from inferbus.protocol.protos import Message
 from inferbus.protocol.tensors import Tensor
 from inferbus.system.errors import InferError, quoted
@@ -55,6 +56,7 @@ class EnsembleRequest:
 
     __slots__ = (
         "_accepted",
+        "_called",
         "_calls",
         "_compute",
         "_context",
@@ -81,6 +83,7 @@ class EnsembleRequest:
         members: Sequence[Member],
         on_end: Callable[[], None] | None = None,
         compute: Compute = NO_COMPUTE,
+        called: Pins | None = None,
     ) -> None:
         self.wiring = wiring
         self.plan = wiring.plan(accepted.outputs)
@@ -91,6 +94,7 @@ class EnsembleRequest:
         self._members = members
         self._on_end = on_end
         self._compute = compute
+        self._called = called
         self._calls: dict[Step, Call] = {}
         self._sent = self._credit = 0
         self._on_credit: Callable[[], None] | None = None
@@ -135,8 +139,13 @@ class EnsembleRequest:
 
     def call_ended(self, step: Step, timed_from_ns: int, reply: Reply) -> None:
         del self._calls[step]
+        if reply.called:
+            self.note_called(reply.called)
         if timed_from_ns and reply.error is None and reply.each is None:
             self.wiring.ensemble.statistics.stepped(step.index, timed_from_ns, reply.compute, self.weight)
+
+    def note_called(self, called: Pins) -> None:
+        self._called = merged(self._called, called)
 
     def add_compute(self, spent: Compute) -> None:
         before = self._compute
@@ -180,6 +189,7 @@ class EnsembleRequest:
             ensemble.statistics.succeeded(sent, self._accepted.rows * len(sent), arrived_ns, compute)
             ensemble.statistics.executed(self._accepted.rows, compute, len(sent))
         for delivery, reply in replies:
+            reply.called = self._called
             delivery.respond(reply)
 
     def fail_in(self, step: Step, error: InferError) -> None:
@@ -188,7 +198,10 @@ class EnsembleRequest:
     def split(self) -> "list[EnsembleRequest]":
         """End the group, whose calls must have ended, and give a request for each member."""
         self._end()
-        return [EnsembleRequest(self.wiring, self._accepted, (each,), None, self._compute) for each in self._members]
+        return [
+            EnsembleRequest(self.wiring, self._accepted, (each,), None, self._compute, self._called)
+            for each in self._members
+        ]
 
     def _fail(self, error: InferError) -> None:
         if not self.over:
@@ -196,7 +209,7 @@ class EnsembleRequest:
             while self._calls:
                 self._calls.popitem()[1].cancel()
             for delivery, arrived_ns in self._members:
-                self.wiring.ensemble.fail(delivery, error, arrived_ns)
+                self.wiring.ensemble.fail(delivery, error, arrived_ns, called=self._called)
 
     def _caller_left(self) -> None:
         if all(delivery.cancelled for delivery, _ in self._members):

@@ -7,6 +7,7 @@ from inferbus.bus.base import Bus
 from inferbus.caller import Caller
 from inferbus.protocol.context import CallContext, OnReply, confine_sequence, tenant_in
 from inferbus.protocol.messages import DEFAULT_TIMEOUT_S, Reply, Request, sequence_of
+from inferbus.protocol.pins import called_by, merged
 from inferbus.system.errors import Code, InferError, invalid, quoted
 from inferbus_workers.executor.instance_handle import InstanceHandle, OpenRequest
 from inferbus_workers.instance.frames import Answer, Failure, Infer
@@ -35,7 +36,6 @@ class BlsCaller:
         contexts = [CallContext.of(each.delivery.request, each.arrived_ns) for each in candidates]
         CallContext.common_to(contexts, _sole_tenant(tenants, instance, request)).pass_to(request)
 
-        # Side effects and clean-ups must finish.
         ends_sequence = (request.parameters or {}).get("sequence_end")
         if instance.runs_once or ends_sequence:  # side effects and clean-ups must finish
             served = []
@@ -43,22 +43,30 @@ class BlsCaller:
         limit_s = max(self._timeout_s, DEFAULT_TIMEOUT_S) if request.background else self._timeout_s
         request.timeout_s = min(limit_s, request.timeout_s + DEADLINE_MARGIN_S) if served else limit_s
 
-        call = _BlsCall(instance, frame, served)
+        call = _BlsCall(instance, frame, served, candidates)
         on_reply: OnReply = call.pass_reply
         own_ids = {*(origin.sequence_id for origin in origins), *map(sequence_of, callers)}
         if request.parameters and tenant_in(request.parameters) and sequence_of(request) not in own_ids:
             on_reply = confine_sequence(request.parameters, on_reply)
         if request.trace is not None:
             on_reply = self._tracer.continue_in(request, on_reply)
-        call.start(self._caller, on_reply)
+        try:
+            call.start(self._caller, on_reply)
+        except InferError as error:
+            call.note_versions(Reply([], error=error))
+            raise
 
 
 class _BlsCall:
-    def __init__(self, instance: InstanceHandle, frame: Infer, served: Sequence[OpenRequest]) -> None:
+    def __init__(
+        self, instance: InstanceHandle, frame: Infer, served: Sequence[OpenRequest], affected: Sequence[OpenRequest]
+    ) -> None:
+        """It is cancelled with those `served`. The answers to those `affected` may depend on it."""
         self._instance = instance
         self._number = frame.call
         self._request = frame.request
         self._served = served
+        self._affected = affected
 
     def start(self, caller: Caller, on_reply: OnReply) -> None:
         if self._is_abandoned():
@@ -80,7 +88,13 @@ class _BlsCall:
             each.calls = each.calls or {}
             each.calls[self._number] = end_if_abandoned
 
+    def note_versions(self, reply: Reply) -> None:
+        if called := called_by(self._request, reply):
+            for each in self._affected:
+                each.called = merged(each.called, called)
+
     def pass_reply(self, reply: Reply) -> None:
+        self.note_versions(reply)
         if reply.final:
             self._forget()
         failure = Failure.of(reply.error) if reply.error else None

@@ -15,6 +15,7 @@ import msgspec
 
 from inferbus.bus.base import Delivery
 from inferbus.protocol.context import tenant_in
+from inferbus.protocol.messages import Pins
 from inferbus.protocol.segments import Segment
 from inferbus.protocol.tensors import Tensor
 from inferbus.system.errors import Code, InferError, LoadError
@@ -40,6 +41,7 @@ class OpenRequest(Protocol):
     delivery: Delivery
     arrived_ns: int
     calls: dict[int, Callable[[], None]] | None  # for each call that is made for it: what to do if it is cancelled
+    called: Pins | None  # what those calls have shown
 
 
 class InstanceHandle(asyncio.Protocol):

@@ -8,7 +8,7 @@ from functools import partial
 from inferbus.bus.base import Delivery
 from inferbus.description import DESCRIBE
 from inferbus.protocol.messages import Reply, Request, sequence_of
-from inferbus.protocol.pins import check_pin, pin_of
+from inferbus.protocol.pins import check_pin, is_pinned, pin_of
 from inferbus.registry.records import VersionRecord
 from inferbus.registry.rollouts import Rollout
 from inferbus.system import tasks
@@ -104,7 +104,7 @@ class VersionSet:
         if pin := pin_of(request):
             return self.loaded.get(pin.version)
         is_question = not request.inputs and request.parameters and DESCRIBE in request.parameters
-        return self.default if is_question else self._canary or self.default
+        return self.default if is_question or is_pinned(request) else self._canary or self.default
 
     def _owner_of(self, delivery: Delivery) -> ServedVersion | None:
         """A sequence keeps its instance, through reloads and rollouts."""

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 
 from inferbus.caller import Caller
-from inferbus.description import Description, describe, describe_all, pins_of
+from inferbus.description import Description, describe, describe_all, describe_called, pins_of
 from inferbus.jobs.queue import PartClaimer
 from inferbus.jobs.records import Record
 from inferbus.jobs.rows import is_quick_to_read, unpack_row
@@ -18,8 +18,8 @@ from inferbus.mapping.mapper import Block, Mapper
 from inferbus.mapping.options import MapOptions
 from inferbus.mapping.rows import Row, RowResult, encode_row
 from inferbus.protocol.context import tenant_in
-from inferbus.protocol.messages import TENANT
-from inferbus.protocol.pins import Pins, ReplacedError
+from inferbus.protocol.messages import TENANT, Pins
+from inferbus.protocol.pins import MIXED, ReplacedError, extended, model_in, refusal
 from inferbus.system.errors import Code, InferError, invalid, quoted
 from inferbus.transfer.offload import Offload
 from inferbus_workers.jobs.claimed_part import ClaimedPart
@@ -141,10 +141,26 @@ class JobConsumer:
 
     async def _pins_of(self, job: Record) -> Pins:
         if job.pins is None:
+            job.pins = await self._store.pin(self._owner, job.id, {}) or None
+        if job.pins is None:
             model = await describe(self._caller, self._model, job.order.version, TIMEOUT_S)
-            serving = pins_of(await describe_all(self._caller, model, TIMEOUT_S))
-            job.pins = await self._store.pin(self._owner, job.id, serving)
+            models = await describe_all(self._caller, model, TIMEOUT_S)
+            if doubtful := await self._changed_under(job, models):
+                raise ReplacedError(refusal(model_in(doubtful[0])[0], MIXED))
+            job.pins = await self._store.pin(self._owner, job.id, pins_of(models))
         return job.pins
+
+    async def _pin_called(self, job: Record, pins: Pins) -> None:
+        """Before any answer is noted. Raises `InferError` if other rows of the job have called other versions."""
+        if new := pins.keys() - (job.pins or {}).keys():
+            doubtful = await self._changed_under(job, await describe_called(self._caller, new, TIMEOUT_S))
+            job.pins = await self._store.pin(self._owner, job.id, pins | dict.fromkeys(doubtful, MIXED))
+        extended(job.pins or {}, pins)
+
+    async def _changed_under(self, job: Record, models: dict[str, Description]) -> list[str]:
+        """Rows that release 0.1.0 scored are known to be from these models only if those are older than the job."""
+        newer = [key for key, model in models.items() if model.changed_at > job.created_at]
+        return newer if newer and await self._store.has_unversioned_answers(job.id) else []
 
     async def _open(self, job: Record) -> Mapper:
         order, parameters = job.order, job.order.parameters or {}
@@ -169,13 +185,17 @@ class JobConsumer:
         unsent = deque((first, *row) for row in first.unanswered())
         sent: dict[int, tuple[ClaimedPart, int]] = {}
         block, indexes, ended = Block(), itertools.count(), False
+        first_pins = mapper.pins
         while sent or not ended:
             results, room = await mapper.exchange(block, ended)
+            if mapper.pins is not first_pins:
+                for claimed_part in {sent[result.index][0] for result in results}:
+                    await self._pin_called(claimed_part.job, mapper.pins)
             for result in results:
                 await self._note(*sent.pop(result.index), result)
             if room and not (unsent or ended):
                 claimed = await self._take()
-                if claimed and not _is_suspect(claimed) and await self._is_like(claimed.job, first.job):
+                if claimed and not _is_suspect(claimed) and await self._is_like(claimed.job, first.job, mapper.pins):
                     unsent.extend((claimed, *row) for row in claimed.unanswered())
                 else:
                     self._next, ended = claimed, True
@@ -193,9 +213,9 @@ class JobConsumer:
             return _encoded(model, index, packed)
         return await self._offload.run(self._owner, len(packed), _encoded, model, index, packed)
 
-    async def _is_like(self, job: Record, first: Record) -> bool:
+    async def _is_like(self, job: Record, first: Record, pins: Pins) -> bool:
         try:
-            return (job.order, job.trace) == (first.order, first.trace) and await self._pins_of(job) == first.pins
+            return (job.order, job.trace) == (first.order, first.trace) and await self._pins_of(job) == pins
         except InferError:  # it comes up again when the part begins by itself
             return False
 
@@ -209,6 +229,7 @@ class JobConsumer:
                         self._release(claimed, finished=False)
                         return
                     results = await _result_of(mapper, await self._encode(mapper.model, place, packed))
+                    await self._pin_called(claimed.job, mapper.pins)
                 except InferError:  # a shutdown, an unload or a full disk: this worker is not lost
                     claimed.take_back_try()
                     raise

@@ -9,7 +9,7 @@ from inferbus.bus.base import Bus
 from inferbus.caller import Caller
 from inferbus.jobs import queue
 from inferbus.jobs.store import JobStore
-from inferbus.protocol.pins import Pins
+from inferbus.protocol.messages import Pins
 from inferbus.registry.base import Registry
 from inferbus.system import tasks
 from inferbus.system.errors import InferError, quoted

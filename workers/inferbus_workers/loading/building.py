@@ -12,6 +12,7 @@ from functools import partial
 
 from inferbus.config.problems import ConfigError
 from inferbus.config.rules import check_config, check_instances, is_ensemble
+from inferbus.protocol.messages import Pins
 from inferbus.registry.base import Registry
 from inferbus.system.errors import LoadError
 from inferbus_workers.cache.lookup import ResponseCache
@@ -24,8 +25,8 @@ from inferbus_workers.loading.fingerprint import confirmed, fingerprint_of, samp
 from inferbus_workers.loading.unsupported import ignored_fields, refuse_unsupported
 from inferbus_workers.parameters.drift import read_drift_policy
 from inferbus_workers.parameters.placement import read_placement
-from inferbus_workers.repository.callees import Callees, names_in
-from inferbus_workers.repository.folders import ModelSource, files_of, is_hidden, labels_of
+from inferbus_workers.repository.callees import Callees, are_serving
+from inferbus_workers.repository.folders import ModelSource, files_of, is_hidden, labels_of, last_change
 from inferbus_workers.scheduling.loaded_version import LoadedVersion
 from inferbus_workers.scheduling.version import ServedVersion, VersionSetup
 from inferbus_workers.sources.base import Checkout, Files
@@ -121,15 +122,17 @@ class VersionBuilder:
         stamps = {path: stamp for path, stamp in every_stamp.items() if path not in checkout.made_by_model}
         supplied = [path for path in files if not (path in checkout.made_by_model and is_hidden(path, source.folder))]
         sample = await asyncio.to_thread(sample_of, source.folder, supplied, source.config)
-        named = await asyncio.to_thread(names_in, files, source.config)
+        changed_at = checkout.changed_at or await asyncio.to_thread(last_change, outlined.folder, source.version)
+        steps = frozenset(step.model_name for step in source.config.ensemble_scheduling.step)
         drift = read_drift_policy(source.config)
         setup = VersionSetup(
             self._context.tracer,
-            None if store is None else ResponseCache(store, self._context.bus),
+            None if store is None else ResponseCache(store, self._context.bus, self._are_serving),
             partial(DriftMonitor, self._registry, model.name, source.version, policy=drift) if drift else None,
-            Callees(self._registry, named) if named else None,
+            Callees(self._registry, steps) if steps else None,
             sample,
             on_window_change,
+            changed_at,
         )
         reading = asyncio.create_task(fingerprint_of(source.folder, stamps, source.config))
         version: ServedVersion | None = None
@@ -151,6 +154,9 @@ class VersionBuilder:
         self._checkouts[version] = checkout
         version.finish_loading(fingerprint, source.config, time.monotonic() - began)
         return version
+
+    def _are_serving(self, called: Pins) -> bool:
+        return are_serving(called, self._registry.catalog)
 
     async def _start_within_memory(
         self,

@@ -1,22 +1,16 @@
-"""The models that a model may run: an ensemble's steps, or those that a Python model's code or parameters name."""
+"""What the fleet would answer for the models that a model runs, which its response cache must follow."""
 
-import ast
-import contextlib
 import hashlib
-import re
 from collections.abc import Iterable
-from pathlib import Path
 
-from inferbus.protocol.protos import Message
+from inferbus.protocol.messages import Pin, Pins
+from inferbus.protocol.pins import model_in
 from inferbus.registry.base import Registry
 from inferbus.registry.catalog import Catalog
 
-MAX_SOURCES = 256  # the shallowest. The rest are some library's
-MAX_SOURCE_BYTES = 2**20
-
 
 class Callees:
-    """Any worker may answer a call to them, so this goes by the whole fleet."""
+    """An ensemble's steps. Any worker may answer a call to them, so this goes by the whole fleet."""
 
     def __init__(self, registry: Registry, names: frozenset[str]) -> None:
         self._registry = registry
@@ -47,23 +41,15 @@ def identity_of(names: Iterable[str], catalog: Catalog) -> bytes:
     return hashlib.sha256(ascii(sorted(facts)).encode()).digest()
 
 
-def names_in(files: Iterable[Path], config: Message) -> frozenset[str]:
-    """Every string that could be a model's name, or none if the model makes no calls."""
-    if steps := config.ensemble_scheduling.step:
-        return frozenset(step.model_name for step in steps)
-    sources = []
-    for path in sorted((path for path in files if path.suffix == ".py"), key=lambda path: len(path.parts))[
-        :MAX_SOURCES
-    ]:
-        with contextlib.suppress(OSError):
-            if path.stat().st_size <= MAX_SOURCE_BYTES:
-                sources.append(path.read_bytes())
-    if not any(b"InferenceRequest" in source for source in sources):
-        return frozenset()
-    values = [value.string_value for value in config.parameters.values()]
-    names = {*values, *(word for value in values for word in re.findall(r"[\w.-]+", value))}
-    for source in sources:
-        with contextlib.suppress(SyntaxError, ValueError, RecursionError):
-            constants = (node.value for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Constant))
-            names.update(value for value in constants if isinstance(value, str))
-    return frozenset(names - {config.name})
+def are_serving(called: Pins, catalog: Catalog) -> bool:
+    """Whether these calls would get the same versions and files again, from every worker."""
+    for key, pin in called.items():
+        name, asked = model_in(key)
+        found = set[Pin]()
+        for model in (worker.models[name] for worker in catalog.workers if name in worker.models):
+            version = model.versions.get(number := model.default if asked is None else asked)
+            if model.pulling and version and (version.fingerprint or not version.asleep):  # or it has yet to load
+                found.add(Pin(number, version.fingerprint))
+        if found != {pin}:
+            return False
+    return True

@@ -165,6 +165,15 @@ def stamp_of(folder: Path, version: int | None = None) -> int:
     return int.from_bytes(hashlib.sha256(ascii(stamps).encode()).digest()[:6])  # the same in every process
 
 
+def last_change(folder: Path, version: int) -> float:
+    """By the time that `cp -p` and `mv` cannot keep. A folder's tells of files and versions that have come or gone."""
+    files, latest = files_of(folder, version), 0.0
+    for path in {folder, *files, *(path.parent for path in files)}:
+        with suppress(OSError):
+            latest = max(latest, path.stat().st_ctime, path.lstat().st_ctime)
+    return latest
+
+
 def labels_of(source: ModelSource, config: Message) -> dict[str, list[str]]:
     return {
         output.name: read_labels(find_file(source.folder, filename) or source.folder / filename)

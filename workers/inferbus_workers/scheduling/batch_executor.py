@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from inferbus.bus.base import MAX_QUEUED, Bus, Delivery, queue_full
 from inferbus.protocol.context import tenant_in
-from inferbus.protocol.messages import NO_COMPUTE, PINS, TENANT, Compute, Reply
+from inferbus.protocol.messages import NO_COMPUTE, NO_PINS, PINS, TENANT, Compute, Pins, Reply
 from inferbus.system import logs
 from inferbus.system.errors import Code, InferError, quoted
 from inferbus.system.tasks import spawn
@@ -54,6 +54,7 @@ class PendingRequest(Struct, eq=False):
     instance: InstanceHandle | None = None  # while it runs, or streams
     timer: asyncio.TimerHandle | None = None
     calls: dict[int, Callable[[], None]] | None = None  # see OpenRequest
+    called: Pins | None = None
     # Of a decoupled request:
     started_ns: int = 0
     compute: Compute | None = None  # once `execute` has returned
@@ -115,11 +116,11 @@ class BatchExecutor:
         )
         sent_ns, may_rerun = arrived_ns - delivery.queued_ns, count == 1 and not self._version.runs_once
         pending = PendingRequest(delivery, payload, rows, shapes, arrived_ns, sent_ns, count, may_rerun)
-        if (parameters := request.parameters) and (TENANT in parameters or PINS in parameters):
+        if (parameters := request.parameters) and (TENANT in parameters or parameters.get(PINS, NO_PINS) != NO_PINS):
             if TENANT in parameters:
                 self._screen.note_tenant()
             if self.calls_models:  # a call may be for any request of its batch, and has one tenant
-                pending.only_with = parameters.get(TENANT), parameters.get(PINS)
+                pending.only_with = parameters.get(TENANT), parameters.get(PINS, NO_PINS)
                 pending.shapes = pending.only_with, shapes
         return pending
 
@@ -129,7 +130,7 @@ class BatchExecutor:
 
     def fail(self, pending: PendingRequest, error: InferError, reason: str = "OTHER") -> None:
         if not pending.started_ns:
-            self._version.fail(pending.delivery, error, pending.arrived_ns, reason)
+            self._version.fail(pending.delivery, error, pending.arrived_ns, reason, pending.called)
         elif not pending.ended:
             self._on_response(pending, Respond(pending.payload.number, Failure.of(error), final=True))
 
@@ -232,6 +233,7 @@ class BatchExecutor:
                 continue
             rows += pending.rows * answered // pending.count
             sent += [pending.sent_ns] * answered
+            reply.called = pending.called
             if parameters:
                 reply.parameters = parameters.get(pending.payload.number)
             if self._version.drift is not None:
@@ -294,6 +296,7 @@ class BatchExecutor:
             if pending.compute is not None:
                 self._count_stream(pending)
         if frame.final or result is not None:
+            reply.called = pending.called
             pending.delivery.respond(reply)
 
     def _count_stream(self, pending: PendingRequest) -> None:

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from inferbus.bus.base import Bus, Delivery
 from inferbus.protocol import counters
-from inferbus.protocol.messages import Reply
+from inferbus.protocol.messages import Pins, Reply
 from inferbus.system.errors import InferError
 from inferbus_workers.executor.instance_handle import InstanceHandle
 from inferbus_workers.executor.instance_pool import InstancePool
@@ -123,12 +123,14 @@ class LoadedVersion(ServedVersion):
         if (pending := self._executor.prepare(delivery, accepted, arrived_ns)) is not None:
             self._scheduler.admit(pending)
 
-    def fail(self, delivery: Delivery, error: InferError, arrived_ns: int, reason: str = "OTHER") -> None:
+    def fail(
+        self, delivery: Delivery, error: InferError, arrived_ns: int, reason: str = "OTHER", called: Pins | None = None
+    ) -> None:
         """A group's failure is not rerun, logged or counted, since its ensemble sends each request again."""
         if delivery.request.other_ids:
             delivery.respond(Reply.failure(error))
         else:
-            super().fail(delivery, error, arrived_ns, reason)
+            super().fail(delivery, error, arrived_ns, reason, called)
 
     async def stop(self, error: InferError | None = None) -> None:
         await self._executor.stop(error)

@@ -14,8 +14,8 @@ from inferbus.bus.base import Delivery, Relay
 from inferbus.config.as_json import config_to_json
 from inferbus.description import DESCRIBE, Description, Port, Sample
 from inferbus.protocol import counters
-from inferbus.protocol.messages import Reply, Request, sequence_of
-from inferbus.protocol.pins import check_pin
+from inferbus.protocol.messages import PINS, Pin, Pins, Reply, Request, sequence_of
+from inferbus.protocol.pins import check_pin, key_of, merged, pin_of
 from inferbus.protocol.protos import Message
 from inferbus.system.errors import Code, InferError, quoted
 from inferbus.system.tasks import spawn
@@ -43,6 +43,7 @@ class VersionSetup:
     callees: Callees | None = None
     sample: Sample | None = None
     on_window_change: Callable[[], None] = lambda: None
+    changed_at: float = 0  # see `Description`
 
 
 class ServedVersion(abc.ABC):
@@ -76,7 +77,7 @@ class ServedVersion(abc.ABC):
         self.token = secrets.token_hex(8)
         self.load_s = 0.0
         self.memory_bytes, self.memory_is_stated = 0, False
-        self._sample = setup.sample
+        self._sample, self._changed_at = setup.sample, setup.changed_at
         self._trial = self._steps_elsewhere = b""
         self._described: tuple[object, dict[str, Any]] = None, {}
         self._preparing = 0  # requests that wait for the cache
@@ -170,9 +171,12 @@ class ServedVersion(abc.ABC):
             request = delivery.request
         if request.repeated:
             self.statistics.count(counters.REDELIVERIES)
-        if request.parameters and (reply := self._refusal_or_description(request)):
-            delivery.respond(reply)
-            return
+        if request.parameters:
+            if reply := self._refusal_or_description(request):
+                delivery.respond(reply)
+                return
+            if PINS in request.parameters and pin_of(request) is None:
+                delivery = Relay(delivery, partial(self._name_itself, delivery))
         try:
             if self.decoupled or self.keeps_state or self.runs_once:
                 self._check_once_and_streamed(delivery)
@@ -196,9 +200,16 @@ class ServedVersion(abc.ABC):
     async def stop(self, error: InferError | None = None) -> None:
         """Free what the version holds. Waiting requests get `error`; without one, they are left for another worker."""
 
-    def fail(self, delivery: Delivery, error: InferError, arrived_ns: int, reason: str = "OTHER") -> None:
+    def fail(
+        self, delivery: Delivery, error: InferError, arrived_ns: int, reason: str = "OTHER", called: Pins | None = None
+    ) -> None:
         self.statistics.failed(error, time.monotonic_ns() - arrived_ns + delivery.queued_ns, reason)
-        delivery.respond(Reply.failure(error))
+        delivery.respond(Reply.failure(error, called))
+
+    def _name_itself(self, delivery: Delivery, reply: Reply) -> None:
+        key = key_of(delivery.request.model, delivery.request.version)
+        reply.called = merged(reply.called, {key: Pin(self.number, self.fingerprint)})
+        delivery.respond(reply)
 
     def _refusal_or_description(self, request: Request) -> Reply | None:
         """Neither counts in the model's statistics."""
@@ -217,8 +228,7 @@ class ServedVersion(abc.ABC):
         steps = (
             tuple((step.model, step.version) for step in steps_of(config)) if config.ensemble_scheduling.step else ()
         )
-        calls = self.callees.served if self.callees and not steps else ()
-        facts = *kinds, self.fingerprint, steps, calls, self.number, self._sample
+        facts = *kinds, self.fingerprint, steps, self.number, self._sample, self._changed_at
         return Description(config.name, config.max_batch_size, inputs, outputs, *facts).as_reply()
 
     def _check_once_and_streamed(self, delivery: Delivery) -> None:
@@ -248,7 +258,7 @@ class ServedVersion(abc.ABC):
         outcome = counters.CACHE_MISS if found is None else counters.CACHE_HIT
         self.statistics.looked_up(outcome, arrived_ns, delivery.queued_ns)
         if found is not None:
-            delivery.respond(Reply(found.outputs, self.number, parameters=found.parameters))
+            delivery.respond(Reply(found.outputs, self.number, parameters=found.parameters, called=found.called))
         elif delivery.cancelled:
             self.fail(delivery, CANCELLED, arrived_ns)
         else:
@@ -259,7 +269,7 @@ class ServedVersion(abc.ABC):
         self, cache: ResponseCache, identity: bytes, key: bytes, delivery: Delivery, reply: Reply
     ) -> None:
         if reply.error is None and identity == self.identity:  # or a step has changed meanwhile
-            spawn(cache.keep(key, list(reply.outputs), reply.parameters))
+            spawn(cache.keep(key, list(reply.outputs), reply.parameters, reply.called))
         delivery.respond(reply)
 
 

@@ -18,6 +18,7 @@ class Checkout:
 
     folder: Path
     made_by_model: Collection[Path] = ()  # its logs and caches, which do not make it another model
+    changed_at: float = 0  # when it was pushed or uploaded, if its source knows
 
 
 class Files(Protocol):

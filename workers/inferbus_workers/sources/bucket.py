@@ -41,7 +41,8 @@ class BucketArtifact(RemoteArtifact):
         self._by_path = {each.path.partition("/")[2]: each for each in objects}
         self._confirmed: set[Path] = set()
         stamp = int(fingerprint(objects)[:13], 16)
-        super().__init__(name, f"{self.repository}/{name}", sum(each.size for each in objects), stamp, cache)
+        size, changed_at = sum(each.size for each in objects), max((each.modified_s for each in objects), default=0)
+        super().__init__(name, f"{self.repository}/{name}", size, stamp, cache, changed_at)
 
     async def _manifest(self, versions: Collection[int] | None = None, outline: bool = False) -> Manifest:
         return self._describe(self.objects)

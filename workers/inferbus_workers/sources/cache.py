@@ -36,13 +36,19 @@ class ModelCache:
         self.max_bytes = max_bytes
 
     async def checkout(
-        self, name: str, files: Sequence[File], folders: Sequence[str], read: Read, blanks: Sequence[File] = ()
+        self,
+        name: str,
+        files: Sequence[File],
+        folders: Sequence[str],
+        read: Read,
+        blanks: Sequence[File] = (),
+        changed_at: float = 0,
     ) -> Checkout:
         """`read` gives a file's verified bytes. `blanks` get their names and sizes, and no content."""
         contents = [[(file.path, file.key) for file in files], [(file.path, file.size) for file in blanks], folders]
         tree = self._root / f"{fingerprint(name)[:12]}-{fingerprint(contents)[:20]}"
         try:
-            checkout = Checkout(tree / name, made_by_model := set[Path]())
+            checkout = Checkout(tree / name, made_by_model := set[Path](), changed_at)
             weakref.finalize(checkout, os.close, await hold(tree))
             async with building(tree):
                 ledger, missing = await asyncio.to_thread(self._prepare, checkout.folder, files, folders, blanks)

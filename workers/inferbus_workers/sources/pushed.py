@@ -7,6 +7,7 @@ which enters the index once every worker has loaded it.
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Collection, Mapping
+from datetime import datetime
 from typing import Literal
 
 import pydantic
@@ -103,7 +104,12 @@ async def collect(registry: Registry, content: ContentStore) -> None:
 
 class PushedArtifact(RemoteArtifact):
     def __init__(self, name: str, entry: Entry, content: ContentStore, cache: ModelCache) -> None:
-        super().__init__(name, f"pushed model {quoted(name)}", entry.size, int(entry.manifest[:13], 16), cache)
+        pushed_at = 0.0
+        with contextlib.suppress(ValueError):
+            pushed_at = datetime.fromisoformat(entry.pushed_at).timestamp()
+        super().__init__(
+            name, f"pushed model {quoted(name)}", entry.size, int(entry.manifest[:13], 16), cache, pushed_at
+        )
         self.digest = entry.manifest
         self._content = content
         self._known: Manifest | None = None

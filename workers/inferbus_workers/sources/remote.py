@@ -17,9 +17,9 @@ class RemoteArtifact(ABC):
     stalled = False
     asked_stamp = 0
 
-    def __init__(self, name: str, where: str, size: int, stamp: int, cache: ModelCache) -> None:
+    def __init__(self, name: str, where: str, size: int, stamp: int, cache: ModelCache, changed_at: float = 0) -> None:
         self.name, self.where = name, where
-        self._size, self._stamp = size, stamp
+        self._size, self._stamp, self._changed_at = size, stamp, changed_at
         self._cache = cache
 
     async def size(self) -> int:
@@ -41,7 +41,7 @@ class RemoteArtifact(ABC):
         with self._explained():
             manifest = await self._manifest(versions)
             files = [file for file in manifest.files if file.needed_for(versions)]
-            checkout = await self._cache.checkout(self.name, files, manifest.folders, self._read)
+            checkout = await self._cache.checkout(self.name, files, manifest.folders, self._read, (), self._changed_at)
             await self._confirm(checkout, versions)
             return checkout
 
