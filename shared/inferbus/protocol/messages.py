@@ -27,7 +27,7 @@ PROTOCOL_PARAMETERS = frozenset(
 ) | {TENANT, TRACEPARENT, PINS}
 
 
-class Request(Struct):
+class Request(Struct, array_like=True):
     model: str
     inputs: list[Tensor]
     version: int | None = None  # None asks for the highest that is loaded
@@ -40,6 +40,9 @@ class Request(Struct):
     background: bool = False  # it waits in a queue of its own, and runs on what live requests leave
     trace: Trace | None = None
     other_ids: Sequence[str] = ()  # of the rest of its group; see inferbus_workers.instance.request_groups
+    # Only in the copy that a scheduler sends to an instance:
+    number: int = 0  # by which the two speak of it
+    rows: int = 1  # of its whole group
 
 
 class Compute(Struct, array_like=True, frozen=True):

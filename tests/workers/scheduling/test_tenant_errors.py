@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inferbus.protocol.messages import TENANT
+from inferbus.protocol.messages import TENANT, Request
 from inferbus.system.errors import Code
-from inferbus_workers.instance.frames import Failure, InstanceRequest, Respond, Results, Scope
+from inferbus_workers.instance.frames import Failure, Respond, Results, Scope
 from inferbus_workers.scheduling.tenant_errors import ErrorScreen
 
 SECRET = "card 4111"
@@ -15,7 +15,7 @@ def failure(scope=Scope.REQUEST, text=SECRET):
 
 
 def request(number, tenant):
-    return InstanceRequest(number, [], ("Y",) if tenant else (), 1, "", {TENANT: tenant} if tenant else None)
+    return Request("m", [], None, ("Y",) if tenant else (), "", {TENANT: tenant} if tenant else None, number=number)
 
 
 class Rig:

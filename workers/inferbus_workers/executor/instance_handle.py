@@ -15,7 +15,7 @@ import msgspec
 
 from inferbus.bus.base import Delivery
 from inferbus.protocol.context import tenant_in
-from inferbus.protocol.messages import Pins
+from inferbus.protocol.messages import Pins, Request
 from inferbus.protocol.segments import Segment
 from inferbus.protocol.tensors import Tensor
 from inferbus.system.errors import Code, InferError, LoadError
@@ -23,7 +23,7 @@ from inferbus.transfer.pool import SHARE_FROM_BYTES, Pool
 from inferbus_workers.devices.scheduler import DeviceUse
 from inferbus_workers.executor.plan import ProcessPlan
 from inferbus_workers.instance import frames
-from inferbus_workers.instance.frames import Failure, InstanceRequest, Respond, Results, Scope
+from inferbus_workers.instance.frames import Failure, Respond, Results, Scope
 from inferbus_workers.parameters.safety import runs_at_most_once
 
 log = logging.getLogger(__name__)
@@ -122,7 +122,7 @@ class InstanceHandle(asyncio.Protocol):
     def undo_at_end(self, what: str, undo: Callable[[], None]) -> None:
         self._at_end[what] = undo
 
-    def execute(self, requests: list[InstanceRequest], on_done: OnDone) -> None:
+    def execute(self, requests: list[Request], on_done: OnDone) -> None:
         """The batch must have been started on `device`."""
         self._on_done, self._active_at, self._told_crowded = on_done, time.monotonic(), False
         try:
@@ -189,7 +189,7 @@ class InstanceHandle(asyncio.Protocol):
         except OSError as error:
             self._break(error)
 
-    def _shared(self, request: InstanceRequest) -> InstanceRequest:
+    def _shared(self, request: Request) -> Request:
         tenant = tenant_in(request.parameters)
         inputs = [frames.by_reference(tensor, self._memory, tenant, self._inputs) for tensor in request.inputs]
         return msgspec.structs.replace(request, inputs=inputs)

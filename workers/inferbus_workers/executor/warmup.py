@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from inferbus.config.tensors import datatype_of
+from inferbus.protocol.messages import Request
 from inferbus.protocol.protos import Message
 from inferbus.protocol.tensors import Tensor
 from inferbus.system.errors import Code, LoadError, quoted
 from inferbus_workers.executor.instance_handle import InstanceHandle, RanOutOfMemory
-from inferbus_workers.instance.frames import Failure, InstanceRequest, Respond, Results, request_numbers
+from inferbus_workers.instance.frames import Failure, Respond, Results, request_numbers
 from inferbus_workers.repository import samples
 from inferbus_workers.repository.signature import Signature
 
@@ -40,7 +41,8 @@ async def warm_up(instance: InstanceHandle, config: Message, sample: Sample) -> 
     outputs = tuple(output.name for output in config.output)
     for _ in range(sample.times):
         batch = [
-            InstanceRequest(next(request_numbers), sample.inputs, outputs, 1, "", None) for _ in range(sample.requests)
+            Request(config.name, sample.inputs, None, outputs, number=next(request_numbers))
+            for _ in range(sample.requests)
         ]
         if failure := await _run(instance, batch, config.model_transaction_policy.decoupled):
             problem = f"the model_warmup sample {quoted(sample.name)} failed: {failure.message}"
@@ -49,7 +51,7 @@ async def warm_up(instance: InstanceHandle, config: Message, sample: Sample) -> 
             )
 
 
-async def _run(instance: InstanceHandle, batch: list[InstanceRequest], decoupled: bool) -> Failure | None:
+async def _run(instance: InstanceHandle, batch: list[Request], decoupled: bool) -> Failure | None:
     events: asyncio.Queue[Results | Respond] = asyncio.Queue()
     for request in batch if decoupled else ():
         instance.open_stream(request.number, events.put_nowait)

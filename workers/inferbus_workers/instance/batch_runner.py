@@ -7,7 +7,7 @@ from typing import Any
 
 from inferbus.protocol.arrays import to_array
 from inferbus.protocol.context import tenant_in
-from inferbus.protocol.messages import Compute
+from inferbus.protocol.messages import Compute, Request
 from inferbus.protocol.segments import Segment
 from inferbus.system.errors import Code, InferError, sendable
 from inferbus.transfer.pool import Pool
@@ -27,7 +27,6 @@ from inferbus_workers.instance import request_groups
 from inferbus_workers.instance.frames import (
     Failure,
     Fatal,
-    InstanceRequest,
     Result,
     Results,
     Scope,
@@ -57,7 +56,7 @@ class BatchRunner:
             runs_once = self._decoupled or "sequence_batching" in config or runs_at_most_once(config)
             self._execute = SplittingBackend(spec.name, self._execute, may_rerun=not runs_once).execute
 
-    def run(self, requests: list[InstanceRequest], fds: list[int]) -> None:
+    def run(self, requests: list[Request], fds: list[int]) -> None:
         released = _map_inputs(requests, fds) if fds else ()
         outputs: list[Segment] = []
         try:
@@ -70,7 +69,7 @@ class BatchRunner:
         results.released = tuple(released)  # not the inputs that the model has kept
         self.channel.send(results, outputs)
 
-    def encode(self, request: InstanceRequest, answer: Arrays | InferError, lent: list[Segment]) -> Result:
+    def encode(self, request: Request, answer: Arrays | InferError, lent: list[Segment]) -> Result:
         if isinstance(answer, InferError):
             return Failure.of(answer)
         try:
@@ -79,7 +78,7 @@ class BatchRunner:
             code = error.code if error.code is Code.UNAVAILABLE else Code.INTERNAL  # never the caller's mistake
             return Failure(code, error.message)
 
-    def _run(self, requests: list[InstanceRequest], lent: list[Segment]) -> Results:
+    def _run(self, requests: list[Request], lent: list[Segment]) -> Results:
         began_ns, done = time.monotonic_ns(), Results([[[]]] * len(requests))
         items, places = self._decode(requests, done)
         decoded_ns = time.monotonic_ns()
@@ -104,7 +103,7 @@ class BatchRunner:
         done.compute = Compute(decoded_ns - began_ns, executed_ns - decoded_ns, time.monotonic_ns() - executed_ns)
         return done
 
-    def _decode(self, requests: list[InstanceRequest], done: Results) -> tuple[list[Item], dict[int, int]]:
+    def _decode(self, requests: list[Request], done: Results) -> tuple[list[Item], dict[int, int]]:
         """Also give where each sound request's items begin, by its index."""
         items: list[Item] = []
         places, stream, is_cancelled = {}, None, self.channel.is_cancelled
@@ -139,7 +138,7 @@ class BatchRunner:
         return items, places
 
     def _note_unusual(
-        self, done: Results, index: int, request: InstanceRequest, item: Item, answer: Answer, lent: list[Segment]
+        self, done: Results, index: int, request: Request, item: Item, answer: Answer, lent: list[Segment]
     ) -> None:
         if not isinstance(answer, Later):
             done.results[index] = [self.encode(request, answer, lent)]
@@ -150,7 +149,7 @@ class BatchRunner:
         if answer is Later.RESCHEDULED:
             done.rescheduled += (index,)
 
-    def _encode_group(self, group: InstanceRequest, answers: Sequence[Any], lent: list[Segment]) -> list[Result]:
+    def _encode_group(self, group: Request, answers: Sequence[Any], lent: list[Segment]) -> list[Result]:
         tensors = request_groups.join_answers(group.outputs, answers)
         return [self.encode(group, answer, lent) for answer in answers] if tensors is None else [tensors]
 
@@ -165,7 +164,7 @@ class BatchRunner:
         return Results([], failure=Failure.of(error))
 
 
-def _map_inputs(requests: list[InstanceRequest], fds: list[int]) -> Sequence[int]:
+def _map_inputs(requests: list[Request], fds: list[int]) -> Sequence[int]:
     """Give a list that each descriptor's index joins once nothing reads its memory."""
     released: list[int] = []
 

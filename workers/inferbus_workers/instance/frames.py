@@ -28,18 +28,6 @@ _PLACE = struct.Struct("<IQ")  # a shared tensor's descriptor, by its index, and
 _FDS_PER_MESSAGE = 250  # Linux allows 253
 
 
-class InstanceRequest(Struct, array_like=True, eq=False):
-    """A request, as much of it as a model needs."""
-
-    number: int
-    inputs: list[Tensor]
-    outputs: tuple[str, ...]
-    rows: int
-    id: str
-    parameters: Parameters | None
-    other_ids: Sequence[str] = ()  # of the rest of its group, whose `rows` are those of them all
-
-
 class Scope(enum.IntEnum):
     """Whose words an error has, which decides who may read them."""
 
@@ -77,7 +65,7 @@ class Load(_Frame):
 
 
 class Execute(_Frame):
-    requests: list[InstanceRequest]
+    requests: list[Request]
 
 
 class Cancel(_Frame):

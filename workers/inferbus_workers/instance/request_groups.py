@@ -9,10 +9,10 @@ from operator import attrgetter
 from typing import Any
 
 from inferbus.protocol.arrays import Array, from_array, to_array
+from inferbus.protocol.messages import Request
 from inferbus.protocol.tensors import Tensor
 from inferbus.system.errors import InferError
 from inferbus_workers.backends.base import Item
-from inferbus_workers.instance.frames import InstanceRequest
 
 MAX_TENSOR_BYTES = 16 * 1024  # of one request; beyond this, joining costs more than it saves
 MAX_ROW_S = 200e-6  # a slower model gains more from batches that are filled exactly
@@ -36,7 +36,7 @@ def split(tensors: list[Tensor], count: int) -> list[list[Tensor]]:
     return list(map(list, zip(*[_split(tensor, count) for tensor in tensors], strict=True)))
 
 
-def split_into_items(group: InstanceRequest, cancelled: Callable[[], bool]) -> list[Item]:
+def split_into_items(group: Request, cancelled: Callable[[], bool]) -> list[Item]:
     ids = group.id, *group.other_ids
     rows = group.rows // len(ids)
     items = [Item({}, group.outputs, rows, each, group.parameters, cancelled, None, group.number) for each in ids]

@@ -5,18 +5,21 @@ import contextlib
 import threading
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from inferbus.protocol import flow
+from inferbus.protocol.messages import Request
 from inferbus.protocol.segments import Segment
 from inferbus.protocol.tensors import Tensor
 from inferbus.system.errors import Code, InferError, quoted
 from inferbus_workers.backends.base import Arrays, Later, WithParameters
-from inferbus_workers.instance.frames import Failure, InstanceRequest, Respond, Scope, Stalled
+from inferbus_workers.instance.frames import Failure, Respond, Scope, Stalled
 from inferbus_workers.instance.worker_channel import WorkerChannel
 
 MAX_AHEAD = 32 * 2**20  # for a thread that other requests need too
 LAST_CHANCE_S = 1
 
-Encode = Callable[[InstanceRequest, Arrays | InferError, list[Segment]], list[Tensor] | Failure]
+Encode = Callable[[Request, Arrays | InferError, list[Segment]], list[Tensor] | Failure]
 
 
 class _Sender(threading.local):
@@ -28,17 +31,13 @@ _sender = _Sender()
 
 
 class ResponseStream:
-    def __init__(
-        self, model: str, channel: WorkerChannel, encode: Encode, request: InstanceRequest, paced: bool
-    ) -> None:
+    def __init__(self, model: str, channel: WorkerChannel, encode: Encode, request: Request, paced: bool) -> None:
         self.closed = False
         self._model = model
         self._channel = channel
         self._encode = encode
         self._number = request.number
-        self._request = InstanceRequest(
-            request.number, [], request.outputs, request.rows, request.id, request.parameters
-        )  # without its memory
+        self._request = replace(request, inputs=[])  # without its memory
         self._batch_thread = threading.get_ident()
         self._sent = 0
         self._comes_again = False

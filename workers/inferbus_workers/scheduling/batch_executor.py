@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from inferbus.bus.base import MAX_QUEUED, Bus, Delivery, queue_full
 from inferbus.protocol.context import tenant_in
-from inferbus.protocol.messages import NO_COMPUTE, NO_PINS, PINS, TENANT, Compute, Pins, Reply
+from inferbus.protocol.messages import NO_COMPUTE, NO_PINS, PINS, TENANT, Compute, Pins, Reply, Request
 from inferbus.system import logs
 from inferbus.system.errors import Code, InferError, quoted
 from inferbus.system.tasks import spawn
@@ -21,7 +21,6 @@ from inferbus_workers.instance.frames import (
     Cancel,
     Credit,
     Failure,
-    InstanceRequest,
     Respond,
     Result,
     Results,
@@ -39,7 +38,7 @@ SLOW_FETCH_S = 0.5
 
 class PendingRequest(Struct, eq=False):
     delivery: Delivery
-    payload: InstanceRequest  # what an instance is sent
+    payload: Request  # what an instance is sent
     rows: int
     shapes: Hashable
     arrived_ns: int
@@ -111,8 +110,16 @@ class BatchExecutor:
         if count > 1 and rows > self._version.config.max_batch_size:  # an earlier step has made more rows of each
             self._version.fail(delivery, queue_full(request.model), arrived_ns)
             return None
-        payload = InstanceRequest(
-            next(request_numbers), request.inputs, outputs, rows, request.id, request.parameters, request.other_ids
+        payload = Request(
+            request.model,
+            request.inputs,
+            None,
+            outputs,
+            request.id,
+            request.parameters,
+            other_ids=request.other_ids,
+            number=next(request_numbers),
+            rows=rows,
         )
         sent_ns, may_rerun = arrived_ns - delivery.queued_ns, count == 1 and not self._version.runs_once
         pending = PendingRequest(delivery, payload, rows, shapes, arrived_ns, sent_ns, count, may_rerun)
@@ -160,7 +167,7 @@ class BatchExecutor:
         spawn(fetch())
 
     def run(
-        self, instance: InstanceHandle, batch: Sequence[PendingRequest], requests: list[InstanceRequest], done: OnDone
+        self, instance: InstanceHandle, batch: Sequence[PendingRequest], requests: list[Request], done: OnDone
     ) -> None:
         """`instance` must have been acquired, and the batch started on its device."""
         self._pool.take(instance)

@@ -8,14 +8,16 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from inferbus.bus.base import MAX_QUEUED, Bus, queue_full
-from inferbus.protocol.messages import TENANT, Parameters, SequenceId, sequence_of
+from inferbus.protocol.messages import TENANT, Parameters, Request, SequenceId, sequence_of
 from inferbus.protocol.protos import Message
 from inferbus.protocol.tensors import Tensor, has_handles
 from inferbus.system.errors import Code, InferError, invalid, quoted
 from inferbus_workers.executor.instance_handle import InstanceHandle
 from inferbus_workers.executor.instance_pool import InstancePool
-from inferbus_workers.instance.frames import Failure, InstanceRequest, Respond, Results, request_numbers
+from inferbus_workers.instance.frames import Failure, Respond, Results, request_numbers
 from inferbus_workers.repository import samples
 from inferbus_workers.scheduling.batch_executor import BatchExecutor, PendingRequest
 from inferbus_workers.scheduling.batcher import BatchPolicy
@@ -206,21 +208,18 @@ class SequenceScheduler:
             partial(self._finished, instance, running, now_ns),
         )
 
-    def _with_controls(self, sequence: _Open, pending: PendingRequest) -> InstanceRequest:
+    def _with_controls(self, sequence: _Open, pending: PendingRequest) -> Request:
         request, state = pending.payload, sequence.state
         controls = self._inputs.controls(
             sequence.fitted_id, _flag(pending, "sequence_start"), _flag(pending, "sequence_end")
         )
         outputs = (*request.outputs, *sorted(state.keys() - request.outputs))
-        return InstanceRequest(
-            request.number, [*request.inputs, *controls, *state.values()], outputs, 1, request.id, request.parameters
-        )
+        return replace(request, inputs=[*request.inputs, *controls, *state.values()], outputs=outputs, rows=1)
 
-    def _filler(self, template: list[Tensor]) -> InstanceRequest:
+    def _filler(self, template: list[Tensor]) -> Request:
         blanks = [samples.zeros(tensor.name, tensor.datatype, tensor.shape) for tensor in template]
-        return InstanceRequest(
-            next(request_numbers), [*blanks, *self._inputs.controls(None, False, False)], (), 1, "", None
-        )
+        inputs = [*blanks, *self._inputs.controls(None, False, False)]
+        return Request(self._version.config.name, inputs, number=next(request_numbers))
 
     def _finished(
         self,

@@ -12,11 +12,12 @@ from functools import partial
 from typing import NamedTuple
 
 from inferbus.protocol.context import tenant_in
+from inferbus.protocol.messages import Request
 from inferbus.system import logs
 from inferbus.system.errors import quoted
 from inferbus_workers.backends.tracebacks import WITHHELD
 from inferbus_workers.executor.instance_handle import OnDone
-from inferbus_workers.instance.frames import Failure, InstanceRequest, Respond, Result, Results, Scope
+from inferbus_workers.instance.frames import Failure, Respond, Result, Results, Scope
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ class ErrorScreen:
     def note_tenant(self) -> None:
         self.has_tenants = True
 
-    def watch(self, requests: Sequence[InstanceRequest], done: OnDone) -> tuple[OnDone, Tenants | None]:
+    def watch(self, requests: Sequence[Request], done: OnDone) -> tuple[OnDone, Tenants | None]:
         """Give what takes a batch's results and, if it has several tenants, a set for those whose streams fail."""
         # A request that wants no outputs only fills a sequence's slot.
         tenants = {index: tenant_in(request.parameters) for index, request in enumerate(requests) if request.outputs}
@@ -50,7 +51,7 @@ class ErrorScreen:
             return done, None
         return partial(self._screen_results, tenants, done), set()
 
-    def watch_stream(self, request: InstanceRequest, failed_in_batch: Tenants | None, respond: OnRespond) -> OnRespond:
+    def watch_stream(self, request: Request, failed_in_batch: Tenants | None, respond: OnRespond) -> OnRespond:
         return partial(self._screen_response, tenant_in(request.parameters), failed_in_batch, deque[_Held](), respond)
 
     def _screen_results(self, tenants: dict[int, str], done: OnDone, outcome: Results, crashed: bool) -> None:

@@ -17,7 +17,6 @@ from inferbus.protocol.messages import TRACEPARENT, Reply, Request
 from inferbus.protocol.traces import MAX_ID_CHARS, MAX_VISITS, Purpose, Trace, Visit
 from inferbus.tracing.exporter import Exporter
 from inferbus.tracing.settings import TraceSettings
-from inferbus_workers.instance.frames import InstanceRequest
 from inferbus_workers.telemetry.tracing import tensors
 
 OnReply = Callable[[Reply], None]
@@ -56,7 +55,7 @@ class Tracer:
         relay.request = msgspec.structs.replace(request, trace=visit.context)
         return relay
 
-    def note_batch(self, batch: Sequence[tuple[Request, InstanceRequest]]) -> None:
+    def note_batch(self, batch: Sequence[tuple[Request, Request]]) -> None:
         rows, now_ns = sum(task.rows for _, task in batch), time.time_ns()
         for request, task in batch:
             if request.trace and (state := self.open.get(request.trace.parent)):
