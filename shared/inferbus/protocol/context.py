@@ -58,7 +58,8 @@ class CallContext(Struct, frozen=True):
     def remaining_s(self) -> float:
         if self.since_ns is None:
             return self.timeout_s
-        return max(0.0, self.timeout_s - (time.monotonic_ns() - self.since_ns) / 1e9)
+        left_s = self.timeout_s - (time.monotonic_ns() - self.since_ns) / 1e9
+        return left_s if left_s > 0 else 0.0
 
     def pass_to(self, call: Request) -> None:
         call.timeout_s, call.background, call.trace = self.remaining_s, self.background, call.trace or self.trace

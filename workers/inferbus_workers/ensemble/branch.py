@@ -27,8 +27,10 @@ class EnsembleBranch:
 
     def __init__(self, request: EnsembleRequest, tensors: list[Tensor]) -> None:
         self._request = request
-        self._tensors = {tensor.name: tensor for tensor in tensors}
-        self._waits_for = dict(request.plan.waits_for)
+        self._tensors: dict[str, Tensor] = {}
+        for tensor in tensors:
+            self._tensors[tensor.name] = tensor
+        self._waits_for = request.plan.waits_for.copy()
         self._skipped: frozenset[str] = frozenset()  # the tensors of steps that did not run
         self._unanswered = 0
         self._unshared: dict[Step, Reply] | None = None  # the replies that each member must take by itself
@@ -36,7 +38,7 @@ class EnsembleBranch:
         self._parent: _Stream | None = None
 
     def begin(self) -> None:
-        self.start([step for step, count in self._waits_for.items() if not count])
+        self.start([*self._request.plan.first])
 
     def start(self, ready: list[Step]) -> None:
         request = self._request
@@ -47,7 +49,11 @@ class EnsembleBranch:
             elif request.wiring.models[step].decoupled:
                 self._stream = _Stream(request, self, step)
             elif not request.over:
-                self._call(step)
+                on_reply = partial(self._replied, step, request.weight and time.monotonic_ns())
+                if error := request.call(step, self._tensors, on_reply):
+                    self._set_aside(step, Reply.failure(error))
+                else:
+                    self._unanswered += 1
         if self._unanswered or request.over:
             return
         if self._unshared is not None:
@@ -68,13 +74,6 @@ class EnsembleBranch:
         self._request.respond(tensors, final=self._parent is None)
         if self._parent is not None:
             self._parent.branch_ended()
-
-    def _call(self, step: Step) -> None:
-        on_reply = partial(self._replied, step, self._request.weight and time.monotonic_ns())
-        if error := self._request.call(step, self._tensors, on_reply):
-            self._set_aside(step, Reply.failure(error))
-        else:
-            self._unanswered += 1
 
     def _replied(self, step: Step, timed_from_ns: int, reply: Reply) -> None:
         self._request.call_ended(step, timed_from_ns, reply)

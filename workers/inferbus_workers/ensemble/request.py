@@ -3,7 +3,8 @@
 import asyncio
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Protocol
 
 from inferbus.bus.base import Delivery, OnReply
 from inferbus.caller import Call, Caller
@@ -44,7 +45,8 @@ class StepModel(Protocol):
     def identity(self) -> bytes: ...
 
 
-class Wiring(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Wiring:
     ensemble: ServedVersion
     caller: Caller
     models: Mapping[Step, StepModel]
@@ -124,8 +126,16 @@ class EnsembleRequest:
         for own, name in step.inputs.items():
             if name in tensors:  # what was left out stays so; the step's model decides whether that will do
                 inputs.append(model.signature.adapt(own, tensors[name]))
-        request = Request(step.model, inputs, step.version, self.plan.wanted[step], self._id, context.parameters)
-        request.streamed, request.other_ids = model.decoupled, self._other_ids
+        request = Request(
+            step.model,
+            inputs,
+            step.version,
+            self.plan.wanted[step],
+            self._id,
+            context.parameters,
+            streamed=model.decoupled,
+            other_ids=self._other_ids,
+        )
         context.pass_to(request)
         if request.trace is not None:
             on_reply = self.wiring.ensemble.tracer.continue_in(request, on_reply)
@@ -172,10 +182,12 @@ class EnsembleRequest:
             self._sent += flow.cost_of(outputs)
         else:
             return
-        is_first = bool(outputs) and not self._responded
-        self._responded |= is_first
+        if is_first := outputs and not self._responded:
+            self._responded = True
         replies, sent, drift = [], [], ensemble.drift if is_first else None
-        for (delivery, arrived_ns), own in zip(self._members, request_groups.split(outputs, self.count), strict=True):
+        each = iter(request_groups.split(outputs, self.count))
+        for delivery, arrived_ns in self._members:
+            own = next(each)
             if delivery.cancelled:
                 ensemble.fail(delivery, CANCELLED, arrived_ns)
                 continue

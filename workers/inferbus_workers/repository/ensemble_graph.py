@@ -42,7 +42,8 @@ class Step:
 class Plan:
     """The steps that some set of outputs needs."""
 
-    waits_for: Mapping[Step, int]  # how many other steps
+    first: Sequence[Step]
+    waits_for: dict[Step, int]  # how many other steps
     unblocks: Mapping[Step, Sequence[Step]]
     wanted: Mapping[Step, tuple[str, ...]]  # the outputs to ask its model for
 
@@ -92,6 +93,7 @@ class Graph:
         needed.update(*(step.reads for step in steps))
         sources = {step: _sources(step, self.producers) for step in steps}
         return Plan(
+            [step for step in steps if not sources[step]],
             {step: len(sources[step]) for step in steps},
             {step: [later for later in steps if step in sources[later]] for step in steps},
             {step: tuple(own for own, name in step.outputs.items() if name in needed) for step in steps},
