@@ -67,7 +67,9 @@ def from_triton(reader, page):
 
 @scene
 def backends(reader, page):
+    add_model(Path("models"), "resnet50", None, {"model.onnx": networks.classifier().SerializeToString()})
     yield
+    assert reader.server.infer("resnet50", {"X": networks.images(1)})["Y"].shape == (1, 10)
     project = tomllib.loads(Path("pyproject.toml").read_text())["project"]
     ((group, points),) = project["entry-points"].items()
     listed = f"[{group}]\n" + "".join(f"{name} = {target}\n" for name, target in points.items())
@@ -195,12 +197,6 @@ class TritonPythonModel:
     totals = [infer("running_total", {"X": floats([x])}, sequence_id=1, sequence_start=x == 1)["Y"] for x in (1, 2)]
     assert totals == [1, 3]
     assert ["second_opinion" in infer("cascade", {"X": floats([x])}) for x in (1, -1)] == [False, True]
-
-
-@scene
-def settings(reader, page):
-    reader.type("inferbus serve --model-repository examples/models")
-    yield
 
 
 @scene
