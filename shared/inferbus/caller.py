@@ -31,6 +31,7 @@ class Caller:
         """With `fetch_outputs` off, large outputs may come as handles, to be passed on untouched."""
         self.bus = bus
         self.fetch_outputs = fetch_outputs
+        self.fetches = fetch_outputs and bus.sends_handles
         self._by_deadline: dict[float, set[Call]] = {}
 
     def call(self, request: Request, on_done: Callable[[Reply], None], on_end: OnEnd | None = None) -> "Call":
@@ -92,13 +93,15 @@ class Call:
         self._fetching: asyncio.Task[None] | None = None
         self._received = self._granted = 0
         self._held = False
-        self._ticket = caller.bus.submit(request, self._receive)
+        self._ticket = caller.bus.submit(request, self._receive if caller.fetches else self._pass_on)
         self._peers.add(self)
 
     def cancel(self) -> None:
         if self._on_done is not None:
             self._peers.remove(self)
-            self._end(answered=bool(self._received))
+            self._on_done = None
+            if self._on_end is not None:
+                self._on_end(bool(self._received))
             self._withdraw()
 
     def hold(self, held: bool) -> None:
@@ -120,11 +123,6 @@ class Call:
     def expire(self) -> None:
         self.abort(timed_out(self._request))
 
-    def _end(self, answered: bool) -> None:
-        self._on_done = None
-        if self._on_end is not None:
-            self._on_end(answered)
-
     def _withdraw(self) -> None:
         self._ticket.cancel()
         if self._fetching is not None:
@@ -134,7 +132,7 @@ class Call:
     def _receive(self, reply: Reply) -> None:
         if self._unfetched is not None:
             self._unfetched.append(reply)
-        elif self._caller.fetch_outputs and has_handles(reply.outputs):
+        elif self._caller.fetches and has_handles(reply.outputs):
             self._unfetched = deque([reply])
             self._fetching = spawn(self._fetch_in_order(self._unfetched))
         else:
@@ -150,7 +148,9 @@ class Call:
                 reply.error = InferError(Code.UNAVAILABLE, error.message)
         self._peers.remove(self)
         if reply.final:
-            self._end(answered=error is None or error.code is not Code.DEADLINE_EXCEEDED)
+            self._on_done = None
+            if self._on_end is not None:
+                self._on_end(error is None or error.code is not Code.DEADLINE_EXCEEDED)
         else:
             self._received += flow.cost_of(reply.outputs)
             self._peers = self._caller.calls_due_in(self._request.timeout_s)

@@ -11,7 +11,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from inferbus.protocol.messages import Parameters
 
@@ -20,7 +23,7 @@ Origins = Mapping[int, Parameters | None]  # each request's parameters, by its n
 MAX_DEPTH = 3  # of the closures, tuples and objects that a request is looked for in
 
 
-class Work(NamedTuple):
+class Work(Struct):
     origins: Origins
     sure: bool  # else it was given only data, by code that worked for these
     task: object = None  # that this was found out for
@@ -35,6 +38,7 @@ _ATTRIBUTE = "_inferbus_work"
 _in_task = ContextVar[Work | None]("work", default=None)
 _start, _submit = threading.Thread.start, ThreadPoolExecutor.submit
 
+has_called = False  # whether the model has called another. Until then, few models need any of this
 has_tenants = False  # whether any request has named one
 
 
@@ -53,7 +57,7 @@ def current() -> Work:
     if task is None:
         return Work(work.origins, False)
     if work.task is not task:
-        _in_task.set(work := _work_on([task.get_coro()], work)._replace(task=task))
+        _in_task.set(work := replace(_work_on([task.get_coro()], work), task=task))
     return work
 
 
@@ -63,7 +67,7 @@ def note_response(number: int) -> None:
         if work.task is None:
             setattr(threading.current_thread(), _ATTRIBUTE, _SHARED)
         else:
-            _in_task.set(_SHARED._replace(task=work.task))
+            _in_task.set(replace(_SHARED, task=work.task))
 
 
 def follow_into_threads() -> None:

@@ -51,7 +51,7 @@ async def run(settings: UpSettings, stopping: asyncio.Event) -> None:
         await stack.enter_async_context(supervisor.running([nats.program, redis.program], STOP_MARGIN_S))
         if await unless_stopped(_brokers_ready(nats, redis, steps), stopping):
             if data:
-                data.record.to_close = False
+                data.record.must_enable_keys = False
                 if settings.model_control_mode == "explicit":
                     data.record.load_model = settings.load_model
                 data.save()
@@ -77,7 +77,7 @@ def _first_steps(settings: UpSettings, data: DataDir) -> dict[str, list[object]]
     if has_rollbacks():
         has_own_state = data.holds_anything() or bool(settings.data_dir and data.has_run())
         steps["follow_rollbacks"] = [str(data.path), has_own_state]
-    if data.record.to_close:
+    if data.record.must_enable_keys:
         steps["require_keys"] = []
     return steps
 

@@ -32,7 +32,7 @@ class Record(BaseModel):
     started_at: float = 0
     broker_ports: dict[str, int] = {}  # by setting
     load_model: list[str] = []  # its flags, when it last ran with --model-control-mode=explicit
-    to_close: bool = False  # it must demand keys, and its brokers are yet to be told
+    must_enable_keys: bool = False  # it must demand keys, and its brokers are yet to be told
 
 
 class DataDir:
@@ -56,7 +56,7 @@ class DataDir:
 
     def has_had_keys(self) -> bool:
         mark = self.path / "jetstream/jetstream" / SERVERS_ACCOUNT / "streams" / KEYS_STREAM
-        return self.record.to_close or mark.exists()
+        return self.record.must_enable_keys or mark.exists()
 
     def holds_anything(self) -> bool:
         """Pushes, jobs and a copy of each rollout are messages in JetStream's files."""

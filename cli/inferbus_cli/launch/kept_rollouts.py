@@ -24,7 +24,7 @@ from inferbus.system.errors import Code, InferError, SetupError, quoted
 from inferbus_cli.launch.broker_configs import write_private
 from inferbus_cli.launch.data_dir import DataDir
 from inferbus_cli.launch.state_home import ROLLBACKS, names_of
-from inferbus_workers.repository.addresses import is_bucket
+from inferbus_workers.repository.addresses import scheme_of
 from inferbus_workers.sources import pushed
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class RolloutStore:
                     file.unlink(missing_ok=True)
             return
         for folder in self._folders(model):
-            if is_bucket(folder) or os.path.isdir(folder):
+            if scheme_of(folder) or os.path.isdir(folder):
                 names = sorted(names_of(folder))
                 fields = {"model": model, "folder": names, "stamp": _stamp_of(folder, rollout)}
                 state_folder().mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -20,7 +20,7 @@ from inferbus.system.cluster_file import state_folder
 from inferbus.system.errors import SetupError
 from inferbus_cli.launch.data_dir import ALTERNATIVES, DataDir, Record, claimed
 from inferbus_cli.settings.server import UpSettings
-from inferbus_workers.repository.addresses import is_bucket
+from inferbus_workers.repository.addresses import scheme_of
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ def kept_state(settings: UpSettings) -> Iterator[DataDir]:
                 shutil.rmtree(abandoned.path, ignore_errors=True)
             _take_over(data, wanted, [each for each in others if each.path.exists()])
             if (settings.keys_file or settings.jwt_key_set) and not data.has_had_keys():
-                data.record.to_close = True  # or a start without the flag would be open
+                data.record.must_enable_keys = True  # or a start without the flag would be open
             data.save()
             if home and folder.resolve().parent != home.resolve():
                 _link(home, folder)
@@ -68,7 +68,7 @@ def _given(settings: UpSettings) -> Path | None:
 
 def names_of(repository: str) -> set[str]:
     """A link that is pointed at each new release keeps its own name."""
-    if is_bucket(repository):
+    if scheme_of(repository):
         return {repository.rstrip("/")}
     return {os.path.abspath(repository), os.path.realpath(repository)}
 
@@ -95,7 +95,7 @@ def _clusters_in(home: Path) -> list[DataDir]:
 def _is_abandoned(data: DataDir) -> bool:
     """Such as a cluster that served a temporary folder. What a user has stored is never removed."""
     names = [name for names in data.record.repositories for name in names]
-    if not names or any(is_bucket(name) or os.path.lexists(name) for name in names):
+    if not names or any(scheme_of(name) or os.path.lexists(name) for name in names):
         return False
     return not (data.path.is_symlink() or data.is_in_use() or data.holds_anything())
 
@@ -131,7 +131,7 @@ def _continued(wanted: Record, known: list[DataDir]) -> DataDir | None:
 def _take_over(data: DataDir, wanted: Record, others: list[DataDir]) -> None:
     record = data.record
     if not (record.started_at or data.has_run()):
-        record.to_close = _replaces_one_with_keys(wanted, others)
+        record.must_enable_keys = _replaces_one_with_keys(wanted, others)
     elif record.started_at and record.port != wanted.port:
         log.info("this cluster was on port %d when it last ran", record.port)
     if not record.started_at:

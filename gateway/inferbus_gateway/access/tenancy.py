@@ -40,12 +40,13 @@ class Tenancy:
         identity.was_over_limit = False
 
     def screen_message(self, identity: Identity, model: str) -> None:
-        """For gRPC, where the model is named in the message and not in the route."""
+        """Where the model is named in the message and not in the route, this refuses before the rest is decoded."""
         identity.require_model(model)
         if identity.was_over_limit:
             self.screen(identity, model)
 
     def call(self, request: Request, identity: Identity, model: ModelRecord, start: Start, on_reply: OnReply) -> Handle:
+        identity.require_model(request.model)  # whether or not its route has
         account, limiter = self.accounts.of(identity.tenant, request.model), self.limiter
         if account.record is not model:
             _read_record(account, model)

@@ -95,11 +95,10 @@ class Limits:
 
     def checked_size(self, request: Request) -> int:
         """Text counts too, since it waits in memory beside the tensors."""
-        size, text = 0, getsizeof(request.id) if request.id else 0
+        size, text, count = 0, getsizeof(request.id) if request.id else 0, len(request.inputs)
         if request.outputs:
-            text += sum(map(getsizeof, request.outputs))
-        if len(request.inputs) > self.tensors or len(request.outputs) > self.tensors:
-            count = max(len(request.inputs), len(request.outputs))
+            text, count = text + sum(map(getsizeof, request.outputs)), max(count, len(request.outputs))
+        if count > self.tensors:
             raise invalid(f"the request names {count} inputs or outputs; the limit, --max-tensors, is {self.tensors}")
         for tensor in request.inputs:
             if len(tensor.shape) > self.nesting:

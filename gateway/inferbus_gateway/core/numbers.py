@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from inferbus.protocol.arrays import DTYPES, exact_numbers
 from inferbus.protocol.tensors import Shape, Tensor, check_declaration
 from inferbus.system.errors import InferError, invalid, quoted
 
-_FORMATS = {
+_FORMATS: dict[str, Any] = {
     "BOOL": "?",
     "UINT8": "B",
     "UINT16": "H",
@@ -51,7 +51,7 @@ def packer_of(datatype: str, shape: Shape) -> Callable[..., bytes]:
 
 def unpack_numbers(tensor: Tensor) -> list[Any]:
     if type(tensor.data) is bytes and tensor.datatype not in _BEYOND_MEMORYVIEW:
-        return memoryview(tensor.data).cast(cast(Any, _FORMATS[tensor.datatype])).tolist()
+        return memoryview(tensor.data).cast(_FORMATS[tensor.datatype]).tolist()
     values: list[Any] = np.frombuffer(tensor.view(), DTYPES[tensor.datatype]).tolist()
     return values
 

@@ -72,7 +72,7 @@ class Route(NamedTuple):
     """
 
     name: str  # OpenAPI's operationId
-    line: str  # the method and the path. What is in square brackets may be left out, and the caller must see {model}
+    line: str  # the method and the path, with optional parts in square brackets. A key must be allowed its {model}
     permission: Permission
     handler: Callable[..., object]
     summary: str

@@ -92,6 +92,10 @@ class Holdings:
         self._on_room = on_room
         self._idle: asyncio.Event | None = None
 
+    def take(self, unanswered: int, into_window: int) -> None:
+        self.unanswered += unanswered
+        self.in_window += into_window
+
     def release(self, answered: int, from_window: int) -> None:
         self.unanswered -= answered
         self.in_window -= from_window
@@ -122,14 +126,16 @@ class Ticket(Protocol):
 
 
 class Consumer(Protocol):
-    def resize(self, window: int, sweeps: bool) -> None:
-        """One that `sweeps` also takes, beyond its window, whatever no other consumer has room for."""
+    def resize(self, window: int, takes_all_waiting: bool) -> None:
+        """With `takes_all_waiting` it also takes, beyond its window, whatever no other consumer has room for."""
 
     async def drain(self) -> None:
         """Take no more requests, and wait until those taken are answered."""
 
 
 class Bus(Protocol):
+    sends_handles: bool  # in place of large tensors, which must then be fetched
+
     @property
     def connected(self) -> bool: ...
 

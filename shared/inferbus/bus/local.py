@@ -24,8 +24,7 @@ class LocalDelivery(Delivery):
 
     def hand_to(self, on_delivery: Callable[[Delivery], None], holdings: Holdings) -> None:
         self._holdings, self._in_window, self._submitting = holdings, 1 + len(self.request.other_ids), True
-        holdings.unanswered += 1
-        holdings.in_window += self._in_window
+        holdings.take(1, self._in_window)
         on_delivery(self)
         self._submitting = False
 

@@ -25,6 +25,7 @@ from inferbus.protocol.tensors import Tensor
 
 class MemoryBus:
     connected = True
+    sends_handles = False
 
     def __init__(self) -> None:
         self._queues: dict[str, _Queue] = {}
@@ -38,7 +39,7 @@ class MemoryBus:
             raise no_worker(request.model)
         entry, consumer = LocalDelivery(request, on_reply), queue.consumers[0]
         if not queue.waiting and consumer.holdings.in_window < consumer.window:
-            consumer.take(entry)
+            entry.hand_to(consumer.on_delivery, consumer.holdings)
         elif len(queue.waiting) + consumer.holdings.unanswered >= MAX_QUEUED:
             raise queue_full(request.model)
         elif sequence_of(request) is not None:  # it may be what the requests in the window wait for
@@ -104,16 +105,16 @@ class _Consumer:
         self.window = window
         self.holdings = Holdings(queue.wake)
         self._queue = queue
-        self._on_delivery = on_delivery
+        self.on_delivery = on_delivery
         queue.consumers.append(self)
         queue.wake()
 
     def take(self, entry: LocalDelivery) -> None:
         entry.on_cancel = None
-        entry.hand_to(self._on_delivery, self.holdings)
+        entry.hand_to(self.on_delivery, self.holdings)
 
-    def resize(self, window: int, sweeps: bool) -> None:
-        self.window = MAX_QUEUED if sweeps else window
+    def resize(self, window: int, takes_all_waiting: bool) -> None:
+        self.window = MAX_QUEUED if takes_all_waiting else window
         self._queue.wake()
 
     def leave(self) -> None:
@@ -126,9 +127,9 @@ class _Consumers:
         self._live = live
         self._background = background
 
-    def resize(self, window: int, sweeps: bool) -> None:
-        self._live.resize(window, sweeps)
-        self._background.resize(window, sweeps=False)
+    def resize(self, window: int, takes_all_waiting: bool) -> None:
+        self._live.resize(window, takes_all_waiting)
+        self._background.resize(window, takes_all_waiting=False)
 
     async def drain(self) -> None:
         self._live.leave()

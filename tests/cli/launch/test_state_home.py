@@ -90,31 +90,31 @@ def test_a_cluster_that_is_running_is_not_started_again_without_its_state(port):
 )
 def test_a_new_cluster_is_closed_if_it_may_replace_one_that_had_keys(keys, folder, later, may_replace):
     ran("a", 8000, keys=keys, data_dir=folder)
-    assert ran(*later).record.to_close == (keys and may_replace)
+    assert ran(*later).record.must_enable_keys == (keys and may_replace)
 
 
 def test_a_forgotten_or_mistyped_data_dir_opens_nothing():
     own = ran(keys=True, data_dir="own")
     for later in (ran(), ran(data_dir="onw")):
-        assert later.path != own.path and later.record.to_close
+        assert later.path != own.path and later.record.must_enable_keys
 
 
 def test_a_start_with_a_mistyped_repository_does_not_clear_the_way_for_an_open_cluster():
     ran("a", keys=True)
     ran("mvoed")
-    assert ran("moved").record.to_close
+    assert ran("moved").record.must_enable_keys
 
 
 def test_a_cluster_beside_a_running_one_is_not_closed_by_it():
     ran("a", 8000, keys=True)
     with running("a", 8000):
-        assert not ran("a", 9000).record.to_close
+        assert not ran("a", 9000).record.must_enable_keys
 
 
 def test_a_keys_file_counts_as_having_had_keys():
-    assert not ran(require_keys=True).record.to_close
+    assert not ran(require_keys=True).record.must_enable_keys
     ran(keys_file="keys.json")
-    assert ran().record.to_close
+    assert ran().record.must_enable_keys
 
 
 def test_a_moved_repository_gets_its_state_back_by_naming_it_once():

@@ -161,7 +161,7 @@ async def test_each_request_in_a_queue_that_is_over_its_new_limit_is_still_answe
     await until(all_are_queued)
     await StreamMaintainer(bus.link).maintain()
     assert (await limits(bus))[subjects.stream("m")] == 4 * MIB
-    consumer.resize(8, sweeps=False)
+    consumer.resize(8, takes_all_waiting=False)
     assert [reply.outputs[0].name for reply in await asyncio.gather(*backlog)] == ["Y"] * 60
 
 
@@ -194,5 +194,5 @@ async def test_what_was_made_while_a_server_was_down_regains_its_replicas_and_ke
             async with maintaining_streams(bus, redis_refuses):
                 with node(2):
                     await until(all_have_three)
-                    consumer.resize(1, sweeps=False)
+                    consumer.resize(1, takes_all_waiting=False)
                     assert (await waiting).outputs[0].name == "Y" and await content.get(digest) == b"weights"

@@ -1,6 +1,8 @@
 """Which backends there are, and which one a model needs. This imports no runtime until one is created.
 
 A new built-in backend is a sub-package with a class that implements `base.Backend`, and an entry in `_BUILT_IN`.
+It also needs an extra and a forbidden import in pyproject.toml, a trial in `tools.doctor`, and to leave `_MISSING`.
+One that cannot use a GPU is named in `devices.groups`.
 """
 
 import importlib

@@ -80,8 +80,12 @@ class PythonBackend:
 
     def execute(self, batch: Sequence[Item]) -> list[Arrays | InferError | Later]:
         requests = list(map(self._request, batch))
-        _origins.work_for({item.number: item.parameters for item in batch if item.outputs})
-        responses = self._model.execute(_origins.Batch(requests))
+        if self.calls_models or _origins.has_called:
+            # A request that wants no outputs only fills a sequence's slot.
+            _origins.work_for({item.number: item.parameters for item in batch if item.outputs})
+            responses = self._model.execute(_origins.Batch(requests))
+        else:
+            responses = self._model.execute(list(requests))
         if inspect.iscoroutine(responses):
             responses = self._await(responses, batch)
         if responses is None:

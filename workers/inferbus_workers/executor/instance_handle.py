@@ -7,7 +7,7 @@ import json
 import logging
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, Protocol, cast
 
@@ -39,6 +39,7 @@ class RanOutOfMemory(LoadError):
 
 class OpenRequest(Protocol):
     delivery: Delivery
+    payload: Request
     arrived_ns: int
     calls: dict[int, Callable[[], None]] | None  # for each call that is made for it: what to do if it is cancelled
     called: Pins | None  # what those calls have shown
@@ -94,8 +95,13 @@ class InstanceHandle(asyncio.Protocol):
         self.runs_once = runs_at_most_once(config)
         await self.load(config)
 
-    def track(self, number: int, request: OpenRequest) -> None:
-        self.requests[number] = request
+    def track(self, batch: Iterable[OpenRequest]) -> None:
+        for each in batch:
+            self.requests[each.payload.number] = each
+
+    def forget_all(self) -> None:
+        """For a model without streams, when its batch has ended."""
+        self.requests.clear()
 
     def open_stream(self, number: int, respond: Callable[[Respond], None]) -> None:
         self._streams[number] = respond
@@ -182,9 +188,8 @@ class InstanceHandle(asyncio.Protocol):
         self._on_lost()
 
     def data_received(self, data: bytes) -> None:
-        self._buffer += data
         try:
-            for frame, fds in frames.split_frames(self._buffer, self._fd_socket):
+            for frame, fds in frames.split_frames(self._buffer, data, self._fd_socket):
                 self._receive(frame, self._segments(fds) if fds else ())
         except OSError as error:
             self._break(error)

@@ -121,7 +121,11 @@ class LazyVersion(ServedVersion):
         """Raises `LoadError`."""
         self.awake = awake = await self._load()
         self.config, self.signature, self.labels = awake.config, awake.signature, awake.labels
-        self.decoupled, self.keeps_state, self.sweeps = awake.decoupled, awake.keeps_state, awake.sweeps
+        self.decoupled, self.keeps_state, self.takes_all_waiting = (
+            awake.decoupled,
+            awake.keeps_state,
+            awake.takes_all_waiting,
+        )
         if self.digest not in (b"", awake.digest):  # its files changed while it slept
             self.token = awake.token
         self.digest, self.fingerprint, self.callees = awake.digest, awake.fingerprint, awake.callees

@@ -181,8 +181,8 @@ class Model:
 
     def resize(self) -> None:
         if self._consumer is not None:
-            sweeps = any(version.sweeps and version.window for version in self.versions.values())
-            self._consumer.resize(window := self._window, sweeps and bool(window))
+            takes_all_waiting = any(version.takes_all_waiting and version.window for version in self.versions.values())
+            self._consumer.resize(window := self._window, takes_all_waiting and bool(window))
 
     def record(self) -> ModelRecord:
         default = self.default if self.serving else None

@@ -72,8 +72,9 @@ class BatchRunner:
     def encode(self, request: Request, answer: Arrays | InferError, lent: list[Segment]) -> Result:
         if isinstance(answer, InferError):
             return Failure.of(answer)
+        tenant = tenant_in(request.parameters) if request.parameters else ""
         try:
-            return to_tensors(request.outputs, answer, self.pool, tenant_in(request.parameters), lent)
+            return to_tensors(request.outputs, answer, self.pool, tenant, lent)
         except InferError as error:
             code = error.code if error.code is Code.UNAVAILABLE else Code.INTERNAL  # never the caller's mistake
             return Failure(code, error.message)

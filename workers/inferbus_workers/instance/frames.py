@@ -8,7 +8,7 @@ import enum
 import itertools
 import socket
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import msgspec
 from msgspec import Struct
@@ -219,8 +219,17 @@ def pack_frame(frame: Frame, segments: Sequence[Segment], fd_socket: socket.sock
     return _HEADER.pack(len(body), len(segments)) + body
 
 
-def split_frames(buffer: bytearray, fd_socket: socket.socket) -> Iterator[tuple[Frame, list[int]]]:
-    """Take each whole frame off the front of a buffer, with its descriptors."""
+def split_frames(
+    buffer: bytearray, data: bytes | memoryview, fd_socket: socket.socket
+) -> Iterable[tuple[Frame, list[int]]]:
+    """Give each frame that `data` completes, with its descriptors. `buffer` keeps what is left for the next call."""
+    if not buffer and len(data) > _HEADER.size and _HEADER.unpack_from(data) == (len(data) - _HEADER.size, 0):
+        return [(_decode(data[_HEADER.size :]), [])]  # a read is usually one whole frame
+    buffer += data
+    return _take_frames(buffer, fd_socket)
+
+
+def _take_frames(buffer: bytearray, fd_socket: socket.socket) -> Iterator[tuple[Frame, list[int]]]:
     while len(buffer) >= _HEADER.size:
         length, fd_count = _HEADER.unpack_from(buffer)
         if len(buffer) < _HEADER.size + length:

@@ -22,6 +22,7 @@ class WorkerServer:
         self._pool = pool
 
     def infer(self, request: Request, inputs: Arrays, named: _origins.Origins) -> "Call":
+        _origins.has_called = True
         work = _origins.Work(named, True) if named else _origins.current()
         origins = [
             frames.Origin(number, tenant_in(parameters), (parameters or {}).get("sequence_id"))

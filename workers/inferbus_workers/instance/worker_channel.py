@@ -132,8 +132,7 @@ class WorkerChannel:
 
     def _digest(self, count: int) -> None:
         self._closed = not count
-        self._buffer += self._scratch[:count]
-        for frame, fds in frames.split_frames(self._buffer, self._fds):
+        for frame, fds in frames.split_frames(self._buffer, self._scratch[:count], self._fds):
             if type(frame) is frames.Execute:
                 if self.cancelled:
                     self.cancelled &= set(self.credits)

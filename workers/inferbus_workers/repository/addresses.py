@@ -32,7 +32,7 @@ def scheme_of(repository: str) -> str:
 
 
 def is_bucket(repository: str) -> bool:
-    return bool(scheme_of(repository))
+    return scheme_of(repository) in _FORMS
 
 
 def unknown_address(text: str) -> SetupError:

@@ -105,23 +105,16 @@ class BatchExecutor:
             self._version.fail(delivery, queue_full(request.model), arrived_ns, "REJECTED")
             return None
         outputs, rows, shapes = accepted
-        count = 1 + len(request.other_ids)
-        rows *= count
-        if count > 1 and rows > self._version.config.max_batch_size:  # an earlier step has made more rows of each
-            self._version.fail(delivery, queue_full(request.model), arrived_ns)
-            return None
-        payload = Request(
-            request.model,
-            request.inputs,
-            None,
-            outputs,
-            request.id,
-            request.parameters,
-            other_ids=request.other_ids,
-            number=next(request_numbers),
-            rows=rows,
-        )
-        sent_ns, may_rerun = arrived_ns - delivery.queued_ns, count == 1 and not self._version.runs_once
+        count, may_rerun = 1, not self._version.runs_once
+        if request.other_ids:
+            count, may_rerun = 1 + len(request.other_ids), False
+            rows *= count
+            if rows > self._version.config.max_batch_size:  # an earlier step has made more rows of each
+                self._version.fail(delivery, queue_full(request.model), arrived_ns)
+                return None
+        payload = Request(request.model, request.inputs, None, outputs, request.id, request.parameters)
+        payload.other_ids, payload.number, payload.rows = request.other_ids, next(request_numbers), rows
+        sent_ns = arrived_ns - delivery.queued_ns
         pending = PendingRequest(delivery, payload, rows, shapes, arrived_ns, sent_ns, count, may_rerun)
         if (parameters := request.parameters) and (TENANT in parameters or parameters.get(PINS, NO_PINS) != NO_PINS):
             if TENANT in parameters:
@@ -177,8 +170,9 @@ class BatchExecutor:
             done, failed_in_batch = self._screen.watch(requests, done)
         for pending in batch:
             pending.instance = instance
-            instance.track(pending.payload.number, pending)
-            if decoupled and not pending.started_ns:
+        instance.track(batch)
+        for pending in batch if decoupled else ():
+            if not pending.started_ns:
                 pending.started_ns = time.monotonic_ns()
                 self._streaming += 1
                 respond = partial(self._respond_unless_ended, pending)
@@ -198,10 +192,15 @@ class BatchExecutor:
     def came_back(self, instance: InstanceHandle, batch: Sequence[PendingRequest], crashed: bool) -> None:
         self._running -= 1
         self._pool.give_back(instance, alive=not crashed)
-        for pending in batch:
-            if pending.ended or not self._version.decoupled:
+        if self._version.decoupled:
+            for pending in batch:
+                if pending.ended:
+                    pending.instance = None
+                    instance.forget(pending.payload.number)
+        else:
+            instance.forget_all()
+            for pending in batch:
                 pending.instance = None
-                instance.forget(pending.payload.number)
 
     def tell_cancelled(self, pending: PendingRequest) -> None:
         if pending.instance is not None:
@@ -219,32 +218,34 @@ class BatchExecutor:
         compute, parameters = outcome.compute, outcome.parameters
         rows = all_rows = 0
         sent: list[int] = []
+        finish, number, drift = self._version.signature.finish, self._version.number, self._version.drift
         for pending, own in zip(batch, results, strict=True):
+            result = own[0]
             all_rows += pending.rows
-            result, answered = own[0], pending.count
             try:
                 if pending.delivery.cancelled:
                     raise InferError(CANCELLED.code, CANCELLED.message)
                 if len(own) > 1:
-                    each = [self._reply_to_member(pending, result, compute) for result in own]
-                    reply, answered = Reply([], each=each), sum(one.error is None for one in each)
+                    reply = Reply([], each=(each := [self._reply_to_member(pending, one, compute) for one in own]))
+                    answered = sum(one.error is None for one in each)
+                    rows += pending.rows * answered // pending.count
                 elif isinstance(result, Failure):
                     if result.scope is Scope.BATCH and self._run_alone(pending):
                         continue
                     raise result.as_error()
                 else:
-                    self._version.signature.finish(result)
-                    reply = Reply(result, self._version.number, compute)
+                    finish(result)
+                    reply, answered = Reply(result, number, compute), pending.count
+                    rows += pending.rows
             except InferError as error:
                 self.fail(pending, error, "BACKEND")
                 continue
-            rows += pending.rows * answered // pending.count
             sent += [pending.sent_ns] * answered
             reply.called = pending.called
             if parameters:
                 reply.parameters = parameters.get(pending.payload.number)
-            if self._version.drift is not None:
-                self._version.drift.offer(pending.delivery.request, pending.payload.inputs, reply.outputs)
+            if drift is not None:
+                drift.offer(pending.delivery.request, pending.payload.inputs, reply.outputs)
             pending.delivery.respond(reply)
         if sent:
             self._version.statistics.succeeded(sent, rows, started_ns, compute)

@@ -20,6 +20,7 @@ class Batchable(Protocol):
 MAX_CANDIDATES = 1024  # that are compared for padding
 
 _ARRIVAL: Callable[[Batchable], int] = attrgetter("arrived_ns")
+_ROWS: Callable[[Batchable], int] = attrgetter("rows")
 
 T = TypeVar("T", bound=Batchable)
 
@@ -38,12 +39,13 @@ class Batcher(Generic[T]):
     def __init__(self, policy: BatchPolicy) -> None:
         self._policy = policy
         self._enough_rows = max(policy.preferred_rows, default=policy.max_rows)
+        self._least_preferred = min(policy.preferred_rows, default=policy.max_rows)
         self._groups: dict[Hashable, deque[T]] = {}
         self._alone: deque[T] = deque()
-        self._count = 0
+        self.count = 0
 
     def __len__(self) -> int:
-        return self._count
+        return self.count
 
     def __iter__(self) -> Iterator[T]:
         return itertools.chain(self._alone, *self._groups.values())
@@ -60,11 +62,11 @@ class Batcher(Generic[T]):
             group.append(item)
         else:
             bisect.insort(group, item, key=lambda each: each.rank)
-        self._count += 1
+        self.count += 1
 
     def add_alone_and_first(self, item: T) -> None:
         self._alone.appendleft(item)
-        self._count += 1
+        self.count += 1
 
     def remove(self, item: T) -> bool:
         """Say whether the item was still waiting."""
@@ -76,7 +78,7 @@ class Batcher(Generic[T]):
                 del self._groups[item.shapes]
         else:
             return False
-        self._count -= 1
+        self.count -= 1
         return True
 
     def peek(self, now_ns: int) -> list[T]:
@@ -91,10 +93,13 @@ class Batcher(Generic[T]):
 
     def pop(self, batch: list[T]) -> bool:
         """Remove what `peek` has just given, and say whether it leaves behind requests of another shape or length."""
-        self._count -= len(batch)
+        self.count -= len(batch)
         group = self._alone or self._groups[batch[0].shapes]
-        for item in batch:
-            group.remove(item)
+        if len(batch) == len(group):
+            group.clear()
+        else:
+            for item in batch:
+                group.remove(item)
         if group is self._alone:
             return False
         if group:
@@ -122,18 +127,23 @@ class Batcher(Generic[T]):
     def _how_many(self, group: Sequence[T], now_ns: int) -> int:
         policy = self._policy
         rows = fitting = preferred = 0
-        for item in group:
-            if fitting and rows + item.rows > policy.max_rows:
-                break
-            rows += item.rows
-            fitting += 1
-            if rows in policy.preferred_rows:
-                preferred = fitting
+        most = self._least_preferred if self._least_preferred < policy.max_rows else policy.max_rows
+        if 1 < len(group) <= most and (total := sum(map(_ROWS, group))) <= most:
+            rows, fitting = total, len(group)  # the usual case, without a step for each
+            preferred = fitting if rows in policy.preferred_rows else 0
+        else:
+            for item in group:
+                if fitting and rows + item.rows > policy.max_rows:
+                    break
+                rows += item.rows
+                fitting += 1
+                if rows in policy.preferred_rows:
+                    preferred = fitting
         if policy.max_delay_ns and now_ns >= self._due_ns(group):
             return fitting
         if preferred:
             return preferred
-        others_wait = fitting < self._count  # lingering would leave the instance idle in front of them
+        others_wait = fitting < self.count  # lingering would leave the instance idle in front of them
         return fitting if others_wait or rows >= self._enough_rows or not policy.max_delay_ns else 0
 
 

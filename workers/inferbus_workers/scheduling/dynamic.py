@@ -31,11 +31,12 @@ class DynamicScheduler:
     def __init__(self, version: ServedVersion, pool: InstancePool, bus: Bus) -> None:
         config, batching = version.config, version.config.dynamic_batching
         self.executor = BatchExecutor(version, pool, bus, self.dispatch, self._run_alone)
-        self.sweeps = QueueRules.apply_to(batching)
+        self.takes_all_waiting = QueueRules.apply_to(batching)
         self._version = version
         self._pool = pool
+        self._may_get_handles = bus.sends_handles
         self._loop = asyncio.get_running_loop()
-        self._rules = QueueRules(config.name, batching) if self.sweeps else None
+        self._rules = QueueRules(config.name, batching) if self.takes_all_waiting else None
         self._padding = read_padding(config_to_json(config))
         self._batching = _batch_policy(config, self._padding)
         traits = ModelTraits(
@@ -83,7 +84,7 @@ class DynamicScheduler:
     def admit(self, pending: PendingRequest) -> None:
         if self._padding is not None:
             _mask_length(pending, self._padding)
-        if has_handles(pending.payload.inputs):
+        if self._may_get_handles and has_handles(pending.payload.inputs):
             self.executor.fetch_inputs(pending, partial(self._fetched, pending))
         else:
             self._enqueue(pending)
@@ -183,7 +184,7 @@ class DynamicScheduler:
             self._rerun_or_fail(requests, outcome.failure.as_error(), crashed)
             self.dispatch()
         else:
-            if self._policy.live or self._policy.background:
+            if self._policy.live.count or self._policy.background.count:
                 self.dispatch()  # first, so that the instance works while the replies are encoded
             else:
                 self._come_singly = len(requests) == 1

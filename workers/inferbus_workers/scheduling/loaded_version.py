@@ -24,7 +24,7 @@ class Scheduler(Protocol):
     """Holds a version's waiting requests, and gives batches of them to its executor."""
 
     executor: BatchExecutor
-    sweeps: bool
+    takes_all_waiting: bool
 
     @property
     def window(self) -> int: ...
@@ -57,7 +57,7 @@ class LoadedVersion(ServedVersion):
         self._sequences = SequenceScheduler(self, pool, bus, source.folder) if self.keeps_state else None
         self._scheduler: Scheduler = self._sequences or DynamicScheduler(self, pool, bus)
         self._executor = self._scheduler.executor
-        self.sweeps = self._scheduler.sweeps
+        self.takes_all_waiting = self._scheduler.takes_all_waiting
 
     @classmethod
     async def start(

@@ -12,6 +12,7 @@ import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
 
 from msgspec import Struct
@@ -21,6 +22,7 @@ from inferbus_workers.scheduling.background import BackgroundShare
 from inferbus_workers.scheduling.batcher import Batchable, Batcher, BatchPolicy
 
 MAX_CRASHES = 2  # a request that is in this many dying batches is taken for their cause
+_ROWS: Callable[[Batchable], int] = attrgetter("rows")
 _OVERDUE_NS = 2**63  # a time at which no batch lingers
 
 
@@ -90,7 +92,7 @@ class SchedulingPolicy(Generic[R, N]):
         # Otherwise the one that ran last goes first, whose caches are warm.
         for instance in _quickest_first(idle) if self._traits.spans_devices else reversed(idle):
             queue, device = self.live, instance.device
-            if self.background:
+            if self.background.count:
                 queue, requests = self._next_beside_background()
             elif not (requests := queue.peek(now_ns)):
                 if (due_ns := queue.due_ns()) is not None:
@@ -110,12 +112,12 @@ class SchedulingPolicy(Generic[R, N]):
                     continue
             if self._acquire(instance):
                 decision.batches.append(self._start(instance, queue, requests, now_ns))
-        decision.crowded = bool(self.live)
+        decision.crowded = self.live.count > 0
         return decision
 
     def finished(self, batch: Batch[R, N], now_ns: int) -> None:
         self._running -= 1
-        if self.background and not batch.requests[0].background:
+        if self.background.count and not batch.requests[0].background:
             self._share.passed_over((now_ns - batch.started_ns) / 1e9)
 
     def rerun(self, request: R, batch_size: int, crashed: bool) -> bool:
@@ -163,7 +165,7 @@ def _quickest_first(idle: Sequence[N]) -> list[N]:
 
 
 def _rows(requests: list[R]) -> int:
-    return sum([request.rows for request in requests])
+    return sum(map(_ROWS, requests))
 
 
 def _first_rows(requests: list[R], most: int) -> list[R]:

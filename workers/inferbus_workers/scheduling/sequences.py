@@ -41,7 +41,7 @@ class _Open(Sequence[PendingRequest]):
 
 
 class SequenceScheduler:
-    sweeps = False
+    takes_all_waiting = False
 
     def __init__(self, version: ServedVersion, pool: InstancePool, bus: Bus, folder: Path) -> None:
         self.executor = BatchExecutor(version, pool, bus, self.dispatch, on_response=self._respond)

@@ -47,7 +47,7 @@ class VersionSetup:
 
 
 class ServedVersion(abc.ABC):
-    sweeps = False  # its rules need to see every waiting request, not only a window of them
+    takes_all_waiting = False  # its rules need to see every waiting request, not only a window of them
     keeps_state = False
     broken = ""  # why an ensemble cannot run
 

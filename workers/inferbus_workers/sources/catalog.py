@@ -1,6 +1,8 @@
 """Which source each --model-repository is, and all of a worker's sources seen as one.
 
 A new kind of source is a module with a `Source` and a `ModelArtifact` (see `base`), and an entry in `SOURCES`.
+Its scheme also belongs in the message of `repository.addresses` and the help of --model-repository, and its secrets in
+`inferbus.system.credentials`.
 """
 
 import asyncio
@@ -57,7 +59,7 @@ class Sources:
     def __init__(
         self, options: SourceOptions, worker_id: str, registry: Registry, copy_of: CopyOf, announce: Callable[[], None]
     ) -> None:
-        self.artifacts: Mapping[str, ModelArtifact] = {}  # the fleet's win
+        self.artifacts: Mapping[str, ModelArtifact] = {}  # one of the fleet's hides a local one of its name
         self.own: Mapping[str, ModelArtifact] = {}  # the repositories'
         self.on_change: list[Callable[[], None]] = []  # of `artifacts`; a folder's stays the same when its files change
         self.fleet: FleetSource | None = None

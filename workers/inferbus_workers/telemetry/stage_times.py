@@ -3,46 +3,39 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from msgspec import Struct
+
 from inferbus.protocol import counters
 from inferbus.protocol.counters import TICK_NS
 from inferbus.protocol.messages import Compute
 
-ALL_BINNED, BINNED_EVERY = 10, 13  # batches between two takes. Binning each would cost an ensemble 5% of its rate
-
-_Batch = tuple[Sequence[int], int, int, Compute]  # when each request was sent, and the batch's start, end and phases
+ALL_BINNED, BINNED_EVERY = 10, 13  # of the batches in one call. Binning each would cost an ensemble 5% of its rate
 
 
-class StageTimes:
-    def __init__(self) -> None:
-        self._bins = [defaultdict[int, int](int) for _ in counters.SUMMARIES]
-        self._batches = self._unbinned = 0
-        self._last: _Batch | None = None
+class Answered(Struct, gc=False):
+    """The requests of one batch that succeeded."""
 
-    def note(self, sent: Sequence[int], started_ns: int, ended_ns: int, compute: Compute) -> None:
-        self._batches = batches = self._batches + 1
-        self._unbinned += len(sent)
-        self._last = sent, started_ns, ended_ns, compute
-        if batches <= ALL_BINNED or not batches % BINNED_EVERY:
-            self._bin(sent, started_ns, ended_ns, compute)
+    sent: Sequence[int]  # when each was
+    rows: int
+    started_ns: int
+    ended_ns: int
+    compute: Compute
 
-    def take(self) -> Counter[str]:
-        if self._unbinned and self._last:
-            self._bin(*self._last)
-        counts, self._batches = Counter[str](), 0
-        for stage, bins in zip(counters.SUMMARIES, self._bins, strict=True):
-            counts.update({counters.in_bin(stage, index): count for index, count in bins.items()})
-            bins.clear()
-        return counts
 
-    def _bin(self, sent: Sequence[int], started_ns: int, ended_ns: int, compute: Compute) -> None:
-        """This batch stands for those that were passed over since the last."""
-        requests, self._unbinned = self._unbinned, 0
-        share, spare = divmod(requests, len(sent))
-        wholes, queues, inputs, infers, outputs = self._bins
-        for place, sent_ns in enumerate(sent):
+def bin_stage_times(batches: Sequence[Answered], sizes: Sequence[int]) -> Counter[str]:
+    """`sizes` has each batch's number of requests."""
+    bins, start = [defaultdict[int, int](int) for _ in counters.SUMMARIES], 0
+    wholes, queues, inputs, infers, outputs = bins
+    while start < len(batches):
+        end = min(start + (1 if start < ALL_BINNED else BINNED_EVERY), len(batches))
+        batch, requests, start = batches[end - 1], sum(sizes[start:end]), end  # it stands for those passed over
+        share, spare = divmod(requests, len(batch.sent))
+        for place, sent_ns in enumerate(batch.sent):
             weight = share + (place < spare)
-            wholes[((ended_ns - sent_ns) // TICK_NS).bit_length()] += weight
-            queues[((started_ns - sent_ns) // TICK_NS).bit_length()] += weight
-        inputs[(compute.input_ns // TICK_NS).bit_length()] += requests
-        infers[(compute.infer_ns // TICK_NS).bit_length()] += requests
-        outputs[(compute.output_ns // TICK_NS).bit_length()] += requests
+            wholes[((batch.ended_ns - sent_ns) // TICK_NS).bit_length()] += weight
+            queues[((batch.started_ns - sent_ns) // TICK_NS).bit_length()] += weight
+        inputs[(batch.compute.input_ns // TICK_NS).bit_length()] += requests
+        infers[(batch.compute.infer_ns // TICK_NS).bit_length()] += requests
+        outputs[(batch.compute.output_ns // TICK_NS).bit_length()] += requests
+    stages = zip(counters.SUMMARIES, bins, strict=True)
+    return Counter({counters.in_bin(stage, index): count for stage, each in stages for index, count in each.items()})

@@ -1,64 +1,52 @@
-"""Counts what each model version does, until the counts are handed to the registry."""
+"""Counts what each model version does, until the counts are handed to the registry.
+
+A batch is only noted as it ends. Adding many up at once costs far less than adding each on a request's way.
+"""
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import attrgetter, mul
+from typing import Any
 
 from inferbus.protocol import counters
 from inferbus.protocol.messages import Compute
 from inferbus.registry.records import LATEST
 from inferbus.system.errors import Code, InferError
-from inferbus_workers.telemetry.stage_times import StageTimes
+from inferbus_workers.telemetry.stage_times import Answered, bin_stage_times
 
 ALL_TIMED_RUNS, TIMED_EVERY = 52, 13  # between two takes; a prime, so as not to fall in with batches
 
-_SUCCESS_COUNTERS = (
-    counters.SUCCESS,
-    counters.ROWS,
-    counters.SUCCESS_NS,
-    counters.QUEUE_NS,
-    *map(counters.phase_ns, counters.PHASES),
-)
+MAX_NOTED = 2048  # batches, which are then added up although nobody has asked
+
 _FROM_CACHE = Compute()
 
 
 class Statistics:
     def __init__(self, on_change: Callable[[], None], summarises: bool) -> None:
         self._summarises = summarises
-        self._times = StageTimes()
         self.on_change = on_change
         self._counts: defaultdict[str, int] = defaultdict(int)
-        self._successes = [0] * len(_SUCCESS_COUNTERS)
-        self._succeeded_at_ns = self._runs = 0
-        self._batches: dict[int, list[int]] = {}  # by rows: how many, then the time in each phase
+        self._answered: list[Answered] = []
+        self._executed = defaultdict[int, list[Compute]](list)  # by rows
+        self._runs = 0
         self._steps: dict[int, list[int]] = {}  # by index: the step measures
 
     def succeeded(self, sent: Sequence[int], rows: int, started_ns: int, compute: Compute) -> None:
         """Count the requests of one batch, given when each was sent."""
-        totals, now_ns, requests, sum_ns = self._successes, time.monotonic_ns(), len(sent), sum(sent)
-        totals[0] += requests
-        totals[1] += rows
-        totals[2] += now_ns * requests - sum_ns
-        totals[3] += started_ns * requests - sum_ns
-        totals[4] += compute.input_ns * requests
-        totals[5] += compute.infer_ns * requests
-        totals[6] += compute.output_ns * requests
-        self._succeeded_at_ns = now_ns
-        self._times.note(sent, started_ns, now_ns, compute)
-        if self._summarises and compute is not _FROM_CACHE:
-            for sent_ns in sent:
-                self._observe(sent_ns, started_ns, compute)
+        self._answered.append(Answered(sent, rows, started_ns, time.monotonic_ns(), compute))
+        if len(self._answered) >= MAX_NOTED:
+            self._add_up_answered()
 
     def count(self, name: str, amount: int = 1) -> None:
         self._counts[name] += amount
         self.on_change()
 
     def executed(self, rows: int, compute: Compute, times: int = 1) -> None:
-        totals = self._batches.get(rows) or self._batches.setdefault(rows, [0, 0, 0, 0])
-        totals[0] += times
-        totals[1] += compute.input_ns * times
-        totals[2] += compute.infer_ns * times
-        totals[3] += compute.output_ns * times
+        noted = self._executed[rows]
+        noted += [compute] * times
+        if len(noted) >= MAX_NOTED:
+            self._add_up_executed()
         self.on_change()
 
     def step_weight(self) -> int:
@@ -78,18 +66,6 @@ class Statistics:
         self._counts[counters.FAIL_NS] += total_ns
         self.on_change()
 
-    def _observe(self, sent_ns: int, started_ns: int, compute: Compute) -> None:
-        """Count one request's times for the latency summaries."""
-        times = (
-            time.monotonic_ns() - sent_ns,
-            started_ns - sent_ns,
-            compute.input_ns,
-            compute.infer_ns,
-            compute.output_ns,
-        )
-        for measure, ns in zip(counters.SUMMARIES, times, strict=True):
-            self._counts[counters.in_bucket(measure, ns)] += 1
-
     def looked_up(self, outcome: str, arrived_ns: int, queued_ns: int) -> None:
         """A hit is a success, but no inference."""
         spent_ns = time.monotonic_ns() - arrived_ns
@@ -108,18 +84,50 @@ class Statistics:
 
     def take(self) -> dict[str, int]:
         """What has been counted since the last call."""
+        self._add_up_answered()
+        self._add_up_executed()
         counts, self._counts = self._counts, defaultdict(int)
-        if self._successes[0]:
-            counts[LATEST] = (time.time_ns() - time.monotonic_ns() + self._succeeded_at_ns) // 1_000_000
-            counts.update(self._times.take())
-        counts.update(zip(_SUCCESS_COUNTERS, self._successes, strict=True))
-        self._successes = [0] * len(_SUCCESS_COUNTERS)
-        batches, self._batches = self._batches, {}
-        for rows, totals in batches.items():
-            for measure, total in zip(("count", *counters.PHASES), totals, strict=True):
-                counts[counters.of_batches(rows, measure)] = total
         steps, self._steps, self._runs = self._steps, {}, 0
         for index, totals in steps.items():
             for measure, total in zip(counters.STEP_MEASURES, totals, strict=True):
                 counts[counters.of_step(index, measure)] = total
         return counts
+
+    def _add_up_answered(self) -> None:
+        counts, batches, self._answered = self._counts, self._answered, []
+        sizes, sent_ns = list(map(len, _each("sent", batches))), sum(map(sum, _each("sent", batches)))
+
+        def per_request(field: str) -> int:
+            return sum(map(mul, _each(field, batches), sizes))
+
+        counts[counters.SUCCESS] += sum(sizes)
+        counts[counters.ROWS] += sum(_each("rows", batches))
+        counts[counters.SUCCESS_NS] += per_request("ended_ns") - sent_ns
+        counts[counters.QUEUE_NS] += per_request("started_ns") - sent_ns
+        for phase, field in zip(counters.PHASES, Compute.__struct_fields__, strict=True):
+            counts[counters.phase_ns(phase)] += per_request(f"compute.{field}")
+        if batches:
+            counts[LATEST] = (time.time_ns() - time.monotonic_ns() + batches[-1].ended_ns) // 1_000_000
+            for name, count in bin_stage_times(batches, sizes).items():
+                counts[name] += count
+        for batch in batches if self._summarises else ():
+            if batch.compute is not _FROM_CACHE:
+                self._summarise(batch)
+
+    def _summarise(self, batch: Answered) -> None:
+        phases = batch.compute.input_ns, batch.compute.infer_ns, batch.compute.output_ns
+        for sent_ns in batch.sent:
+            times = batch.ended_ns - sent_ns, batch.started_ns - sent_ns, *phases
+            for measure, ns in zip(counters.SUMMARIES, times, strict=True):
+                self._counts[counters.in_bucket(measure, ns)] += 1
+
+    def _add_up_executed(self) -> None:
+        while self._executed:
+            rows, noted = self._executed.popitem()
+            self._counts[counters.of_batches(rows, "count")] += len(noted)
+            for phase, field in zip(counters.PHASES, Compute.__struct_fields__, strict=True):
+                self._counts[counters.of_batches(rows, phase)] += sum(_each(field, noted))
+
+
+def _each(field: str, records: Iterable[object]) -> Iterator[Any]:
+    return map(attrgetter(field), records)

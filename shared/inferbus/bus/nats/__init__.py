@@ -17,6 +17,8 @@ from inferbus.transfer.pool import Pool
 
 
 class NatsBus:
+    sends_handles = True
+
     def __init__(self, urls: str, pool: Pool) -> None:
         self.link = Link(urls)
         self._urls = urls

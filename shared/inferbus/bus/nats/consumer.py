@@ -76,9 +76,9 @@ class PullConsumer:
         self._task = tasks.spawn(self._keep_showing_progress())
         await asyncio.gather(self._puller.start(), self._background.start())
 
-    def resize(self, window: int, sweeps: bool) -> None:
-        self._puller.resize(window, sweeps)
-        self._background.resize(window, sweeps=False)
+    def resize(self, window: int, takes_all_waiting: bool) -> None:
+        self._puller.resize(window, takes_all_waiting)
+        self._background.resize(window, takes_all_waiting=False)
 
     async def drain(self) -> None:
         self.leaving = True
@@ -131,8 +131,7 @@ class PullConsumer:
 
         self._claims.setdefault(subject, []).append(on_lost)
         self._link.listen(subject, self._receive_direct)
-        self.holdings.unanswered += 1
-        self.holdings.in_window += 1
+        self.holdings.take(1, 1)
         return release
 
     def release(self, held: HeldMessage) -> None:
@@ -163,8 +162,7 @@ class PullConsumer:
             self.release(held)
         elif held.sender in self._presence.absent:
             self._presence.probe(held.sender)
-        held.holdings.unanswered += len(deliveries)
-        held.holdings.in_window += len(deliveries)
+        held.holdings.take(len(deliveries), len(deliveries))
         for number, delivery in deliveries:
             in_sequence = delivery.request.parameters and sequence_of(delivery.request) is not None
             try:

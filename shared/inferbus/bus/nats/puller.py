@@ -44,7 +44,7 @@ class Puller:
         self._subject = jetstream.pull_subject(subjects.stream(model, background))
         self._inbox = subjects.private(link.id, "pull")
         self._sweep_inbox = f"{self._inbox}.swept"
-        self._sweeps = self._pulling = self._stopped = False
+        self._takes_all_waiting = self._pulling = self._stopped = False
         self._in_doubt = False  # of whether the queue exists
         self._next_sweep: asyncio.TimerHandle | None = None
         self._pulls_end_at = self._heard_at = 0.0
@@ -72,8 +72,8 @@ class Puller:
             await self._link.unsubscribe(self._sweep_inbox)
             await tasks.end_loops(task)
 
-    def resize(self, window: int, sweeps: bool) -> None:
-        self._window.size, self._sweeps = window, sweeps
+    def resize(self, window: int, takes_all_waiting: bool) -> None:
+        self._window.size, self._takes_all_waiting = window, takes_all_waiting
         self._want_more()
 
     def _receive_pulled(self, message: Msg) -> None:
@@ -98,8 +98,8 @@ class Puller:
             return
         if count := self._window.top_up(self.holdings.in_window):
             self._pull(count)
-        elif (self._sweeps or self._takes_a_spare) and not self._window.asked and self._next_sweep is None:
-            delay_s = SWEEP_S if self._sweeps else SPARE_SWEEP_S
+        elif (self._takes_all_waiting or self._takes_a_spare) and not self._window.asked and self._next_sweep is None:
+            delay_s = SWEEP_S if self._takes_all_waiting else SPARE_SWEEP_S
             self._next_sweep = asyncio.get_running_loop().call_later(delay_s, self._sweep)
 
     def _pull(self, count: int) -> None:
@@ -124,7 +124,7 @@ class Puller:
     def _sweep(self) -> None:
         """Workers with room have standing pulls, so what is still in the queue is wanted by none of them."""
         self._next_sweep = None
-        count = SWEEP_MESSAGES if self._sweeps else int(self._takes_a_spare)
+        count = SWEEP_MESSAGES if self._takes_all_waiting else int(self._takes_a_spare)
         if count and not self._stopped and self.holdings.unanswered < MAX_QUEUED:
             self._link.post(self._subject, jetstream.sweep_request(count), self._sweep_inbox)
         self._want_more()
