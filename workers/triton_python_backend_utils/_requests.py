@@ -6,6 +6,7 @@ from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+from inferbus.protocol.arrays import Array
 from inferbus.protocol.messages import Parameters, Request, checked_parameters
 from inferbus.protocol.traces import Trace
 from inferbus.system.errors import InferError
@@ -20,6 +21,7 @@ TRITONSERVER_REQUEST_RELEASE_ALL = 1
 TRITONSERVER_REQUEST_RELEASE_RESCHEDULE = 2
 TRITONSERVER_MEMORY_GPU, TRITONSERVER_MEMORY_CPU = 0, 1
 
+_new = object.__new__
 _waiters = ThreadPoolExecutor(256, "bls")  # each sleeps until an answer comes; further calls are sent all the same
 
 
@@ -51,6 +53,9 @@ class InferenceRequest:
     _traceparent = ""
     _origin: tuple[int, Parameters | None] | None = None
     _release_flags = TRITONSERVER_REQUEST_RELEASE_ALL
+    _correlation_id: int | str = 0
+    _version, _flags, _timeout = -1, 0, 0
+    _parameters: dict[str, Any] | None = None
 
     def __init__(
         self,
@@ -152,6 +157,17 @@ class InferenceRequest:
             return ResponseIterator(server.infer(request, inputs, named), self._gpu)
         except InferError as error:
             raise TritonModelException(error.message) from None
+
+
+def incoming(request_id: str, arrays: dict[str, Array], outputs: Sequence[str], model: str) -> InferenceRequest:
+    """A request for `execute`, around arrays that the server made for it alone. The constructors would cost more."""
+    tensors = []
+    for name in arrays:
+        tensors.append(tensor := _new(Tensor))
+        tensor._name, tensor._array = name, arrays[name]
+    request = _new(InferenceRequest)
+    request._id, request._inputs, request._outputs, request._model = request_id, tensors, outputs, model
+    return request
 
 
 def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | None:

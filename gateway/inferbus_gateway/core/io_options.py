@@ -71,6 +71,9 @@ class IoOptions(Struct):
         return sum(part.size for part in self.sources.values()) > QUICK_REGION_BYTES
 
 
+PLAIN = IoOptions()  # most requests share this one, so it is never changed
+
+
 class OutputProcessor:
     """Classifies a reply's outputs, and writes them to their regions."""
 

@@ -183,7 +183,7 @@ class Service:
         for tensor, place in self._sources(request, io_options, peer):
             reader.count(place.part.size)
             tensor.data = await place.read_in_steps(self._pool, peer.identity.tenant)
-        io_options.sources = {}
+        io_options.sources.clear()
 
     async def drain(self, timeout_s: float) -> None:
         """Refuse new work, and see that what has been accepted gets an answer or an error."""

@@ -14,7 +14,7 @@ from inferbus.protocol.segments import Shared, view_of
 from inferbus.protocol.tensors import Buffer, Tensor, check_declaration, join_strings
 from inferbus.system.errors import invalid, quoted
 from inferbus_gateway.core.context import QUICK_BYTES, QUICK_OUTPUT_BYTES
-from inferbus_gateway.core.io_options import IoOptions
+from inferbus_gateway.core.io_options import PLAIN, IoOptions
 from inferbus_gateway.core.large_bodies import Body, Decoded, worth_keeping
 from inferbus_gateway.core.numbers import UNPACKABLE, packer_of
 from inferbus_gateway.core.regions import REGION, read_part
@@ -96,7 +96,7 @@ def decode_request(
         fields = _decode(text)
     except (ValueError, RecursionError, msgspec.DecodeError):
         fields = _decode_leniently(text)
-    io_options = IoOptions()
+    io_options = PLAIN if json_length is None and not (fields.parameters or fields.outputs) else IoOptions()
     for entry in fields.inputs:
         name, datatype, shape = entry.name, entry.datatype, entry.shape
         if entry.parameters is None and type(entry.data) is list:
@@ -107,6 +107,7 @@ def decode_request(
                 pass
         count = check_declaration(name, datatype, shape)
         if entry.parameters and REGION in entry.parameters:
+            io_options = IoOptions() if io_options is PLAIN else io_options
             io_options.sources[len(request.inputs)] = read_part(name, entry.parameters)
             request.inputs.append(Tensor(name, datatype, shape, b""))
         elif entry.parameters and (length := _binary_size(entry.name, entry.parameters, size - offset)) is not None:

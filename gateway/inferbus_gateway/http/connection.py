@@ -196,7 +196,8 @@ class HttpConnection(asyncio.BufferedProtocol):
     def _read_request(self) -> None:
         unread, head = self._unread, self._usual_head
         if head is not None and len(unread) == head.whole_bytes and unread.startswith(head.raw):
-            body: Buffer | Shared | None = bytes(unread[len(head.raw) :])
+            del unread[: len(head.raw)]  # which moves nothing, where a slice would copy
+            body: Buffer | Shared | None = bytes(unread)
             unread.clear()
         else:
             try:

@@ -218,9 +218,8 @@ class HttpRoutes:
 
     def handle(self, exchange: Exchange) -> None:
         routes, arguments, model = self._find(exchange.head.target)
-        method = exchange.head.method
-        if method in routes or _allowed(exchange, routes):
-            permission, handler = routes.get(method) or routes[_GET]
+        if (route := routes.get(exchange.head.method)) or _allowed(exchange, routes):
+            permission, handler = route or routes[_GET]
             self._check(exchange, permission, model)
             handler(exchange, *arguments)
 

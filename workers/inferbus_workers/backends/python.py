@@ -33,7 +33,7 @@ from inferbus_workers.backends.base import (
 )
 from inferbus_workers.backends.tracebacks import log_exception
 from triton_python_backend_utils import _host, _origins
-from triton_python_backend_utils._tensor import wrapped
+from triton_python_backend_utils._requests import incoming
 
 MAX_FILES_SEARCHED = 1000  # for calls to other models; any further one shows itself by its first call
 
@@ -79,7 +79,7 @@ class PythonBackend:
             )
 
     def execute(self, batch: Sequence[Item]) -> list[Arrays | InferError | Later]:
-        requests = list(map(self._request, batch))
+        requests = [self._request(item) for item in batch]
         if self.calls_models or _origins.has_called:
             # A request that wants no outputs only fills a sequence's slot.
             _origins.work_for({item.number: item.parameters for item in batch if item.outputs})
@@ -94,7 +94,7 @@ class PythonBackend:
             raise self._misbehaved("returned responses; a decoupled model sends them, and returns None")
         if not isinstance(responses, list | tuple) or len(responses) != len(requests):
             raise self._misbehaved(f"returned {quoted(responses)}; expected a list of {len(requests)} responses")
-        return list(map(self._result, requests, responses))
+        return [self._result(request, responses[index]) for index, request in enumerate(requests)]
 
     def stop(self) -> None:
         _origins.work_for({})
@@ -130,8 +130,7 @@ class PythonBackend:
                     item.stream.send(failure, final=True)
 
     def _request(self, item: Item) -> pb_utils.InferenceRequest:
-        tensors = list(map(wrapped, item.inputs, item.inputs.values()))
-        request = pb_utils.InferenceRequest(item.id, 0, tensors, item.outputs, self._spec.name)
+        request = incoming(item.id, item.inputs, item.outputs, self._spec.name)
         if parameters := item.parameters:
             request._parameters = {k: v for k, v in parameters.items() if k not in PROTOCOL_PARAMETERS}
             request._correlation_id = cast(int | str, parameters.get("sequence_id", 0))

@@ -81,21 +81,18 @@ class DynamicScheduler:
             return 0
         return rows
 
-    def admit(self, pending: PendingRequest) -> None:
-        if self._padding is not None:
-            _mask_length(pending, self._padding)
-        if self._may_get_handles and has_handles(pending.payload.inputs):
-            self.executor.fetch_inputs(pending, partial(self._fetched, pending))
-        else:
-            self._enqueue(pending)
-
     def _fetched(self, pending: PendingRequest, error: InferError | None) -> None:
         if error := error or self.executor.stopped_with or (CANCELLED if pending.delivery.cancelled else None):
             self.executor.fail(pending, error)
         else:
-            self._enqueue(pending)
+            self.admit(pending)
 
-    def _enqueue(self, pending: PendingRequest) -> None:
+    def admit(self, pending: PendingRequest) -> None:
+        if self._may_get_handles and has_handles(pending.payload.inputs):
+            self.executor.fetch_inputs(pending, partial(self._fetched, pending))
+            return
+        if self._padding is not None:
+            _mask_length(pending, self._padding)
         if pending.delivery.request.background:  # queue policies are for live requests
             batcher, pending.background, pending.rank = self._policy.background, True, -1
         elif self._rules is None or self._take_place(pending, self._rules):
