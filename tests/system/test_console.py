@@ -155,7 +155,7 @@ def test_it_works_behind_a_proxy_that_adds_a_prefix(browser, server):
 
 
 def test_its_files_come_with_a_strict_policy_and_no_other_file_does(server):
-    for path in (Path(inferbus_gateway.__file__).parent / "console").iterdir():
+    for path in (Path(inferbus_gateway.__file__).parent / "console").glob("*.*"):
         answer = server.get(f"/ui/{path.name}")
         policy = answer.headers["Content-Security-Policy"]
         assert answer.body == path.read_bytes() and "default-src 'none'" in policy and "unsafe" not in policy

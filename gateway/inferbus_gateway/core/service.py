@@ -25,7 +25,7 @@ from inferbus_gateway.core.actions import Actions
 from inferbus_gateway.core.admission import Admission
 from inferbus_gateway.core.context import Context, client_of
 from inferbus_gateway.core.descriptions import Descriptions, parse_version
-from inferbus_gateway.core.io_options import IoOptions, OutputProcessor
+from inferbus_gateway.core.io_options import PLAIN, IoOptions, OutputProcessor
 from inferbus_gateway.core.large_bodies import LargeBodyReader
 from inferbus_gateway.core.live_settings import LiveSettings
 from inferbus_gateway.core.ordered_replies import OrderedReplies
@@ -133,9 +133,11 @@ class Service:
             model = self._serving(request.model)
             start = partial(self._start, request, io_options, peer, model)
             return self.tenancy.call(request, peer.identity, model, start, on_done)
-        if self._draining or request.parameters or io_options.sources or io_options.classes or io_options.targets:
+        plain = io_options is PLAIN or not (io_options.sources or io_options.classes or io_options.targets)
+        if self._draining or request.parameters or not plain:
             return self._start(request, io_options, peer, None, on_done, None)
-        self._serving(request.model)
+        if (found := self.registry.catalog.models.get(request.model)) is None or not found.pulling:
+            self._serving(request.model)  # which says why not
         return self._enqueue(request, peer, None, on_done)
 
     def _serving(self, name: str) -> ModelRecord:

@@ -137,9 +137,9 @@ def outline_response(
     """
     results, binary, json_bytes = [], [], 0
     for tensor in reply.outputs:
-        if tensor.name in io_options.targets:
+        if io_options is not PLAIN and tensor.name in io_options.targets:
             results.append(ResponseOutput(tensor.name, tensor.datatype, tensor.shape))
-        elif io_options.binary.get(tensor.name, io_options.binary_by_default):
+        elif io_options is not PLAIN and io_options.binary.get(tensor.name, io_options.binary_by_default):
             results.append(
                 ResponseOutput(tensor.name, tensor.datatype, tensor.shape, None, {_BINARY_SIZE: len(tensor.data)})
             )
