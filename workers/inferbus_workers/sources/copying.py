@@ -7,7 +7,7 @@ import os
 import shutil
 import stat
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -105,14 +105,21 @@ def list_version(folder: Path, version: int, left_out: Path) -> Listing:
     return listing
 
 
-def copy(listing: Listing, target: Path, known: Mapping[Original, Path], called_off: threading.Event) -> None:
-    """`known` has earlier copies, whose room is shared. Raises `ChangedError` or `OSError`."""
+def copy(
+    listing: Listing, target: Path, known: Mapping[Original, Path], in_use: Sequence[Path], called_off: threading.Event
+) -> None:
+    """`known` has files of earlier copies, whose room is shared. Raises `ChangedError` or `OSError`.
+
+    What the model writes stays one file with that of the copies `in_use`, since their instances may be writing it.
+    """
     for each in ("", *listing.folders):
         (target / each).mkdir(parents=True)
     for path in listing.links:
         (target / path).symlink_to(listing.folder / path)
     known = dict(known)
     for path, file in sorted(listing.files.items(), key=lambda each: -each[1].changed_ns):  # a log soon changes again
+        if path in listing.written and any(_link_newer(each / path, target / path, file) for each in reversed(in_use)):
+            continue
         if not (file in known and _link(known[file], target / path, file)):
             _copy_file(file, target / path, called_off)
             known[file] = target / path
@@ -137,6 +144,15 @@ def _has_python(folder: Path) -> bool:
 def _link(earlier: Path, target: Path, file: Original) -> bool:
     with contextlib.suppress(OSError):
         if _original(file.path, earlier.stat())[:3] == file[:3]:  # unless its model has written to it
+            os.link(earlier, target)
+            return True
+    return False
+
+
+def _link_newer(earlier: Path, target: Path, file: Original) -> bool:
+    """Unless another host has written the original since."""
+    with contextlib.suppress(OSError):
+        if stat.S_ISREG((status := earlier.lstat()).st_mode) and status.st_mtime_ns >= file.modified_ns:
             os.link(earlier, target)
             return True
     return False

@@ -216,13 +216,13 @@ class Snapshot:
                 if (now := await asyncio.to_thread(self._relist)).key == self.listing.key:
                     self.listing = now
             known: dict[copying.Original, Path] = {}
+            in_use: list[Path] = []
             for other in self._owner.taken:
                 if other.copy is not None and other.listing.folder == self.listing.folder:
-                    # With what the model wrote, so that a log that two of its copies append to is one file.
-                    written = {path: file for path, file in self.listing.files.items() if path in self.listing.written}
-                    known |= {file: other.copy / path for path, file in (other.listing.files | written).items()}
+                    known |= {file: other.copy / path for path, file in other.listing.files.items()}
+                    in_use.append(other.copy)
             await asyncio.to_thread(shutil.rmtree, target, ignore_errors=True)
-            work = asyncio.create_task(asyncio.to_thread(copying.copy, self.listing, target, known, called_off))
+            work = asyncio.create_task(asyncio.to_thread(copying.copy, self.listing, target, known, in_use, called_off))
             try:
                 await asyncio.shield(work)
             finally:
